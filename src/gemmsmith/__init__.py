@@ -1,0 +1,30 @@
+"""Tuned GEMM kernels. These names are the Python interface; every submodule but `torch` is private.
+
+Each is imported on first use, so that `import gemmsmith` loads neither CUDA nor the server's libraries.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gemmsmith.service.client import Client
+    from gemmsmith.tuner.bundle.load import load
+    from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+    from gemmsmith.tuner.function import Function, Packed
+
+__all__ = ["Client", "Function", "GemmsmithError", "InvalidInput", "Packed", "load"]
+
+_HOMES = {
+    "Client": "service.client",
+    "Function": "tuner.function",
+    "GemmsmithError": "tuner.errors",
+    "InvalidInput": "tuner.errors",
+    "Packed": "tuner.function",
+    "load": "tuner.bundle.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gemmsmith' has no attribute {name!r}")
+    return getattr(import_module(f"gemmsmith.{_HOMES[name]}"), name)
