@@ -1,0 +1,120 @@
+"""A model of a plan's time, which orders the space and chooses drafts. It is never reported as a timing.
+
+The rates are an H100's. Other cards scale them roughly alike, and only the order matters.
+"""
+
+from gemmsmith.tuner.operand import ceil_div
+from gemmsmith.tuner.plan import Plan, Side
+
+CYCLES_PER_US = 1700
+DRAM_BYTES_PER_US = 2.9e6
+L2_BYTES_PER_US = 6.5e6
+L2_BYTES = 30e6  # what stays there while tiles stream through
+INGEST_BYTES_PER_CYCLE = 56  # from L2 into one multiprocessor
+SHARED_BYTES_PER_CYCLE = 128
+LATENCY_US = 0.9  # of a load from DRAM, under load
+LAUNCH_US = 1.8
+
+
+def estimate_us(plan: Plan, multiprocessors: int) -> float:
+    s, w = plan.schedule, plan.workload
+    # Clusters must lie within one GPC, of 16 or 18 multiprocessors, which leaves some idle.
+    usable = multiprocessors if plan.cluster <= 2 else multiprocessors // 16 * (16 // plan.cluster * plan.cluster)
+    if plan.cluster > 2 and plan.resident == 1:
+        usable -= plan.cluster
+    usable = min(usable, s.blocks or usable)
+    rounds = ceil_div(plan.tiles, usable)
+    together = min(rounds, plan.resident)
+    steps = ceil_div(plan.steps, s.split_k * s.slices_k)
+
+    step_bytes = plan.x.tile_bytes + plan.y.tile_bytes
+    step_cycles = _softmax(6, _multiply_cycles(plan, together), step_bytes / INGEST_BYTES_PER_CYCLE) + 12
+    buffered = (s.stages - 1) * together if plan.warpgroup or _asynchronous(plan) else together / 2
+    main_loop = rounds * steps * _softmax(4, step_cycles / CYCLES_PER_US, LATENCY_US / buffered)
+
+    inputs = sum(_bytes(plan, side) for side in (plan.a, plan.b))
+    outputs = w.m * w.n * w.batch * (plan.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * plan.sum_bytes)
+    l2 = _bytes(plan, plan.x) * plan.y.clusters + _bytes(plan, plan.y) * plan.x.clusters + outputs
+    dram = max(inputs, _bytes_missing_l2(plan, usable * together) if inputs > L2_BYTES else 0) + outputs
+    time = _softmax(6, main_loop, dram / DRAM_BYTES_PER_US, l2 / L2_BYTES_PER_US)
+    time += 0.1 * (l2 / L2_BYTES_PER_US + dram / DRAM_BYTES_PER_US)  # moving bytes takes power, and so lowers the clock
+
+    hidden = 0.8 if s.pingpong else 0.5 if together > 1 else 0
+    time += _tile_end_us(plan) * (1 + (rounds - 1) * (1 - hidden)) + LAUNCH_US
+    if s.slices_k > 1:
+        time += LAUNCH_US + outputs / L2_BYTES_PER_US + 0.02 * s.slices_k
+    if repacked := sum(_bytes(plan, side) for side in (plan.a, plan.b) if side.repacked):
+        time += LAUNCH_US + 2 * repacked / DRAM_BYTES_PER_US
+    return time
+
+
+def _softmax(power: int, *terms: float) -> float:
+    """Limits that are close hurt each other."""
+    return float(sum(term**power for term in terms) ** (1 / power))
+
+
+def _asynchronous(plan: Plan) -> bool:
+    return min(plan.x.width, plan.y.width) >= 4 and plan.arch.number >= 80
+
+
+def _bytes(plan: Plan, side: Side) -> float:
+    per_element = side.packing.unit_bytes / side.packing.unit_k / 64 if side.packing else side.bits / 8
+    return side.extent * plan.workload.k * plan.workload.batch * per_element
+
+
+def _bytes_missing_l2(plan: Plan, blocks: int) -> float:
+    """Each band reads all of Y, and reads its part of X again for each wave unless that part stays in L2."""
+    x, y = plan.x, plan.y
+    height = min(plan.schedule.band, x.clusters)
+    band_bytes = _bytes(plan, x) / plan.workload.batch * height / x.clusters
+    waves = max(1, height * y.clusters * plan.cluster / blocks)
+    bands = x.clusters / height if _bytes(plan, y) / plan.workload.batch > L2_BYTES / 2 else 1
+    return _bytes(plan, x) * (waves if band_bytes > L2_BYTES / 2 else 1) + _bytes(plan, y) * bands
+
+
+def _multiply_cycles(plan: Plan, together: int) -> float:
+    """One step of one block, bound by the multipliers or by shared memory."""
+    multiply, x, y, depth = plan.multiply, plan.x, plan.y, plan.schedule.block_k
+    products = x.block * y.block * depth
+    quantised = x.block * depth / 40 if plan.workload.group_size else 0
+    if plan.warpgroup:
+        arithmetic = products * multiply.bits / 32768 / (1.6 if multiply.sparse else 1)
+        reads = (x.tile_bytes + x.block // 64 * y.block * depth * multiply.bits / 8) / SHARED_BYTES_PER_CYCLE
+        busy, groups = _softmax(8, arithmetic, reads, quantised), plan.team * together
+        if not plan.batch_k:
+            return busy * (1.02 if groups == 1 else 1)
+        stalls = (
+            depth / plan.batch_k * (100 + (y.block * x.warp / 128 if plan.promote else 0)) + 2 * quantised / plan.team
+        )
+        return _softmax(4, busy, (busy / plan.team + stalls) / together)
+
+    if multiply.threads == 1:
+        rate = 110.0 if multiply.a == "f32" else 60 * multiply.shape.k
+    elif multiply.bits == 64:
+        rate = 128 if multiply.shape.m == 16 else 64
+    elif multiply.bits == 4 and plan.arch.number >= 90:
+        rate = 100
+    else:
+        full = min(1, multiply.shape.k * multiply.bits / (512 if multiply.sparse else 256) * multiply.shape.m / 16)
+        rate = 21000 / multiply.bits * (1.5 if multiply.sparse else 1) * (1 + full) / 2
+        rate *= 0.85 if multiply.family == "wmma" else 1
+    reads = plan.team * (x.warp + y.warp) * depth * multiply.bits / 8 * (4 if multiply.threads == 1 else 1)
+    reads = reads * (1 + 1 / plan.schedule.matrices) / 1.25 + x.tile_bytes + y.tile_bytes
+    copies = sum(side.tile_bytes / side.width / 32 * (2 if side.width >= 4 else 3) for side in (x, y))
+    idle = 1 + 1 / (plan.team * together) + 3 * (plan.team * together < 4)
+    return _softmax(3, products / rate, reads / SHARED_BYTES_PER_CYCLE + copies, quantised) * idle + 40 / together
+
+
+def _tile_end_us(plan: Plan) -> float:
+    """From a tile's last multiply to the next tile's first."""
+    s, w = plan.schedule, plan.workload
+    outputs = min(s.block_m, w.m) * min(s.block_n, w.n)
+    run = min(16, s.d_offset_factor * plan.out_bytes)
+    per_cycle = {"tma": 40, "staged": min(32, 8 * run), "direct": 6 if s.swap else 12}[s.store]
+    cycles = outputs * plan.out_bytes / per_cycle / s.split_k + outputs / 8 * (w.activation not in ("none", "relu"))
+    if s.split_k > 1:
+        cycles += 500 + s.block_m * s.block_n * 4 * (s.split_k - 1) / s.split_k / 24
+    if s.store != "direct":
+        cycles += 60 * plan.y.block // plan.chunk * ceil_div(plan.x.warp, 64)
+    refill = 0 if s.blocks or plan.resident > 1 else LATENCY_US
+    return cycles / CYCLES_PER_US + refill + 0.2 * (plan.cluster > s.split_k)

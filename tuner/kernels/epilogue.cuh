@@ -1,0 +1,77 @@
+// D = activation(alpha * scales * sum + beta * C + bias), for every kernel.
+
+constexpr bool INTEGER_OUT = SAME<Out, int> || SAME<Out, u32>;
+
+DEVICE float times_sigmoid(float value, float of) { return __fdividef(value, 1 + __expf(-of)); }
+DEVICE double times_sigmoid(double value, double of) { return value / (1 + exp(-of)); }
+
+template <class T> DEVICE T activate(T value) {
+  if constexpr (ACTIVATION == Activation::none) {
+    return value;
+  } else if constexpr (ACTIVATION == Activation::relu) {
+    return value < 0 ? 0 : value; // keeps a NaN
+  } else if constexpr (ACTIVATION == Activation::gelu) {
+    return T(0.5) * value * erfc(value * T(-0.70710678118654752));
+  } else if constexpr (ACTIVATION == Activation::gelu_tanh) {
+    // (1 + tanh u) / 2 is sigmoid 2u, which does not cancel for negative values.
+    return times_sigmoid(value, value * (T(1.5957691216057308) + T(1.5957691216057308 * 0.044715) * value * value));
+  } else {
+    return times_sigmoid(value, value);
+  }
+}
+
+// Finishes the outputs of one batch member. A place outside D gives a value that the caller drops.
+struct Epilogue {
+  const Call &call;
+  const u32 m, batch, slice;
+  Real alpha, beta;
+
+  DEVICE Epilogue(const Call &call, u32 batch, u32 slice)
+      : call(call), m(call.m), batch(batch), slice(slice), alpha(call.alpha), beta(call.beta) {
+    if constexpr (SCALE == Scale::tensor) alpha *= *call.a_scale * *call.b_scale;
+  }
+
+  DEVICE i64 offset(Place at) const { return batch * call.d_batch_stride + at.row * LDD + at.column; }
+  DEVICE bool holds(Place at) const { return at.row < m && at.column < N; }
+
+  DEVICE Real finish(Sum sum, Place at) const {
+    const u32 row = least(at.row, m - 1), column = least(at.column, N - 1);
+    Real value = SIGNED_SUM ? Real(int(sum)) : Real(sum); // integers are summed as u32, which wraps
+    if constexpr (SCALE == Scale::row) {
+      value *= alpha * call.a_scale[u64(batch) * m + row] * call.b_scale[u64(batch) * N + column];
+    } else if constexpr (!INTEGER_OUT) {
+      value *= alpha;
+    }
+    if (ADD_C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
+    if constexpr (BIAS) value += widen(call.bias[column]);
+    return SAME<Out, int> ? Real(activate(int(value))) : activate(value);
+  }
+
+  // Writes COUNT neighbours of a row, which start at a multiple of COUNT. With K in slices, `reduce` finishes them.
+  template <int COUNT> DEVICE void write(const Sum *sums, Place at) const {
+    if constexpr (SLICES > 1) {
+      Sum *row = call.partials + ((u64(slice) * BATCH + batch) * m + at.row) * N;
+      UNROLL for (u32 i = 0; i < COUNT; i++) {
+        if (holds({at.row, at.column + i})) row[at.column + i] = sums[i];
+      }
+    } else {
+      Vector<Out, COUNT> values;
+      UNROLL for (u32 i = 0; i < COUNT; i++) values.at[i] = narrow<Out>(finish(sums[i], {at.row, at.column + i}));
+      store(values, at);
+    }
+  }
+
+  template <int COUNT> DEVICE void store(const Vector<Out, COUNT> &values, Place at) const {
+    using Whole = Word<sizeof(values)>;
+    if (holds({at.row, at.column + COUNT - 1})) {
+      *reinterpret_cast<Whole *>(call.d + offset(at)) = reinterpret_cast<const Whole &>(values);
+    } else if constexpr (N % COUNT != 0) {
+      UNROLL for (u32 i = 0; i < N % COUNT; i++) {
+        if (holds(at)) call.d[offset(at) + i] = values.at[i];
+      }
+    }
+  }
+};
+
+// The place in D of a place along X and Y.
+DEVICE Place place_in_d(u32 x, u32 y) { return SWAP ? Place{y, x} : Place{x, y}; }

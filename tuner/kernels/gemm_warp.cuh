@@ -1,0 +1,61 @@
+// The portable kernel: a block for each tile, a ring of stages that all threads fill, and a Core for each warp.
+
+// Takes a warp's sums out through shared memory, a strip at a time, so that lanes write neighbours in D.
+DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y) {
+  Staged *strip = &shared_at<Staged>(0) + warp_id() * Core::HEIGHT * STRIP_STRIDE;
+  constexpr u32 LENGTH = SWAP ? Core::HEIGHT : WARP_Y, RUN = least(D_RUN, LENGTH);
+
+  UNROLL for (u32 i = 0; i < Core::ALONG_X; i++) {
+    core.stage(i, strip);
+    __syncwarp();
+    ROLLED for (u32 index = lane_id() * RUN; index < Core::HEIGHT * WARP_Y; index += 32 * RUN) {
+      const u32 row = SWAP ? index % LENGTH : index / LENGTH, column = SWAP ? index / LENGTH : index % LENGTH;
+      Sum sums[RUN];
+      UNROLL for (u32 e = 0; e < RUN; e++) sums[e] =
+          widen(strip[row * STRIP_STRIDE + column + e * (SWAP ? STRIP_STRIDE : 1)]);
+      epilogue.write<RUN>(sums, place_in_d(x + i * Core::HEIGHT + row, y + column));
+    }
+    __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __grid_constant__ Call call) {
+  constexpr u32 WARPS_X = X::BLOCK / WARP_X, RING_BYTES = STAGES * STAGE_BYTES;
+  const Tile tile = Tiling(call).tile(blockIdx.x);
+  const Place warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
+  auto x = make_loader<X>(call.x, tile, tile.x, call.extent_x());
+  auto y = make_loader<Y>(call.y, tile, tile.y, call.extent_y());
+  Core core;
+  wait_for_previous_kernel();
+
+  u32 filling = 0, reading = 0;
+  auto advance = [](u32 &stage) { stage = stage + STAGE_BYTES == RING_BYTES ? 0 : stage + STAGE_BYTES; };
+  auto load_step = [&](u32 step) {
+    if (step < tile.steps) {
+      x.load_next(filling);
+      y.load_next(filling + Y_OFFSET);
+    }
+    commit_copies();
+    advance(filling);
+  };
+  ROLLED for (u32 step = 0; step < STAGES - 1; step++) load_step(step);
+  wait_for_copies<STAGES - 2>();
+
+  // Fragments are fetched one slice ahead, across the barrier too. The last fetch reads a stale stage, unused.
+  Core::Fragments current, next;
+  core.fetch(current, 0, Y_OFFSET, warp, 0);
+  ROLLED for (u32 step = 0; step < tile.steps; step++) {
+    UNROLL for (u32 k = 0; k < BLOCK_K; k += Core::SLICE_K) {
+      if (k == 0) load_step(step + STAGES - 1);
+      if (k + Core::SLICE_K == BLOCK_K) {
+        wait_for_copies<STAGES - 2>();
+        advance(reading);
+      }
+      core.fetch(next, reading, reading + Y_OFFSET, warp, (k + Core::SLICE_K) % BLOCK_K);
+      core.multiply(current);
+      current = next;
+    }
+  }
+  wait_for_copies<0>();
+  write_sums(core, Epilogue(call, tile.batch, tile.slice), tile.x + warp.row, tile.y + warp.column);
+}

@@ -1,0 +1,105 @@
+// Hopper's kernel. One thread feeds a ring of stages by TMA, and GROUPS warpgroups multiply them with wgmma.
+//
+// The groups divide each tile along X or, with PINGPONG, take whole tiles in turn, so that one's epilogue hides behind
+// the other's main loop. Blocks never wait for any outside their cluster, so no other stream can starve them.
+
+constexpr u32 TEAM = PINGPONG ? 1 : GROUPS; // the groups that share a tile
+constexpr u32 TURN_BARRIER = 1 + GROUPS;
+
+struct Block {
+  const Call &call;
+  const Tiling tiling{call};
+  const u32 rank = blockIdx.x % CLUSTER, first_tile = blockIdx.x / CLUSTER, tile_stride = gridDim.x / CLUSTER;
+
+  DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map) const {
+    const TmaLoader<X, CLUSTER_Y, CLUSTER_X> x(x_map, call.x, call.extent_x(), rank);
+    const TmaLoader<Y, CLUSTER_X, 1> y(y_map, call.y, call.extent_y(), rank);
+    Ring ring;
+    Tile tile = tiling.tile(first_tile, rank);
+    wait_for_previous_kernel();
+    for (u32 index = first_tile; index < tiling.count(); tile = tiling.tile(index += tile_stride, rank)) {
+      ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
+        ring.empty().wait(ring.phase ^ 1);
+        ring.full().arrive_expecting(X::TILE_BYTES + Y::TILE_BYTES);
+        x.load(ring.stage(), ring.full(), tile.x, step, tile.batch);
+        y.load(ring.stage() + Y_OFFSET, ring.full(), tile.y, step, tile.batch);
+      }
+    }
+  }
+
+  template <Store HOW> DEVICE void consume(u32 warp, const TensorMap &d_map) const {
+    const u32 group = warp / 4, top = PINGPONG ? 0 : group * WARP_X;
+    Staging<Out, StoreMatrices> staging{d_map, group};
+    Ring ring;
+    Sums sums;
+    wait_for_previous_kernel();
+    for (u32 index = first_tile, turn = 0; index < tiling.count(); index += tile_stride, turn ^= 1) {
+      const Tile tile = tiling.tile(index, rank);
+      if (PINGPONG && turn != group) {
+        ring.skip(tile.steps);
+        continue;
+      }
+      // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
+      if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
+      auto pass_turn = [&] {
+        if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
+      };
+      if constexpr (BATCH_K)
+        multiply_in_batches(sums, ring, tile.steps, top, rank, pass_turn);
+      else
+        multiply_overlapped(sums, ring, tile.steps, top, rank, pass_turn);
+
+      const Epilogue epilogue(call, tile.batch, tile.slice);
+      if constexpr (SPLIT > 1) {
+        if (SHARERS == 1) cluster_wait();
+        Inbox{warp, rank / SHARERS}.sum_and_store(sums, epilogue, tile.x + top, tile.y, rank);
+        break;
+      } else if constexpr (HOW == Store::direct) {
+        store_direct(sums, epilogue, tile.x + top, tile.y);
+      } else {
+        staging.store(sums, epilogue, tile.x + top, tile.y);
+      }
+    }
+    staging.drain();
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap y_map,
+         const __grid_constant__ TensorMap d_map, const __grid_constant__ Call call) {
+  const Block block{call};
+  const u32 warp = warp_id();
+  const bool producer = threadIdx.x == GROUPS * 128;
+
+  if (producer) {
+    if (X::PACKING == Packing::none) prefetch(x_map);
+    prefetch(y_map);
+    if (STORE == Store::tma) prefetch(d_map);
+  }
+  if (threadIdx.x < STAGES) {
+    Ring{threadIdx.x}.full().init(1);
+    Ring{threadIdx.x}.empty().init(TEAM * 4 * SHARERS);
+  }
+  if (SPLIT > 1 && warp < GROUPS * 4 && lane_id() == 0) Inbox{warp, block.rank / SHARERS}.open();
+  Barrier::publish_inits();
+  __syncthreads();
+  // Others' barriers must exist before they are signalled: at once for multicast, but only at the end for a split.
+  if (CLUSTER > 1) cluster_arrive();
+  if (SHARERS > 1) cluster_wait();
+
+  if (warp >= GROUPS * 4) {
+    if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if (producer)
+      block.produce(x_map, y_map);
+    else
+      wait_for_previous_kernel();
+  } else {
+    if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    block.consume<STORE>(warp, d_map);
+  }
+  // No block leaves while another can still signal its barriers.
+  if (SHARERS > 1) {
+    cluster_arrive();
+    cluster_wait();
+  }
+}

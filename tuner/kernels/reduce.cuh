@@ -1,0 +1,14 @@
+// Sums the slices of K in index order, so that the bits repeat, and applies the epilogue.
+
+extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) reduce(const __grid_constant__ Call call) {
+  wait_for_previous_kernel();
+  const u64 outputs = call.m * N * BATCH, index = u64(blockIdx.x) * REDUCE_THREADS + threadIdx.x;
+  if (index >= outputs) return;
+  Sum sum = 0;
+  _Pragma("unroll 16") for (u32 slice = 0; slice < SLICES; slice++) sum += call.partials[slice * outputs + index];
+
+  const u64 row = index / N;
+  const Epilogue epilogue(call, BATCH > 1 ? row / call.m : 0, 0);
+  const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % N)};
+  call.d[epilogue.offset(at)] = narrow<Out>(epilogue.finish(sum, at));
+}

@@ -1,0 +1,134 @@
+// The ways from a warpgroup's sums to D. Four registers make a fragment of 8 columns: two pairs, 8 rows apart.
+
+constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
+
+DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, u32 x, u32 y, u32 fragment) {
+  constexpr u32 RUN = SWAP ? 1 : least(D_RUN, 2u);
+  UNROLL for (u32 i = 0; i < 4; i += RUN) {
+    const Place at = Multiply::d_place(threadIdx.x, fragment * 4 + i);
+    epilogue.write<RUN>(four + i, place_in_d(x + at.row, y + at.column));
+  }
+}
+
+DEVICE void store_direct(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
+  UNROLL for (u32 f = 0; f < ROWS * FRAGMENTS; f++) {
+    write_fragment(epilogue, sums[f / FRAGMENTS] + f % FRAGMENTS * 4, x + f / FRAGMENTS * 64, y, f % FRAGMENTS);
+  }
+}
+
+// K split over a cluster. Fragments are dealt out among the blocks; each warp sends the others theirs, and sums its
+// own in the order of K. A block has one tile, so an inbox is used once.
+struct Inbox {
+  static constexpr u32 TOTAL = ROWS * FRAGMENTS, OWNED = (TOTAL + SPLIT - 1) / SPLIT, FRAGMENT_BYTES = 32 * 16;
+  const u32 warp, part;
+
+  DEVICE Barrier arrived() const { return {BARRIERS_OFFSET + 8 * (2 * STAGES + warp)}; }
+  DEVICE u32 owner(u32 fragment) const { return (fragment + warp) % SPLIT; }
+
+  DEVICE u32 slot(u32 fragment, u32 sender) const {
+    const u32 among_others = sender - (sender > owner(fragment));
+    return STAGING_OFFSET + ((warp * OWNED + fragment / SPLIT) * (SPLIT - 1) + among_others) * FRAGMENT_BYTES +
+           lane_id() * 16;
+  }
+
+  DEVICE void open() const {
+    const u32 first = (part + SPLIT - warp % SPLIT) % SPLIT;
+    arrived().init(1);
+    arrived().arrive_expecting((TOTAL + SPLIT - 1 - first) / SPLIT * (SPLIT - 1) * FRAGMENT_BYTES);
+  }
+
+  DEVICE void sum_and_store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y, u32 rank) const {
+    UNROLL for (u32 f = 0; f < TOTAL; f++) {
+      const Sum *four = sums[f / FRAGMENTS] + f % FRAGMENTS * 4;
+      if (owner(f) != part) send(four, slot(f, part), arrived(), owner(f) * SHARERS + rank % SHARERS);
+    }
+    arrived().wait(0);
+    const u32 first = (part + SPLIT - warp % SPLIT) % SPLIT;
+    UNROLL for (u32 round = 0; round < TOTAL; round += SPLIT) {
+      const u32 f = round + first;
+      if (f >= TOTAL) break;
+      Vector<Sum, 4> own = {}, total = {};
+      UNROLL for (u32 each = round; each < least(round + SPLIT, TOTAL); each++) { // registers have no run-time index
+        UNROLL for (u32 i = 0; i < 4; i++) own.at[i] =
+            each == f ? sums[each / FRAGMENTS][each % FRAGMENTS * 4 + i] : own.at[i];
+      }
+      UNROLL for (u32 sender = 0; sender < SPLIT; sender++) {
+        Vector<Sum, 4> term = own;
+        if (sender != part) term = shared_at<Vector<Sum, 4>>(slot(f, sender));
+        UNROLL for (u32 i = 0; i < 4; i++) total.at[i] += term.at[i];
+      }
+      write_fragment(epilogue, total.at, x + f / FRAGMENTS * 64, y, f % FRAGMENTS);
+    }
+  }
+};
+
+// Through shared memory, in chunks of 64 along X by CHUNK along Y that lie as they will in D. Two buffers alternate.
+template <class Value, class StoreMatrices> struct Staging {
+  static constexpr u32 LINES = SWAP ? CHUNK : 64, LENGTH = SWAP ? 64 : CHUNK, WIDTH = LENGTH * sizeof(Value);
+  const TensorMap &map;
+  const u32 group;
+  u32 turn = 0;
+
+  static DEVICE u32 in_chunk(Place at) { return swizzled<WIDTH>(at.row, at.column * sizeof(Value)); }
+
+  static DEVICE void put(const Real *values, u32 chunk) {
+    if constexpr (sizeof(Value) == 2) {
+      constexpr u32 COUNT = StoreMatrices::COUNT;
+      UNROLL for (u32 first = 0; first < CHUNK / 4; first += COUNT) {
+        u32 matrices[COUNT];
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
+          matrices[i] = narrow_pair<Value>(values[2 * (first + i)], values[2 * (first + i) + 1]);
+        }
+        const u32 matrix = first + lane_id() / 8 % COUNT;
+        const Place corner = place_in_d(threadIdx.x / 32 % 4 * 16 + matrix % 2 * 8, matrix / 2 * 8);
+        StoreMatrices::run(matrices, shared_address(chunk + in_chunk({corner.row + lane_id() % 8, corner.column})));
+      }
+    } else {
+      constexpr u32 RUN = SWAP ? 1 : 2;
+      UNROLL for (u32 i = 0; i < CHUNK / 2; i += RUN) {
+        const Place at = Multiply::d_place(threadIdx.x, i);
+        Vector<Real, RUN> run;
+        UNROLL for (u32 e = 0; e < RUN; e++) run.at[e] = values[i + e];
+        shared_at<Vector<Real, RUN>>(chunk + in_chunk(place_in_d(at.row, at.column))) = run;
+      }
+    }
+  }
+
+  // For a D that TMA cannot address: as wide as its offset factor allows.
+  static DEVICE void copy_out(const Epilogue &epilogue, u32 chunk, Place corner) {
+    constexpr u32 SPAN = LENGTH / D_RUN;
+    const u32 thread = threadIdx.x % 128, column = thread % SPAN * D_RUN;
+    _Pragma("unroll 8") for (u32 first = 0; first < LINES; first += 128 / SPAN) {
+      const u32 row = first + thread / SPAN;
+      if (row >= LINES) break;
+      const auto values = shared_at<Vector<Value, D_RUN>>(chunk + in_chunk({row, column}));
+      epilogue.store(values, {corner.row + row, corner.column + column});
+    }
+  }
+
+  DEVICE void store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
+    const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
+    UNROLL for (u32 r = 0; r < ROWS; r++) {
+      UNROLL for (u32 column = 0; column < Y::BLOCK; column += CHUNK, turn ^= 1) {
+        const u32 chunk = STAGING_OFFSET + (group * 2 + turn) * LINES * WIDTH;
+        Real values[CHUNK / 2];
+        UNROLL for (u32 i = 0; i < CHUNK / 2; i++) {
+          const Place at = Multiply::d_place(threadIdx.x, column / 2 + i);
+          values[i] = epilogue.finish(sums[r][column / 2 + i], place_in_d(x + r * 64 + at.row, y + at.column));
+        }
+        put(values, chunk);
+        if (STORE == Store::tma) show_stores_to_copy_engine();
+        if (leader) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
+        named_sync(1 + group, 128);
+
+        const Place corner = place_in_d(x + r * 64, y + column);
+        if (leader) store_box(map, chunk, corner, epilogue.batch);
+        if constexpr (STORE == Store::staged) copy_out(epilogue, chunk, corner);
+      }
+    }
+  }
+
+  DEVICE void drain() const {
+    if (STORE == Store::tma && threadIdx.x % 128 == 0) wait_until_boxes_are_read();
+  }
+};

@@ -1,0 +1,59 @@
+// One call, and how it divides into tiles.
+//
+// Kernels multiply X by Y transposed, where X feeds the instruction's A side. X is A and Y is B, unless SWAP.
+
+struct Source {
+  const char *data;
+  i64 pitch, batch_stride; // in bytes
+};
+
+// Never __restrict__: see wait_for_previous_kernel.
+struct Call {
+  i64 m;
+  Source x, y;
+  Out *d;
+  i64 d_batch_stride;
+  const Out *c, *bias;
+  const float *a_scale, *b_scale;
+  Sum *partials; // [slice][batch][m][n]
+  double alpha, beta;
+
+  DEVICE u32 extent_x() const { return SWAP ? N : u32(m); }
+  DEVICE u32 extent_y() const { return SWAP ? u32(m) : N; }
+};
+
+constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
+
+struct Tile {
+  u32 x, y, batch, slice;
+  u32 first_step, steps;
+};
+
+// Numbers the work of whole clusters. Tiles go in bands of BAND along X, so that those in flight share operands in L2.
+struct Tiling {
+  u32 along_x, along_y;
+
+  DEVICE explicit Tiling(const Call &call)
+      : along_x(ceil_div<u32>(call.extent_x(), X::BLOCK * CLUSTER_X)),
+        along_y(ceil_div<u32>(call.extent_y(), Y::BLOCK * CLUSTER_Y)) {}
+
+  DEVICE u32 count() const { return along_x * along_y * BATCH * SLICES; }
+
+  // A cluster's ranks run along X, then Y, then K.
+  DEVICE Tile tile(u32 index, u32 rank = 0) const {
+    const u32 layer = BATCH * SLICES > 1 ? index / (along_x * along_y) : 0;
+    index -= layer * along_x * along_y;
+    const u32 band = index / (BAND * along_y), inside = index % (BAND * along_y);
+    const u32 height = least(BAND, along_x - band * BAND);
+
+    constexpr u32 PARTS = SLICES * SPLIT;
+    const u32 part = layer % SLICES * SPLIT + rank / (CLUSTER_X * CLUSTER_Y) % SPLIT;
+    const u32 first = u64(part) * K_STEPS / PARTS, last = u64(part + 1) * K_STEPS / PARTS;
+    return {.x = ((band * BAND + inside % height) * CLUSTER_X + rank % CLUSTER_X) * X::BLOCK,
+            .y = (inside / height * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y) * Y::BLOCK,
+            .batch = layer / SLICES,
+            .slice = layer % SLICES,
+            .first_step = first,
+            .steps = last - first};
+  }
+};

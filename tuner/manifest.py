@@ -1,0 +1,140 @@
+"""The manifest: all that a launcher or a person needs to know about a kernel. docs/formats.md is its reference."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from gemmsmith.tuner.operand import ceil_div
+from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.workload import Workload
+
+FORMAT = 1
+
+Buffer = Literal[
+    "a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace", "source", "scales", "zeros", "packed", "fault"
+]
+Status = Literal["verified", "draft", "revoked"]
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Formula(Value):
+    """A function of M that never falls: min(cap, constant + the sum over terms of scale * ceil(m / step))."""
+
+    constant: int = 0
+    terms: tuple[tuple[int, int], ...] = ()  # (scale, step)
+    cap: int | None = None
+
+    def __call__(self, m: int) -> int:
+        value = self.constant + sum(scale * ceil_div(m, step) for scale, step in self.terms)
+        return value if self.cap is None else min(value, self.cap)
+
+    def __add__(self, other: "Formula") -> "Formula":
+        return Formula(constant=self.constant + other.constant, terms=self.terms + other.terms)
+
+    def __mul__(self, factor: int) -> "Formula":
+        return Formula(
+            constant=self.constant * factor, terms=tuple((scale * factor, step) for scale, step in self.terms)
+        )
+
+
+class Word(Value):
+    """Eight bytes of a kernel's argument: `value`, plus the address of `buffer`; or else the call's `scalar`.
+
+    alpha and beta are doubles. The strides, of the source of `pack`, are 64-bit integers that count elements.
+    """
+
+    value: Formula = Formula()
+    buffer: Buffer | None = None
+    scalar: Literal["alpha", "beta", "row_stride", "k_stride"] | None = None
+
+
+class TensorMap(Value):
+    """The arguments of cuTensorMapEncodeTiled, with unit element strides, no interleave and 256-byte L2 promotion."""
+
+    element: Literal["uint8", "uint16", "uint32", "tfloat32"]
+    address: Word
+    dims: tuple[Formula, Formula, Formula]
+    strides: tuple[Formula, Formula]
+    box: tuple[int, int, int]
+    swizzle: Literal[0, 32, 64, 128]
+
+
+class Launch(Value):
+    """The kernel's parameters are each tensor map (128 zero bytes for None), and then one struct of the words."""
+
+    function: str
+    blocks: Formula
+    threads: int
+    cluster: int = 1
+    shared_bytes: int = 0
+    tensor_maps: tuple[TensorMap | None, ...] = ()
+    words: tuple[Word, ...]
+
+
+class Path(Value):
+    """A call takes the first path whose `m_multiple` divides M. The last one's is 1."""
+
+    m_multiple: int
+    launches: tuple[Launch, ...]
+
+
+class Pack(Value):
+    """`fault` is 8 bytes, all ones before the launch; after it, any other value is the first bad row * K + k."""
+
+    operand: Literal["a", "b"]
+    bytes: Formula
+    launch: Launch
+
+
+class Resources(Value):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    threads: int
+
+
+class Provenance(Value):
+    generator: str
+    compiler: str
+    flags: tuple[str, ...]
+    source_sha256: str
+
+
+class Measurement(Value):
+    """How a verified kernel's figures came about."""
+
+    baseline: str | None  # what `baseline_us` timed
+    checks: tuple[str, ...]
+    driver: str
+    trials: int
+    tuning_seconds: float
+    contended: bool = False  # another process was using the GPU
+
+
+class Manifest(Value):
+    format: int = FORMAT
+    id: str
+    status: Status = "draft"
+    stale: bool = False
+    workload: Workload
+    schedule: Schedule
+    intrinsics: tuple[str, ...]
+    arch: str
+    gpu: str | None = None
+    sha256: str
+    time_us: float | None = None
+    baseline_us: float | None = None
+    speedup: float | None = None
+    measurement: Measurement | None = None
+    notes: tuple[str, ...] = ()  # what a person should know before using it
+    max_m: int
+    alignment: dict[str, int]  # bytes, for the address of each buffer that a call must give
+    workspace_bytes: Formula
+    paths: tuple[Path, ...]
+    pack_format: str | None = None
+    pack: Pack | None = None
+    resources: Resources
+    provenance: Provenance

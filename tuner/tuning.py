@@ -1,0 +1,239 @@
+"""Tunes one workload on one GPU: search, finals, certification, and a fresh race for the figures."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from gemmsmith.intrins.arch import parse_arch
+from gemmsmith.tuner.build import build
+from gemmsmith.tuner.candidates import Target
+from gemmsmith.tuner.compiler import CompileError
+from gemmsmith.tuner.driver import Gpu
+from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
+from gemmsmith.tuner.kernel import Kernel
+from gemmsmith.tuner.manifest import Measurement
+from gemmsmith.tuner.sandbox import ChildLost, Sandbox
+from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.search import Search
+from gemmsmith.tuner.space import Space, build_space
+from gemmsmith.tuner.trial import Race, Rig, Trial, Verdict
+from gemmsmith.tuner.workload import Workload
+
+DEFAULT_TRIALS = 64
+FINALISTS = 8
+FINAL_ROUNDS = 11
+RACE_ROUNDS = 21
+SLOW = 1.25  # times the best so far: not worth timing well
+DISPLACES = 0.99  # a challenger must beat the holder by more than a race's noise
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The search stops at whichever comes first. With neither, it takes DEFAULT_TRIALS."""
+
+    trials: int | None = None
+    seconds: float | None = None
+
+    @property
+    def trial_limit(self) -> int | None:
+        return self.trials or (None if self.seconds else DEFAULT_TRIALS)
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    intrinsics: Sequence[str] = ()
+    budget: Budget = Budget()
+    history: Sequence[Trial] = ()  # of an interrupted run of this task
+    seeds: Sequence[Schedule] = ()  # that won on nearby workloads
+    banned: Sequence[Schedule] = ()  # of kernels that were revoked
+    holder: Kernel | None = None  # the best so far, which the winner must race
+    on_trial: Callable[[Trial], None] = lambda trial: None
+    cancelled: Callable[[], bool] = lambda: False
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: Kernel  # verified, with its figures
+    holder: Kernel | None  # with figures from the same race
+    displaces: bool  # true too when there was no holder
+
+
+def _real_rig(index: int) -> Rig:
+    try:
+        from gemmsmith.tuner.gpu.rig import CudaRig
+    except ImportError as error:
+        raise GemmsmithError(f"measuring needs {error.name}; install gemmsmith's `gpu` extra") from error
+    return CudaRig(index)
+
+
+class Tuner:
+    """Owns a GPU's child process until `close`. Runs one call at a time."""
+
+    def __init__(self, gpu: Gpu, make_rig: Callable[[], Rig] | None = None, time_limit_s: float = 10) -> None:
+        """A candidate is given up after `time_limit_s`, plus a generous multiple of its estimate."""
+        self.gpu = gpu
+        self._target = Target(parse_arch(gpu.arch), gpu.multiprocessors)
+        self._sandbox = Sandbox(make_rig or partial(_real_rig, gpu.index))
+        self._time_limit_s = time_limit_s
+        self._cores = len(os.sched_getaffinity(0))
+        self._compilers = ThreadPoolExecutor(self._cores, "nvrtc")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sandbox.close()
+        self._compilers.shutdown(cancel_futures=True)
+
+    def space(self, task: Task) -> Space:
+        space = build_space(task.workload, self._target, task.intrinsics)
+        return {schedule: estimate for schedule, estimate in space.items() if schedule not in task.banned}
+
+    def tune(self, task: Task) -> Result:
+        """Raises Cancelled, or a GemmsmithError if no kernel could be verified."""
+        began = time.monotonic() - max((trial.elapsed_s for trial in task.history), default=0)
+        self._sandbox.cancelled = task.cancelled
+        try:
+            trials = self.search(task, began)
+            winner, checks = self._choose(task, trials)
+            rivals = (
+                [winner, task.holder] if task.holder and task.holder.manifest.id != winner.manifest.id else [winner]
+            )
+            race = self.race(task.workload, rivals, baseline=True)
+            driver = self._sandbox.call("driver")
+        finally:
+            self._sandbox.cancelled = lambda: False
+            self._sandbox.release()
+        measurement = Measurement(
+            baseline=race.baseline,
+            checks=checks,
+            driver=driver,
+            trials=len(trials),
+            tuning_seconds=round(time.monotonic() - began, 2),
+            contended=race.contended,
+        )
+        kernel = self._measured(winner, race.times_us[0], race, measurement)
+        if not task.holder or len(rivals) == 1:
+            return Result(kernel, None, displaces=True)
+        earlier = task.holder.manifest.measurement or measurement
+        again = earlier.model_copy(update={"baseline": race.baseline, "driver": driver, "contended": race.contended})
+        holder = self._measured(task.holder, race.times_us[1], race, again)
+        return Result(kernel, holder, displaces=race.times_us[0] < DISPLACES * race.times_us[1])
+
+    def race(self, workload: Workload, kernels: Sequence[Kernel], rounds: int = RACE_ROUNDS, **options: bool) -> Race:
+        """Takes the options of `Rig.race`."""
+        self._sandbox.prepare(workload)
+        race: Race = self._sandbox.call("race", kernels, rounds, **options)
+        return race
+
+    def switch_point(self, low: Kernel, high: Kernel) -> int:
+        """The largest M that should go to `low`, between the values that the two were tuned for, by racing them."""
+        first, last = low.manifest.workload.m, min(high.manifest.workload.m, low.manifest.max_m + 1)
+        # Times step where either kernel needs another tile, so one race for each step is enough.
+        steps = {m for each in (low, high) for m in _multiples(each.manifest.schedule.block_m, first, last)}
+        probes = sorted(steps | {last - 1})[:: -max(1, len(steps) // 4)][::-1]
+        switch, gain, best_gain = first, 0.0, 0.0
+        try:
+            for previous, m in zip([first, *probes], probes, strict=False):
+                if m > first:
+                    times = self.race(low.manifest.workload.replace(m=m), [low, high], 5).times_us
+                    gain += (m - previous) * (1 - times[0] / times[1])
+                    switch, best_gain = (m, gain) if gain > best_gain else (switch, best_gain)
+        finally:
+            self._sandbox.release()
+        return switch
+
+    def search(self, task: Task, began: float) -> list[Trial]:
+        """Every core compiles ahead, while the GPU measures whatever is ready."""
+        self._sandbox.start()
+        space, trials = self.space(task), list(task.history)
+        search, limit = Search(space, task.seeds), task.budget.trial_limit or len(space)
+        for trial in trials:
+            search.tell(trial.schedule, trial.time_us)
+        compiling: dict[Future[Kernel], Schedule] = {}
+        try:
+            while not (self._out_of_time(task, began) and _finished(trials)):
+                while len(compiling) <= self._cores and len(trials) + len(compiling) < limit and (new := search.ask()):
+                    compiling[self._compilers.submit(build, task.workload, self._target.arch, new)] = new
+                if not compiling:
+                    break
+                self._sandbox.prepare(task.workload)
+                ready = wait(compiling, 0.1, FIRST_COMPLETED).done
+                if task.cancelled():
+                    raise Cancelled("the job was cancelled")
+                if future := next((each for each in compiling if each in ready), None):
+                    schedule = compiling.pop(future)
+                    trial = self._attempt(Trial(len(trials), schedule, "ok"), future, space[schedule], trials)
+                    trials.append(replace(trial, elapsed_s=round(time.monotonic() - began, 3)))
+                    search.tell(schedule, trial.time_us)
+                    task.on_trial(trials[-1])
+        finally:
+            for future in compiling:
+                future.cancel()
+        return trials
+
+    @staticmethod
+    def _out_of_time(task: Task, began: float) -> bool:
+        return task.budget.seconds is not None and time.monotonic() - began > task.budget.seconds
+
+    def _attempt(self, trial: Trial, compiled: Future[Kernel], estimate_us: float, trials: list[Trial]) -> Trial:
+        slow_us = next((SLOW * best.time_us for best in _finished(trials) if best.time_us), None)
+        try:
+            limit_s = self._time_limit_s + 500 * estimate_us / 1e6
+            verdict: Verdict = self._sandbox.call("attempt", compiled.result(), slow_us, limit_s=limit_s)
+        except CompileError as error:
+            return replace(trial, outcome="compile_error", detail=str(error)[:1000])
+        except ChildLost as error:
+            return replace(trial, outcome=error.outcome, detail=str(error))
+        return (
+            replace(trial, outcome="wrong", detail=verdict.fault)
+            if verdict.fault
+            else replace(trial, time_us=verdict.time_us)
+        )
+
+    def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
+        """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
+        space = self.space(task) if task.history else None  # an older release may have tried other schedules
+        best = [trial for trial in _finished(trials) if space is None or trial.schedule in space][:FINALISTS]
+        faults = [trial.detail for trial in trials if trial.detail]
+        kernels = list(self._compilers.map(lambda each: build(task.workload, self._target.arch, each.schedule), best))
+        times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us if len(kernels) > 1 else [0.0] * len(kernels)
+        for _, trial, kernel in sorted(zip(times, best, kernels, strict=True), key=lambda entry: entry[0]):
+            self._sandbox.prepare(task.workload)
+            try:
+                verdict: Verdict = self._sandbox.call("certify", kernel)
+            except ChildLost as error:
+                verdict = Verdict(str(error))
+            if not verdict.fault:
+                return kernel, verdict.checks
+            faults.append(verdict.fault)
+            task.on_trial(replace(trial, outcome="wrong", time_us=None, detail=verdict.fault))
+        raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
+
+    def _measured(self, kernel: Kernel, time_us: float, race: Race, measurement: Measurement) -> Kernel:
+        return kernel.labelled(
+            status="verified",
+            gpu=self.gpu.name,
+            time_us=round(time_us, 3),
+            baseline_us=race.baseline_us and round(race.baseline_us, 3),
+            speedup=race.baseline_us and round(race.baseline_us / time_us, 4),
+            measurement=measurement,
+        )
+
+
+def _finished(trials: list[Trial]) -> list[Trial]:
+    """Those with a time, fastest first."""
+    return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
+
+
+def _multiples(step: int, above: int, below: int) -> range:
+    count = (below - above) // step
+    return range(above // step * step + step, below, step * max(1, count // 8))
