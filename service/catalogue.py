@@ -1,0 +1,58 @@
+"""The catalogue of intrinsics, as users see it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gemmsmith.intrins.arch import Arch, parse_arch
+from gemmsmith.intrins.catalogue import CATALOGUE, matching
+from gemmsmith.intrins.dtype import parse_type
+from gemmsmith.intrins.intrinsic import Multiply
+from gemmsmith.intrins.ptx import opcode
+from gemmsmith.service.schemas import IntrinsicEntry
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.space import explain
+from gemmsmith.tuner.workload import Workload
+
+DEFAULT_ARCH = "sm_90"
+
+
+def checked_arch(text: str) -> Arch:
+    try:
+        return parse_arch(text)
+    except ValueError as error:
+        raise InvalidInput("arch", str(error)) from None
+
+
+def entries(fields: Mapping[str, Any], arch: str | None = None, globs: Sequence[str] = ()) -> list[IntrinsicEntry]:
+    """A lone `dtype` filters by input type. A whole workload keeps every entry, and says whether it applies."""
+    intrinsics = matching(globs) if globs else list(CATALOGUE.values())
+    workload, reasons = None, {}
+    if fields.keys() - {"dtype"}:
+        workload = Workload.parse({key: value for key, value in fields.items() if key != "name"})
+        reasons = explain(workload, checked_arch(arch or DEFAULT_ARCH))
+    else:
+        if arch:
+            target = checked_arch(arch)
+            intrinsics = [each for each in intrinsics if each.exists_on(target)]
+        if "dtype" in fields:
+            try:
+                dtype = parse_type(fields["dtype"])
+            except ValueError as error:
+                raise InvalidInput("dtype", str(error)) from None
+            intrinsics = [each for each in intrinsics if dtype in each.types[:2]]
+    return [
+        IntrinsicEntry(
+            name=each.name,
+            family=each.family,
+            min_arch=f"sm_{each.min_arch}",
+            types=list(each.types),
+            offset_factors=each.offset_factors_for(workload.a_layout, workload.b_layout)
+            if workload and isinstance(each, Multiply)
+            else each.offset_factors,
+            ptx=opcode(each),
+            note=each.note,
+            applies=not reasons[each.name] if workload else None,
+            reason=reasons.get(each.name),
+        )
+        for each in intrinsics
+    ]

@@ -1,0 +1,1 @@
+"""Jobs: a request to tune one function, from submission to dispatch."""

@@ -1,0 +1,99 @@
+"""Jobs and their trials in the database."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+
+from sqlalchemy import func, select, tuple_, update
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.database import insert
+from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import best
+from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
+from gemmsmith.service.tables import JobRow, Json, TrialRow, now
+from gemmsmith.service.workers import registry
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.trial import Trial
+from gemmsmith.tuner.tuning import Budget
+
+
+def row_of(session: Session, job_id: str) -> JobRow:
+    if not (row := session.get(JobRow, job_id)):
+        raise NotFound(f"no job has the id {job_id}")
+    return row
+
+
+def present(session: Session, row: JobRow) -> Job:
+    request = JobRequest.model_validate(row.request)
+    m = request.workload["m"]
+    workloads = len(m) if isinstance(m, list) else 1
+    each = 0 if row.draft else Budget(**request.budget.model_dump()).trial_limit
+    progress = Progress(
+        trials_done=row.trials_done,
+        trials_planned=each and each * workloads,
+        workloads_done=len(row.kernel_ids),
+        workloads=workloads,
+    )
+    own = ("id", "name", "state", "error", "dispatch", "priority", "created_at", "started_at", "finished_at")
+    return Job.model_validate(
+        request.model_dump()
+        | {name: getattr(row, name) for name in own}
+        | {
+            "progress": progress,
+            "worker": row.worker_id,
+            "waiting_for": _waiting_for(session, row) if row.state == "queued" else None,
+            "kernel_id": row.dispatch[0]["kernel_id"] if len(row.dispatch) == 1 else None,
+        }
+    )
+
+
+def _waiting_for(session: Session, row: JobRow) -> str:
+    kind = "a worker that compiles drafts" if row.draft else f"a worker with a GPU of {row.gpu or row.arch}"
+    if registry.serving(session, row.arch, row.gpu, draft=row.draft):
+        return f"its turn on {kind}"
+    attached = sorted({f"{worker.gpu} ({worker.arch})" for worker in registry.alive(session) if worker.gpu})
+    return f"{kind}, and none is running" + (f"; the workers have {', '.join(attached)}" if attached else "")
+
+
+def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Job]:
+    query = select(JobRow).filter_by(**filters).order_by(JobRow.created_at.desc(), JobRow.id.desc())
+    if after:
+        last = row_of(session, after)
+        query = query.where(tuple_(JobRow.created_at, JobRow.id) < (last.created_at, last.id))
+    return [present(session, row) for row in session.scalars(query.limit(limit))]
+
+
+def change(session: Session, job_id: str, **values: object) -> bool:
+    """Changes a job if it is still open, and says whether it was. An ended job never changes."""
+    statement = update(JobRow).where(JobRow.id == job_id, JobRow.state.in_(OPEN_STATES)).values(values)
+    return session.scalar(statement.returning(JobRow.id)) is not None
+
+
+def end(session: Session, job_id: str, state: State, **values: object) -> None:
+    change(session, job_id, state=state, open_key=None, finished_at=now(), **values)
+
+
+def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:
+    """Each kernel serves up to the measured switch to the next or, with none measured, up to its own M."""
+    limits = [best.switch_point(session, low.id, high.id) or low.workload.m for low, high in pairwise(manifests)]
+    limits.append(manifests[-1].max_m)
+    return [{"max_m": limit, "kernel_id": each.id} for each, limit in zip(manifests, limits, strict=True)]
+
+
+def save_trial(session: Session, job_id: str, m: int, trial: Trial) -> None:
+    insert(session, TrialRow, replace=True, job_id=job_id, m=m, **asdict(trial))
+    change(session, job_id, trials_done=select(func.count()).where(TrialRow.job_id == job_id).scalar_subquery())
+
+
+def trials(
+    session: Session, job_id: str, limit: int | None = None, after: str | None = None, **filters: int
+) -> list[JobTrial]:
+    query = select(TrialRow).filter_by(job_id=job_id, **filters).order_by(TrialRow.m, TrialRow.number)
+    if after:
+        m, _, number = after.partition("-")
+        if not (m.isdecimal() and number.isdecimal() and len(after) < 20):
+            raise InvalidInput("cursor", "should be the `next` of the page before")
+        query = query.where(tuple_(TrialRow.m, TrialRow.number) > (int(m), int(number)))
+    return [JobTrial.model_validate(row, from_attributes=True) for row in session.scalars(query.limit(limit))]

@@ -1,0 +1,1 @@
+"""Stored kernels, their measurements, and which is best."""

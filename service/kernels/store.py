@@ -1,0 +1,87 @@
+"""Saves kernels, and gives them back with their present status."""
+
+from sqlalchemy import select, tuple_
+from sqlalchemy.orm import Session
+
+from gemmsmith.service import blobs
+from gemmsmith.service.database import insert
+from gemmsmith.service.errors import NotFound
+from gemmsmith.service.tables import KernelRow, MeasurementRow, now
+from gemmsmith.tuner.kernel import Kernel
+from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.source import generator_version
+
+_FIGURES = {"status", "stale", "gpu", "time_us", "baseline_us", "speedup", "measurement", "notes"}
+
+
+def save(session: Session, kernel: Kernel) -> None:
+    """Stores a kernel, with its measurement if it has one. Saving again changes only the measurement."""
+    manifest, workload = kernel.manifest, kernel.manifest.workload
+    insert(
+        session,
+        KernelRow,
+        id=manifest.id,
+        workload_id=workload.id,
+        function_id=workload.function_id,
+        arch=manifest.arch,
+        **workload.model_dump(include={"m", "n", "k", "a_dtype", "b_dtype"}),
+        intrinsic=manifest.schedule.intrinsic,
+        generator=manifest.provenance.generator,
+        manifest=manifest.model_dump(mode="json", exclude=_FIGURES),
+        cubin_sha256=blobs.put(session, kernel.cubin),
+        source_sha256=blobs.put(session, kernel.source.encode()),
+    )
+    if manifest.measurement:
+        figures = manifest.model_dump(include={"gpu", "time_us", "baseline_us", "speedup"})
+        details = manifest.measurement.model_dump(mode="json")
+        insert(
+            session, MeasurementRow, replace=True, kernel_id=manifest.id, **figures, details=details, measured_at=now()
+        )
+
+
+def row_of(session: Session, kernel_id: str) -> KernelRow:
+    if not (row := session.get(KernelRow, kernel_id)):
+        raise NotFound(f"no kernel has the id {kernel_id}")
+    return row
+
+
+def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Manifest:
+    """With the figures from `gpu` if there are any, and otherwise the latest."""
+    query = select(MeasurementRow).filter_by(kernel_id=row.id).order_by(MeasurementRow.measured_at.desc())
+    measurements = session.scalars(query).all()
+    measured = next((each for each in measurements if each.gpu == gpu), measurements[0] if measurements else None)
+    return present(row, measured, gpu)
+
+
+def present(row: KernelRow, measured: MeasurementRow | None, gpu: str | None = None) -> Manifest:
+    stale = row.generator != generator_version()
+    fields = {"status": "revoked" if row.revoked_at else "verified" if measured else "draft", "stale": stale}
+    notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
+    figures: dict[str, object] = {}
+    if measured:
+        figures = {name: getattr(measured, name) for name in ("gpu", "time_us", "baseline_us", "speedup")}
+        figures["measurement"] = measured.details
+        if measured.speedup and measured.speedup < 1:
+            notes.append(
+                f"{measured.details['baseline']} is faster: this kernel has {measured.speedup:.3f}× its speed."
+            )
+        if gpu and measured.gpu != gpu:
+            notes.append(f"Measured on {measured.gpu}, not on {gpu}.")
+    else:
+        notes.append("A draft: compiled, but never run, verified or timed.")
+    if stale:
+        notes.append("Made by an older generator; a retune may beat it.")
+    return Manifest.model_validate(row.manifest | fields | figures | {"notes": notes})
+
+
+def load(session: Session, manifest: Manifest) -> Kernel:
+    row = row_of(session, manifest.id)
+    return Kernel(manifest, blobs.get(session, row.cubin_sha256), blobs.get(session, row.source_sha256).decode())
+
+
+def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Manifest]:
+    query = select(KernelRow).filter_by(**filters).order_by(KernelRow.created_at.desc(), KernelRow.id.desc())
+    if after:
+        last = row_of(session, after)
+        query = query.where(tuple_(KernelRow.created_at, KernelRow.id) < (last.created_at, last.id))
+    return [manifest_of(session, row) for row in session.scalars(query.limit(limit))]

@@ -1,0 +1,34 @@
+"""What the installation can do and is doing."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from sqlalchemy import select
+
+from gemmsmith.service import catalogue
+from gemmsmith.service.schemas import IntrinsicEntry, Page, Text, Worker
+from gemmsmith.service.web import Db, other_parameters
+from gemmsmith.service.workers import registry
+
+router = APIRouter(tags=["overview"])
+
+
+@router.get("/v1/intrinsics")
+def list_intrinsics(
+    request: Request, arch: Text | None = None, intrinsic: Annotated[list[Text] | None, Query()] = None
+) -> Page[IntrinsicEntry]:
+    """Filter by `dtype`, `arch` and `intrinsic` globs. Give a workload's fields to learn which apply, and why not."""
+    return Page(items=catalogue.entries(other_parameters(request, "arch", "intrinsic"), arch, intrinsic or ()))
+
+
+@router.get("/v1/workers")
+def list_workers(database: Db) -> Page[Worker]:
+    with database.transaction() as session:
+        return Page(items=registry.alive(session))
+
+
+@router.get("/healthz")
+def health(database: Db) -> dict[str, str]:
+    with database.transaction() as session:
+        session.execute(select(1))
+    return {"status": "ok"}

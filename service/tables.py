@@ -1,0 +1,147 @@
+"""The schema. Every change needs a migration."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Double, ForeignKey, Index, MetaData, TypeDecorator
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+Json = dict[str, Any]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class UtcDateTime(TypeDecorator[datetime]):
+    """SQLite forgets the zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        Json: JSON,
+        list[Json]: JSON,
+        datetime: UtcDateTime,
+        int: BigInteger,
+        float: Double,
+    }
+
+
+class BlobRow(Base):
+    __tablename__ = "blobs"
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    data: Mapped[bytes]
+
+
+class KernelRow(Base):
+    """A compiled kernel. It is a draft until it has a measurement."""
+
+    __tablename__ = "kernels"
+    __table_args__ = (Index(None, "workload_id", "arch"), Index(None, "created_at", "id"))
+    id: Mapped[str] = mapped_column(primary_key=True)
+    workload_id: Mapped[str]
+    function_id: Mapped[str] = mapped_column(index=True)
+    arch: Mapped[str]
+    m: Mapped[int]
+    n: Mapped[int]
+    k: Mapped[int]
+    a_dtype: Mapped[str]
+    b_dtype: Mapped[str]
+    intrinsic: Mapped[str]
+    generator: Mapped[str]
+    manifest: Mapped[Json]  # as compiled: no figures and no status
+    cubin_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"))
+    source_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"))
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    revoked_at: Mapped[datetime | None]
+    revoked_by: Mapped[str | None]
+    revoked_reason: Mapped[str | None]
+
+
+class MeasurementRow(Base):
+    """The latest race of a verified kernel on one model of GPU."""
+
+    __tablename__ = "measurements"
+    kernel_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    gpu: Mapped[str] = mapped_column(primary_key=True)
+    time_us: Mapped[float]
+    baseline_us: Mapped[float | None]
+    speedup: Mapped[float | None]
+    details: Mapped[Json]
+    measured_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class BestRow(Base):
+    __tablename__ = "best"
+    workload_id: Mapped[str] = mapped_column(primary_key=True)
+    arch: Mapped[str] = mapped_column(primary_key=True)
+    gpu: Mapped[str] = mapped_column(primary_key=True)
+    kernel_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), index=True)
+    open_search: Mapped[bool]  # a search with no intrinsic pinned has had its say
+
+
+class SwitchRow(Base):
+    """The largest M at which `low_id` was measured to be the better of two neighbours in a dispatch."""
+
+    __tablename__ = "switches"
+    low_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    high_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    max_m: Mapped[int]
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "created_at", "id"),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    open_key: Mapped[str | None] = mapped_column(unique=True)  # the request's hash, until the job ends
+    name: Mapped[str]
+    function_id: Mapped[str] = mapped_column(index=True)
+    request: Mapped[Json]  # normalised
+    arch: Mapped[str]
+    gpu: Mapped[str | None]
+    draft: Mapped[bool]
+    priority: Mapped[int]
+    state: Mapped[str] = mapped_column(index=True)
+    worker_id: Mapped[str | None]
+    trials_done: Mapped[int] = mapped_column(default=0)
+    kernel_ids: Mapped[Json] = mapped_column(default=dict)  # of the values of M that are finished
+    dispatch: Mapped[list[Json]] = mapped_column(default=list)
+    error: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+
+class TrialRow(Base):
+    __tablename__ = "trials"
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    m: Mapped[int] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    schedule: Mapped[Json]
+    outcome: Mapped[str]
+    time_us: Mapped[float | None]
+    detail: Mapped[str]
+    elapsed_s: Mapped[float]
+
+
+class WorkerRow(Base):
+    __tablename__ = "workers"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    host: Mapped[str]
+    gpu: Mapped[str | None]  # None for a worker that compiles drafts
+    arch: Mapped[str | None]
+    heartbeat_at: Mapped[datetime]

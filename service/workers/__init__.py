@@ -1,0 +1,1 @@
+"""Workers: one process for each GPU, and one that compiles drafts."""

@@ -1,0 +1,54 @@
+"""A stand-in for a GPU, which runs nothing: its times are the cost model's. For tests only."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.cost import estimate_us
+from gemmsmith.tuner.driver import Gpu
+from gemmsmith.tuner.plan import Plan
+from gemmsmith.tuner.trial import Race, Verdict
+
+
+def stand_in_gpu(name="Stand-in H100", index=0):
+    return Gpu(index, f"stand-in-{name.replace(' ', '-')}-{index}", name, "sm_90", 132, 80 << 30)
+
+
+@dataclass
+class StandInRig:
+    """Pass `functools.partial(StandInRig, ...)` to a Tuner."""
+
+    seconds_a_trial: float = 0
+    speedup: float = 1.1
+    crashes: tuple = ()  # schedules
+    hangs: tuple = ()
+    wrong: tuple = ()
+    wrong_at_odd_m: tuple = ()
+    contended: bool = False
+
+    def driver(self):
+        return "stand-in"
+
+    def prepare(self, workload):
+        self.workload = workload
+
+    def release(self):
+        del self.workload
+
+    def time_us(self, kernel):
+        return estimate_us(Plan(self.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule), 132)
+
+    def attempt(self, kernel, slow_us):
+        schedule = kernel.manifest.schedule
+        if schedule in self.crashes:
+            os._exit(1)
+        time.sleep(60 if schedule in self.hangs else self.seconds_a_trial)
+        return Verdict("wrong on purpose") if schedule in self.wrong else Verdict(None, time_us=self.time_us(kernel))
+
+    def certify(self, kernel):
+        return Verdict("wrong at M = 1" if kernel.manifest.schedule in self.wrong_at_odd_m else None, ("stand-in",))
+
+    def race(self, kernels, rounds, *, baseline=False, spaced=False, peers=False):
+        times = tuple(map(self.time_us, kernels))
+        return Race(times, *((times[0] * self.speedup, "cuBLASLt") if baseline else ()), contended=self.contended)
