@@ -1,40 +1,87 @@
 """The connection to the store, and its migration."""
 
-from contextlib import AbstractContextManager
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from dbos import DBOS
-from sqlalchemy import create_engine, event
+from sqlalchemy import Connection, create_engine, event, exc, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.locks import file_lock
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.tables import Base
+from gemmsmith.tuner.errors import GemmsmithError
+
+# A host that vanishes must not hold a request, or one of its transactions a lock, for long.
+_POSTGRESQL = {
+    "connect_timeout": 5,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 10,
+    "options": "-c idle_in_transaction_session_timeout=60s",
+}
+
+
+class Unavailable(GemmsmithError):
+    """The database is out of reach, full or too busy. Trying again is safe."""
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.engine = create_engine(settings.database_url)
-        if self.engine.dialect.name == "sqlite":
+        self._sqlite = settings.database_url.startswith("sqlite")
+        if self._sqlite:
+            self.engine = create_engine(settings.database_url)
             event.listen(self.engine, "connect", _configure_sqlite)
+        else:
+            self.engine = create_engine(settings.database_url, pool_pre_ping=True, connect_args=_POSTGRESQL)
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
 
-    def transaction(self) -> AbstractContextManager[Session]:
-        """Commits if the block ends well, and otherwise stores nothing."""
-        return self._sessions.begin()
+    @contextmanager
+    def transaction(self, lock: str | None = None) -> Iterator[Session]:
+        """Commits if the block ends well, and otherwise stores nothing. Those with the same `lock` take turns."""
+        with _outages(), self._sessions.begin() as session:
+            if lock and self._sqlite:
+                session.execute(text("BEGIN IMMEDIATE"))
+            elif lock:
+                session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(lock.encode()))))
+            yield session
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """For the few queries that run so often that the cost of a session shows."""
+        with _outages(), self.engine.connect() as connection:
+            yield connection
 
     def migrate(self) -> None:
+        """Processes that start together take turns, so the first migrates and the rest find it done."""
         config = Config()
         config.set_main_option("script_location", "gemmsmith:migrations")
-        with file_lock(self.settings.data_dir / "migration.lock"):
-            with self.engine.begin() as connection:
-                config.attributes["connection"] = connection
+        known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+        with file_lock(self.settings.data_dir / "migration.lock"):  # DBOS locks PostgreSQL itself, but not SQLite
+            with self.transaction(lock="schema") as session:
+                config.attributes["connection"] = connection = session.connection()
+                if (found := MigrationContext.configure(connection).get_current_revision()) not in {None, *known}:
+                    raise GemmsmithError(
+                        f"the database has schema {found}, which is newer than this gemmsmith's {max(known)}; upgrade it"
+                    )
                 command.upgrade(config, "head")
             DBOS.migrate(self.settings.database_url)
+
+
+@contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except (exc.OperationalError, exc.TimeoutError) as error:
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
+        raise Unavailable(f"the database is unavailable: {cause}") from error
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import httpx
 import uvicorn
 
+from gemmsmith.service.access import Policy
 from gemmsmith.service.app import create_app
 from gemmsmith.service.client import Client
 from gemmsmith.service.database import Database
@@ -24,7 +25,7 @@ def embedded(settings: Settings, *, workers: bool) -> Iterator[Client]:
     with TemporaryDirectory(prefix="gemmsmith-") as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path := f"{folder}/http")
         listener.listen()
-        server = uvicorn.Server(uvicorn.Config(create_app(database), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(create_app(database, Policy(private=True)), log_level="error"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

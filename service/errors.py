@@ -1,14 +1,26 @@
 """The service's own refusals."""
 
+from collections.abc import Mapping
+
 from gemmsmith.tuner.errors import GemmsmithError
 
 
 class ServiceError(GemmsmithError):
     """A request that failed, with the HTTP status that says how."""
 
-    def __init__(self, status: int, detail: str) -> None:
+    def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(detail)
-        self.status = status
+        self.status, self.headers = status, headers
+
+
+class Unauthenticated(ServiceError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+class Forbidden(ServiceError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(403, detail)
 
 
 class NotFound(ServiceError):

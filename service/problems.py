@@ -1,45 +1,60 @@
 """Every error leaves as a problem document."""
 
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
+from gemmsmith.service.database import Unavailable
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.schemas import Problem
 from gemmsmith.tuner.errors import InvalidInput
 
 MEDIA_TYPE = "application/problem+json"
+EXPECTED = (InvalidInput, ServiceError, Unavailable, HTTPException, RequestValidationError)
+
+log = logging.getLogger(__name__)
 
 
-def problem(
-    status: int, detail: str, field: str | None = None, headers: Mapping[str, str] | None = None
-) -> JSONResponse:
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
-    return JSONResponse(body.model_dump(exclude_none=True), status, headers, MEDIA_TYPE)
+def problem(status: int, detail: str, field: str | None = None, headers: Mapping[str, str] | None = None) -> Response:
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=_encodable(detail))
+    body.field = field and _encodable(field)
+    return Response(body.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
+
+
+def response(error: Exception) -> Response:
+    match error:
+        case InvalidInput():
+            return problem(422, str(error), error.field)
+        case ServiceError():
+            return problem(error.status, str(error), headers=error.headers)
+        case Unavailable():
+            log.error("%s", error)  # the cause names hosts and paths, which are not for callers
+            return problem(503, "the database is out of reach or full; try again", headers={"Retry-After": "5"})
+        case HTTPException():
+            return problem(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"][1:]))
+            if first["type"] == "json_invalid" or not field:
+                return problem(422, "body: should be a JSON object, sent as application/json", "body")
+            message = "is not a known field; remove it" if first["type"] == "extra_forbidden" else first["msg"]
+            return problem(422, f"{field}: {message}", field)
+    return problem(500, "the server failed; its log says why")
 
 
 def install(app: FastAPI) -> None:
-    @app.exception_handler(InvalidInput)
-    def invalid(_: Request, error: InvalidInput) -> JSONResponse:
-        return problem(422, str(error), error.field)
+    async def handle(_: Request, error: Exception) -> Response:
+        return response(error)
 
-    @app.exception_handler(ServiceError)
-    def refused(_: Request, error: ServiceError) -> JSONResponse:
-        return problem(error.status, str(error))
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, handle)
 
-    @app.exception_handler(HTTPException)
-    def http(_: Request, error: HTTPException) -> JSONResponse:
-        return problem(error.status_code, error.detail, headers=error.headers)
 
-    @app.exception_handler(RequestValidationError)
-    def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"][1:]))
-        if first["type"] == "json_invalid" or not field:
-            return problem(422, "body: should be a JSON object, sent as application/json", "body")
-        message = "is not a known field; remove it" if first["type"] == "extra_forbidden" else first["msg"]
-        return problem(422, f"{field}: {message}", field)
+def _encodable(text: str) -> str:
+    """JSON can carry half of a surrogate pair in, but UTF-8 cannot carry it out."""
+    return text.encode(errors="backslashreplace").decode()

@@ -12,6 +12,7 @@ MAX_SECONDS = 24 * 3600
 MAX_TRIALS = 1_000_000
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Scope = Literal["read", "tune", "admin"]
 OPEN_STATES = ("queued", "running")
 Text = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Item = TypeVar("Item")
@@ -52,6 +53,12 @@ class JobRequest(Request):
     draft: bool = False
     retune: bool = False
     priority: int = Field(0, ge=-100, le=100)
+
+
+class Revocation(Request):
+    reason: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000, pattern=r"^[^\x00]*$")
+    ]
 
 
 class Dispatch(BaseModel):

@@ -3,8 +3,10 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Double, ForeignKey, Index, MetaData, TypeDecorator
+from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Double, ForeignKey, Index, MetaData, String, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from gemmsmith.service.schemas import Scope
 
 Json = dict[str, Any]
 
@@ -51,7 +53,13 @@ class KernelRow(Base):
     """A compiled kernel. It is a draft until it has a measurement."""
 
     __tablename__ = "kernels"
-    __table_args__ = (Index(None, "workload_id", "arch"), Index(None, "created_at", "id"))
+    __table_args__ = (
+        Index(None, "workload_id", "arch"),
+        Index(None, "created_at", "id"),
+        Index(None, "arch", "created_at", "id"),
+        Index(None, "a_dtype", "created_at", "id"),
+        Index(None, "b_dtype", "created_at", "id"),
+    )
     id: Mapped[str] = mapped_column(primary_key=True)
     workload_id: Mapped[str]
     function_id: Mapped[str] = mapped_column(index=True)
@@ -64,9 +72,10 @@ class KernelRow(Base):
     intrinsic: Mapped[str]
     generator: Mapped[str]
     manifest: Mapped[Json]  # as compiled: no figures and no status
-    cubin_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"))
-    source_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"))
+    cubin_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    source_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     created_at: Mapped[datetime] = mapped_column(default=now)
+    served: Mapped[bool] = mapped_column(default=False)  # someone may hold its id, so it is kept for good
     revoked_at: Mapped[datetime | None]
     revoked_by: Mapped[str | None]
     revoked_reason: Mapped[str | None]
@@ -76,7 +85,8 @@ class MeasurementRow(Base):
     """The latest race of a verified kernel on one model of GPU."""
 
     __tablename__ = "measurements"
-    kernel_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    __table_args__ = (Index(None, "speedup", "kernel_id"), Index(None, "time_us", "kernel_id"))
+    kernel_id: Mapped[str] = mapped_column(ForeignKey("kernels.id", ondelete="CASCADE"), primary_key=True)
     gpu: Mapped[str] = mapped_column(primary_key=True)
     time_us: Mapped[float]
     baseline_us: Mapped[float | None]
@@ -99,7 +109,7 @@ class SwitchRow(Base):
 
     __tablename__ = "switches"
     low_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
-    high_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    high_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True, index=True)
     max_m: Mapped[int]
 
 
@@ -117,6 +127,8 @@ class JobRow(Base):
     priority: Mapped[int]
     state: Mapped[str] = mapped_column(index=True)
     worker_id: Mapped[str | None]
+    attempt: Mapped[int] = mapped_column(default=0)  # counts the starts; only the latest may write
+    deaths: Mapped[int] = mapped_column(default=0)  # of its workers, since it last made progress
     trials_done: Mapped[int] = mapped_column(default=0)
     kernel_ids: Mapped[Json] = mapped_column(default=dict)  # of the values of M that are finished
     dispatch: Mapped[list[Json]] = mapped_column(default=list)
@@ -144,4 +156,13 @@ class WorkerRow(Base):
     host: Mapped[str]
     gpu: Mapped[str | None]  # None for a worker that compiles drafts
     arch: Mapped[str | None]
-    heartbeat_at: Mapped[datetime]
+    heartbeat_at: Mapped[datetime]  # by the database's clock
+
+
+class TokenRow(Base):
+    __tablename__ = "tokens"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(unique=True)
+    scope: Mapped[Scope] = mapped_column(String)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    revoked_at: Mapped[datetime | None]

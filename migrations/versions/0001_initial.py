@@ -27,6 +27,8 @@ def upgrade() -> None:
         sa.Column("priority", sa.BigInteger(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
         sa.Column("worker_id", sa.String(), nullable=True),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("deaths", sa.BigInteger(), nullable=False),
         sa.Column("trials_done", sa.BigInteger(), nullable=False),
         sa.Column("kernel_ids", sa.JSON(), nullable=False),
         sa.Column("dispatch", sa.JSON(), nullable=False),
@@ -40,6 +42,16 @@ def upgrade() -> None:
     op.create_index(op.f("ix_jobs_created_at_id"), "jobs", ["created_at", "id"], unique=False)
     op.create_index(op.f("ix_jobs_function_id"), "jobs", ["function_id"], unique=False)
     op.create_index(op.f("ix_jobs_state"), "jobs", ["state"], unique=False)
+    op.create_table(
+        "tokens",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("scope", sa.String(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_tokens")),
+        sa.UniqueConstraint("sha256", name=op.f("uq_tokens_sha256")),
+    )
     op.create_table(
         "workers",
         sa.Column("id", sa.String(), nullable=False),
@@ -66,6 +78,7 @@ def upgrade() -> None:
         sa.Column("cubin_sha256", sa.String(), nullable=False),
         sa.Column("source_sha256", sa.String(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("served", sa.Boolean(), nullable=False),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("revoked_by", sa.String(), nullable=True),
         sa.Column("revoked_reason", sa.String(), nullable=True),
@@ -73,8 +86,13 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["source_sha256"], ["blobs.sha256"], name=op.f("fk_kernels_source_sha256")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_kernels")),
     )
+    op.create_index(op.f("ix_kernels_a_dtype_created_at_id"), "kernels", ["a_dtype", "created_at", "id"], unique=False)
+    op.create_index(op.f("ix_kernels_arch_created_at_id"), "kernels", ["arch", "created_at", "id"], unique=False)
+    op.create_index(op.f("ix_kernels_b_dtype_created_at_id"), "kernels", ["b_dtype", "created_at", "id"], unique=False)
     op.create_index(op.f("ix_kernels_created_at_id"), "kernels", ["created_at", "id"], unique=False)
+    op.create_index(op.f("ix_kernels_cubin_sha256"), "kernels", ["cubin_sha256"], unique=False)
     op.create_index(op.f("ix_kernels_function_id"), "kernels", ["function_id"], unique=False)
+    op.create_index(op.f("ix_kernels_source_sha256"), "kernels", ["source_sha256"], unique=False)
     op.create_index(op.f("ix_kernels_workload_id_arch"), "kernels", ["workload_id", "arch"], unique=False)
     op.create_table(
         "trials",
@@ -109,9 +127,13 @@ def upgrade() -> None:
         sa.Column("speedup", sa.Double(), nullable=True),
         sa.Column("details", sa.JSON(), nullable=False),
         sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
-        sa.ForeignKeyConstraint(["kernel_id"], ["kernels.id"], name=op.f("fk_measurements_kernel_id")),
+        sa.ForeignKeyConstraint(
+            ["kernel_id"], ["kernels.id"], name=op.f("fk_measurements_kernel_id"), ondelete="CASCADE"
+        ),
         sa.PrimaryKeyConstraint("kernel_id", "gpu", name=op.f("pk_measurements")),
     )
+    op.create_index(op.f("ix_measurements_speedup_kernel_id"), "measurements", ["speedup", "kernel_id"], unique=False)
+    op.create_index(op.f("ix_measurements_time_us_kernel_id"), "measurements", ["time_us", "kernel_id"], unique=False)
     op.create_table(
         "switches",
         sa.Column("low_id", sa.String(), nullable=False),
@@ -121,3 +143,4 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["low_id"], ["kernels.id"], name=op.f("fk_switches_low_id")),
         sa.PrimaryKeyConstraint("low_id", "high_id", name=op.f("pk_switches")),
     )
+    op.create_index(op.f("ix_switches_high_id"), "switches", ["high_id"], unique=False)

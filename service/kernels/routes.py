@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import select
 
-from gemmsmith.service import blobs
+from gemmsmith.service import access, blobs
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.kernels import best, store
-from gemmsmith.service.schemas import Page, Text
+from gemmsmith.service.schemas import Page, Revocation, Text
 from gemmsmith.service.tables import KernelRow
 from gemmsmith.service.web import Cursor, Db, Limit, other_parameters, page
 from gemmsmith.service.workers import registry
@@ -51,6 +51,13 @@ def get_best(
 def get_kernel(kernel_id: Text, database: Db, gpu: Text | None = None) -> Manifest:
     with database.transaction() as session:
         return store.manifest_of(session, store.row_of(session, kernel_id), gpu)
+
+
+@router.post("/{kernel_id}/revoke")
+def revoke_kernel(kernel_id: Text, body: Revocation, request: Request, database: Db) -> Manifest:
+    """It is never best again. A fetch by id says who revoked it, and why."""
+    with database.transaction() as session:
+        return store.revoke(session, kernel_id, access.demand(request, "admin").name, body.reason)
 
 
 @router.get("/{kernel_id}/binary", response_class=Response)

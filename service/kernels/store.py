@@ -1,12 +1,14 @@
 """Saves kernels, and gives them back with their present status."""
 
-from sqlalchemy import select, tuple_
+from collections.abc import Iterable
+
+from sqlalchemy import delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service import blobs
 from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.tables import KernelRow, MeasurementRow, now
+from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.source import generator_version
@@ -43,6 +45,22 @@ def row_of(session: Session, kernel_id: str) -> KernelRow:
     if not (row := session.get(KernelRow, kernel_id)):
         raise NotFound(f"no kernel has the id {kernel_id}")
     return row
+
+
+def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
+    """Call it in the transaction that gives ids or bytes out: `gc` spares these kernels from then on."""
+    for kernel_id in sorted(set(kernel_ids)):  # in one order, so that two callers cannot deadlock
+        marking = update(KernelRow).filter_by(id=kernel_id).values(served=True).returning(KernelRow.id)
+        if not row_of(session, kernel_id).served and not session.scalar(marking):
+            raise NotFound(f"the kernel {kernel_id} has just been collected")
+
+
+def revoke(session: Session, kernel_id: str, by: str, reason: str) -> Manifest:
+    """The kernel is never best again, but stays fetchable by id. Revoking twice keeps the first record."""
+    record = {"revoked_at": now(), "revoked_by": by, "revoked_reason": reason}
+    session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
+    session.execute(delete(BestRow).filter_by(kernel_id=kernel_id))
+    return manifest_of(session, row_of(session, kernel_id))
 
 
 def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Manifest:

@@ -1,0 +1,99 @@
+"""Who may do what.
+
+`Gate` identifies the caller of every request, from a bearer token or the cookie `COOKIE`, and demands the scope that
+`scope_of` derives for a REST route. Pages are left to ask for themselves, so a sign-in page and static files are open:
+
+    caller = access.demand(request, "tune")          # raises Unauthenticated (401) or Forbidden (403)
+    caller = await access.identify(request, secret)  # to check a token at sign-in, before it goes into the cookie
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fastapi import Request
+from starlette import types
+
+from gemmsmith.service import problems, tokens
+from gemmsmith.service.batching import Batcher
+from gemmsmith.service.database import Database
+from gemmsmith.service.errors import Forbidden, Unauthenticated
+from gemmsmith.service.schemas import Scope
+from gemmsmith.service.tokens import Caller
+
+COOKIE = "gemmsmith_token"
+LOCAL = Caller("local", "admin")  # anyone on this host, while no token has been made
+ANONYMOUS = Caller("anonymous", "read")
+
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Policy:
+    anonymous_reads: bool = False
+    exposed: bool = False  # beyond loopback, where no caller is LOCAL even if the tokens have gone
+    private: bool = False  # on a socket that only the database's own user can open, so every caller is LOCAL
+
+
+def scope_of(method: str, path: str) -> Scope | None:
+    """None for /healthz and for pages. A write that is not listed needs admin."""
+    if not path.startswith(("/v1/", "/metrics", "/openapi.json")):
+        return None
+    if method in ("GET", "HEAD") or path in ("/v1/imports", "/v1/bundles"):
+        return "read"
+    return "tune" if path.startswith("/v1/jobs") else "admin"
+
+
+def demand(request: Request, scope: Scope) -> Caller:
+    caller: Caller | None = request.state.caller
+    if caller and caller.may(scope):
+        return caller
+    if caller in (None, ANONYMOUS):
+        raise Unauthenticated(f"this needs a valid token with the scope {scope}, as `Authorization: Bearer TOKEN`")
+    raise Forbidden(f"this needs the scope {scope}, which the token lacks; `gemmsmith token create` makes another")
+
+
+async def identify(request: Request, secret: str) -> Caller | None:
+    """The holder of a token, or None if it is not valid. While no token has been made, it is always LOCAL."""
+    callers: Batcher[str, Caller | None] = request.state.callers
+    return await callers.get(secret)
+
+
+class Gate:
+    """Middleware, so that a refusal comes before any body is read, and no route can forget to ask."""
+
+    def __init__(self, app: types.ASGIApp, database: Database, policy: Policy) -> None:
+        self._app, self._database, self._policy = app, database, policy
+        self._callers = Batcher(self._look_up)
+
+    async def __call__(self, scope: types.Scope, receive: types.Receive, send: types.Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            try:
+                await self._admit(Request(scope))
+            except problems.EXPECTED as error:
+                app = problems.response(error)
+        await app(scope, receive, send)
+
+    async def _admit(self, request: Request) -> None:
+        headers, state = request.headers, request.state
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        state.callers = self._callers
+        caller = LOCAL if self._policy.private else await identify(request, bearer or request.cookies.get(COOKIE, ""))
+        state.caller = caller or (ANONYMOUS if self._policy.anonymous_reads and not bearer else None)
+
+        # A page on another site can make a browser send requests here, with its cookies, but not with a bearer token.
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if caller is LOCAL and not _LOOPBACK.fullmatch(host):
+            raise Forbidden("with no token made, the Host must be localhost; `gemmsmith token create` makes one")
+        if origin and origin.partition("://")[2] != host and (caller is LOCAL or not bearer):
+            raise Forbidden("a request from another Origin needs a bearer token")
+        if needed := scope_of(request.method, request.scope["path"]):
+            demand(request, needed)
+
+    def _look_up(self, offered: Collection[str]) -> dict[str, Caller | None]:
+        with self._database.reading() as connection:
+            holders = tokens.holders(connection, offered)
+            guarded = holders or self._policy.exposed or tokens.ever_made(connection)
+        return {secret: holders.get(secret) if guarded else LOCAL for secret in offered}
