@@ -11,8 +11,21 @@ if TYPE_CHECKING:
     from gemmsmith.tuner.bundle.load import load
     from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
     from gemmsmith.tuner.function import Function, Packed
+    from gemmsmith.tuner.weights import Quantised, prune, quantise, unpack_awq, unpack_gptq
 
-__all__ = ["Client", "Function", "GemmsmithError", "InvalidInput", "Packed", "load"]
+__all__ = [
+    "Client",
+    "Function",
+    "GemmsmithError",
+    "InvalidInput",
+    "Packed",
+    "Quantised",
+    "load",
+    "prune",
+    "quantise",
+    "unpack_awq",
+    "unpack_gptq",
+]
 
 _HOMES = {
     "Client": "service.client",
@@ -20,7 +33,12 @@ _HOMES = {
     "GemmsmithError": "tuner.errors",
     "InvalidInput": "tuner.errors",
     "Packed": "tuner.function",
+    "Quantised": "tuner.weights",
     "load": "tuner.bundle.load",
+    "prune": "tuner.weights",
+    "quantise": "tuner.weights",
+    "unpack_awq": "tuner.weights",
+    "unpack_gptq": "tuner.weights",
 }
 
 
