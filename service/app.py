@@ -4,6 +4,7 @@ from fastapi import FastAPI
 
 from gemmsmith.service import access, blobs, overview_routes, problems
 from gemmsmith.service.database import Database
+from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
 from gemmsmith.service.jobs.queue import Queue
 from gemmsmith.service.kernels import routes as kernel_routes
@@ -19,6 +20,7 @@ def create_app(database: Database, policy: access.Policy | None = None) -> FastA
     app.add_middleware(access.Gate, database, policy or access.Policy())
     app.include_router(job_routes.router)
     app.include_router(kernel_routes.router)
+    app.include_router(import_routes.router)
     app.include_router(blobs.router)
     app.include_router(overview_routes.router)
     return app

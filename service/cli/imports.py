@@ -1,0 +1,38 @@
+"""gemmsmith import"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemmsmith.service.cli.options import Json, option_groups, workload_fields
+from gemmsmith.service.imports import workload_csv
+from gemmsmith.service.imports.targets import read_targets
+from gemmsmith.tuner.spec import Spec
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    tp: Annotated[int, Option(min=1, help="Divide a config.json's layers among this many GPUs")] = 1
+    fuse: Annotated[bool, Option("--fuse", help="Join a config.json's q, k and v, and its gate and up")] = False
+
+    def read(self, targets: Sequence[str], fields: Mapping[str, str], *, lenient: bool = False) -> list[Spec]:
+        return read_targets(targets, fields, tp=self.tp, fuse=self.fuse, lenient=lenient)
+
+
+@option_groups(model=ModelOptions, fields=workload_fields)
+def import_(
+    files: Annotated[list[str], Argument(metavar="FILE...")],
+    model: ModelOptions,
+    fields: dict[str, str],
+    as_json: Json = False,
+) -> None:
+    """Print the workloads of a config.json, a trace or a table as workload CSV, and list the rows left out."""
+    specs = model.read(files, fields, lenient=True)
+    if as_json:
+        for row in workload_csv.flat(specs):
+            print(json.dumps(row))
+    else:
+        print(workload_csv.write(specs), end="")

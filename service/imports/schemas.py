@@ -1,0 +1,13 @@
+"""The answer of POST /v1/imports, which the server and the client share."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from gemmsmith.service.imports.rows import LeftOut
+
+
+class Import(BaseModel):
+    format: str
+    workloads: list[dict[str, Any]] = Field(description="One for each name and M, as POST /v1/jobs takes it")
+    left_out: list[LeftOut]

@@ -1,0 +1,88 @@
+"""A CSV file as people and spreadsheets save it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, zip_longest
+
+from gemmsmith.service.imports.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.tuner.errors import InvalidInput
+
+Cells = dict[str, str]
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    delimiter: str
+    header_line: int
+    body: str
+
+    @classmethod
+    def find(cls, text: str) -> "Table | None":
+        """The header is the first line that names the columns n and k. What lies above it is a title."""
+        stream = io.StringIO(text)
+        for number, line in enumerate(islice(stream, _HEADER_WITHIN_LINES), 1):
+            for delimiter in _DELIMITERS:
+                columns = [_column(cell) for cell in line.split(delimiter)]
+                if {"n", "k"} <= set(columns):
+                    return cls(columns, delimiter, number, stream.read())
+        return None
+
+    def rows(self, convert: Callable[[Cells], Fields]) -> Iterator[Row | LeftOut]:
+        """Passes over blank rows, comments and repeats of the header."""
+        named = [column for column in self.columns if column]
+        if len(set(named)) < len(named):
+            repeated = next(column for column in named if named.count(column) > 1)
+            raise InvalidInput("file", f"line {self.header_line}: the column {repeated} appears twice; remove one")
+        reader = csv.reader(io.StringIO(self.body), delimiter=self.delimiter, skipinitialspace=True)
+        line = self.header_line + 1
+        try:
+            for raw in reader:
+                cells = [cell.strip() for cell in raw]
+                filled = [cell for cell in cells if cell]
+                comment = len(filled) == 1 and filled[0].startswith("#")
+                if filled and not comment and [_column(cell) for cell in filled] != named:
+                    yield attempt(line, partial(self._convert, convert), cells)
+                line = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise InvalidInput("file", f"line {line}: {error}; is a quote left open?") from None
+
+    def _convert(self, convert: Callable[[Cells], Fields], cells: list[str]) -> Fields:
+        pairs = list(zip_longest(self.columns, cells, fillvalue=""))
+        if any("\n" in cell for cell in cells):
+            raise InvalidInput("row", "has a cell that runs over several lines; is a quote left open?")
+        # A first column with no heading is a data frame's index.
+        if stray := [cell for column, cell in pairs[1:] if cell and not column]:
+            raise InvalidInput("row", f"has {stray[0]!r} under no heading; quote a cell that holds {self.delimiter!r}")
+        return convert({column: cell for column, cell in pairs if column})
+
+    def number(self, column: str, cell: str) -> str:
+        """Undoes a spreadsheet's formatting of a whole number, unless it reads two ways. Other text is kept."""
+        if whole := re.fullmatch(r"(\d+)[.,](0{1,2}|0{4,})|(\d{4,})[.,]000", cell):
+            return whole[1] or whole[3]
+        if not (grouped := re.fullmatch(r"\d{1,3}([.,'\u2019\s])\d{3}(\1\d{3})*", cell)):
+            return cell
+        separator, digits = grouped[1], cell.replace(grouped[1], "")
+        if separator == "," and column == "m" and ",0" not in cell:
+            listed = cell.replace(",", ", ")
+            raise InvalidInput(column, f"{cell!r} may be one number or several; write {digits} or {listed!r}")
+        if separator in ".," and separator != self.delimiter and not grouped[2]:
+            raise InvalidInput(column, f"{cell!r} may have decimals or thousands; write it with digits alone")
+        return digits
+
+    def integer(self, cells: Cells, column: str) -> int:
+        text = self.number(column, cells[column])
+        if not re.fullmatch(r"\d{1,18}", text):
+            raise InvalidInput(column, f"should be a whole number, not {text!r}")
+        return int(text)
+
+
+def _column(heading: str) -> str:
+    return re.sub(r"[\s-]+", "_", heading.strip().strip("\"'#").strip().lower())

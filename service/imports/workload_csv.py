@@ -1,0 +1,55 @@
+"""Workload CSV: a column for each field, and a row for each workload."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+from gemmsmith.service.imports.rows import Fields, LeftOut, Row
+from gemmsmith.service.imports.table import Cells, Table
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.workload import FIELDS
+
+# A spreadsheet would run a name that starts like a formula, so it is written behind an apostrophe.
+_FORMULA = r"(?='*[=+@-])"
+
+
+def read(table: Table) -> Iterator[Row | LeftOut]:
+    for column in table.columns:
+        if column and column not in FIELDS:
+            close = get_close_matches(column, FIELDS, n=1)
+            remedy = f"did you mean {close[0]}?" if close else f"remove it, or use one of {', '.join(FIELDS)}"
+            problem = f"the column {column!r} is not a workload field"
+            raise InvalidInput("file", f"line {table.header_line}: {problem}; {remedy}")
+
+    def convert(cells: Cells) -> Fields:
+        name = re.sub(f"^'{_FORMULA}", "", cells.pop("name", ""))
+        return {column: table.number(column, cell) for column, cell in cells.items()} | {"name": name}
+
+    return table.rows(convert)
+
+
+def write(specs: Sequence[Spec]) -> str:
+    """Has only the columns that some workload needs, and reads back as the same specs."""
+    rows = [row | {"name": re.sub(f"^{_FORMULA}", "'", row["name"])} for row in flat(specs)]
+    used = {key for row in rows for key in row}
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [field for field in FIELDS if field in used], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: "true" if value is True else value for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def flat(specs: Sequence[Spec]) -> list[Fields]:
+    """A row for each name and M. It always states its input types, and otherwise leaves out defaults."""
+    rows = []
+    for spec in specs:
+        for workload in spec.workloads:
+            fields = workload.fields() | {"name": spec.name, "a_dtype": workload.a_dtype, "b_dtype": workload.b_dtype}
+            if workload.a_dtype == workload.b_dtype:
+                fields["dtype"] = fields.pop("a_dtype")
+                del fields["b_dtype"]
+            rows.append({field: fields[field] for field in FIELDS if field in fields})
+    return rows

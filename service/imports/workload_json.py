@@ -1,0 +1,65 @@
+"""Workload JSON: an object, a list of them, such a list under "workloads", or one object a line."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gemmsmith.service.imports.rows import LeftOut, Row
+from gemmsmith.tuner.errors import InvalidInput
+
+_SPACE = re.compile(r"\s*")
+
+
+class JsonObject(dict[str, Any]):
+    line: int
+
+
+def recognises(text: str) -> bool:
+    return bool(re.match(r"\s*(\{|\[\s*[{\]])", text))
+
+
+def parse(text: str) -> list[Any]:
+    """The values in `text`, whose objects know their lines."""
+    lines = _object_lines(text)
+
+    def located(pairs: list[tuple[str, Any]]) -> JsonObject:
+        value = JsonObject()
+        value.line = next(lines)
+        for key, member in pairs:
+            if value.setdefault(key, member) != member:
+                raise InvalidInput("file", f"line {value.line}: the key {key!r} appears twice; remove one")
+        return value
+
+    decoder, values, end = json.JSONDecoder(object_pairs_hook=located), [], 0
+    try:
+        while (space := _SPACE.match(text, end)) and space.end() < len(text):
+            value, end = decoder.raw_decode(text, space.end())
+            values.append(value)
+    except InvalidInput:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput("file", f"is not valid JSON: {error}") from None
+    return values
+
+
+def _object_lines(text: str) -> Iterator[int]:
+    """The line on which each object opens, in the order in which they close."""
+    line, opened = 1, []
+    for token in re.finditer(r'"(?:\\.|[^"\\])*"|[{}\n]', text):
+        match token[0]:
+            case "\n":
+                line += 1
+            case "{":
+                opened.append(line)
+            case "}":
+                yield opened.pop()
+
+
+def read(values: list[Any]) -> Iterator[Row | LeftOut]:
+    for value in values:
+        items = value.get("workloads", value) if isinstance(value, dict) else value
+        for item in items if isinstance(items, list) else [items]:
+            if not isinstance(item, JsonObject):
+                raise InvalidInput("file", f"each workload should be a JSON object, not {json.dumps(item)[:40]}")
+            yield Row(item.line, item)
