@@ -20,7 +20,7 @@ from gemmsmith.torch import Operator, swap  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
-N, K, LONG_K = 192, 256, 8192
+N, K, LONG_K = 192, 256, 32768
 WORKLOADS = {
     "up": {"n": LONG_K, "dtype": "bf16", "bias": True},
     "down": {"k": LONG_K, "dtype": "bf16"},  # few tiles and a long K, to be split through workspace
@@ -55,7 +55,7 @@ def inference():
 
 def integers(*shape, dtype=torch.bfloat16):
     """Sums of these are exact in f32, so every order of summation rounds to the same D."""
-    return torch.randint(-1, 2, shape).to("cuda", dtype)
+    return torch.randint(-1, 2, shape, device="cuda").to(dtype)
 
 
 def linear(k, n, bias):
