@@ -82,11 +82,12 @@ class _Torch(Library):
 
 
 def library_of(array: object) -> Library:
-    return _library_of(array.__class__)
+    kind: Any = type(array)
+    return _library_of(kind)
 
 
 def view_of(name: str, array: object, stream: int) -> View:
-    return _library_of(array.__class__).view(name, array, stream)
+    return library_of(array).view(name, array, stream)
 
 
 @cache

@@ -38,7 +38,7 @@ def initialise() -> None:
 
 
 def attribute(device: int, name: str) -> int:
-    return int(ok(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+    return int(ok(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
 
 
 @cache

@@ -113,7 +113,7 @@ def _encode(tensor_map: TensorMap, m: int) -> Any:
     swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
     return ok(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element.upper()}"],
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element.upper()}"),
             3,
             1024,  # any aligned address: each call replaces it
             [cu.cuuint64_t(dim(m)) for dim in tensor_map.dims],
@@ -121,7 +121,7 @@ def _encode(tensor_map: TensorMap, m: int) -> Any:
             [cu.cuuint32_t(extent) for extent in tensor_map.box],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -161,6 +161,7 @@ class Plan:
             repeats = 2 if multiply.family == "wmma" and multiply.a == "f16" else 1  # ptxas drops the copies
             fragments = self.x.warp // m * (multiply.registers("a") + multiply.sparse)
             fragments = (fragments + self.y.warp // n * multiply.registers("b")) * self.sum_bytes // 4 // repeats
+            fragments *= 2 if multiply.a in ("e4m3", "e5m2") else 1  # promoted, and on Hopper widened to f16 as well
         narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
         return sums + (3 * fragments // 2 if multiply.sparse else 2 * fragments) + (96 if narrow else 56)
 

@@ -17,7 +17,7 @@ _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf1
 
 @cache
 def kernel_file(name: str) -> str:
-    return files("gemmsmith.tuner").joinpath("kernels", f"{name}.cuh").read_text(encoding="utf-8")
+    return files("gemmsmith.tuner").joinpath("kernels", name).read_text(encoding="utf-8")
 
 
 @cache
@@ -40,12 +40,12 @@ def generate(plan: Plan) -> str:
     used = plan.intrinsics
     aliases = dict.fromkeys(("LoadX", "LoadY", "StoreMatrices"), "void") | {k: each.name for k, each in used.items()}
     parts = [
-        kernel_file("types"),
+        kernel_file("types.cuh"),
         "// The workload and the schedule.\n\n" + _declare(_problem(plan) | _schedule(plan)),
         *(_struct(name, constants) for name, constants in _structs(plan).items()),
         *dict.fromkeys(wrapper(intrinsic, form) for intrinsic in used.values()),
         _declare(dict(aliases)),
-        *map(kernel_file, _skeleton(plan)),
+        *(kernel_file(f"{name}.cuh") for name in _skeleton(plan)),
     ]
     return "\n".join(parts)
 

@@ -63,7 +63,7 @@ class Result:
     displaces: bool  # true too when there was no holder
 
 
-def _real_rig(index: int) -> Rig:
+def real_rig(index: int) -> Rig:
     try:
         from gemmsmith.tuner.gpu.rig import CudaRig
     except ImportError as error:
@@ -78,7 +78,7 @@ class Tuner:
         """A candidate is given up after `time_limit_s`, plus a generous multiple of its estimate."""
         self.gpu = gpu
         self._target = Target(parse_arch(gpu.arch), gpu.multiprocessors)
-        self._sandbox = Sandbox(make_rig or partial(_real_rig, gpu.index))
+        self._sandbox = Sandbox(make_rig or partial(real_rig, gpu.index))
         self._time_limit_s = time_limit_s
         self._cores = len(os.sched_getaffinity(0))
         self._compilers = ThreadPoolExecutor(self._cores, "nvrtc")

@@ -136,10 +136,10 @@ class Workload(BaseModel):
         return "b" if self.group_size else None if self.sparse == "none" else self.sparse
 
     def operand(self, name: Literal["a", "b", "d"]) -> Operand:
-        return self._operands[name]
+        return self.operands[name]
 
     @cached_property
-    def _operands(self) -> dict[str, Operand]:
+    def operands(self) -> dict[str, Operand]:
         m, n, k, batch = self.m, self.n, self.k, self.batch
         return {
             "a": Operand("a", self.a_dtype, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
@@ -201,7 +201,7 @@ class Workload(BaseModel):
     def _with_normal_strides(self) -> "Workload":
         """Drops what only restates a default, so that equal workloads have one identity."""
         changes: dict[str, object] = {}
-        for operand in self._operands.values():
+        for operand in self.operands.values():
             name, bits = operand.name, DTYPES[operand.dtype].bits
             operand.check()
             if operand.given_ld is not None:

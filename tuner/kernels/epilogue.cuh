@@ -44,7 +44,7 @@ struct Epilogue {
     }
     if (ADD_C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
     if constexpr (BIAS) value += widen(call.bias[column]);
-    return SAME<Out, int> ? Real(activate(int(value))) : activate(value);
+    return SAME<Out, int> && ACTIVATION == Activation::relu ? Real(max(int(value), 0)) : activate(value);
   }
 
   // Writes COUNT neighbours of a row, which start at a multiple of COUNT. With K in slices, `reduce` finishes them.

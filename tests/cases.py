@@ -1,0 +1,98 @@
+"""Workloads that between them reach every part of every kernel. They are compiled everywhere, and run on a GPU."""
+
+import random
+from dataclasses import astuple
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.candidates import Target
+from gemmsmith.tuner.space import build_space
+from gemmsmith.tuner.workload import Workload
+
+LAYOUTS = [f"a_layout={a} b_layout={b}" for a in ("row", "col") for b in ("row", "col")]
+RAGGED = "131x203x275"
+
+CASES = [
+    # wgmma: tiles, clusters, swaps, splits and stores
+    "2056x2312x520 dtype=bf16 pin=wgmma",
+    "3000x3000x72 pin=wgmma out_dtype=f32",
+    "5x1000x2056 dtype=bf16 pin=wgmma",
+    "128x1024x4096 pin=wgmma",
+    "200x8x40000 pin=wgmma",
+    "1000x1003x136 pin=wgmma",
+    "1000x1004x136 pin=wgmma ldd=1008 lda=144 d_offset_factor=2 a_offset_factor=1 b_offset_factor=4",
+    *(f"1000x1048x328 pin=wgmma {layout}" for layout in LAYOUTS),
+    *(f"{RAGGED} pin={family} {layout}" for family in ("wgmma", "mma", "wmma") for layout in LAYOUTS),
+    "520x520x264 pin=mma dtype=bf16",
+    "520x520x264 pin=mma a_layout=col b_layout=row",
+    "260x260x132 pin=wmma dtype=bf16 a_layout=col b_layout=row",
+    "35x845x4096 pin=mma b_layout=row",
+    "81x64x64 a_layout=col lda=128",
+    "1x1x1",
+    "7x9x0 bias=true",
+    *(f"136x200x264 pin={pin} accumulate=fast" for pin in ("mma_m16n8k*_f16", "wmma_m*_f16")),
+    *(f"136x200x264 pin=ldmatrix_x{count}" for count in (1, 2, 4)),
+    *(f"136x200x264 pin=ldmatrix_x{count}_trans b_layout=row" for count in (1, 2, 4)),
+    *(f"520x520x264 pin=stmatrix_x{count}{way}" for count in (1, 2) for way in ("", "_trans")),
+    # every type
+    *(f"{RAGGED} dtype=tf32 pin={family}" for family in ("wgmma", "mma", "wmma")),
+    "520x520x264 dtype=tf32 b_layout=row",
+    f"{RAGGED} dtype=f32",
+    "264x264x264 dtype=f32 a_layout=col b_layout=row",
+    *(f"{RAGGED} dtype=f64 pin={family} a_layout=col" for family in ("mma", "fma")),
+    *(f"{RAGGED} a_dtype={a}8 b_dtype={b}8 pin={pin}" for a in "su" for b in "su" for pin in ("dp4a", "mma", "wgmma")),
+    *(f"{RAGGED} dtype={dtype} pin=wmma" for dtype in ("s8", "u8")),
+    *(f"{RAGGED} dtype={dtype} pin=wmma_m8n8k32*" for dtype in ("s4", "u4")),
+    *(f"{RAGGED} a_dtype=s4 b_dtype=u4 pin={pin} {each}" for pin in ("mma*s4_u4*", "wgmma") for each in LAYOUTS[1:3]),
+    "520x520x544 dtype=s4",
+    "16x520x4096 dtype=s8",
+    "8x8x140000 dtype=u8",
+    "520x520x528 dtype=s8 b_layout=row out_dtype=f32",
+    *(f"{RAGGED} a_dtype=e4m3 b_dtype=e5m2 pin={family}" for family in ("mma", "wgmma")),
+    "1040x1040x1040 dtype=e4m3",
+    "16x520x8192 dtype=e4m3 out_dtype=f32",
+    "520x520x528 dtype=e5m2 accumulate=fast",
+    # epilogues and batches
+    *(f"520x520x136 bias=true add_c=true activation={each} pin=wgmma" for each in ("gelu", "gelu_tanh")),
+    f"{RAGGED} bias=true add_c=true activation=silu pin=mma dtype=bf16",
+    f"{RAGGED} bias=true add_c=true activation=relu dtype=s8",
+    "67x67x67 bias=true activation=gelu dtype=f64",
+    "16x520x4096 dtype=s8 scale=row bias=true",
+    "520x520x272 dtype=e4m3 scale=row out_dtype=f16",
+    f"{RAGGED} dtype=u8 scale=tensor out_dtype=f32 pin=mma",
+    "200x136x64 batch=40 pin=wgmma",
+    "67x35x9000 batch=3 add_c=true dtype=s8 scale=row",
+    "72x64x136 batch=4 stride_b=0 ldd=256 stride_d=64 a_layout=col",
+    "67x35x67 batch=3 stride_a=9001 stride_d=5001 pin=mma",
+    # packed operands
+    *(f"{RAGGED} sparse={side} pin={family}" for side in "ab" for family in ("mma_sp", "wgmma_sp")),
+    *(f"{RAGGED} sparse=b dtype={dtype} pin={pin}" for dtype in ("s8", "e4m3") for pin in ("mma_sp", "wgmma_sp")),
+    f"{RAGGED} sparse=a a_dtype=u4 b_dtype=s4",
+    "1040x1040x1040 sparse=b dtype=bf16",
+    "16x520x4096 sparse=b",
+    *(
+        f"{RAGGED} a_dtype={a} b_dtype={b} group_size={group} zero_point={zero} pin={family}"
+        for a, b, group, zero in (("f16", "u4", 32, True), ("bf16", "s8", 64, False), ("bf16", "u8", 275, True))
+        for family in ("mma", "wgmma")
+    ),
+    "3x1000x4096 a_dtype=bf16 b_dtype=s4 group_size=128",
+    "1040x1040x1040 a_dtype=f16 b_dtype=s4 group_size=128 bias=true",
+]
+
+
+def parse(case):
+    """The workload and the pinned intrinsics of "MxNxK field=value ... pin=GLOB"."""
+    shape, *pairs = case.split()
+    fields = dict(zip("mnk", shape.split("x"), strict=True)) | dict(pair.split("=") for pair in pairs)
+    pins = [fields.pop("pin")] if "pin" in fields else []
+    return Workload.parse(fields), pins
+
+
+def varied_schedules(case, count, arch="sm_90"):
+    """The model's favourite, and then each time the schedule with the most choices not yet seen."""
+    workload, pins = parse(case)
+    schedules = list(build_space(workload, Target.typical(ARCHS[arch]), pins))
+    chosen, rest = schedules[:1], random.Random(case).sample(schedules, min(300, len(schedules)))
+    while len(chosen) < min(count, len(schedules)):
+        seen = {choice for each in chosen for choice in enumerate(astuple(each))}
+        chosen.append(max(rest, key=lambda each: len(set(enumerate(astuple(each))) - seen)))
+    return list(dict.fromkeys(chosen))

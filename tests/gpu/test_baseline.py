@@ -1,0 +1,40 @@
+"""A speedup means nothing unless the baseline does the same work."""
+
+import pytest
+from cases import LAYOUTS, parse
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.build import draft
+
+pytestmark = pytest.mark.gpu
+
+FUSED = [*(f"72x136x200 {layout}" for layout in LAYOUTS), "67x35x67", "64x128x256 dtype=s8", "64x64x64 dtype=f64"]
+FUSED += ["64x128x256 bias=true add_c=true activation=relu batch=3", "64x128x256 dtype=e4m3 scale=row"]
+TWO_PASS = ["64x128x256 dtype=s8 scale=row bias=true", "64x128x256 activation=silu"]
+
+
+@pytest.fixture(scope="module")
+def harness():
+    import cupy
+
+    from gemmsmith.tuner.gpu.harness import Harness
+
+    yield Harness(0)
+    cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.parametrize("case", FUSED + TWO_PASS)
+def test_cublaslt_computes_the_workload(case, harness):
+    from gemmsmith.tuner.gpu.baseline import cublaslt_calls, two_pass_calls
+    from gemmsmith.tuner.gpu.case import Case, kinds_for
+    from gemmsmith.tuner.gpu.timing import Rotation
+
+    workload = parse(case)[0]
+    sample = Rotation(harness, workload, 1).sets[0]
+    if case in FUSED:
+        calls = cublaslt_calls(harness, workload, sample)
+    else:
+        calls = two_pass_calls(harness, workload, sample, draft(workload, ARCHS[harness.gpu.arch]))
+    judged = Case(harness, workload, kinds_for(workload)[0], skewed=False)
+    inputs = {name: buffer.address for name, buffer in judged.inputs.buffers.items()}
+    assert judged.judge(lambda arguments: calls[0](arguments | inputs), []) is None

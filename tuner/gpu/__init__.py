@@ -1,0 +1,1 @@
+"""Verifies and times kernels. Only the child process that owns a GPU imports this."""

@@ -1,0 +1,99 @@
+"""One set of inputs with its true product, against which a kernel is judged."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import sqrt
+from typing import Any
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.gpu.harness import POISON, Buffer, Harness, Matrix
+from gemmsmith.tuner.gpu.inputs import Inputs, Kind
+from gemmsmith.tuner.launcher import Launcher
+from gemmsmith.tuner.workload import Workload
+
+_ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+
+
+def kinds_for(workload: Workload) -> tuple[Kind, Kind]:
+    """Integer results are exact on any input. For floats only small integers are, and random inputs check rounding."""
+    return ("random", "extreme") if DTYPES[workload.out_dtype].integer else ("exact", "random")
+
+
+def sum_error(w: Workload) -> float:
+    """What rounding may cost a sum of K products of unit normals: several times what it does, and no more.
+
+    It tells f32 from tf32, and promoted FP8 sums from short ones. Dropped terms are the exact case's to find.
+    """
+    a, k = DTYPES[w.a_dtype], w.k + 16
+    if a.integer:
+        return 0
+    unit = 2.0**-53 if w.a_dtype == "f64" else 2.0**-24
+    if w.accumulate == "fast" and w.a_dtype in ("f16", "e4m3", "e5m2") and not w.group_size:
+        unit = 2.0**-11 if w.a_dtype == "f16" else 2.0**-14
+    truncation = 0 if w.a_dtype in ("f32", "f64") or unit == 2.0**-11 else sqrt(k) / 2  # biased, so it adds up
+    error = unit * k * (8 + truncation)
+    if w.a_dtype == "tf32" or w.group_size:  # the factors themselves are rounded
+        error += 2.0**-a.mantissa * 8 * sqrt(k)
+    if a.bits == 8:  # within each promoted batch
+        error += 2.0**-13 * 48 * sqrt(k)
+    return error * (3 if w.group_size else 1)
+
+
+class Case:
+    def __init__(self, harness: Harness, workload: Workload, kind: Kind, *, skewed: bool = True) -> None:
+        w = self._workload = workload
+        self._harness, self._kind = harness, kind
+        self.inputs = inputs = Inputs(harness, w, kind, skewed=skewed)
+        a, b = (
+            harness.expand(inputs["a"]),
+            harness.expand(inputs["b"], inputs["scales"], inputs["zeros"], w.group_size or 1),
+        )
+        self._product = harness.product(a, b, w.batch, w.m, w.n, w.k)
+        self.checksum = 0  # of the last outputs judged
+
+    def fault(self, launcher: Launcher, *, in_place: bool = False, without_c: bool = False) -> str | None:
+        """Runs the kernel, and says what was wrong. `in_place` passes D as C; `without_c` passes beta = 0, and no C."""
+        w, buffers = self._workload, self.inputs.arguments(launcher)
+        workspace = self.inputs.allocate(launcher.manifest.workspace_bytes(w.m), 16)
+
+        def run(arguments: dict[str, Any]) -> None:
+            arguments |= {name: buffer.address for name, buffer in buffers.items()} | {"workspace": workspace.address}
+            if in_place:
+                self._harness.copy(arguments["d"], arguments["c"], buffers["c"].size)
+                arguments["c"] = arguments["d"]
+            launcher.run(w.m, arguments | ({"c": 0} if without_c else {}), self._harness.stream)
+            self._harness.set_bytes(workspace.address, POISON, workspace.size)
+
+        return self.judge(run, [workspace], beta_is_zero=without_c)
+
+    def judge(
+        self, run: Callable[[dict[str, Any]], None], guarded: list[Buffer], *, beta_is_zero: bool = False
+    ) -> str | None:
+        """`run` is given `d`, `alpha` and `beta`."""
+        w, exact = self._workload, self._kind == "exact"
+        a, b, d = DTYPES[w.a_dtype], DTYPES[w.b_dtype], w.operand("d")
+        alpha, beta = (1.0, 1.0) if DTYPES[w.out_dtype].integer else (2.0, -1.0) if exact else (0.75, 0.5)
+        beta = 0.0 if beta_is_zero or not w.add_c else beta
+        output = self.inputs.allocate(d.total_bytes, d.promised_bytes)
+        run({"d": output.address, "alpha": alpha, "beta": beta})
+
+        sums = Matrix(("s32" if a.signed or b.signed else "u32") if a.integer else "f64", (0, 0, 0), (0, 0, 0))
+        operands = (word for name in ("c", "bias", "a_scale", "b_scale") for word in self.inputs[name].words)
+        errors = (float(sum_error(w)), 2.0**-53 if w.out_dtype == "f64" else 2.0**-24)
+        tolerance = (0.0, 0.0) if exact or DTYPES[w.out_dtype].integer else errors
+        words = (
+            *sums.words,
+            *operands,
+            self._product.address,
+            _ACTIVATIONS.index(w.activation),
+            alpha,
+            beta,
+            *tolerance,
+        )
+        found = self._harness.compare(replace(Matrix.of(d), address=output.address), words, [output, *guarded])
+        self.checksum = found.checksum
+        where = f"on {self._kind} inputs at M = {w.m}"
+        if found.wrong:
+            place = [found.batch] * (w.batch > 1) + [found.row, found.column]
+            return f"{found.wrong} outputs are wrong {where}: D{place} is {found.got:.9g}, not {found.wanted:.9g}"
+        return f"wrote outside D or its workspace {where}" if found.stray else None

@@ -1,0 +1,56 @@
+"""Other rivals for `gemmsmith bench`, through PyTorch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.gpu.harness import Harness
+from gemmsmith.tuner.gpu.timing import Replay
+from gemmsmith.tuner.workload import Workload
+
+Peer = tuple[str, Callable[..., Any], tuple[Any, ...]]  # a name, a function, and one set of its operands
+
+
+def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, Replay]:
+    stream, replays = torch.cuda.ExternalStream(harness.stream, harness.gpu.index), {}
+
+    def replay(graph: Any) -> None:
+        with torch.cuda.stream(stream):
+            graph.replay()
+
+    with torch.cuda.stream(stream):
+        for name, function, operands in _peers(workload):
+            sets = [tuple(each.clone() for each in operands) for _ in range(count)]
+            function(*sets[0])
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                outputs = [function(*each) for each in sets]
+            replays[name] = Replay(partial(replay, graph), count, (sets, outputs))
+    return replays
+
+
+def _peers(w: Workload) -> Iterator[Peer]:
+    plain = w.batch == 1 and not (w.bias or w.add_c) and w.activation == "none" and w.out_dtype == w.a_dtype
+    if DTYPES[w.a_dtype].bits != 16 or not plain or w.k == 0:
+        return
+    random = partial(torch.randn, dtype=getattr(torch, DTYPES[w.a_dtype].array), device="cuda")
+    a = random(w.m, w.k) if w.a_layout == "row" else random(w.k, w.m).T
+    aligned = w.a_layout == "row" and w.k % 256 == 0 and w.n % 64 == 0
+    if not w.packed_operand:
+        torch.compiler.reset()
+        options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+        product = torch.compile(lambda a, b: a @ b, dynamic=False, options=options)
+        yield "Triton", product, (a, random(w.k, w.n) if w.b_layout == "row" else random(w.n, w.k).T)
+    elif aligned and w.a_dtype == "bf16" and w.group_size in (32, 64, 128) and DTYPES[w.b_dtype].bits == 4:
+        nibbles = torch.randint(256, (w.n, w.k // 2), dtype=torch.uint8, device="cuda")
+        operands = (a, torch._convert_weight_to_int4pack(nibbles, 8), random(w.k // (w.group_size or 1), w.n, 2))
+        yield "int4pack_mm", lambda a, b, scales: torch._weight_int4pack_mm(a, b, w.group_size, scales), operands
+    elif aligned and w.sparse == "b" and w.m % 8 == 0:
+        groups = random(w.n, w.k // 4, 4)
+        dropped = torch.rand_like(groups, dtype=torch.float32).argsort(-1)[..., :2]
+        packed = torch._cslt_compress(groups.scatter(-1, dropped, 0).reshape(w.n, w.k))
+        best = torch._cslt_sparse_mm_search(packed, a.T, transpose_result=True)
+        yield "cuSPARSELt", lambda a, b: torch._cslt_sparse_mm(b, a.T, transpose_result=True, alg_id=best), (a, packed)

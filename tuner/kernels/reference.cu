@@ -1,0 +1,225 @@
+// Makes inputs and judges outputs. It shares no code with the kernels that it judges: every type is decoded from its
+// bit fields, and all arithmetic is in double.
+
+using i64 = long long;
+using u64 = unsigned long long;
+
+constexpr unsigned POISON = ~0u; // NaN in every float type
+
+struct Matrix {
+  unsigned char *data;                     // null if the workload has no such operand
+  i64 bits, exponent, mantissa, is_signed; // an integer has no exponent
+  i64 batch, rows, columns, batch_stride, row_stride, column_stride;
+
+  __device__ i64 index(i64 b, i64 row, i64 column) const {
+    return b * batch_stride + row * row_stride + column * column_stride;
+  }
+  __device__ int least_exponent() const { return 2 - (1 << exponent - 1); }
+
+  __device__ u64 read(i64 i) const {
+    if (bits == 4) return data[i / 2] >> i % 2 * 4 & 15;
+    if (bits == 8) return data[i];
+    if (bits == 16) return reinterpret_cast<unsigned short *>(data)[i];
+    return bits == 32 ? reinterpret_cast<unsigned *>(data)[i] : reinterpret_cast<u64 *>(data)[i];
+  }
+
+  // A nibble must be poison beforehand.
+  __device__ void write(i64 i, u64 raw) const {
+    const u64 address = u64(data + i / 2);
+    if (bits == 4)
+      atomicAnd(reinterpret_cast<unsigned *>(address & ~3ull), ~unsigned((~raw & 15) << address % 4 * 8 + i % 2 * 4));
+    if (bits == 8) data[i] = raw;
+    if (bits == 16) reinterpret_cast<unsigned short *>(data)[i] = raw;
+    if (bits == 32) reinterpret_cast<unsigned *>(data)[i] = raw;
+    if (bits == 64) reinterpret_cast<u64 *>(data)[i] = raw;
+  }
+
+  __device__ double decode(u64 raw) const {
+    if (bits == 64) return __longlong_as_double(raw);
+    if (!exponent) return is_signed && raw >> bits - 1 ? double(raw) - double(1ull << bits) : double(raw);
+    const int field = raw >> mantissa & (1 << exponent) - 1, fraction = raw & (1 << mantissa) - 1;
+    double size =
+        scalbn(double(fraction + (field ? 1 << mantissa : 0)), max(field, 1) - 1 + least_exponent() - int(mantissa));
+    const bool e4m3 = exponent == 4; // has no infinity, and uses those codes for numbers
+    if (field == (1 << exponent) - 1 && (!e4m3 || fraction == 7))
+      size = __longlong_as_double(fraction ? -1 : 0x7ffll << 52);
+    return raw >> bits - 1 ? -size : size;
+  }
+
+  __device__ double at(i64 b, i64 row, i64 column) const { return decode(read(index(b, row, column))); }
+
+  // To the nearest value of the type, or for an integer modulo its range.
+  __device__ double round(double value) const {
+    if (bits == 64) return value;
+    if (!exponent) return decode(u64(i64(value)) & (1ull << bits) - 1);
+    const int last_place = max(ilogb(value), least_exponent()) - mantissa;
+    value = scalbn(rint(scalbn(value, -last_place)), last_place);
+    return fabs(value) >= scalbn(1.0, 1 << exponent - 1) ? copysign(__longlong_as_double(0x7ffll << 52), value) : value;
+  }
+
+  __device__ u64 encode(double value) const {
+    if (bits == 64) return __double_as_longlong(value);
+    if (!exponent) return i64(value);
+    value = round(value);
+    const int power = max(ilogb(value), least_exponent());
+    return (u64(value < 0) << bits - 1) + (u64(power - least_exponent()) << mantissa) +
+           u64(scalbn(fabs(value), int(mantissa) - power));
+  }
+
+  // Neighbouring threads take neighbours in memory.
+  template <class Visit> __device__ void each(Visit visit) const {
+    const bool by_rows = column_stride <= row_stride;
+    const i64 lines = by_rows ? rows : columns, length = by_rows ? columns : rows;
+    for (i64 line = blockIdx.y; line < lines * batch; line += gridDim.y) {
+      const i64 b = batch == 1 ? 0 : line / lines, outer = line - b * lines;
+      for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < length; i += gridDim.x * blockDim.x)
+        visit(b, by_rows ? outer : i, by_rows ? i : outer);
+    }
+  }
+};
+
+__device__ u64 mix(u64 seed, u64 value) {
+  u64 x = (seed ^ value) * 0x9e3779b97f4a7c15 + value;
+  x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
+  x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
+  return x ^ x >> 32;
+}
+
+enum Pattern : i64 { UNIT, SMALL, RANDOM, EXTREME, SMALL_POSITIVE, RANDOM_POSITIVE };
+
+struct Filling {
+  Matrix matrix;
+  Pattern pattern;
+  i64 seed, range_bits, k_is_column;
+  i64 period, negate; // from k = period on, `period` values repeat the first, perhaps negated
+  i64 sparse_cell;    // elements to each of a group's four places; 0 if dense
+  double magnitude;
+};
+
+__device__ double draw(const Filling &f, u64 random, i64 outer) {
+  const double sign = f.matrix.is_signed && random >> 63 ? -1 : 1, uniform = (random >> 8 & 0xffffff) / 16777216.0;
+  const double lowest = f.matrix.is_signed ? -(1ll << f.range_bits - 1) : 0, count = 1ll << f.range_bits;
+  switch (f.pattern) {
+  case UNIT:
+    return sign;
+  case SMALL:
+    return sign * (1 + (random & 1));
+  case SMALL_POSITIVE:
+    return 1 + (random & 1);
+  case RANDOM_POSITIVE:
+    return 0.5 + uniform;
+  case EXTREME:
+    return lowest + (outer % 4 < 2 ? outer & 1 : random & 1) * (count - 1); // whole lines, to overflow sums
+  default:
+    if (!f.matrix.exponent) return lowest + floor(uniform * count);
+    const double normal = sqrtf(-2 * logf(1 - float(uniform))) * cospif((random >> 32) / 2147483648.0f);
+    return normal * (1 + (random & 255) * 0x1p-45); // an f64 needs its low bits too
+  }
+}
+
+extern "C" __global__ void fill(const Filling f) {
+  f.matrix.each([&](i64 b, i64 row, i64 column) {
+    const i64 outer = f.k_is_column ? row : column, index = f.k_is_column ? column : row;
+    const bool repeat = index >= f.period && index < 2 * f.period;
+    const i64 k = repeat ? index - f.period : index;
+    const u64 line = mix(mix(f.seed, b), outer);
+    double value = draw(f, mix(line, k), outer) * f.magnitude;
+    if (repeat && f.negate && f.matrix.is_signed) value = -value;
+    if (f.sparse_cell) {
+      const i64 cell = k >> f.sparse_cell - 1;
+      const unsigned kept = 0xca9653 >> unsigned(mix(~line, cell / 4)) % 6 * 4; // the six ways to keep two of four
+      if (!(kept >> cell % 4 & 1)) value = 0;
+    }
+    f.matrix.write(f.matrix.index(b, row, column), f.matrix.encode(value));
+  });
+}
+
+struct Expansion {
+  Matrix matrix, scales, zeros;
+  i64 group_size;
+  double *dense; // [batch][row][column]
+};
+
+extern "C" __global__ void expand(const Expansion e) {
+  e.matrix.each([&](i64 b, i64 row, i64 column) {
+    double value = e.matrix.at(b, row, column);
+    if (e.zeros.data) value -= e.zeros.at(0, row / e.group_size, column);
+    if (e.scales.data) value *= e.scales.at(0, row / e.group_size, column);
+    e.dense[(b * e.matrix.rows + row) * e.matrix.columns + column] = value;
+  });
+}
+
+enum Activation : i64 { NONE, RELU, GELU, GELU_TANH, SILU };
+
+__device__ double activated(Activation activation, double x) {
+  switch (activation) {
+  case RELU:
+    return fmax(x, 0.0);
+  case GELU:
+    return x / 2 * (1 + erf(x / sqrt(2.0)));
+  case GELU_TANH:
+    return x / 2 * (1 + tanh(sqrt(2 / 3.14159265358979323846) * (x + 0.044715 * x * x * x)));
+  case SILU:
+    return x / (1 + exp(-x));
+  default:
+    return x;
+  }
+}
+
+struct Findings {
+  u64 wrong, stray, checksum;
+  i64 batch, row, column; // of one wrong output
+  double got, wanted;
+};
+
+struct Comparison {
+  Matrix d, sums, c, bias, a_scale, b_scale; // of `sums`, only the type counts
+  const double *product;
+  Activation activation;
+  double alpha, beta;
+  double sum_error, epsilon; // what rounding may cost the product, and the epilogue's unit; both 0 for an exact case
+  Findings *findings;
+};
+
+// Poisons each output again once it is judged, so that whatever is left unpoisoned was written astray.
+extern "C" __global__ void compare(const Comparison c) {
+  u64 checksum = 0;
+  c.d.each([&](i64 b, i64 row, i64 column) {
+    const i64 flat = (b * c.d.rows + row) * c.d.columns + column, index = c.d.index(b, row, column);
+    const double sum = c.sums.exponent ? c.product[flat] : c.sums.round(c.product[flat]);
+    const double gain =
+        c.a_scale.data ? c.alpha * c.a_scale.at(b, row, column) * c.b_scale.at(b, row, column) : c.alpha;
+    const double added = c.c.data && c.beta != 0 ? c.beta * c.c.at(b, row, column) : 0;
+    const double bias = c.bias.data ? c.bias.at(b, row, column) : 0;
+    double wanted = gain * sum + added + bias;
+    double error = fabs(gain) * c.sum_error + 8 * c.epsilon * (fabs(gain * sum) + fabs(added) + fabs(bias));
+    if (c.activation > RELU) error = 1.2 * error + fabs(wanted) * (c.d.bits == 64 ? 0x1p-48 : 0x1p-20);
+    wanted = activated(c.activation, c.d.exponent ? wanted : c.d.round(wanted));
+
+    const u64 raw = c.d.read(index);
+    const double got = c.d.decode(raw);
+    if (!(got >= c.d.round(wanted - error) && got <= c.d.round(wanted + error)) &&
+        !atomicAdd(&c.findings->wrong, 1ull)) {
+      c.findings->batch = b, c.findings->row = row, c.findings->column = column;
+      c.findings->got = got, c.findings->wanted = wanted;
+    }
+    checksum += mix(flat, raw);
+    c.d.write(index, ~0ull);
+  });
+  for (int distance = 16; distance; distance /= 2) checksum += __shfl_xor_sync(~0u, checksum, distance);
+  if (threadIdx.x % 32 == 0) atomicAdd(&c.findings->checksum, checksum);
+}
+
+struct Scan {
+  const uint4 *words;
+  i64 count;
+  Findings *findings;
+};
+
+// Counts what is not poison. Reading a large buffer this way also empties L2 of everything else.
+extern "C" __global__ void scan(const Scan s) {
+  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < s.count; i += gridDim.x * blockDim.x) {
+    const uint4 word = s.words[i];
+    if ((word.x & word.y & word.z & word.w) != POISON) atomicAdd(&s.findings->stray, 1ull);
+  }
+}
