@@ -1,0 +1,121 @@
+"""A schedule explained: in sentences, as nested tiles, and by what it spends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.service.dashboard.figures import counted
+from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.operand import ceil_div
+from gemmsmith.tuner.plan import Plan
+
+MAX_REGISTERS = 255  # of a thread
+
+_STORES = {
+    "direct": "D is written straight from registers.",
+    "staged": "D is staged in shared memory, and written in whole rows.",
+    "tma": "D is staged in shared memory, and written by TMA.",
+}
+
+
+class Tile(NamedTuple):
+    """Rows and columns of D."""
+
+    m: int
+    n: int
+
+
+class Level(NamedTuple):
+    """A part of D, cut into the tiles of the next level."""
+
+    title: str
+    whole: Tile
+    part: Tile
+    part_name: str
+
+    @property
+    def counts(self) -> Tile:
+        return Tile(ceil_div(self.whole.m, self.part.m), ceil_div(self.whole.n, self.part.n))
+
+
+class Share(NamedTuple):
+    label: str
+    amount: int
+    pieces: int = 1
+
+
+@dataclass(frozen=True)
+class Spending:
+    shares: list[Share]
+    limit: int
+
+    @property
+    def total(self) -> int:
+        return sum(share.amount for share in self.shares)
+
+
+class Anatomy:
+    def __init__(self, manifest: Manifest) -> None:
+        self._resources = manifest.resources
+        self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule)
+        self._member = "warpgroup" if self._plan.warpgroup else "warp"
+
+    def levels(self) -> list[Level]:
+        plan, s = self._plan, self._plan.schedule
+        block, warp = Tile(s.block_m, s.block_n), Tile(s.warp_m, s.warp_n)
+        m, n, _ = plan.multiply.shape
+        return [
+            Level("The output, D", Tile(plan.workload.m, plan.workload.n), block, "block tile"),
+            Level("One block", block, warp, f"{self._member} tile"),
+            Level(f"One {self._member}", warp, Tile(n, m) if s.swap else Tile(m, n), "instruction"),
+        ]
+
+    def shared_memory(self) -> Spending:
+        plan, stages, total = self._plan, self._plan.schedule.stages, self._resources.shared_bytes
+        a, b = (min(total, stages * side.tile_bytes) for side in (plan.a, plan.b))
+        shares = [Share("stages of A", a, stages), Share("stages of B", min(b, total - a), stages)]
+        return Spending([*shares, Share("staging and the rest", max(0, total - a - b))], plan.arch.shared_bytes)
+
+    def registers(self) -> Spending:
+        s, multiply, total = self._plan.schedule, self._plan.multiply, self._resources.registers
+        sums = min(total, s.warp_m * s.warp_n * DTYPES[multiply.d].bits // 32 // max(32, multiply.threads))
+        return Spending([Share("sums", sums), Share("fragments and the rest", total - sums)], MAX_REGISTERS)
+
+    def sentences(self) -> Iterator[str]:
+        plan, s = self._plan, self._plan.schedule
+        yield (
+            f"Each block computes a {s.block_m} × {s.block_n} tile of D with {counted(plan.team, self._member)} "
+            f"of {s.warp_m} × {s.warp_n}, in {counted(plan.steps, 'step')} of {s.block_k} along K."
+        )
+        if s.swap:
+            yield "A and B swap sides: B feeds the instruction's tall side, so that few rows of A waste little."
+        if s.pingpong:
+            yield "Two warpgroups take tiles in turn, so that one's epilogue hides behind the other's multiplies."
+        yield from self._loading()
+        if s.split_k > 1:
+            yield f"K is split over {s.split_k} blocks of a cluster, which sum their parts in shared memory."
+        if s.slices_k > 1:
+            yield f"K is cut into {s.slices_k} slices across the chip, which a second launch sums in order."
+        if plan.promote:
+            yield "FP8 sums are promoted to f32 as they go."
+        grid = f"A persistent grid of at most {s.blocks:,} blocks takes" if s.blocks else "A block for each takes"
+        yield f"{grid} the {counted(plan.tiles, 'tile')} of work, in bands of {s.band}."
+        yield _STORES[s.store]
+
+    def _loading(self) -> Iterator[str]:
+        plan, s = self._plan, self._plan.schedule
+        layout = f"padded by {s.padding} bytes a row" if s.padding else "swizzled"
+        how = "TMA fills" if plan.warpgroup else f"Copies of {plan.a.width} bytes of A and {plan.b.width} of B fill"
+        yield f"{how} a ring of {s.stages} stages in shared memory, {layout}."
+        for name, side, factor in (("A", plan.a, s.a_offset_factor), ("B", plan.b, s.b_offset_factor)):
+            if side.repacked:
+                yield f"{name} is first repacked in workspace, to an offset factor of {factor}; the time includes that."
+            if side.packing:
+                yield f"{name} is {side.packing.kind}, and must go through pack once."
+        for blocks, along, shared in ((s.cluster_m, "M", "B"), (s.cluster_n, "N", "A")):
+            if blocks > 1:
+                yield f"Clusters of {blocks} blocks along {along} share each tile of {shared} by multicast."
+        if s.stream_b:
+            yield "B is marked to leave L2 first."

@@ -1,0 +1,98 @@
+"""Numbers and workloads as the pages write them."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+from markupsafe import Markup
+
+from gemmsmith.intrins.catalogue import MULTIPLY
+from gemmsmith.service.tables import now
+from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.workload import Workload
+
+ABSENT = "–"
+
+
+def microseconds(time_us: float | None) -> str:
+    if time_us is None:
+        return ABSENT
+    return f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} µs"
+
+
+def ratio(speedup: float | None) -> str:
+    """A loss never rounds up to 1."""
+    if speedup is None:
+        return ABSENT
+    return f"{min(speedup, 0.999):.3f}×" if 0.99 < speedup < 1 else f"{speedup:.2f}×"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{round(count / scale, 1):g} {unit}"
+    return f"{count} B"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (now() - moment).total_seconds()
+    return "just now" if seconds < 120 else f"{duration(seconds)} ago"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shape(workload: Workload | Mapping[str, Any]) -> str:
+    """Takes a job's fields too, where M may be a list."""
+    fields = dict(workload)
+    m = fields["m"]
+    if isinstance(m, list):
+        m = ", ".join(map(str, m)).join("{}") if len(m) <= 3 else f"{{{m[0]} … {m[-1]}}}"
+    return f"{m} × {fields['n']} × {fields['k']}"
+
+
+def traits(workload: Workload | Mapping[str, Any]) -> str:
+    """The types, and whatever else differs from a plain GEMM."""
+    fields = workload.fields() if isinstance(workload, Workload) else workload
+    a, b = fields.get("a_dtype", "f16"), fields.get("b_dtype", "f16")
+    shown = ("name", "m", "n", "k", "a_dtype", "b_dtype")
+    rest = {name: value for name, value in fields.items() if name not in shown}
+    return _listed({a if a == b else f"{a} × {b}": True} | rest)
+
+
+def brief(choice: object) -> str:
+    """A value of a schedule. An intrinsic loses its types, which are the workload's."""
+    if isinstance(choice, bool):
+        return "yes" if choice else "no"
+    return f"{each.family} {each.shape}" if (each := MULTIPLY.get(str(choice))) else str(choice)
+
+
+def departures(schedule: Schedule) -> str:
+    """The optional choices that are not at their defaults."""
+    optional = (field for field in dataclasses.fields(schedule) if field.default is not dataclasses.MISSING)
+    return _listed({f.name: value for f in optional if (value := getattr(schedule, f.name)) != f.default})
+
+
+def prose(text: str) -> Markup:
+    """Sets what is between backticks as code."""
+    return Markup().join(Markup("<code>%s</code>") % part if i % 2 else part for i, part in enumerate(text.split("`")))
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(name if value is True else f"{name}={value}" for name, value in values.items())
+
+
+FILTERS: dict[str, Callable[..., str]] = {"quoted": shlex.quote} | {
+    each.__name__: each
+    for each in (microseconds, ratio, size, duration, ago, counted, shape, traits, brief, departures, prose)
+}

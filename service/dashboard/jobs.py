@@ -1,0 +1,124 @@
+"""The list of jobs, and the page of one."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.dashboard import results
+from gemmsmith.service.dashboard.pages import PageNumber, PageRoute, Sheet, redirect, render
+from gemmsmith.service.dashboard.trials import Study
+from gemmsmith.service.errors import NotFound
+from gemmsmith.service.jobs import store
+from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
+from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow, WorkerRow
+from gemmsmith.service.web import Db
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload import Workload
+
+router = APIRouter(prefix="/jobs", route_class=PageRoute)
+
+TRIAL_ORDERS: dict[str, Callable[[JobTrial], Any]] = {
+    "number": lambda trial: trial.number,
+    "time": lambda trial: trial.time_us or inf,
+    "outcome": lambda trial: (trial.outcome == "ok", trial.outcome),
+    "intrinsic": lambda trial: trial.schedule.intrinsic,
+    "block": lambda trial: (trial.schedule.block_m, trial.schedule.block_n, trial.schedule.block_k),
+    "warp": lambda trial: (trial.schedule.warp_m, trial.schedule.warp_n),
+    "stages": lambda trial: trial.schedule.stages,
+    "offsets": lambda trial: (trial.schedule.a_offset_factor, trial.schedule.b_offset_factor),
+}
+
+
+@router.get("")
+def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", page: PageNumber = 1) -> Response:
+    query = select(JobRow).order_by(JobRow.created_at.desc(), JobRow.id.desc())
+    query = query.filter_by(state=state) if state else query
+    with database.transaction() as session:
+        sheet = Sheet.fetch(
+            page,
+            lambda offset, limit: [
+                store.present(session, r) for r in session.scalars(query.offset(offset).limit(limit))
+            ],
+        )
+        kernels = _results(session, [job.kernel_id for job in sheet.rows if job.kernel_id])
+        dispatched = {job.id: {entry.kernel_id for entry in job.dispatch} for job in sheet.rows}
+        of_page = MeasurementRow.kernel_id.in_(set().union(*dispatched.values()))
+        beaten = set(session.scalars(select(MeasurementRow.kernel_id).where(of_page, MeasurementRow.speedup < 1)))
+    losses = {job_id: len(kernel_ids & beaten) for job_id, kernel_ids in dispatched.items()}
+    return render(request, "jobs.html", sheet=sheet, state=state, kernels=kernels, losses=losses)
+
+
+@router.get("/{job_id}")
+def job_page(
+    request: Request, database: Db, job_id: Text, m: int | None = None, sort: Text = "time", page: PageNumber = 1
+) -> Response:
+    if not (order := TRIAL_ORDERS.get(sort.removeprefix("-"))):
+        raise InvalidInput("sort", f"should be one of {', '.join(TRIAL_ORDERS)}")
+    with database.transaction() as session:
+        row = store.row_of(session, job_id)
+        job, gpu = store.present(session, row), _gpu(session, row)
+        fields = {name: value for name, value in job.workload.items() if name != "name"}
+        values = fields["m"] if isinstance(fields["m"], list) else [fields["m"]]
+        if m is None:  # follows the search while it runs
+            m = next((each for each in values if str(each) not in row.kernel_ids), values[0])
+        if m not in values:
+            raise NotFound(f"this job does not tune m = {m}")
+        trials = store.trials(session, job_id, m=m)
+        kernels = _results(session, list(row.kernel_ids.values()), gpu)
+        winner = kernels.get(row.kernel_ids.get(str(m), ""))
+        # cuBLASLt runs after the search. Until then, its time is known only from an earlier race on this model.
+        raced = winner or _earlier(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
+    study = Study(trials)
+    return render(
+        request,
+        "job.html",
+        job=job,
+        function_id=row.function_id,
+        live=job.state in OPEN_STATES,
+        m=m,
+        by_m={each: kernels.get(row.kernel_ids.get(str(each), "")) for each in values},
+        limits={entry.kernel_id: entry.max_m for entry in job.dispatch},
+        winner=winner,
+        study=study,
+        history=study.timed and study.history(raced and raced.baseline, raced and raced.baseline_us),
+        baseline_us=raced and raced.baseline_us,
+        sort=sort,
+        sheet=Sheet.cut(page, sorted(trials, key=order, reverse=sort.startswith("-"))),
+    )
+
+
+@router.post("/{job_id}/cancel")
+def cancel(request: Request, database: Db, job_id: Text) -> Response:
+    with database.transaction() as session:
+        store.end(session, store.row_of(session, job_id).id, "cancelled")
+    return redirect(request, f"/jobs/{job_id}")
+
+
+@router.post("/{job_id}/retune")
+def retune(request: Request, database: Db, job_id: Text) -> Response:
+    """The same request again, on a GPU even if it was a draft."""
+    with database.transaction() as session:
+        again = JobRequest.model_validate(store.row_of(session, job_id).request | {"retune": True, "draft": False})
+    return redirect(request, f"/jobs/{submit(database, request.app.state.queue, again).id}")
+
+
+def _gpu(session: Session, job: JobRow) -> str | None:
+    """The model that runs the job, as far as is known."""
+    return job.gpu or session.scalar(select(WorkerRow.gpu).filter_by(id=job.worker_id))
+
+
+def _results(session: Session, kernel_ids: list[str], gpu: str | None = None) -> dict[str, results.Result]:
+    """With the figures from `gpu` if there are any, and otherwise the latest."""
+    query = results.keys().where(KernelRow.id.in_(kernel_ids)).order_by(MeasurementRow.measured_at)
+    found = results.load(session, session.execute(query))
+    return {each.id: each for each in sorted(found, key=lambda each: each.gpu == gpu)}
+
+
+def _earlier(session: Session, workload: Workload, arch: str, gpu: str | None) -> results.Result | None:
+    title = select(BestRow.kernel_id, BestRow.gpu).filter_by(workload_id=workload.id, arch=arch, gpu=gpu)
+    return next(iter(results.load(session, session.execute(title))), None)

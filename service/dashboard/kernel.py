@@ -1,0 +1,66 @@
+"""The page of one kernel."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Request, Response
+from sqlalchemy import select
+
+from gemmsmith.service import access, blobs
+from gemmsmith.service.dashboard import results, snippets
+from gemmsmith.service.dashboard.anatomy import Anatomy
+from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, redirect, render
+from gemmsmith.service.kernels import store
+from gemmsmith.service.schemas import Revocation, Text
+from gemmsmith.service.tables import JobRow, KernelRow
+from gemmsmith.service.web import Db
+
+router = APIRouter(prefix="/kernels/{kernel_id}", route_class=PageRoute)
+
+
+@router.get("")
+def kernel_page(request: Request, database: Db, kernel_id: Text, gpu: Text | None = None) -> Response:
+    with database.transaction() as session:
+        row = store.row_of(session, kernel_id)
+        manifest = store.manifest_of(session, row, gpu)
+        (result,) = results.load(session, [(manifest.id, manifest.gpu)])
+        rivals = results.keys().where(KernelRow.workload_id == row.workload_id).order_by(KernelRow.created_at.desc())
+        history = results.load(session, session.execute(rivals.limit(PAGE_SIZE)))
+        made_by = select(JobRow.id).where(
+            JobRow.function_id == row.function_id, JobRow.kernel_ids[str(row.m)].as_string() == kernel_id
+        )
+        job_id = session.scalar(made_by.order_by(JobRow.created_at).limit(1))
+    return render(
+        request,
+        "kernel.html",
+        row=row,
+        manifest=manifest,
+        result=result,
+        anatomy=Anatomy(manifest),
+        history=history,
+        job_id=job_id,
+        snippets=snippets.of(result, str(request.base_url).rstrip("/"), token=request.state.caller != access.LOCAL),
+    )
+
+
+@router.get("/source")
+def source_page(request: Request, database: Db, kernel_id: Text) -> Response:
+    with database.transaction() as session:
+        source = blobs.get(session, store.row_of(session, kernel_id).source_sha256).decode()
+    return render(request, "source.html", kernel_id=kernel_id, source=source)
+
+
+@router.get("/download.{suffix}")
+def download(database: Db, kernel_id: Text, suffix: Literal["cubin", "cu", "json"]) -> Response:
+    with database.transaction() as session:
+        store.mark_served(session, [kernel_id])
+        kernel = store.load(session, store.manifest_of(session, store.row_of(session, kernel_id)))
+    content = {"cubin": kernel.cubin, "cu": kernel.source, "json": kernel.manifest.model_dump_json(indent=2)}[suffix]
+    headers = {"Content-Disposition": f'attachment; filename="{kernel.manifest.id}.{suffix}"'}
+    return Response(content, headers=headers, media_type="application/octet-stream")
+
+
+@router.post("/revoke")
+def revoke(request: Request, database: Db, kernel_id: Text, revocation: Annotated[Revocation, Form()]) -> Response:
+    with database.transaction() as session:
+        store.revoke(session, kernel_id, access.demand(request, "admin").name, revocation.reason)
+    return redirect(request, f"/kernels/{kernel_id}")

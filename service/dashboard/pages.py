@@ -1,0 +1,130 @@
+"""What pages have in common: templates, protective headers, and errors that a person can read."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+from urllib.parse import urlencode
+
+from fastapi import Query, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from pydantic import StringConstraints
+
+from gemmsmith.service import access, problems
+from gemmsmith.service.dashboard import figures
+from gemmsmith.service.errors import Forbidden, Unauthenticated
+from gemmsmith.service.schemas import Problem
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+PAGE_SIZE = 50
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+Item = TypeVar("Item")
+Filter = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+PageNumber = Annotated[int, Query(ge=1, le=10**9)]
+
+
+class OpenRoute(APIRoute):
+    """A page that needs no token."""
+
+    def admit(self, request: Request) -> None:
+        if request.method != "GET":
+            _refuse_cross_site(request)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_as_page(request: Request) -> Response:
+            try:
+                self.admit(request)
+                response = await handle(request)
+            except Unauthenticated:
+                back = request.url.path + varied(request, page=request.query_params.get("page")).rstrip("?")
+                response = redirect(request, "/sign-in?" + urlencode({"next": back} if request.method == "GET" else {}))
+            except problems.EXPECTED as error:
+                problem = Problem.model_validate_json(bytes(problems.response(error).body))
+                response = render(request, "error.html", problem.status, problem=problem)
+            response.headers.update(HEADERS)
+            return response
+
+        return handle_as_page
+
+
+class PageRoute(OpenRoute):
+    """Asks for its scope before any body is read."""
+
+    def admit(self, request: Request) -> None:
+        super().admit(request)
+        access.demand(request, "read" if request.method == "GET" else "tune")
+
+
+def _refuse_cross_site(request: Request) -> None:
+    """Browsers send Sec-Fetch-Site to HTTPS and loopback only, but Origin with every POST. No page can forge either."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        own = site == "same-origin"
+    else:
+        own = request.headers.get("Origin", "").partition("://")[2] == request.url.netloc
+    if not own:
+        raise Forbidden("this form was not sent from the dashboard; programs use the API under /v1")
+
+
+def render(request: Request, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
+    page = _templates().get_template(template)
+    return HTMLResponse(page.render(request=request, varied=partial(varied, request), **values), status)
+
+
+def redirect(request: Request, url: str) -> Response:
+    """htmx would follow a 303 out of sight, and put the new page inside the old one."""
+    if "HX-Request" in request.headers:
+        return Response(status_code=204, headers={"HX-Redirect": url})
+    return RedirectResponse(url, 303)
+
+
+def varied(request: Request, **changes: object) -> str:
+    """The query of this view with some parameters changed, back on its first page. None removes one."""
+    parameters = {**request.query_params, "page": None, **changes}
+    return "?" + urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+
+
+@dataclass(frozen=True)
+class Sheet(Generic[Item]):
+    """One page of a long table."""
+
+    rows: Sequence[Item]
+    number: int
+    more: bool
+
+    @classmethod
+    def fetch(cls, number: int, fetch: Callable[[int, int], Sequence[Item]]) -> "Sheet[Item]":
+        """`fetch` takes an offset and a limit."""
+        rows = fetch((number - 1) * PAGE_SIZE, PAGE_SIZE + 1)
+        return cls(rows[:PAGE_SIZE], number, len(rows) > PAGE_SIZE)
+
+    @classmethod
+    def cut(cls, number: int, rows: Sequence[Item]) -> "Sheet[Item]":
+        return cls.fetch(number, lambda offset, limit: rows[offset : offset + limit])
+
+
+@cache
+def _templates() -> "Environment":
+    """Made on first use, since every local command builds the application and few show a page."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(figures.FILTERS)
+    templates.globals.update(access=access)
+    return templates

@@ -1,0 +1,90 @@
+"""Kernels as rows of a table: one for each GPU model that measured it, or one for a draft."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from sqlalchemy import Select, func, select
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
+from gemmsmith.tuner.manifest import Status
+from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.source import generator_version
+from gemmsmith.tuner.workload import Workload
+
+Key = tuple[str, str | None]  # a kernel's id, and a GPU model
+
+IS_BEST = (BestRow.kernel_id == MeasurementRow.kernel_id) & (BestRow.gpu == MeasurementRow.gpu)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a table needs of a manifest, which takes far longer to read whole."""
+
+    id: str
+    name: str
+    workload: Workload
+    schedule: Schedule
+    arch: str
+    status: Status
+    stale: bool
+    best: bool
+    created_at: datetime
+    gpu: str | None
+    time_us: float | None
+    baseline: str | None
+    baseline_us: float | None
+    speedup: float | None
+
+    @property
+    def url(self) -> str:
+        return f"/kernels/{self.id}?{urlencode({'gpu': self.gpu})}" if self.gpu else f"/kernels/{self.id}"
+
+
+def keys() -> Select[str, str]:
+    """The start of a query for `load`."""
+    return select(KernelRow.id, MeasurementRow.gpu).outerjoin(MeasurementRow)
+
+
+def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
+    """Takes pairs of a kernel's id and a GPU model, and keeps their order."""
+    order: list[Key] = [(kernel_id, gpu) for kernel_id, gpu in wanted]
+    k, m = KernelRow, MeasurementRow
+    query = (
+        keys()
+        .add_columns(k.function_id, k.arch, k.generator, k.created_at, k.revoked_at)
+        .add_columns(m.time_us, m.baseline_us, m.speedup, m.details["baseline"].label("baseline"))
+        .add_columns(k.manifest["workload"].label("workload"), k.manifest["schedule"].label("schedule"))
+        .add_columns(BestRow.kernel_id.is_not(None).label("best"))
+        .outerjoin(BestRow, IS_BEST)
+        .where(k.id.in_({kernel_id for kernel_id, _ in order}))
+    )
+    rows = {(row.id, row.gpu): row for row in session.execute(query)}
+    named = names(session, {row.function_id for row in rows.values()})
+    copied = ("id", "arch", "best", "created_at", "gpu", "time_us", "baseline", "baseline_us", "speedup")
+    return [
+        Result(
+            workload=(workload := Workload.model_validate(row.workload)),
+            name=named.get(row.function_id) or workload.default_name,
+            schedule=Schedule(**row.schedule),
+            status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
+            stale=row.generator != generator_version(),
+            **{name: getattr(row, name) for name in copied},
+        )
+        for row in map(rows.get, order)
+        if row  # a draft may have been measured since its key was read
+    ]
+
+
+def names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:
+    """A kernel has no name of its own, so it borrows that of the latest job for its function."""
+    query = (
+        select(JobRow.function_id, JobRow.name)
+        .where(JobRow.function_id.in_(function_ids))
+        .group_by(JobRow.function_id, JobRow.name)
+        .order_by(func.max(JobRow.created_at))
+    )
+    return dict(session.execute(query).all())

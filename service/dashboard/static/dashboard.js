@@ -1,0 +1,66 @@
+// What the pages need beyond links, forms and htmx.
+import "./charts.js";
+
+const trouble = document.getElementById("trouble");
+const on = (name, handle) => document.addEventListener(name, handle);
+const polls = (element) => element.getAttribute("hx-trigger")?.startsWith("every");
+
+// A region that refreshes itself must not pull the page from under someone's hands.
+let pressing = false;
+on("pointerdown", () => (pressing = true));
+on("pointerup", () => (pressing = false));
+on("pointercancel", () => (pressing = false));
+
+on("htmx:beforeRequest", (event) => {
+  if (polls(event.target) && document.hidden) event.preventDefault();
+});
+
+const FOCUSABLE = "a, button, [tabindex]";
+const identity = (element) => element.getAttribute("href") ?? element.ariaLabel ?? element.textContent;
+const places = new Map();
+
+on("htmx:beforeSwap", ({ target, detail }) => {
+  if (!polls(target)) return;
+  const selection = getSelection();
+  if (pressing || (!selection.isCollapsed && target.contains(selection.anchorNode))) detail.shouldSwap = false;
+  places.set(target.id, {
+    focus: target.contains(document.activeElement) && identity(document.activeElement),
+    scrolls: new Map([...target.querySelectorAll(".scroll")].map((each) => [identity(each), each.scrollLeft])),
+  });
+});
+
+on("htmx:afterSwap", ({ target }) => {
+  const place = places.get(target.id);
+  for (const each of place ? target.querySelectorAll(FOCUSABLE) : []) {
+    each.scrollLeft = place.scrolls.get(identity(each)) ?? 0;
+    if (identity(each) === place.focus && !target.contains(document.activeElement)) each.focus({ preventScroll: true });
+  }
+});
+
+function report(text) {
+  trouble.textContent = text;
+  trouble.hidden = !text;
+}
+
+on("htmx:sendError", () => report("The server does not answer, so this page may be out of date."));
+on("htmx:afterOnLoad", ({ detail: { xhr } }) => {
+  if (xhr.status < 400) return report("");
+  const page = new DOMParser().parseFromString(xhr.responseText, "text/html");
+  const json = xhr.getResponseHeader("Content-Type")?.includes("json");
+  report(json ? JSON.parse(xhr.responseText).detail : (page.getElementById("problem")?.textContent ?? xhr.statusText));
+});
+
+on("click", async ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  const code = target.parentElement.querySelector("code");
+  if (isSecureContext) await navigator.clipboard.writeText(code.textContent);
+  else getSelection().selectAllChildren(code); // plain HTTP has no clipboard
+  target.textContent = isSecureContext ? "Copied" : "Press Ctrl+C";
+  setTimeout(() => (target.textContent = "Copy"), 2000);
+});
+
+on("pointerover", ({ target }) => {
+  const thread = target.closest("[data-thread]")?.dataset.thread;
+  for (const cell of document.querySelectorAll(".held")) cell.classList.remove("held");
+  for (const cell of document.querySelectorAll(`[data-thread="${thread}"]`)) cell.classList.add("held");
+});

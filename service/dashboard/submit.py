@@ -1,0 +1,87 @@
+"""The submit form."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from gemmsmith.intrins.catalogue import MULTIPLIES
+from gemmsmith.service.dashboard import form
+from gemmsmith.service.dashboard.pages import PageRoute, redirect, render, varied
+from gemmsmith.service.database import Database
+from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.web import Db
+from gemmsmith.service.workers import registry
+from gemmsmith.tuner.applicability import swaps
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.space import explain
+from gemmsmith.tuner.spec import Spec
+
+router = APIRouter(prefix="/submit", route_class=PageRoute)
+
+
+async def _posted(request: Request) -> dict[str, str]:
+    return form.filled(await request.form())
+
+
+Posted = Annotated[dict[str, str], Depends(_posted)]
+
+
+@router.get("")
+def submit_page(request: Request, database: Db) -> Response:
+    """The query fills the form in."""
+    values = form.filled(request.query_params)
+    if request.headers.get("HX-Target") == "applicable":
+        response = render(request, "applicable.html", **_applicable(database, values))
+        response.headers["HX-Replace-Url"] = request.url.path + varied(request)
+        return response
+    return _page(request, database, values)
+
+
+@router.post("")
+def submit_form(request: Request, database: Db, values: Posted) -> Response:
+    try:
+        job = submit(database, request.app.state.queue, form.request_of(values, form.workload_of(values)))
+    except InvalidInput as error:
+        return _page(request, database, values, error, 422)
+    except ServiceError as error:
+        return _page(request, database, values, InvalidInput("queue", str(error)), error.status)
+    return redirect(request, f"/jobs/{job.id}")
+
+
+def attached_gpus(database: Database) -> list[str]:
+    with database.transaction() as session:
+        return sorted({worker.gpu for worker in registry.alive(session) if worker.gpu})
+
+
+def _page(
+    request: Request,
+    database: Database,
+    values: Mapping[str, str],
+    error: InvalidInput | None = None,
+    status: int = 200,
+) -> Response:
+    main, folded = form.workload_fields()
+    gpus = attached_gpus(database)
+    fields = {"main": main, "folded": folded, "options": form.job_fields(gpus), "gpus": gpus}
+    return render(request, "submit.html", status, values=values, error=error, **fields, **_applicable(database, values))
+
+
+def _applicable(database: Database, values: Mapping[str, str]) -> dict[str, object]:
+    """For each family, the multiplies that could serve the largest M, or else the reason that none can."""
+    if not values.keys() >= {"m", "n", "k"}:
+        return {"families": {}, "obstacle": "Give m, n and k to see them."}
+    try:
+        workload = Spec.parse(form.workload_of(values)).workloads[-1]
+        with database.transaction() as session:
+            arch = registry.resolve_arch(session, values.get("arch"), values.get("gpu"), default=True)
+    except InvalidInput as error:
+        return {"families": {}, "obstacle": str(error)}
+    reasons, families = explain(workload, arch), {}
+    for family, group in groupby(reversed(MULTIPLIES), lambda each: each.family):
+        members = list(group)[::-1]
+        nearest = max(members, key=lambda each: bool(swaps(each, workload)))  # a mismatch of types tells least
+        families[family] = [each for each in members if not reasons[each.name]] or reasons[nearest.name]
+    return {"families": families, "obstacle": None, "arch": arch.name}

@@ -1,0 +1,111 @@
+"""What the trials of one search say about its space."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, fields
+from math import inf, log
+from operator import attrgetter
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+from gemmsmith.intrins.catalogue import MULTIPLY
+from gemmsmith.service.dashboard import figures
+from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
+from gemmsmith.service.schemas import JobTrial
+from gemmsmith.tuner.schedule import Schedule
+
+Key = TypeVar("Key", bound=Hashable)
+
+MAX_POINTS = 4000  # of a chart; a longer search shows a regular sample
+LOG_FROM = 3  # the ratio of slowest to fastest above which time gets a logarithmic axis
+
+
+class Timed(NamedTuple):
+    time_us: float
+    number: int
+    elapsed_s: float
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One field of the schedule: how much it mattered, and the best that was reached without the leader's value."""
+
+    name: str
+    importance: float
+    leading: object
+    alternative: object
+    alternative_us: float
+
+
+class Study:
+    def __init__(self, trials: Sequence[JobTrial]) -> None:
+        self.timed = sorted(Timed(t.time_us, t.number, t.elapsed_s, t.schedule) for t in trials if t.time_us)
+        self.failed = len(trials) - len(self.timed)
+
+    def grouped(self, key: Callable[[Schedule], Key]) -> dict[Key, list[Timed]]:
+        """The groups, and the trials in each, come fastest first."""
+        groups: defaultdict[Key, list[Timed]] = defaultdict(list)
+        for trial in self.timed:
+            groups[key(trial.schedule)].append(trial)
+        return dict(groups)
+
+    def families(self) -> dict[str, list[Timed]]:
+        return self.grouped(lambda schedule: MULTIPLY[schedule.intrinsic].family)
+
+    def grid(self, rows: str, columns: str) -> dict[tuple[int, int], list[Timed]]:
+        return self.grouped(lambda schedule: (getattr(schedule, rows), getattr(schedule, columns)))
+
+    def choices(self) -> list[Choice]:
+        """Those that varied, the most important first."""
+        choices = []
+        for field in fields(Schedule):
+            if len(groups := self.grouped(attrgetter(field.name))) > 1:
+                leading, alternative, *_ = groups
+                importance = explained([[log(trial.time_us) for trial in group] for group in groups.values()])
+                choices.append(Choice(field.name, importance, leading, alternative, groups[alternative][0].time_us))
+        return sorted(choices, key=lambda choice: -choice.importance)
+
+    def history(self, baseline: str | None, baseline_us: float | None) -> Chart:
+        in_order, records, best = sorted(self.timed, key=attrgetter("elapsed_s")), [], inf
+        for trial in in_order:
+            if trial.time_us < best:
+                best = trial.time_us
+                records.append(_point(trial))
+        stride = len(self.timed) // MAX_POINTS + 1
+        series = [
+            Series(label=family, style="points", points=[_point(trial) for trial in trials[::stride]])
+            for family, trials in sorted(self.families().items(), reverse=True)
+        ]
+        records.append(Point(in_order[-1].elapsed_s, best))
+        series.append(Series(label="best so far", style="steps", tone="ink", points=records))
+        summary = f"{figures.counted(len(self.timed), 'timed trial')}; the best took {figures.microseconds(best)}."
+        if baseline and baseline_us:
+            label = f"{baseline}, {figures.microseconds(baseline_us)}"
+            series.append(Series(label=label, style="rule", tone="loss", points=[Point(0, baseline_us)]))
+        return Chart(
+            summary=summary,
+            x=Axis(label="Time since the search began (s)"),
+            y=Axis(label="Kernel time (µs)", log=10 if self.timed[-1].time_us > LOG_FROM * best else None),
+            series=series,
+        )
+
+
+def explained(groups: Sequence[Sequence[float]]) -> float:
+    """The share of variance that lies between the groups: epsilon squared, which discounts what chance would give."""
+    values = [value for group in groups for value in group]
+    total = _squares(values)
+    if len(values) == len(groups) or not total:
+        return 0
+    within = sum(map(_squares, groups))
+    return max(0, 1 - within / (len(values) - len(groups)) / (total / (len(values) - 1)))
+
+
+def _squares(values: Sequence[float]) -> float:
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values)
+
+
+def _point(trial: Timed) -> Point:
+    note = f"Trial {trial.number}: {figures.microseconds(trial.time_us)}\n{trial.schedule.describe()}"
+    return Point(trial.elapsed_s, trial.time_us, note)
