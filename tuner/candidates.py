@@ -9,7 +9,7 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.tuner.operand import ceil_div
 from gemmsmith.tuner.packing import packing_of
-from gemmsmith.tuner.plan import MAX_CLUSTER, Plan, must_repack
+from gemmsmith.tuner.plan import MAX_CLUSTER, Plan, must_repack, usable_multiprocessors
 from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.workload import Workload
 
@@ -23,6 +23,7 @@ _WARP_TILES += [(128, 64, 64, 32), (64, 128, 32, 64), (128, 64, 32, 32), (64, 64
 _WARP_TILES += [(128, 32, 32, 32), (64, 32, 16, 32), (32, 64, 16, 32), (128, 16, 32, 16), (64, 16, 16, 16)]
 _WARP_TILES += [(64, 8, 16, 8), (128, 8, 32, 8), (16, 128, 16, 32), (8, 128, 8, 32), (32, 32, 16, 16)]
 _MAX_PARTIAL_BYTES = 16 << 20
+_LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,12 @@ class Candidates:
         s = outline.schedule
         if outline.warpgroup and outline.a.clusters == 1:
             yield {"stream_b": not s.stream_b}
+        if outline.warpgroup and outline.steps >= 16 * s.split_k and self.workload.m > 16:
+            yield {"prefetch": 8 if plain else 4}
         if not plain:
             return
+        if outline.warpgroup and s.store == "tma" and self.workload.operand("d").total_bytes > _LARGE_OUTPUT_BYTES:
+            yield {"stream_d": True}
         if outline.y.clusters > 1 and outline.tiles > self.target.multiprocessors:
             yield from ({"band": band} for band in (s.band // 2, s.band * 2) if 0 < band < 2 * outline.x.clusters)
         if outline.warpgroup and s.store != "direct" and min(s.block_m, s.block_n) <= 32:
@@ -145,6 +150,7 @@ class Candidates:
                     split_k=split,
                     slices_k=slices,
                     band=max(1, 2048 // (rows * cluster[0])),
+                    blocks=chip if split == 1 and tiles * slices > chip else 0,
                     pingpong=pingpong,
                     stream_b=(along_y if self.swap else along_x) <= cluster_m,
                 )
@@ -185,9 +191,9 @@ class Candidates:
             useful = min(6, max(2, steps + 1)) if asynchronous else 2
         counts: dict[int, int] = {}
         for resident in (n for n in (1, 2, 3, 4) if plan.fits_registers(n) and n <= 2 * rounds):
-            spare = plan.shared_limit(resident) - plan.shared_bytes_with(useful)
-            stages = useful + min(0, spare // plan.stage_bytes)
-            if stages >= (2 if resident == 1 else min(3, useful)):
+            limit = plan.shared_limit(resident)
+            stages = next((n for n in range(useful, 1, -1) if plan.shared_bytes_with(n) <= limit), 0)
+            if stages >= (2 if resident == 1 and not plan.warpgroup else min(3, useful)):
                 counts[resident] = stages
         likeliest = sorted(counts, key=lambda resident: abs(resident - rounds))
         return list(dict.fromkeys(counts[resident] for resident in likeliest))
@@ -195,8 +201,7 @@ class Candidates:
     def _gridded(self, plan: Plan, stages: int) -> Schedule:
         """Sets the stages, and with them the size of a persistent grid."""
         schedule = replace(plan.schedule, stages=stages)
-        if not plan.warpgroup or schedule.split_k > 1:
+        if not schedule.blocks:
             return schedule
-        chip = self.target.multiprocessors
-        usable = chip if plan.cluster <= 2 else chip // 16 * 16  # larger clusters leave part of each GPC idle
+        usable = usable_multiprocessors(self.target.multiprocessors, plan.cluster)
         return replace(schedule, blocks=usable * self._plan(schedule).resident // plan.cluster * plan.cluster)

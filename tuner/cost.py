@@ -4,7 +4,7 @@ The rates are an H100's. Other cards scale them roughly alike, and only the orde
 """
 
 from gemmsmith.tuner.operand import ceil_div
-from gemmsmith.tuner.plan import Plan, Side
+from gemmsmith.tuner.plan import Plan, Side, usable_multiprocessors
 
 CYCLES_PER_US = 1700
 DRAM_BYTES_PER_US = 2.9e6
@@ -18,11 +18,7 @@ LAUNCH_US = 1.8
 
 def estimate_us(plan: Plan, multiprocessors: int) -> float:
     s, w = plan.schedule, plan.workload
-    # Clusters must lie within one GPC, of 16 or 18 multiprocessors, which leaves some idle.
-    usable = multiprocessors if plan.cluster <= 2 else multiprocessors // 16 * (16 // plan.cluster * plan.cluster)
-    if plan.cluster > 2 and plan.resident == 1:
-        usable -= plan.cluster
-    usable = min(usable, s.blocks or usable)
+    usable = usable_multiprocessors(multiprocessors, plan.cluster)
     rounds = ceil_div(plan.tiles, usable)
     together = min(rounds, plan.resident)
     steps = ceil_div(plan.steps, s.split_k * s.slices_k)
@@ -45,7 +41,8 @@ def estimate_us(plan: Plan, multiprocessors: int) -> float:
         time += LAUNCH_US + outputs / L2_BYTES_PER_US + 0.02 * s.slices_k
     if repacked := sum(_bytes(plan, side) for side in (plan.a, plan.b) if side.repacked):
         time += LAUNCH_US + 2 * repacked / DRAM_BYTES_PER_US
-    return time
+    wasted = max(0, s.block_m / max(8, w.m) - 1) + max(0, s.block_n / max(8, w.n) - 1)
+    return time * (1 + 0.005 * wasted)
 
 
 def _softmax(power: int, *terms: float) -> float:

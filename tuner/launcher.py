@@ -118,7 +118,7 @@ def _encode(tensor_map: TensorMap, m: int) -> Any:
             1024,  # any aligned address: each call replaces it
             [cu.cuuint64_t(dim(m)) for dim in tensor_map.dims],
             [cu.cuuint64_t(stride(m)) for stride in tensor_map.strides],
-            [cu.cuuint32_t(extent) for extent in tensor_map.box],
+            [cu.cuuint32_t(extent(m)) for extent in tensor_map.box],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),

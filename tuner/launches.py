@@ -180,11 +180,15 @@ class Launches:
 
     @staticmethod
     def _map(matrix: _Matrix, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:
+        """A box has no more rows than a K-major matrix: see TmaLoader."""
+        lines = Formula(constant=box_lines)
+        if operand.name != "d" and (operand.k_major or bits != 16):
+            lines = matrix.lines.units().model_copy(update={"cap": box_lines})
         return TensorMap(
             element="tfloat32" if operand.dtype == "tf32" else _ELEMENTS[bits],  # which rounds as it loads
             address=matrix.address,
             dims=(matrix.length.units(), matrix.lines.units(), Formula(constant=operand.distinct)),
             strides=(matrix.pitch, matrix.batch_stride if operand.distinct > 1 else matrix.pitch),
-            box=(box_bytes * 8 // bits, box_lines, 1),
+            box=(Formula(constant=box_bytes * 8 // bits), lines, Formula(constant=1)),
             swizzle=_SWIZZLES.get(box_bytes, 0),
         )

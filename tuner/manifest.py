@@ -58,7 +58,7 @@ class TensorMap(Value):
     address: Word
     dims: tuple[Formula, Formula, Formula]
     strides: tuple[Formula, Formula]
-    box: tuple[int, int, int]
+    box: tuple[Formula, Formula, Formula]
     swizzle: Literal[0, 32, 64, 128]
 
 

@@ -123,13 +123,26 @@ class Plan:
         if s.split_k > 1:
             fragments = self.x.warp // 64 * self.y.block // 8
             return self.groups * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * 512
-        return 0 if s.store == "direct" else self.groups * 2 * 64 * self.chunk * self.out_bytes
+        if s.store == "direct":
+            return 0
+        return (self.groups * 2 * 64 * self.chunk if s.blocks else self.x.block * self.y.block) * self.out_bytes
+
+    @property
+    def stages_over_ring(self) -> bool:
+        """Whether the ring is spent by the time that the sums go out, so that they may take its place."""
+        return not self.schedule.blocks and self.schedule.split_k == 1
+
+    def buffer_bytes(self, stages: int) -> int:
+        ring = stages * self.stage_bytes
+        return max(ring, self.staging_bytes) if self.stages_over_ring else ring + self.staging_bytes
 
     def shared_bytes_with(self, stages: int) -> int:
-        ring = stages * self.stage_bytes
-        if not self.warpgroup:
-            return max(ring, self.staging_bytes)  # the sums are staged over the spent ring
-        return ring + self.staging_bytes + 8 * (2 * stages + 4 * self.groups)
+        return self.buffer_bytes(stages) + (8 * (2 * stages + 4 * self.groups) if self.warpgroup else 0)
+
+    def slides(self, side: Side) -> bool:
+        """Whether a last tile may overlap its neighbour: it must keep D's alignment, and C may be D."""
+        aligned = side is self.a or side.extent % self.schedule.d_offset_factor == 0
+        return self.warpgroup and side.k_major and not side.packing and aligned and not self.workload.add_c
 
     @property
     def shared_bytes(self) -> int:
@@ -230,6 +243,8 @@ class Plan:
         if not self.warpgroup:
             spans = [side.line_bytes // side.width for side in (x, y) if not side.packing]
             return "a row needs more copies than there are threads" if max(spans) > self.threads else None
+        if (s.pingpong and not s.blocks) or (s.split_k > 1 and s.blocks):
+            return "ping-pong needs a persistent grid, and a split K cannot have one"
         if self.cluster > MAX_CLUSTER:
             return "the cluster is too large"
         if n // 2 + 32 > _even_share(self.threads):
@@ -238,6 +253,13 @@ class Plan:
             if side.lines % (8 * copies) or side.lines > 256 * copies:
                 return "a block's part of a tile is no TMA box of whole swizzle patterns"
         return None
+
+
+def usable_multiprocessors(multiprocessors: int, cluster: int) -> int:
+    """A cluster lies within one GPC. Cards differ in their GPCs' sizes: this is an unlucky H100's share."""
+    if cluster <= 2:
+        return multiprocessors
+    return sum(size // cluster for size in (18, 18, 18, 18, 18, 16, 16, 10)) * multiprocessors // 132 * cluster
 
 
 def must_repack(operand: Operand, bits: int) -> bool:

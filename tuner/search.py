@@ -37,7 +37,7 @@ class Search(optuna.samplers.BaseSampler):
         self._tpe = optuna.samplers.TPESampler(seed=seed, multivariate=True)
         self._random = np.random.default_rng(seed)
         self._untried = np.ones(len(space), bool)
-        self._times: dict[int, float] = {}
+        self._measured = 0
         self._pending: dict[int, optuna.Trial] = {}
         self._study = optuna.create_study(sampler=self)
 
@@ -48,6 +48,7 @@ class Search(optuna.samplers.BaseSampler):
         trial = self._study.ask(self._distributions)
         index = self._index[Schedule(**trial.params)]
         self._untried[index], self._pending[index] = False, trial
+        self._surrogate.expect(index)
         return self._schedules[index]
 
     def tell(self, schedule: Schedule, time_us: float | None) -> None:
@@ -62,9 +63,11 @@ class Search(optuna.samplers.BaseSampler):
                 params=asdict(schedule), distributions=self._distributions, value=time_us, state=state
             )
             self._study.add_trial(earlier)
+            self._surrogate.expect(index)
         self._untried[index] = False
         if time_us is not None:
-            self._times[index] = time_us
+            self._measured += 1
+            self._surrogate.learn(index, time_us)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {name: each for name, each in self._distributions.items() if not each.single()}
@@ -74,11 +77,11 @@ class Search(optuna.samplers.BaseSampler):
     ) -> dict[str, Any]:
         if opening := [index for index in self._opening if self._untried[index]]:
             return asdict(self._schedules[opening[0]])
-        if len(self._times) >= TPE_AFTER and trial.number % TPE_EVERY == 0:
+        if self._measured >= TPE_AFTER and trial.number % TPE_EVERY == 0:
             wish = asdict(self._schedules[0]) | self._tpe.sample_relative(study, trial, search_space)
             scores = self._surrogate.distances(Schedule(**wish))  # most wishes are illegal: take the nearest
         else:
-            scores = self._surrogate.lower_bounds(self._times, list(self._pending), OPTIMISM)
+            scores = self._surrogate.lower_bounds(OPTIMISM)
         scores += self._random.normal(0, 0.002, len(scores))  # the model rates many variants the same
         return asdict(self._schedules[int(np.where(self._untried, scores, inf).argmin())])
 

@@ -118,8 +118,11 @@ def _schedule(plan: Plan) -> Constants:
         "BATCH_K": plan.batch_k,
         "STORE": f"Store::{s.store}",
         "CHUNK": plan.chunk,
-        "STAGING_OFFSET": s.stages * plan.stage_bytes,
-        "BARRIERS_OFFSET": s.stages * plan.stage_bytes + plan.staging_bytes,
+        "PERSISTENT": s.blocks > 0,
+        "PREFETCH": s.prefetch,
+        "STREAM_D": s.stream_d,
+        "STAGING_OFFSET": 0 if plan.stages_over_ring else s.stages * plan.stage_bytes,
+        "BARRIERS_OFFSET": plan.buffer_bytes(s.stages),
     }
 
 
@@ -141,12 +144,14 @@ def _side(plan: Plan, side: Side) -> Constants:
         "PACKING": f"Packing::{side.packing.kind if side.packing else 'none'}",
         "LINES": side.lines,
         "STREAMED": plan.schedule.stream_b and operand.name == "b",
+        "BATCHED": operand.distinct > 1,
+        "SLIDES": plan.slides(side),
     }
     if packing := side.packing:
         units: Constants = {"UNIT_K": packing.unit_k, "UNIT_BYTES": packing.unit_bytes, "UNITS": packing.units}
         return constants | units | {"Format": "Packed"}
     if plan.warpgroup:
-        return constants | {"BATCHED": operand.distinct > 1}
+        return constants
     fixed_pitch = not side.repacked and not operand.ld_follows_m
     return constants | {
         "WIDTH": side.width,

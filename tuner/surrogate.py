@@ -1,7 +1,6 @@
 """Learns where the cost model is wrong: a Gaussian process on the log of measured over estimated time."""
 
-from collections.abc import Mapping, Sequence
-from math import log2
+from math import log, log2, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,57 +31,69 @@ def features(s: Schedule) -> list[float]:
         s.swap,
         s.pingpong,
         s.stream_b * 0.4,
+        s.stream_d * 0.4,
+        bool(s.prefetch) * 0.6,
         (s.store == "direct") * 0.5,
     ]
 
 
+class _Posterior:
+    """A covariance given noisy observations, conditioned on one at a time."""
+
+    def __init__(self, size: int) -> None:
+        self._factors: Vector = np.empty((0, size))
+
+    def __len__(self) -> int:
+        return len(self._factors)
+
+    def observe(self, index: int, prior_row: Vector) -> tuple[Vector, float]:
+        """Returns how far each schedule moves for one deviation of surprise at `index`, and that deviation."""
+        # einsum stays on this thread. BLAS would start its own, which spin on the cores that are compiling.
+        row = prior_row - np.einsum("j,jn->n", self._factors[:, index], self._factors)
+        deviation = sqrt(row[index] + NOISE**2)
+        self._factors = np.vstack([self._factors, row / deviation])
+        return self._factors[-1], deviation
+
+
 class Surrogate:
+    """Schedules are known by their place in the space."""
+
     def __init__(self, space: Space) -> None:
         self._features = np.array([features(schedule) for schedule in space])
         self._intrinsics = np.array([s.intrinsic if not s.intrinsic.startswith("wgmma") else "" for s in space])
-        self._prior: Vector = np.log(np.fromiter(space.values(), float))
-        self._lead = np.minimum(self._prior - self._prior.min(), 0.3)
-        self._rows: dict[int, Vector] = {}
+        self._mean: Vector = np.log(np.fromiter(space.values(), float))
+        self._lead = np.minimum(self._mean - self._mean.min(), 0.3)
+        constant = OVERALL**2 + EACH_CHOICE**2 * (self._features.shape[1] + 1) + TOGETHER**2
+        self._variance: Vector = constant + (SLOPE * self._lead) ** 2
+        self._proposed, self._measured = _Posterior(len(space)), _Posterior(len(space))
 
     def distances(self, schedule: Schedule) -> Vector:
         distances: Vector = ((self._features - features(schedule)) ** 2).sum(axis=1)
         return distances
 
-    def lower_bounds(self, times: Mapping[int, float], pending: Sequence[int], optimism: float) -> Vector:
-        """A hopeful log time for every schedule. Those being compiled count as known, which spreads proposals out."""
-        mean = self._prior.copy()
-        if times:
-            rows = self._covariances(list(times))
-            errors = np.log(list(times.values())) - self._prior[list(times)]
-            errors = np.minimum(errors, np.median(errors) + 0.4)  # a disaster says little about its neighbours
-            mean += _solve(rows[:, list(times)], errors) @ rows
-        known = [*times, *pending]
-        if not known:
-            return mean
-        rows = self._covariances(known)
-        variance = self._variances() - (rows * _solve(rows[:, known], rows)).sum(axis=0)
-        bounds: Vector = mean - optimism * np.sqrt(np.maximum(variance, 0))
+    def expect(self, index: int) -> None:
+        """A schedule counts as known while it is still compiling, which spreads the proposals out."""
+        self._variance -= self._proposed.observe(index, self._covariances(index))[0] ** 2
+
+    def learn(self, index: int, time_us: float) -> None:
+        surprise = log(time_us) - self._mean[index]
+        if len(self._measured) > 3:
+            surprise = min(surprise, 0.3)  # a disaster says little about its neighbours
+        shift, deviation = self._measured.observe(index, self._covariances(index))
+        self._mean += shift * surprise / deviation
+
+    def lower_bounds(self, optimism: float) -> Vector:
+        """A hopeful log time for every schedule."""
+        bounds: Vector = self._mean - optimism * np.sqrt(np.maximum(self._variance, 0))
         return bounds
 
-    def _variances(self) -> Vector:
-        constant = OVERALL**2 + EACH_CHOICE**2 * (self._features.shape[1] + 1) + TOGETHER**2
-        variances: Vector = constant + (SLOPE * self._lead) ** 2
-        return variances
-
-    def _covariances(self, indices: Sequence[int]) -> Vector:
-        for index in set(indices) - self._rows.keys():
-            squares = np.column_stack(
-                [(self._features - self._features[index]) ** 2, self._intrinsics != self._intrinsics[index]]
-            )
-            self._rows[index] = (
-                OVERALL**2
-                + EACH_CHOICE**2 * np.exp(-squares / 2).sum(axis=1)
-                + TOGETHER**2 * np.exp(-np.sqrt(squares.sum(axis=1)))
-                + SLOPE**2 * self._lead * self._lead[index]
-            )
-        return np.array([self._rows[index] for index in indices])
-
-
-def _solve(covariance: Vector, values: Vector) -> Vector:
-    solved: Vector = np.linalg.solve(covariance + NOISE**2 * np.eye(len(covariance)), values).astype(float)
-    return solved
+    def _covariances(self, index: int) -> Vector:
+        differences = (self._features - self._features[index]) ** 2, self._intrinsics != self._intrinsics[index]
+        squares = np.column_stack(differences)
+        row: Vector = (
+            OVERALL**2
+            + EACH_CHOICE**2 * np.exp(-squares / 2).sum(axis=1)
+            + TOGETHER**2 * np.exp(-np.sqrt(squares.sum(axis=1)))
+            + SLOPE**2 * self._lead * self._lead[index]
+        )
+        return row

@@ -4,27 +4,55 @@
 // the other's main loop. Blocks never wait for any outside their cluster, so no other stream can starve them.
 
 constexpr u32 TEAM = PINGPONG ? 1 : GROUPS; // the groups that share a tile
-constexpr u32 TURN_BARRIER = 1 + GROUPS;
 
 struct Block {
   const Call &call;
+  const u32 rank, first_tile = blockIdx.x / CLUSTER, tile_stride = gridDim.x / CLUSTER;
   const Tiling tiling{call};
-  const u32 rank = blockIdx.x % CLUSTER, first_tile = blockIdx.x / CLUSTER, tile_stride = gridDim.x / CLUSTER;
+  const Tile first = settled(tiling.tile(first_tile, rank));
+
+  // Keeps the divisions where they cost nothing: before the waits, and not sunk below them.
+  static DEVICE Tile settled(Tile tile) {
+    asm volatile("" : "+r"(tile.x), "+r"(tile.y));
+    return tile;
+  }
+
+  // Moves on to this block's next tile, if it has one.
+  DEVICE bool next(u32 &index, Tile &tile) const {
+    if (!PERSISTENT || (index += tile_stride) >= tiling.count()) return false;
+    tile = tiling.tile(index, rank);
+    return true;
+  }
 
   DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map) const {
     const TmaLoader<X, CLUSTER_Y, CLUSTER_X> x(x_map, call.x, call.extent_x(), rank);
     const TmaLoader<Y, CLUSTER_X, 1> y(y_map, call.y, call.extent_y(), rank);
     Ring ring;
-    Tile tile = tiling.tile(first_tile, rank);
-    wait_for_previous_kernel();
-    for (u32 index = first_tile; index < tiling.count(); tile = tiling.tile(index += tile_stride, rank)) {
-      ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
+    Tile tile = first;
+    u32 index = first_tile;
+    do {
+      const u32 end = tile.first_step + tile.steps;
+      // The clusters that read one tile of B take turns to bring it into L2, further ahead than the ring reaches.
+      const u32 turns = least(SWAP ? tiling.along_y : tiling.along_x, 4u);
+      u32 ahead = tile.first_step + STAGES + (SWAP ? tile.along_y : tile.along_x) % turns;
+      ROLLED for (u32 step = tile.first_step; step < end; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
-        ring.full().arrive_expecting(X::TILE_BYTES + Y::TILE_BYTES);
+        ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
         x.load(ring.stage(), ring.full(), tile.x, step, tile.batch);
         y.load(ring.stage() + Y_OFFSET, ring.full(), tile.y, step, tile.batch);
+        if (PREFETCH && step + 1 >= tile.first_step + STAGES) {
+          ROLLED for (; ahead <= step + PREFETCH && ahead < end; ahead += turns) {
+            if (SWAP)
+              x.prefetch(tile.x, ahead, tile.batch);
+            else
+              y.prefetch(tile.y, ahead, tile.batch);
+          }
+        }
       }
-    }
+    } while (next(index, tile));
+    // The block must not leave while others can still signal its barriers.
+    ROLLED for (u32 stage = 0; SHARERS > 1 && stage < STAGES; stage++, ring.advance()) ring.empty().wait(ring.phase ^
+                                                                                                         1);
   }
 
   template <Store HOW> DEVICE void consume(u32 warp, const TensorMap &d_map) const {
@@ -32,10 +60,10 @@ struct Block {
     Staging<Out, StoreMatrices> staging{d_map, group};
     Ring ring;
     Sums sums;
-    wait_for_previous_kernel();
-    for (u32 index = first_tile, turn = 0; index < tiling.count(); index += tile_stride, turn ^= 1) {
-      const Tile tile = tiling.tile(index, rank);
-      if (PINGPONG && turn != group) {
+    Tile tile = first;
+    u32 index = first_tile, turn = 0;
+    do {
+      if (PINGPONG && turn++ % 2 != group) {
         ring.skip(tile.steps);
         continue;
       }
@@ -53,13 +81,12 @@ struct Block {
       if constexpr (SPLIT > 1) {
         if (SHARERS == 1) cluster_wait();
         Inbox{warp, rank / SHARERS}.sum_and_store(sums, epilogue, tile.x + top, tile.y, rank);
-        break;
       } else if constexpr (HOW == Store::direct) {
         store_direct(sums, epilogue, tile.x + top, tile.y);
       } else {
         staging.store(sums, epilogue, tile.x + top, tile.y);
       }
-    }
+    } while (next(index, tile));
     staging.drain();
   }
 };
@@ -67,39 +94,37 @@ struct Block {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap y_map,
          const __grid_constant__ TensorMap d_map, const __grid_constant__ Call call) {
-  const Block block{call};
-  const u32 warp = warp_id();
-  const bool producer = threadIdx.x == GROUPS * 128;
-
-  if (producer) {
+  const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
+  if (warp == GROUPS * 4 && elected()) {
     if (X::PACKING == Packing::none) prefetch(x_map);
     prefetch(y_map);
     if (STORE == Store::tma) prefetch(d_map);
   }
-  if (threadIdx.x < STAGES) {
-    Ring{threadIdx.x}.full().init(1);
-    Ring{threadIdx.x}.empty().init(TEAM * 4 * SHARERS);
+  if (warp < GROUPS * 4 && elected()) {
+    UNROLL for (u32 first = 0; first < STAGES; first += GROUPS * 4) {
+      if (first + warp >= STAGES) break;
+      Ring{first + warp}.full().init(1);
+      Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
+    }
+    if (SPLIT > 1) Inbox{warp, rank / SHARERS}.open();
   }
-  if (SPLIT > 1 && warp < GROUPS * 4 && lane_id() == 0) Inbox{warp, block.rank / SHARERS}.open();
   Barrier::publish_inits();
-  __syncthreads();
+
   // Others' barriers must exist before they are signalled: at once for multicast, but only at the end for a split.
   if (CLUSTER > 1) cluster_arrive();
-  if (SHARERS > 1) cluster_wait();
+  const Block block{call, rank};
+  if (SHARERS > 1)
+    cluster_wait();
+  else
+    __syncthreads();
 
   if (warp >= GROUPS * 4) {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (producer)
-      block.produce(x_map, y_map);
-    else
-      wait_for_previous_kernel();
+    wait_for_previous_kernel();
+    if (warp == GROUPS * 4 && elected()) block.produce(x_map, y_map);
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    wait_for_previous_kernel();
     block.consume<STORE>(warp, d_map);
-  }
-  // No block leaves while another can still signal its barriers.
-  if (SHARERS > 1) {
-    cluster_arrive();
-    cluster_wait();
   }
 }

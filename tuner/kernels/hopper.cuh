@@ -44,34 +44,42 @@ struct Barrier {
 
 DEVICE void prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// An operand that is read once should leave L2 first, and spare those that are reused.
+// An operand that is used once should leave L2 first, and spare those that are reused. The ordinary policy is the
+// one that CUTLASS passes: createpolicy's evict_normal is another.
 template <bool STREAMED> DEVICE u64 cache_policy() {
-  u64 policy;
-  if constexpr (STREAMED)
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  u64 policy = 1ull << 60;
+  if constexpr (STREAMED) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
+// True in one lane of a converged warp. Knowing that, ptxas issues TMA without a loop over lanes around it.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+struct Corner {
+  u32 inner, outer, batch;
+};
+
 // With MULTICAST, the box lands at the same offset in each block of `ranks`, and signals each one's barrier.
 template <bool MULTICAST>
-DEVICE void load_box(const TensorMap &map, u32 to, Barrier full, u32 inner, u32 outer, u32 batch, u16 ranks,
-                     u64 policy) {
+DEVICE void load_box(const TensorMap &map, Corner at, u32 to, Barrier full, u16 ranks, u64 policy) {
   if constexpr (MULTICAST)
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(full.address()), "r"(inner), "r"(outer), "r"(batch), "h"(ranks), "l"(policy)
+                 "l"(&map), "r"(full.address()), "r"(at.inner), "r"(at.outer), "r"(at.batch), "h"(ranks), "l"(policy)
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(full.address()), "r"(inner), "r"(outer), "r"(batch), "l"(policy)
+                 "l"(&map), "r"(full.address()), "r"(at.inner), "r"(at.outer), "r"(at.batch), "l"(policy)
                  : "memory");
 }
 
 template <bool MULTICAST>
-DEVICE void load_bytes(const char *from, u32 to, Barrier full, u32 bytes, u16 ranks, u64 policy) {
+DEVICE void load_bytes(const char *from, u32 bytes, u32 to, Barrier full, u16 ranks, u64 policy) {
   if constexpr (MULTICAST)
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4, %5;" ::"r"(shared_address(to)),
@@ -84,10 +92,20 @@ DEVICE void load_bytes(const char *from, u32 to, Barrier full, u32 bytes, u16 ra
                  : "memory");
 }
 
-DEVICE void store_box(const TensorMap &map, u32 from, Place corner, u32 batch) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+DEVICE void prefetch_box(const TensorMap &map, Corner at, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+               "r"(at.inner), "r"(at.outer), "r"(at.batch), "l"(policy)
+               : "memory");
+}
+DEVICE void prefetch_bytes(const char *from, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+DEVICE void store_box(const TensorMap &map, Corner at, u32 from, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;"
                "cp.async.bulk.commit_group;" ::"l"(&map),
-               "r"(shared_address(from)), "r"(corner.column), "r"(corner.row), "r"(batch)
+               "r"(shared_address(from)), "r"(at.inner), "r"(at.outer), "r"(at.batch), "l"(policy)
                : "memory");
 }
 DEVICE void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

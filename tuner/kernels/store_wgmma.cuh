@@ -1,6 +1,7 @@
 // The ways from a warpgroup's sums to D. Four registers make a fragment of 8 columns: two pairs, 8 rows apart.
 
 constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
+constexpr u32 TURN_BARRIER = 1 + GROUPS; // after one named barrier for each group
 
 DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, u32 x, u32 y, u32 fragment) {
   constexpr u32 RUN = SWAP ? 1 : least(D_RUN, 2u);
@@ -62,9 +63,11 @@ struct Inbox {
   }
 };
 
-// Through shared memory, in chunks of 64 along X by CHUNK along Y that lie as they will in D. Two buffers alternate.
+// Through shared memory, in chunks of 64 along X by CHUNK along Y that lie as they will in D.
+// A persistent block alternates two buffers. Any other has finished with its ring, and lays the whole tile over that.
 template <class Value, class StoreMatrices> struct Staging {
   static constexpr u32 LINES = SWAP ? CHUNK : 64, LENGTH = SWAP ? 64 : CHUNK, WIDTH = LENGTH * sizeof(Value);
+  static constexpr u32 BUFFERS = PERSISTENT ? 2 : ROWS * Y::BLOCK / CHUNK;
   const TensorMap &map;
   const u32 group;
   u32 turn = 0;
@@ -108,9 +111,10 @@ template <class Value, class StoreMatrices> struct Staging {
 
   DEVICE void store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
     const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
+    if (!PERSISTENT) named_sync(TURN_BARRIER, GROUPS * 128);
     UNROLL for (u32 r = 0; r < ROWS; r++) {
-      UNROLL for (u32 column = 0; column < Y::BLOCK; column += CHUNK, turn ^= 1) {
-        const u32 chunk = STAGING_OFFSET + (group * 2 + turn) * LINES * WIDTH;
+      UNROLL for (u32 column = 0; column < Y::BLOCK; column += CHUNK, turn = (turn + 1) % BUFFERS) {
+        const u32 chunk = STAGING_OFFSET + (group * BUFFERS + turn) * LINES * WIDTH;
         Real values[CHUNK / 2];
         UNROLL for (u32 i = 0; i < CHUNK / 2; i++) {
           const Place at = Multiply::d_place(threadIdx.x, column / 2 + i);
@@ -118,11 +122,11 @@ template <class Value, class StoreMatrices> struct Staging {
         }
         put(values, chunk);
         if (STORE == Store::tma) show_stores_to_copy_engine();
-        if (leader) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
+        if (leader && PERSISTENT) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
         named_sync(1 + group, 128);
 
         const Place corner = place_in_d(x + r * 64, y + column);
-        if (leader) store_box(map, chunk, corner, epilogue.batch);
+        if (leader) store_box(map, {corner.column, corner.row, epilogue.batch}, chunk, cache_policy<STREAM_D>());
         if constexpr (STORE == Store::staged) copy_out(epilogue, chunk, corner);
       }
     }

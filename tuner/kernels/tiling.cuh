@@ -25,17 +25,20 @@ struct Call {
 constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
 
 struct Tile {
-  u32 x, y, batch, slice;
+  u32 x, y;             // the first row of each operand
+  u32 along_x, along_y; // in clusters
+  u32 batch, slice;
   u32 first_step, steps;
 };
 
 // Numbers the work of whole clusters. Tiles go in bands of BAND along X, so that those in flight share operands in L2.
+// Every other band runs backward along Y, and so starts on what the last left there.
 struct Tiling {
-  u32 along_x, along_y;
+  u32 extent_x, extent_y, along_x, along_y;
 
   DEVICE explicit Tiling(const Call &call)
-      : along_x(ceil_div<u32>(call.extent_x(), X::BLOCK * CLUSTER_X)),
-        along_y(ceil_div<u32>(call.extent_y(), Y::BLOCK * CLUSTER_Y)) {}
+      : extent_x(call.extent_x()), extent_y(call.extent_y()), along_x(ceil_div(extent_x, X::BLOCK * CLUSTER_X)),
+        along_y(ceil_div(extent_y, Y::BLOCK * CLUSTER_Y)) {}
 
   DEVICE u32 count() const { return along_x * along_y * BATCH * SLICES; }
 
@@ -49,11 +52,20 @@ struct Tiling {
     constexpr u32 PARTS = SLICES * SPLIT;
     const u32 part = layer % SLICES * SPLIT + rank / (CLUSTER_X * CLUSTER_Y) % SPLIT;
     const u32 first = u64(part) * K_STEPS / PARTS, last = u64(part + 1) * K_STEPS / PARTS;
-    return {.x = ((band * BAND + inside % height) * CLUSTER_X + rank % CLUSTER_X) * X::BLOCK,
-            .y = (inside / height * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y) * Y::BLOCK,
+    const u32 x = band * BAND + inside % height, y = band % 2 ? along_y - 1 - inside / height : inside / height;
+    return {.x = start<X>(x * CLUSTER_X + rank % CLUSTER_X, extent_x),
+            .y = start<Y>(y * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y, extent_y),
+            .along_x = x,
+            .along_y = y,
             .batch = layer / SLICES,
             .slice = layer % SLICES,
             .first_step = first,
             .steps = last - first};
+  }
+
+  // TMA is slow to fill rows past the end. Where it may, a last tile slides back and repeats some outputs instead.
+  template <class Operand> static DEVICE u32 start(u32 index, u32 extent) {
+    return Operand::SLIDES ? least(index * Operand::BLOCK, extent - least(extent, Operand::BLOCK))
+                           : index * Operand::BLOCK;
   }
 };

@@ -27,9 +27,12 @@ struct Ring {
   }
 };
 
-// A dense tile is panels of LINES by 128 bytes. COPIES blocks need it, RANK_STRIDE apart, and each loads a part for
-// all.
+// A dense tile is panels of LINES by 128 bytes. COPIES blocks need it, RANK_STRIDE apart; each loads a part for all.
 template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
+  static constexpr bool DENSE = Operand::PACKING == Packing::none;
+  static constexpr u32 PIECES = DENSE ? Operand::TILE_BYTES / (Operand::LINES * 128) : Operand::BLOCK / UNIT_ROWS;
+  static constexpr u32 PART_BYTES = Operand::TILE_BYTES / PIECES / COPIES, PART_LINES = PART_BYTES / 128;
+
   const TensorMap &map;
   const Source &source;
   const u32 extent, part;
@@ -41,21 +44,36 @@ template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
     UNROLL for (u32 i = 0; i < COPIES; i++) ranks |= 1 << rank + (i - part) * RANK_STRIDE;
   }
 
-  DEVICE void load(u32 to, Barrier full, u32 first, u32 step, u32 batch) const {
-    if constexpr (Operand::PACKING == Packing::none) {
-      constexpr u32 LINES = Operand::LINES / COPIES, PANEL_BYTES = Operand::LINES * 128;
-      const u32 k = step * BLOCK_K, inner = Operand::K_MAJOR ? k : first, outer = Operand::K_MAJOR ? first : k;
-      UNROLL for (u32 panel = 0; panel < Operand::TILE_BYTES / PANEL_BYTES; panel++) {
-        load_box<(COPIES > 1)>(map, to + panel * PANEL_BYTES + part * LINES * 128, full,
-                               inner + panel * (1024 / Operand::BITS), outer + part * LINES,
-                               Operand::BATCHED ? batch : 0, ranks, policy);
-      }
-    } else {
-      constexpr u32 BLOCKS = Operand::BLOCK / UNIT_ROWS, BYTES = Operand::TILE_BYTES / BLOCKS / COPIES;
-      UNROLL for (u32 i = 0; i < BLOCKS; i++) {
-        const char *from = packed_units<Operand>(source.data, first + i * UNIT_ROWS, extent, step);
-        load_bytes<(COPIES > 1)>(from + part * BYTES, to + (i * COPIES + part) * BYTES, full, BYTES, ranks, policy);
-      }
+  // TMA is slow to fill rows past the end, so the box of a short matrix stops with it. Whatever shared memory holds
+  // below it reaches only outputs that are dropped.
+  DEVICE u32 tile_bytes() const {
+    return DENSE && Operand::K_MAJOR ? least(extent, PART_LINES) * 128 * COPIES * PIECES : Operand::TILE_BYTES;
+  }
+
+  DEVICE Corner corner(u32 piece, u32 first, u32 step, u32 batch) const {
+    const u32 k = step * BLOCK_K, inner = Operand::K_MAJOR ? k : first, outer = Operand::K_MAJOR ? first : k;
+    return {inner + piece * (1024 / Operand::BITS), outer + part * PART_LINES, Operand::BATCHED ? batch : 0};
+  }
+  DEVICE const char *units(u32 piece, u32 first, u32 step) const {
+    return packed_units<Operand>(source.data, first + piece * UNIT_ROWS, extent, step) + part * PART_BYTES;
+  }
+
+  DEVICE void load(u32 tile, Barrier full, u32 first, u32 step, u32 batch) const {
+    UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
+      const u32 to = tile + (piece * COPIES + part) * PART_BYTES;
+      if constexpr (DENSE)
+        load_box<(COPIES > 1)>(map, corner(piece, first, step, batch), to, full, ranks, policy);
+      else
+        load_bytes<(COPIES > 1)>(units(piece, first, step), PART_BYTES, to, full, ranks, policy);
+    }
+  }
+
+  DEVICE void prefetch(u32 first, u32 step, u32 batch) const {
+    UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
+      if constexpr (DENSE)
+        prefetch_box(map, corner(piece, first, step, batch), policy);
+      else
+        prefetch_bytes(units(piece, first, step), PART_BYTES, policy);
     }
   }
 };
