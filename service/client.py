@@ -1,81 +1,178 @@
 """The client of the REST routes, which every command uses."""
 
 import hashlib
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
+from pydantic import BaseModel, ValidationError
 
+from gemmsmith.service.bundles.schemas import Bundle
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.schemas import Job, Page, Worker
+from gemmsmith.service.imports.schemas import Import
+from gemmsmith.service.schemas import Job, Page, Problem, Worker
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.manifest import Manifest
 
+Answer = TypeVar("Answer", bound=BaseModel)
+Fields = Mapping[str, Any]
+
+_PAUSES_S = (0.25, 0.75, 2)  # before each retry; every request here is safe to repeat
+_PASSING_STATUSES = (429, 502, 503, 504)
+_TIMEOUT_S = 120
+
 
 class Client:
-    """Raises InvalidInput for a request that the server refuses as such, and GemmsmithError for any other failure."""
+    """Raises InvalidInput for a request that the server refuses as such, and GemmsmithError for any other failure.
+
+    A request that fails on the way, or finds the server busy, is tried three more times.
+    """
 
     def __init__(self, server: str, token: str | None = None, *, transport: httpx.BaseTransport | None = None) -> None:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(base_url=server, headers=headers, transport=transport, timeout=60)
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidInput("token", "has characters that no token has; copy it again")
+        self._http = httpx.Client(
+            base_url=_checked_url(server),
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            transport=transport,
+            timeout=httpx.Timeout(_TIMEOUT_S, connect=5),
+        )
+        self._server = self._http.base_url.netloc.decode()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._http.close()
 
-    def submit(self, workload: Mapping[str, Any], **options: object) -> Job:
-        """`options` are the other fields of POST /v1/jobs."""
-        return Job.model_validate_json(self._request("POST", "/v1/jobs", json={"workload": workload} | options))
+    def submit(
+        self,
+        workload: Fields,
+        *,
+        arch: str | None = None,
+        gpu: str | None = None,
+        intrinsics: Sequence[str] = (),
+        budget: Mapping[str, float | None] | None = None,
+        draft: bool = False,
+        retune: bool = False,
+        priority: int = 0,
+    ) -> Job:
+        """Starts a job, joins an open one, or answers from the store. `budget` has `trials` or `seconds`."""
+        body = {"workload": dict(workload), "arch": arch, "gpu": gpu, "intrinsics": list(intrinsics)}
+        options = {"budget": dict(budget or {}), "draft": draft, "retune": retune, "priority": priority}
+        return self._ask(Job, "POST", "/v1/jobs", json=body | options)
 
     def job(self, job_id: str, wait: float = 0) -> Job:
-        return Job.model_validate_json(
-            self._request("GET", f"/v1/jobs/{quote(job_id)}", params={"wait": wait}, timeout=60 + wait)
-        )
+        """Answers when the job ends, or after `wait` seconds."""
+        return self._ask(Job, "GET", _path("jobs", job_id), params={"wait": wait}, timeout=_TIMEOUT_S + wait)
 
     def cancel(self, job_id: str) -> Job:
-        return Job.model_validate_json(self._request("DELETE", f"/v1/jobs/{quote(job_id)}"))
+        return self._ask(Job, "DELETE", _path("jobs", job_id))
 
     def workers(self) -> list[Worker]:
-        return Page[Worker].model_validate_json(self._request("GET", "/v1/workers")).items
+        return self._ask(Page[Worker], "GET", "/v1/workers").items
+
+    def import_file(self, data: bytes, *, tp: int = 1, fuse: bool = False, **fields: object) -> Import:
+        """The workloads in a file, and the rows left out. `fields` override the file's own."""
+        return self._ask(Import, "POST", "/v1/imports", content=data, params=_query(fields) | {"tp": tp, "fuse": fuse})
 
     def best(
         self,
-        workload: Mapping[str, Any],
+        workload: Fields,
         *,
         arch: str | None = None,
         gpu: str | None = None,
         intrinsics: Sequence[str] = (),
         allow_draft: bool = False,
     ) -> Manifest:
-        query = {**workload, "arch": arch, "gpu": gpu, "intrinsic": list(intrinsics), "allow_draft": allow_draft}
-        params = {key: value for key, value in query.items() if value is not None}
-        return Manifest.model_validate_json(self._request("GET", "/v1/kernels/best", params=params))
+        """Never starts a job."""
+        query = _query({**workload, "arch": arch, "gpu": gpu, "allow_draft": allow_draft})
+        return self._ask(Manifest, "GET", "/v1/kernels/best", params=query | {"intrinsic": list(intrinsics)})
 
     def manifest(self, kernel_id: str) -> Manifest:
-        return Manifest.model_validate_json(self._request("GET", f"/v1/kernels/{quote(kernel_id)}"))
+        return self._ask(Manifest, "GET", _path("kernels", kernel_id))
 
     def kernel(self, manifest: Manifest) -> Kernel:
+        """With its `cubin` and `source`."""
         return Kernel(manifest, self.blob(manifest.sha256), self.blob(manifest.provenance.source_sha256).decode())
 
-    def blob(self, sha256: str) -> bytes:
-        data = self._request("GET", f"/v1/blobs/{quote(sha256)}")
-        if hashlib.sha256(data).hexdigest() != sha256:
-            raise GemmsmithError(f"the download of {sha256} does not match its hash")
-        return data
+    def bundle(
+        self,
+        *,
+        kernels: Sequence[Fields] = (),
+        workloads: Sequence[Fields] = (),
+        arch: Sequence[str] = (),
+        allow_draft: bool = False,
+        prefix: str = DEFAULT_PREFIX,
+    ) -> Bundle:
+        """Of `kernels`, each a `name` and `id`, or of the best for `workloads`. `blob` downloads it."""
+        body = {"kernels": list(map(dict, kernels)), "workloads": list(map(dict, workloads)), "arch": list(arch)}
+        return self._ask(Bundle, "POST", "/v1/bundles", json=body | {"allow_draft": allow_draft, "prefix": prefix})
 
-    def _request(self, method: str, path: str, **options: Any) -> bytes:
+    def blob(self, sha256: str) -> bytes:
+        """Checked against its hash."""
+        return self._request("GET", _path("blobs", sha256), sha256)
+
+    def _ask(self, answer: type[Answer], method: str, path: str, **options: Any) -> Answer:
         try:
-            response = self._http.request(method, path, **options)
-        except httpx.HTTPError as error:
-            raise GemmsmithError(f"cannot reach {self._http.base_url}: {error}") from error
-        if response.is_success:
-            return response.content
-        problem = response.json() if "problem+json" in response.headers.get("Content-Type", "") else {}
-        detail = problem.get("detail", f"{self._http.base_url} answered {response.status_code}")
-        if field := problem.get("field"):
-            raise InvalidInput(field, detail.removeprefix(f"{field}: "))
-        raise ServiceError(response.status_code, detail)
+            return answer.model_validate_json(self._request(method, path, **options))
+        except ValidationError:
+            raise GemmsmithError(f"{self._server} does not answer {path} as a gemmsmith server does") from None
+
+    def _request(self, method: str, path: str, sha256: str | None = None, **options: Any) -> bytes:
+        for pause in (0, *_PAUSES_S):
+            time.sleep(pause)
+            try:
+                response = self._http.request(method, path, **options)
+            except httpx.HTTPError as error:
+                failure = GemmsmithError(f"cannot reach {self._server}: {error}")
+                continue
+            if not response.is_success:
+                failure = self._refusal(response)
+                if response.status_code not in _PASSING_STATUSES:
+                    break
+            elif sha256 and hashlib.sha256(response.content).hexdigest() != sha256:
+                failure = GemmsmithError(f"the download of {sha256} does not match its hash")
+            else:
+                return response.content
+        raise failure
+
+    def _refusal(self, response: httpx.Response) -> GemmsmithError:
+        try:
+            problem = Problem.model_validate_json(response.content)
+        except ValidationError:
+            return ServiceError(response.status_code, f"{self._server} answered {response.status_code}")
+        if problem.field:
+            return InvalidInput(problem.field, problem.detail.removeprefix(f"{problem.field}: "))
+        return ServiceError(response.status_code, problem.detail)
+
+
+def _checked_url(server: str) -> httpx.URL:
+    try:
+        if (url := httpx.URL(server.strip())).scheme in ("http", "https") and url.host:
+            return url
+    except httpx.InvalidURL:
+        pass
+    raise InvalidInput("server", "should be a URL such as http://localhost:8000")
+
+
+def _path(collection: str, identity: str) -> str:
+    if not identity.strip("."):
+        raise InvalidInput("id", f"{identity!r} is not an id")
+    return f"/v1/{collection}/{quote(identity, safe='')}"
+
+
+def _query(fields: Fields) -> dict[str, Any]:
+    return {
+        key: ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+        for key, value in fields.items()
+        if value is not None
+    }

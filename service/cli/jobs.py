@@ -1,7 +1,8 @@
 """Submits jobs and follows them, for the commands that tune."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Annotated
@@ -9,14 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
+from gemmsmith.service.bundles.pinning import Place
 from gemmsmith.service.cli.options import Intrinsics
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.schemas import OPEN_STATES, Job
-from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.spec import Spec
 
 if TYPE_CHECKING:
     from gemmsmith.service.client import Client
+
+Submitted = list[tuple[Spec, Job]]
 
 
 @dataclass(frozen=True)
@@ -29,40 +33,103 @@ class JobOptions:
     draft: Annotated[bool, Option("--draft", help="Compile a best guess, with no GPU")] = False
     retune: Annotated[bool, Option("--retune", help="Search even if a kernel is stored")] = False
 
-    def submit(self, client: "Client", specs: Sequence[Spec], *, cancel_on_error: bool) -> list[tuple[Spec, Job]]:
-        """A job for each function on each architecture and GPU that is named."""
-        places = [*({"arch": each} for each in self.arch or ()), *({"gpu": each} for each in self.gpu or ())]
-        if self.arch and self.gpu and len(self.arch) == 1:
-            places = [{"arch": self.arch[0], "gpu": each} for each in self.gpu]
-        options = {"intrinsics": self.intrinsic or [], "draft": self.draft, "retune": self.retune}
-        budget = {"trials": self.trials, "seconds": self.seconds}
-        submitted: list[tuple[Spec, Job]] = []
-        try:
-            for spec, place in product(specs, places or [{}]):
-                submitted.append((spec, client.submit(spec.fields(), budget=budget, **place, **options)))
-        except BaseException:
-            for _, job in submitted if cancel_on_error else ():
-                client.cancel(job.id)
-            raise
+    def places(self) -> list[Place]:
+        """Each architecture and GPU that is named. A lone architecture is that of the GPUs."""
+        from gemmsmith.service.catalogue import checked_arch
+
+        archs = [{"arch": name} for name in dict.fromkeys(checked_arch(each).name for each in self.arch or ())]
+        gpus = [{"gpu": name} for name in dict.fromkeys(self.gpu or ())]
+        return [archs[0] | gpu for gpu in gpus] if gpus and len(archs) == 1 else [*archs, *gpus]
+
+    def submit(self, client: "Client", specs: Sequence[Spec], *, cancel_on_error: bool) -> Submitted:
+        """A job for each function in each place."""
+        return self._submit(client, product(specs, self.places() or [{}]), cancel_on_error)
+
+    def run(
+        self,
+        client: "Client",
+        work: Iterable[tuple[Spec, Place]],
+        *,
+        local: bool,
+        bundled: bool,
+        timeout_s: float | None = None,
+    ) -> Submitted:
+        """Returns the jobs as they ended. If it gives up, jobs on a server go on, since others may have joined them."""
+        submitted = self._submit(client, work, local)
+        with _cancelling(client, submitted, local):
+            if bundled:
+                _refuse_shared_arch([job for _, job in submitted])
+            jobs = follow(client, [job for _, job in submitted], timeout_s, [spec.name for spec, _ in submitted])
+        return [(spec, job) for (spec, _), job in zip(submitted, jobs, strict=True)]
+
+    def _submit(self, client: "Client", work: Iterable[tuple[Spec, Place]], cancel_on_error: bool) -> Submitted:
+        submitted: Submitted = []
+        with _cancelling(client, submitted, cancel_on_error):
+            for spec, place in work:
+                job = client.submit(
+                    spec.fields(),
+                    arch=place.get("arch"),
+                    gpu=place.get("gpu"),
+                    intrinsics=self.intrinsic or (),
+                    budget={"trials": self.trials, "seconds": self.seconds},
+                    draft=self.draft,
+                    retune=self.retune,
+                )
+                submitted.append((spec, job))
         return submitted
 
 
-def follow(client: "Client", jobs: Sequence[Job], timeout_s: float | None = None) -> list[Job]:
-    """Shows progress until every job has ended, and returns them as they ended."""
+def attached(places: Sequence[Place]) -> bool:
+    """Whether this machine has a GPU, and one for each place."""
+    from gemmsmith.tuner.driver import attached_gpus
+
+    here = [{"arch": gpu.arch, "gpu": gpu.name} for gpu in attached_gpus()]
+    return all(any(place.items() <= each.items() for each in here) for place in places or [{}])
+
+
+def check_succeeded(ended: Submitted) -> None:
+    if failed := [spec.name for spec, job in ended if job.state != "succeeded"]:
+        raise GemmsmithError(f"{len(failed)} of {len(ended)} jobs did not succeed: {', '.join(failed)}")
+
+
+def follow(
+    client: "Client", jobs: Sequence[Job], timeout_s: float | None = None, names: Sequence[str] = ()
+) -> list[Job]:
+    """Shows progress until every job has ended, and returns them as they ended. A joined job has another's name."""
     began, ended, told = time.monotonic(), [], set()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         bar = progress.add_task("")
-        for number, job in enumerate(jobs, 1):
+        for index, job in enumerate(jobs):
+            name = names[index] if names else job.name
+            label = f"{index + 1}/{len(jobs)} {name}"
             while job.state in OPEN_STATES:
-                if timeout_s is not None and time.monotonic() - began > timeout_s:
-                    raise GemmsmithError(f"{job.name} is still {job.state} after {timeout_s:g} s")
                 if job.waiting_for and "none is running" in job.waiting_for and job.waiting_for not in told:
                     told.add(job.waiting_for)
-                    errors.print(f"{job.name} is waiting for {job.waiting_for}")
+                    errors.print(f"{name} is waiting for {job.waiting_for}")
                 done, planned = job.progress.trials_done, job.progress.trials_planned or None
-                progress.update(bar, description=f"{number}/{len(jobs)} {job.name}", completed=done, total=planned)
+                progress.update(bar, description=label, completed=done, total=planned)
                 job = client.job(job.id, wait=0.3)
-            errors.print(f"{number}/{len(jobs)} {job.name}: {job.state}" + (f": {job.error}" if job.error else ""))
+                if job.state in OPEN_STATES and timeout_s is not None and time.monotonic() - began > timeout_s:
+                    raise GemmsmithError(f"{name} is still {job.state} after {timeout_s:g} s")
+            errors.print(f"{label}: {job.state}" + (f": {job.error}" if job.error else ""))
             ended.append(job)
     return ended
+
+
+def _refuse_shared_arch(jobs: Sequence[Job]) -> None:
+    gpus: dict[str, str | None] = {}
+    for job in jobs:
+        if gpus.setdefault(job.arch, job.gpu) != job.gpu:
+            raise InvalidInput("--gpu", f"a bundle picks kernels by architecture, so name only one GPU of {job.arch}")
+
+
+@contextmanager
+def _cancelling(client: "Client", submitted: Submitted, enabled: bool) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(GemmsmithError):
+            for _, job in submitted if enabled else ():
+                client.cancel(job.id)
+        raise

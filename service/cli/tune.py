@@ -2,68 +2,54 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmsmith.service.cli.jobs import JobOptions, follow
+from gemmsmith.service.cli.bundles import Prefix, check_bundle
+from gemmsmith.service.cli.imports import ModelOptions
+from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
-from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.service.schemas import Job
-from gemmsmith.tuner.bundle.files import bundle_files
-from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
+from gemmsmith.tuner.bundle.write import check_destination, write_bundle
+from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest import Manifest
 
-if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
 
-
-@option_groups(options=JobOptions, fields=workload_fields, connection=Connection)
+@option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)
 def tune(
     targets: Annotated[list[str], Argument(metavar="MxNxK|FILE...")],
     options: JobOptions,
+    model: ModelOptions,
     fields: dict[str, str],
     connection: Connection,
-    out: Annotated[Path | None, Option(help="Write a bundle folder")] = None,
+    out: Annotated[Path | None, Option(help="Write a bundle: a folder, or a file named *.tar.gz")] = None,
+    prefix: Prefix = None,
     as_json: Json = False,
 ) -> None:
     """Tune shapes or files of workloads, store the winners and print them."""
-    specs, local = read_targets(targets, fields), not connection.server
-    if local and not options.draft and not _has_gpu(options):
+    specs, places, local = model.read(targets, fields), options.places(), not connection.server
+    prefix = prefix or DEFAULT_PREFIX
+    if out:
+        check_destination(out)
+        check_bundle(specs, places, prefix)
+    if local and not options.draft and not attached(places):
         if out:
             raise InvalidInput("--out", "there is no such GPU here, so kernels would be unverified; add --draft")
         errors.print("There is no such GPU here and no --server, so these are drafts: compiled, but never run.")
         options = replace(options, draft=True)
 
     with connection.open(workers=True) as client:
-        submitted = options.submit(client, specs, cancel_on_error=local)
-        try:
-            jobs = follow(client, [job for _, job in submitted])
-        except KeyboardInterrupt:
-            for _, job in submitted if local else ():  # on a server, others may have joined them
-                client.cancel(job.id)
-            raise
-        named = [(spec.name, job) for (spec, _), job in zip(submitted, jobs, strict=True)]
-        _print(
-            [(name, client.manifest(line.kernel_id), line.max_m) for name, job in named for line in job.dispatch],
-            as_json,
-        )
-        if failed := [name for name, job in named if job.state != "succeeded"]:
-            raise GemmsmithError(f"{len(failed)} of {len(jobs)} jobs did not succeed: {', '.join(failed)}")
+        ended = options.run(client, product(specs, places or [{}]), local=local, bundled=bool(out))
+        lines = [(spec.name, line) for spec, job in ended for line in job.dispatch]
+        _print([(name, client.manifest(line.kernel_id), line.max_m) for name, line in lines], as_json)
+        check_succeeded(ended)
         if out:
-            _write_bundle(client, named, out)
-
-
-def _has_gpu(options: JobOptions) -> bool:
-    """Whether this machine has all that the options name."""
-    from gemmsmith.service.catalogue import checked_arch
-    from gemmsmith.tuner.driver import attached_gpus
-
-    gpus, archs = attached_gpus(), {checked_arch(each).name for each in options.arch or ()}
-    return bool(gpus) and archs <= {gpu.arch for gpu in gpus} and set(options.gpu or ()) <= {gpu.name for gpu in gpus}
+            kernels = [{"name": name, "id": line.kernel_id, "max_m": line.max_m} for name, line in lines]
+            write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix).sha256), out)
 
 
 def _print(results: list[tuple[str, Manifest, int]], as_json: bool) -> None:
@@ -88,13 +74,3 @@ def _row(name: str, manifest: Manifest) -> list[str]:
         manifest.schedule.describe(),
         manifest.id,
     ]
-
-
-def _write_bundle(client: "Client", named: list[tuple[str, Job]], out: Path) -> None:
-    functions: dict[str, list[Entry]] = {}
-    for name, job in named:
-        entries = [Entry(client.kernel(client.manifest(line.kernel_id)), line.max_m) for line in job.dispatch]
-        functions.setdefault(name, []).extend(entries)
-    for path, data in bundle_files(functions).items():
-        (out / path).parent.mkdir(parents=True, exist_ok=True)
-        (out / path).write_bytes(data)

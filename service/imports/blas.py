@@ -31,6 +31,6 @@ def gemm(m: int, n: int, k: int, a: Matrix, b: Matrix, d: Matrix, batch: int = 1
         lines, length = (rows, columns) if matrix.layout == "row" else (columns, rows)
         if matrix.ld != length:
             fields[f"ld{name}"] = matrix.ld
-        if matrix.stride != lines * (matrix.ld or length):
+        if batch > 1 and matrix.stride != lines * (matrix.ld or length):
             fields[f"stride_{name}"] = matrix.stride
     return fields

@@ -1,23 +1,48 @@
-"""The files of a bundle."""
+"""The files of a bundle. The same kernels under the same names always give the same bytes."""
 
-import json
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
+from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, Line, kernel_paths, write_checksums
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
+from gemmsmith.tuner.bundle.sources import sources
+from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.manifest import FORMAT
+from gemmsmith.tuner.spec import Spec
 
-INDEX = "bundle.json"
+# A later release would make these untrue. The figures stay, as the record of a race: `swap` goes by them.
+_PASSING = {"stale", "notes"}
 
 
-def bundle_files(functions: Mapping[str, Sequence[Entry]]) -> dict[str, bytes]:
+def bundle_files(functions: Mapping[str, Sequence[Entry]], prefix: str = DEFAULT_PREFIX) -> dict[str, bytes]:
     """Each file's bytes, by its path in the bundle."""
-    files: dict[str, bytes] = {}
-    index: dict[str, list[dict[str, object]]] = {}
-    for name, entries in sorted(functions.items()):
-        for kernel, max_m in entries:
-            manifest = kernel.manifest
-            index.setdefault(name, []).append({"arch": manifest.arch, "max_m": max_m, "kernel_id": manifest.id})
-            files[f"kernels/{manifest.id}.json"] = manifest.model_dump_json().encode()
-            files[f"kernels/{manifest.id}.cubin"] = kernel.cubin
-            files[f"kernels/{manifest.id}.cu"] = kernel.source.encode()
-    return files | {INDEX: json.dumps({"format": FORMAT, "functions": index}, indent=2).encode()}
+    ordered = {name: _dispatch(name, functions[name]) for name in sorted(functions)}
+    by_id = {kernel.manifest.id: kernel for entries in ordered.values() for kernel, _ in entries}
+    kernels = [by_id[kernel_id] for kernel_id in sorted(by_id)]
+    lines = {
+        name: [Line(arch=kernel.manifest.arch, max_m=max_m, kernel_id=kernel.manifest.id) for kernel, max_m in entries]
+        for name, entries in ordered.items()
+    }
+    files = {path: text.encode() for path, text in sources(ordered, kernels, prefix).items()}
+    files[INDEX] = Index(prefix=prefix, functions=lines).model_dump_json(indent=2).encode() + b"\n"
+    for kernel in kernels:
+        manifest = kernel.manifest.model_dump_json(exclude=_PASSING).encode() + b"\n"
+        files.update(
+            zip(kernel_paths(kernel.manifest.id), (manifest, kernel.cubin, kernel.source.encode()), strict=True)
+        )
+    return files | {CHECKSUMS: write_checksums(files)}
+
+
+def _dispatch(name: str, entries: Sequence[Entry]) -> list[Entry]:
+    """Sorts the entries, and refuses any that would not make one function."""
+    Spec.of(name, [kernel.manifest.workload for kernel, _ in entries])
+    if len({kernel.manifest.pack_format for kernel, _ in entries}) > 1:
+        raise InvalidInput("kernels", f"those named {name!r} differ in pack_format; retune the stale ones")
+    for kernel, max_m in entries:
+        if max_m > kernel.manifest.max_m:
+            raise InvalidInput("max_m", f"{max_m} is above the {kernel.manifest.max_m} rows that {name!r} can serve")
+    distinct = {(kernel.manifest.arch, max_m, kernel.manifest.id): kernel for kernel, max_m in entries}
+    for low, high in pairwise(sorted(distinct)):
+        if low[:2] == high[:2]:
+            raise InvalidInput("kernels", f"{name!r} has two for {low[0]} up to M = {low[1]}; keep one of them")
+    return [Entry(distinct[key], key[1]) for key in sorted(distinct)]

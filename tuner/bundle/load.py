@@ -1,31 +1,37 @@
 """Opens a bundle."""
 
-import json
 from collections.abc import Mapping
+from functools import cache
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from gemmsmith.tuner.bundle.files import INDEX
+from gemmsmith.tuner.bundle.index import INDEX, Index, kernel_paths, sha256
+from gemmsmith.tuner.bundle.verify import check_format, damaged, read_bundle
+from gemmsmith.tuner.function import Function
 from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest import Manifest
-
-if TYPE_CHECKING:
-    from gemmsmith.tuner.function import Function
+from gemmsmith.tuner.manifest import FORMAT, Manifest
 
 
-def load(path: str | PathLike[str]) -> "Mapping[str, Function]":
-    """The functions of a bundle, by name. Never touches the network, and needs no GPU until one is called."""
-    from gemmsmith.tuner.function import Function
+def load(path: str | PathLike[str]) -> Mapping[str, Function]:
+    """The functions of a bundle folder or archive, by name. Never touches the network, and needs no GPU until a call.
 
-    folder = Path(path)
+    Raises InvalidInput if the bundle is damaged or has a newer format.
+    """
+    label, files = str(path), read_bundle(Path(path))
 
+    @cache
     def kernel(kernel_id: str) -> Kernel:
-        stem = folder / "kernels" / kernel_id
-        manifest = Manifest.model_validate_json(stem.with_suffix(".json").read_bytes())
-        return Kernel(manifest, stem.with_suffix(".cubin").read_bytes(), stem.with_suffix(".cu").read_text())
+        text, cubin, source = (files[each] for each in kernel_paths(kernel_id))
+        check_format(label, text, FORMAT)
+        try:
+            manifest = Manifest.model_validate_json(text)
+        except ValueError:
+            raise damaged(label, f"the manifest of {kernel_id} is malformed") from None
+        if (manifest.id, manifest.sha256) != (kernel_id, sha256(cubin)):
+            raise damaged(label, f"the cubin of {kernel_id} is not the one in its manifest")
+        return Kernel(manifest, cubin, source.decode())
 
     return {
-        name: Function(name, [Entry(kernel(line["kernel_id"]), line["max_m"]) for line in dispatch])
-        for name, dispatch in json.loads((folder / INDEX).read_bytes())["functions"].items()
+        name: Function(name, [Entry(kernel(line.kernel_id), line.max_m) for line in lines])
+        for name, lines in Index.model_validate_json(files[INDEX]).functions.items()
     }

@@ -1,0 +1,32 @@
+# Links the bundle that gemmsmith.lock pins. Building needs no GPU, driver or CUDA toolkit.
+#
+#   export GEMMSMITH_SERVER=http://localhost:8000
+#   gemmsmith lock config.json --fuse --m 1,4096     # add --draft if the server has no GPU
+#   cmake -B build && cmake --build build && build/example
+#
+# With no network, `gemmsmith fetch` first, and configure with -DFETCHCONTENT_SOURCE_DIR_KERNELS=$PWD/kernels.
+cmake_minimum_required(VERSION 3.24)
+project(example LANGUAGES CXX)
+
+set(GEMMSMITH_LOCK "${CMAKE_CURRENT_SOURCE_DIR}/gemmsmith.lock" CACHE FILEPATH "The lock file")
+set(GEMMSMITH_SERVER "$ENV{GEMMSMITH_SERVER}" CACHE STRING "The server, or any mirror of its /v1/blobs")
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${GEMMSMITH_LOCK}")
+file(READ "${GEMMSMITH_LOCK}" lock)
+string(JSON sha256 GET "${lock}" sha256)
+if(DEFINED ENV{GEMMSMITH_TOKEN})
+  set(authorization HTTP_HEADER "Authorization: Bearer $ENV{GEMMSMITH_TOKEN}")
+endif()
+
+include(FetchContent)
+FetchContent_Declare(kernels
+  URL "${GEMMSMITH_SERVER}/v1/blobs/${sha256}"
+  URL_HASH SHA256=${sha256}
+  DOWNLOAD_NAME kernels.tar.gz
+  ${authorization})
+FetchContent_MakeAvailable(kernels)
+
+find_package(Threads REQUIRED)
+add_executable(example main.cpp)
+target_compile_features(example PRIVATE cxx_std_17)
+target_link_libraries(example PRIVATE gemmsmith Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,0 +1,63 @@
+"""Which kernels a request puts in its bundle, and up to which M each serves."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.bundles.schemas import MAX_KERNELS, BundleRequest, NamedKernel
+from gemmsmith.service.catalogue import checked_arch
+from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.jobs import store as jobs
+from gemmsmith.service.kernels import best, store
+from gemmsmith.service.workers import registry
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.kernel import Entry, Kernel
+from gemmsmith.tuner.spec import Spec, merge
+
+
+def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Entry]]:
+    if bool(request.kernels) == bool(request.workloads):
+        raise InvalidInput("kernels", "give either kernels or workloads")
+    if request.kernels and request.arch:
+        raise InvalidInput("arch", "goes with workloads; a kernel's id already settles its architecture")
+
+    @cache
+    def load(kernel_id: str) -> Kernel:
+        manifest = store.manifest_of(session, store.row_of(session, kernel_id))
+        if manifest.status == "revoked":
+            raise ServiceError(409, f"{kernel_id} cannot be bundled. {manifest.notes[0]}")
+        return store.load(session, manifest)
+
+    dispatches: dict[tuple[str, str], list[tuple[Kernel, int | None]]] = defaultdict(list)
+    for each in request.kernels or _best(session, request):
+        dispatches[each.name, load(each.id).manifest.arch].append((load(each.id), each.max_m))
+    functions: dict[str, list[Entry]] = defaultdict(list)
+    for (name, _), lines in dispatches.items():
+        functions[name] += _entries(session, lines)
+    return functions
+
+
+def _entries(session: Session, lines: Sequence[tuple[Kernel, int | None]]) -> Iterator[Entry]:
+    manifests = {kernel.manifest.id: kernel.manifest for kernel, _ in lines}.values()
+    dispatch = jobs.dispatch(session, sorted(manifests, key=lambda manifest: (manifest.workload.m, manifest.id)))
+    usual = {line["kernel_id"]: line["max_m"] for line in dispatch}
+    return (Entry(kernel, max_m or usual[kernel.manifest.id]) for kernel, max_m in lines)
+
+
+def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
+    archs = [checked_arch(each) for each in request.arch] or [registry.resolve_arch(session, None, None, default=True)]
+    specs, count = [], 0
+    for fields in request.workloads:
+        specs.append(Spec.parse(fields))
+        count += len(specs[-1].workloads) * len(archs)
+        if count > MAX_KERNELS:
+            raise InvalidInput("workloads", f"need more than the limit of {MAX_KERNELS} kernels in one bundle")
+    for spec in merge(specs):
+        for arch in archs:
+            for workload in spec.workloads:
+                if not (manifest := best.find(session, workload, arch.name, allow_draft=request.allow_draft)):
+                    miss = best.miss(session, workload, arch.name, ())
+                    raise ServiceError(miss.status, f"{spec.name} at m = {workload.m}: {miss}")
+                yield NamedKernel(name=spec.name, id=manifest.id)

@@ -1,0 +1,72 @@
+"""gemmsmith.lock: the kernel pinned for each name, architecture and M, and the hash of their bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from gemmsmith.tuner.bundle.index import Index, Line
+from gemmsmith.tuner.bundle.verify import check_format
+from gemmsmith.tuner.bundle.write import write_file
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload import Workload
+
+FORMAT = 1
+DEFAULT_PATH = Path("gemmsmith.lock")
+
+
+class Pin(Line):
+    m: int  # that the kernel was tuned for
+    draft: bool = False
+    gpu: str | None = None  # the model that was asked for, if one was
+
+
+class LockedFunction(BaseModel):
+    workload: dict[str, Any]  # without m
+    dispatch: list[Pin]
+
+
+class Lock(BaseModel):
+    format: int
+    sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+    prefix: str
+    functions: dict[str, LockedFunction]
+
+    @classmethod
+    def read(cls, path: Path) -> "Lock":
+        try:
+            data = path.read_text(encoding="utf-8-sig", errors="replace").encode()
+        except OSError as error:
+            raise InvalidInput(str(path), f"{error.strerror}; `gemmsmith lock FILE` writes one") from None
+        check_format(str(path), data, FORMAT)
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+            if b"\n<<<<<<<" in data:
+                fault = "it has a merge conflict; keep either side, and run `gemmsmith lock` again"
+            raise InvalidInput(str(path), f"is not a valid lock file: {fault}") from None
+
+    def write(self, path: Path) -> None:
+        write_file(path, self.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n")
+
+    def pins(self) -> Iterator[tuple[str, Workload, Pin]]:
+        for name, function in self.functions.items():
+            for pin in function.dispatch:
+                yield name, Workload.parse(function.workload | {"m": pin.m}), pin
+
+    def places(self) -> list[dict[str, str]]:
+        """Each architecture, with the model of GPU if one was asked for."""
+        gpus = {pin.arch: pin.gpu for function in self.functions.values() for pin in function.dispatch}
+        return [{"arch": arch} | ({"gpu": gpu} if gpu else {}) for arch, gpu in sorted(gpus.items())]
+
+    def describes(self, index: Index) -> bool:
+        """Whether the pins are the bundle's, which an edit or a merge may have undone."""
+        pinned = {name: function.model_dump()["dispatch"] for name, function in self.functions.items()}
+        return Index.model_validate({"prefix": self.prefix, "functions": pinned}) == index
+
+    def drafts(self) -> list[str]:
+        """The names that have any."""
+        return [name for name, function in self.functions.items() if any(pin.draft for pin in function.dispatch)]

@@ -1,0 +1,130 @@
+"""gemmsmith lock, gemmsmith fetch"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from platformdirs import user_cache_path
+from typer import Argument, Option
+
+from gemmsmith.service.bundles.cache import Cache
+from gemmsmith.service.bundles.lock import DEFAULT_PATH, Lock
+from gemmsmith.service.bundles.pinning import Pinning, Place
+from gemmsmith.service.bundles.schemas import MAX_KERNELS
+from gemmsmith.service.cli.imports import ModelOptions
+from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
+from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
+from gemmsmith.service.cli.output import errors
+from gemmsmith.tuner.bundle.index import INDEX, Index
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
+from gemmsmith.tuner.bundle.verify import read_archive
+from gemmsmith.tuner.bundle.write import check_destination, write_bundle
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+from gemmsmith.tuner.spec import Spec
+
+if TYPE_CHECKING:
+    from gemmsmith.service.client import Client
+
+LockPath = Annotated[Path, Option("--lock", help="The lock file")]
+Prefix = Annotated[str | None, Option(help="Of the bundle's C names and files", show_default=DEFAULT_PREFIX)]
+
+
+def check_bundle(specs: Sequence[Spec], places: Sequence[Place], prefix: str) -> None:
+    """Refuses now what the server would refuse after all the tuning."""
+    symbols(prefix, [spec.name for spec in specs])
+    if (count := sum(len(spec.workloads) for spec in specs) * max(1, len(places))) > MAX_KERNELS:
+        raise InvalidInput("workloads", f"need {count} kernels, and the limit for one bundle is {MAX_KERNELS}")
+
+
+@option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)
+def lock(
+    targets: Annotated[list[str], Argument(metavar="FILE...")],
+    options: JobOptions,
+    model: ModelOptions,
+    fields: dict[str, str],
+    connection: Connection,
+    path: LockPath = DEFAULT_PATH,
+    prefix: Prefix = None,
+    update: Annotated[bool, Option("--update", help="Move every pin to the best kernel of today")] = False,
+    check: Annotated[bool, Option("--check", help="Only fail if the lock does not cover the files")] = False,
+    timeout: Annotated[float | None, Option(min=0, help="Seconds to wait for tuning")] = None,
+    as_json: Json = False,
+) -> None:
+    """Pin a kernel for each workload, tuning those that are missing, and write the lock file."""
+    if check and update:
+        raise InvalidInput("--check", "changes nothing, so it cannot go with --update")
+    specs, earlier = model.read(targets, fields), Lock.read(path) if path.exists() else None
+    places = options.places() or (list(earlier.places()) if earlier else [])
+    prefix = prefix or (earlier.prefix if earlier else DEFAULT_PREFIX)
+    check_bundle(specs, places, prefix)
+    pinning = Pinning(specs, places, None if update else earlier)
+
+    if check:
+        if not earlier or earlier.prefix != prefix:
+            raise GemmsmithError(f"there is no {path} with the prefix {prefix}; run `gemmsmith lock` without --check")
+        if uncovered := pinning.uncovered():
+            raise GemmsmithError(f"{path} does not cover {', '.join(uncovered)}; run `gemmsmith lock` without --check")
+        locked = earlier
+    elif earlier and earlier.prefix == prefix and pinning.is_current():
+        locked = earlier
+    else:
+        work, local = list(pinning.missing()), not connection.server
+        if work and local and not options.draft and not attached([place for _, place in work]):
+            raise InvalidInput("--server", "is needed, since there is no such GPU here; or pin drafts with --draft")
+        with connection.open(workers=bool(work)) as client:
+            ended = options.run(client, work, local=local, bundled=True, timeout_s=timeout)
+            check_succeeded(ended)
+            for spec, job in ended:
+                pinning.add(client, spec, job)
+            locked = pinning.finish(client, prefix)
+        locked.write(path)
+    _report(locked, path, as_json)
+
+
+@option_groups(connection=Connection)
+def fetch(
+    connection: Connection,
+    path: LockPath = DEFAULT_PATH,
+    out: Annotated[Path, Option(help="A folder, or a file named *.tar.gz")] = Path("kernels"),
+    cache_dir: Annotated[Path | None, Option(envvar="GEMMSMITH_CACHE_DIR", help="Default: your cache folder")] = None,
+    offline: Annotated[bool, Option("--offline", help="Use the cache alone, which knows of no revocation")] = False,
+    allow_revoked: Annotated[bool, Option("--allow-revoked", help="Only warn of a revoked pin")] = False,
+    as_json: Json = False,
+) -> None:
+    """Get exactly the bundle that the lock file pins."""
+    check_destination(out)
+    locked, cache = Lock.read(path), Cache(cache_dir or user_cache_path("gemmsmith"))
+    archive = cache.get(locked.sha256)
+    if not offline:
+        with connection.open(workers=False) as client:
+            archive = archive or client.blob(locked.sha256)
+            _check_revocations(client, locked, allow_revoked)
+        try:
+            cache.put(archive)
+        except GemmsmithError as error:
+            errors.print(f"The bundle is not cached: {error}")
+    elif not archive:
+        raise GemmsmithError(f"{cache.folder} has no whole copy of {locked.sha256}; fetch once without --offline")
+    if not locked.describes(Index.model_validate_json(read_archive(locked.sha256, archive)[INDEX])):
+        raise InvalidInput(str(path), "its pins are not those of its bundle; restore it, or run `lock --update`")
+    write_bundle(archive, out)
+    _report(locked, out, as_json)
+
+
+def _check_revocations(client: "Client", locked: Lock, allowed: bool) -> None:
+    names = {pin.kernel_id: name for name, _, pin in locked.pins()}
+    revoked = [manifest for manifest in map(client.manifest, names) if manifest.status == "revoked"]
+    for manifest in revoked:
+        errors.print(f"{names[manifest.id]} pins {manifest.id}. {manifest.notes[0]}")
+    if revoked and not allowed:
+        raise GemmsmithError("a pin is revoked; replace it with `gemmsmith lock --update`, or add --allow-revoked")
+
+
+def _report(locked: Lock, path: Path, as_json: bool) -> None:
+    if drafts := locked.drafts():
+        errors.print(f"These have drafts, which were compiled but never run: {', '.join(drafts)}")
+    if as_json:
+        print(json.dumps({"path": str(path), "sha256": locked.sha256, "functions": list(locked.functions)}))
+    else:
+        print(f"{path}: {len(locked.functions)} functions in the bundle {locked.sha256}")

@@ -1,0 +1,130 @@
+/* A libcuda that runs nothing, and tells the test what it was given. It is built against NVIDIA's own header, so a
+ * struct, constant or name that the launcher restates wrongly shows. Device memory is the host's. */
+#include <cuda.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct CUctx_st {
+  int device;
+  unsigned long long id;
+};
+struct CUstream_st {
+  CUcontext context;
+};
+struct CUmod_st {
+  unsigned long long context;
+  const void *image;
+};
+struct CUfunc_st {
+  CUmodule module;
+  const char *name;
+  int shared_bytes;
+};
+
+/* What a test sets and reads. Device 0 is sm_90, device 1 sm_80, device 2 sm_90 and device 3 sm_86. */
+int init_result, launch_result, load_result, loads, allocations;
+void (*on_launch)(const void *image, const char *name, const uint64_t *config, void **parameters);
+
+static const int ARCHS[] = {90, 80, 90, 86};
+static struct CUctx_st contexts[] = {{0, 1}, {1, 2}, {2, 3}, {3, 4}};
+static __thread CUcontext current;
+static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+void use_device(int device) { current = device < 0 ? NULL : &contexts[device]; }
+void reset_device(void) { current->id += 100; }
+
+#define REQUIRE(condition)                                                                                             \
+  if (!(condition)) return fprintf(stderr, "mock driver: not %s\n", #condition), CUDA_ERROR_INVALID_VALUE
+#define GIVE(effect) return (effect), CUDA_SUCCESS
+
+CUresult cuInit(unsigned flags) { return init_result; }
+CUresult cuCtxGetCurrent(CUcontext *context) { GIVE(*context = current); }
+CUresult cuCtxSetCurrent(CUcontext context) { GIVE(current = context); }
+CUresult cuCtxGetDevice(CUdevice *device) { GIVE(*device = current->device); }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { GIVE(*id = context->id); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { GIVE(*context = &contexts[device]); }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { GIVE((*stream = malloc(8))->context = current); }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { GIVE(*context = stream->context); }
+CUresult cuStreamSynchronize(CUstream stream) { return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) { GIVE(free(module)); }
+CUresult cuMemAlloc(CUdeviceptr *at, size_t size) { GIVE((allocations++, *at = (uintptr_t)malloc(size))); }
+CUresult cuMemAllocAsync(CUdeviceptr *at, size_t size, CUstream stream) { return cuMemAlloc(at, size); }
+CUresult cuMemFreeAsync(CUdeviceptr at, CUstream stream) { GIVE((allocations--, free((void *)at))); }
+CUresult cuMemsetD8Async(CUdeviceptr at, unsigned char byte, size_t n, CUstream s) {
+  GIVE(memset((void *)at, byte, n));
+}
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr at, size_t n, CUstream s) { GIVE(memcpy(to, (void *)at, n)); }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr at, const void *from, size_t n, CUstream s) {
+  GIVE(memcpy((void *)at, from, n));
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) GIVE(*value = ARCHS[device] / 10);
+  REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  GIVE(*value = ARCHS[device] % 10);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  const CUstreamCaptureMode before = capture_mode;
+  capture_mode = *mode;
+  GIVE(*mode = before);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+  REQUIRE(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+  if (load_result) return load_result;
+  __atomic_add_fetch(&loads, 1, __ATOMIC_RELAXED);
+  *module = malloc(sizeof **module);
+  GIVE((**module = (struct CUmod_st){current->id, image}));
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+  *function = malloc(sizeof **function);
+  GIVE((**function = (struct CUfunc_st){module, name, 0}));
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  GIVE(function->shared_bytes = value);
+}
+
+/* The map becomes its arguments, as the manifest spells them: the element's name, and then numbers. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *dims, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  static const char elements[32][8] = {[CU_TENSOR_MAP_DATA_TYPE_UINT8] = "uint8",
+                                       [CU_TENSOR_MAP_DATA_TYPE_UINT16] = "uint16",
+                                       [CU_TENSOR_MAP_DATA_TYPE_UINT32] = "uint32",
+                                       [CU_TENSOR_MAP_DATA_TYPE_TFLOAT32] = "tfloat32"};
+  static const int swizzles[8] = {
+      [CU_TENSOR_MAP_SWIZZLE_32B] = 32, [CU_TENSOR_MAP_SWIZZLE_64B] = 64, [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
+  REQUIRE((uintptr_t)map % 64 == 0 && rank == 3 && steps[0] == 1 && steps[1] == 1 && steps[2] == 1);
+  REQUIRE(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  REQUIRE(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  *map = (CUtensorMap){{0, (uintptr_t)address, dims[0], dims[1], dims[2], strides[0], strides[1], box[0], box[1],
+                        box[2], swizzles[swizzle]}};
+  GIVE(memcpy(map, elements[type], 8));
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  REQUIRE(function->module->context == current->id && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && !extra);
+  REQUIRE(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1);
+  REQUIRE((int)config->sharedMemBytes <= function->shared_bytes);
+  uint64_t cluster = 1, pdl = 0;
+  for (const CUlaunchAttribute *each = config->attrs; each < config->attrs + config->numAttrs; each++) {
+    if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      REQUIRE(each->value.clusterDim.x > 1 && each->value.clusterDim.y * each->value.clusterDim.z == 1);
+      cluster = each->value.clusterDim.x;
+    } else {
+      REQUIRE(each->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+      pdl = each->value.programmaticStreamSerializationAllowed;
+    }
+  }
+  const uint64_t told[] = {config->gridDimX,          config->blockDimX, config->sharedMemBytes, cluster, pdl,
+                           (uintptr_t)config->hStream};
+  if (on_launch && !launch_result) on_launch(function->module->image, function->name, told, parameters);
+  return launch_result;
+}

@@ -1,0 +1,279 @@
+"""From a config.json to a lock, a fetch and a CMake build, through a real server."""
+
+import json
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+from c_api import EXAMPLE, build_example, build_mock_driver, run
+from support import gemmsmith
+from typer.testing import CliRunner
+
+from gemmsmith import Client, GemmsmithError, InvalidInput, load
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service import client as client_module
+from gemmsmith.service.cli import app
+from gemmsmith.service.cli.bundles import fetch
+from gemmsmith.service.database import Database
+from gemmsmith.service.kernels import store
+from gemmsmith.service.settings import Settings
+from gemmsmith.service.tables import BestRow
+from gemmsmith.tuner.build import draft
+from gemmsmith.tuner.driver import attached_gpus
+from gemmsmith.tuner.manifest import Measurement
+from gemmsmith.tuner.workload import Workload
+
+MODEL = [EXAMPLE / "config.json", "--fuse", "--m", "16"]
+
+
+@pytest.fixture(autouse=True)
+def project(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GEMMSMITH_SERVER", server.url)
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(client_module, "_PAUSES_S", (0, 0, 0))
+
+
+def command(line):
+    """Runs in this process, which saves a start-up, and raises what the command does."""
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def pins(folder, name):
+    return json.loads((folder / "gemmsmith.lock").read_text())["functions"][name]["dispatch"]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def model_lock(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    result = gemmsmith("lock", *MODEL, "--draft", "--arch", "sm_90", "--server", server.url, cwd=folder)
+    assert result.returncode == 0 and "drafts" in result.stderr, result.stderr
+    return folder / "gemmsmith.lock"
+
+
+@pytest.fixture
+def locked(model_lock, tmp_path):
+    return json.loads(shutil.copy(model_lock, tmp_path / "gemmsmith.lock").read_text())
+
+
+def test_a_config_becomes_a_program_with_no_gpu_toolkit_or_network(server, locked, tmp_path):
+    assert list(locked["functions"]) == ["down", "gate_up", "head", "out", "qkv"]
+    assert locked["functions"]["qkv"]["workload"] == {"n": 512, "k": 256, "a_dtype": "bf16", "b_dtype": "bf16"}
+    assert server.url.rpartition("/")[2] not in json.dumps(locked)
+    command("fetch")
+    offline = f"-DFETCHCONTENT_SOURCE_DIR_KERNELS={tmp_path / 'kernels'}"
+    result = run(build_example(tmp_path / "build", tmp_path / "gemmsmith.lock", offline), CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1 and result.stderr.startswith(("GEMMSMITH_NO_DRIVER: ", "GEMMSMITH_NO_DEVICE: "))
+
+
+def test_cmake_fetches_by_hash_and_the_example_notices_a_kernel_that_writes_nothing(server, model_lock, tmp_path):
+    example = build_example(tmp_path / "build", model_lock, f"-DGEMMSMITH_SERVER={server.url}")
+    result = run(example, LD_LIBRARY_PATH=str(build_mock_driver(tmp_path / "libcuda.so.1").parent))
+    assert (result.returncode, result.stderr) == (1, "wrong outputs at M = 1\n")
+
+
+def test_check_fails_once_the_lock_no_longer_covers_the_file(locked, tmp_path):
+    check, before = f"lock {MODEL[0]} --check", (tmp_path / "gemmsmith.lock").read_bytes()
+    command(f"{check} --fuse --m 16")
+    for options in ("--fuse --m 16,32", "--fuse --m 16 --arch sm_80", "--fuse --m 16 --dtype f16"):
+        with pytest.raises(GemmsmithError, match="does not cover down, gate_up, head, out, qkv"):
+            command(f"{check} {options}")
+    with pytest.raises(GemmsmithError, match="does not cover gate, k, q, up, v;"):
+        command(f"{check} --m 16")
+    assert (tmp_path / "gemmsmith.lock").read_bytes() == before
+
+
+def store_a_verified_kernel(server, fields):
+    """As a search on a GPU would. The figures are a stand-in's."""
+    kernel = draft(Workload.parse(fields), ARCHS["sm_80"], ["wmma*"])
+    measurement = Measurement(baseline="cuBLASLt", checks=(), driver="stand-in", trials=1, tuning_seconds=0)
+    place = {"workload_id": kernel.manifest.workload.id, "arch": "sm_80", "gpu": "Stand-in A100"}
+    with Database(Settings.of(server.data_dir)).transaction() as session:
+        store.save(session, kernel.labelled(gpu=place["gpu"], time_us=1.0, measurement=measurement))
+        session.add(BestRow(**place, kernel_id=kernel.manifest.id, open_search=True))
+    return kernel.manifest.id
+
+
+def test_a_pin_moves_only_with_update(server, tmp_path):
+    lock = "lock {}x72x40 --name moved --draft"
+    command(lock.format("8,64") + " --arch sm_80")
+    command("fetch --out first")
+    before, pinned = (tmp_path / "gemmsmith.lock").read_bytes(), pins(tmp_path, "moved")
+    better = store_a_verified_kernel(server, {"m": 8, "n": 72, "k": 40})
+
+    command(lock.format("8,64"))
+    command("fetch --out second --cache-dir empty")
+    assert (tmp_path / "gemmsmith.lock").read_bytes() == before
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+
+    command(lock.format("8,64,256"))
+    low, middle, high = pins(tmp_path, "moved")
+    assert (low, middle, high["m"], high["arch"]) == (pinned[0], pinned[1] | {"max_m": 64}, 256, "sm_80")
+
+    command(lock.format("8") + " --update")
+    assert pins(tmp_path, "moved") == [{"arch": "sm_80", "max_m": 2**31 - 1, "kernel_id": better, "m": 8}]
+    command("fetch --out first")
+    assert sorted(path.stem for path in (tmp_path / "first" / "kernels").iterdir()) == [better] * 3
+
+
+def test_a_revoked_pin_fails_unless_allowed(server, tmp_path):
+    command("lock 8x72x48 --name bad --draft --arch sm_80")
+    command("fetch --out warm")
+    kernel_id = pins(tmp_path, "bad")[0]["kernel_id"]
+    server.http.post(f"/v1/kernels/{kernel_id}/revoke", json={"reason": "wrong at M = 3"}).raise_for_status()
+    with pytest.raises(GemmsmithError, match="--allow-revoked"):
+        command("fetch")
+    assert not (tmp_path / "kernels").exists()
+    assert "wrong at M = 3" in command("fetch --allow-revoked").stderr
+    assert contents(tmp_path / "kernels") == contents(tmp_path / "warm")
+    refused = server.http.post("/v1/bundles", json={"kernels": [{"name": "bad", "id": kernel_id}]})
+    assert refused.status_code == 409 and "wrong at M = 3" in refused.text
+
+
+def test_a_job_that_nobody_takes_times_out_and_writes_no_lock(server, tmp_path):
+    with pytest.raises(GemmsmithError, match="late is still queued"):
+        command("lock 8x72x56 --name late --arch sm_75 --timeout 0")
+    assert not (tmp_path / "gemmsmith.lock").exists()
+    with Client(server.url) as client:
+        job = client.submit({"m": 8, "n": 72, "k": 56}, arch="sm_75")
+        assert job.name == "late" and client.cancel(job.id).state == "cancelled"
+
+
+@pytest.mark.skipif(bool(attached_gpus()), reason="is about a machine with no GPU")
+@pytest.mark.parametrize("line", ["lock 8x8x8", "tune 8x8x8 --out kernels"])
+def test_drafts_are_bundled_only_on_request(monkeypatch, line):
+    monkeypatch.delenv("GEMMSMITH_SERVER")
+    with pytest.raises(InvalidInput, match="--draft"):
+        command(line)
+
+
+def test_offline_uses_the_cache_and_checks_it(locked, tmp_path):
+    with pytest.raises(GemmsmithError, match="without --offline"):
+        command("fetch --offline")
+    command("fetch --out online.tar.gz")
+    command("fetch --offline --server unusable")
+    assert load("kernels").keys() == load("online.tar.gz").keys() == locked["functions"].keys()
+
+    (cached,) = (tmp_path / "cache").iterdir()
+    cached.write_bytes(cached.read_bytes()[:-1])
+    with pytest.raises(GemmsmithError, match="no whole copy"):
+        command("fetch --offline")
+    command("fetch")
+    assert cached.read_bytes() == (tmp_path / "online.tar.gz").read_bytes()
+
+
+def test_sixteen_fetches_into_one_folder(server, locked, tmp_path):
+    command("fetch --out alone --cache-dir other")
+    whole = contents(tmp_path / "alone")
+    options = {"server": server.url, "token": None, "data_dir": None, "database_url": None}
+    with ThreadPoolExecutor(16) as pool:
+        fetches = [pool.submit(fetch, cache_dir=tmp_path / "cache", **options) for _ in range(16)]
+        while not all(each.done() for each in fetches):
+            for path, data in whole.items():
+                assert not (tmp_path / "kernels" / path).exists() or (tmp_path / "kernels" / path).read_bytes() == data
+    assert [each.result() for each in fetches] == [None] * 16
+    assert contents(tmp_path / "kernels") == whole
+
+
+@contextmanager
+def unreliable(server, faults):
+    """A proxy that spoils its first answers."""
+    faults = list(faults)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body, fault = server.http.get(self.path).content, faults.pop(0) if faults else None
+            self.send_response(503 if fault == "busy" else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write({"cut": body[:1000], "garbled": body[::-1]}.get(fault, body))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            proxy.shutdown()
+
+
+@pytest.mark.parametrize(("fault", "message"), [("cut", "cannot reach"), ("garbled", "hash"), ("busy", "503")])
+def test_a_spoilt_download_is_retried_and_never_written(server, locked, tmp_path, fault, message):
+    with unreliable(server, [fault] * 7) as url:
+        with pytest.raises(GemmsmithError, match=message):
+            command(f"fetch --server {url}")
+        assert list(contents(tmp_path)) == ["gemmsmith.lock"]
+        command(f"fetch --server {url}")
+    assert load("kernels").keys() == locked["functions"].keys()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*upgrade"),
+        (lambda text: text.replace("\n", "\n<<<<<<< HEAD\n", 1), "merge conflict"),
+        (lambda text: text[:100], "not a valid lock file"),
+        (lambda text: text.replace('"sha256": "', '"sha256": "../'), "sha256"),
+        (lambda text: text.replace('"max_m": 2147483647', '"max_m": 16'), "not those of its bundle"),
+    ],
+)
+def test_a_spoilt_lock_is_refused(locked, tmp_path, edit, message):
+    (tmp_path / "gemmsmith.lock").write_text(edit((tmp_path / "gemmsmith.lock").read_text()))
+    with pytest.raises(InvalidInput, match=message):
+        command("fetch")
+
+
+def test_a_lock_that_windows_saved_is_the_same_lock(locked, tmp_path):
+    (tmp_path / "gemmsmith.lock").write_text(json.dumps(locked, indent=4), encoding="utf-8-sig", newline="\r\n")
+    assert json.loads(command("fetch --json").stdout)["sha256"] == locked["sha256"]
+
+
+def test_tune_writes_the_bundle_that_the_route_makes_for_several_architectures(server, tmp_path):
+    command("tune 8x72x64 --name 'layers.0 up' --draft --arch sm_80 --arch 8.6 --prefix net --out net")
+    workloads, request = (
+        [{"name": "layers.0 up", "m": 8, "n": 72, "k": 64}],
+        {"arch": ["sm_86", "sm_80"], "prefix": "net"},
+    )
+    with Client(server.url) as client:
+        with pytest.raises(GemmsmithError, match=r"layers\.0 up at m = 8: .*draft"):
+            client.bundle(workloads=workloads, **request)
+        bundle = client.bundle(workloads=workloads, **request, allow_draft=True)
+        kernels = [{"name": "layers.0 up", "id": line.kernel_id} for line in bundle.functions["layers.0 up"]]
+        assert client.bundle(kernels=kernels[::-1], prefix="net") == bundle
+    assert [line.arch for line in bundle.functions["layers.0 up"]] == ["sm_80", "sm_86"]
+    (tmp_path / "untarred").mkdir()
+    subprocess.run(["tar", "-xzC", "untarred"], input=server.http.get(bundle.url).content, check=True)
+    assert contents(tmp_path / "untarred") == contents(tmp_path / "net")
+    assert "net_layers_0_up(const gemmsmith_args" in (tmp_path / "net" / "net.h").read_text()
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd="net", check=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({}, 422, "either kernels or workloads"),
+        ({"kernels": [{"name": "x", "id": "absent"}]}, 404, "absent"),
+        ({"kernels": [{"name": "x", "id": "absent"}], "arch": ["sm_90"]}, 422, "arch"),
+        ({"workloads": [{"m": 1, "n": 1, "k": 1, "colour": "red"}]}, 422, "colour"),
+        ({"workloads": [{"m": "1..1000000", "n": 1, "k": 1}] * 100}, 422, "limit of 2000"),
+    ],
+)
+def test_a_bad_request_for_a_bundle(server, body, status, message):
+    response = server.http.post("/v1/bundles", json=body)
+    assert response.status_code == status and message in response.json()["detail"]
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "", "http://", "http://localhost:port", "ftp://localhost"])
+def test_a_server_must_be_a_url(url):
+    with pytest.raises(InvalidInput, match="should be a URL"):
+        Client(url)

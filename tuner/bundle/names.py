@@ -1,0 +1,39 @@
+"""How users' names become C identifiers, which is the only form in which they reach C or a file name."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from gemmsmith.tuner.errors import InvalidInput
+
+DEFAULT_PREFIX = "gemmsmith"
+TEMPLATES = Path(__file__).with_name("templates")
+
+_OF_BUNDLE = ("init", "driver_error")
+_OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
+# The bundle's folder is on the include path, where a header of one of these names would hide the system's.
+_HEADERS = {"dlfcn", "features", "math", "pthread", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "time"}
+
+
+def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
+    """The C function for each name. Refuses names that would collide, with each other or with the launcher's."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
+        raise InvalidInput("prefix", "should be up to 64 ASCII letters, digits and underscores, starting with a letter")
+    if prefix in _HEADERS:
+        raise InvalidInput("prefix", f"{prefix}.h is a header of C's own; choose another")
+    owners = dict.fromkeys([*_launcher_words(), *(f"{prefix}_{each}" for each in _OF_BUNDLE)], "the launcher")
+    found = {}
+    for name in names:
+        if not re.search("[A-Za-z0-9]", name):
+            raise InvalidInput("name", f"{name!r} has no ASCII letter or digit to make a C function's name from")
+        found[name] = f"{prefix}_{re.sub('[^A-Za-z0-9_]+', '_', name)}"
+        for symbol in (found[name] + suffix for suffix in _OF_FUNCTION):
+            if owners.setdefault(symbol, repr(name)) != repr(name):
+                raise InvalidInput("name", f"{name!r} and {owners[symbol]} would both define {symbol} in C; rename it")
+    return found
+
+
+@cache
+def _launcher_words() -> frozenset[str]:
+    return frozenset(word for path in TEMPLATES.glob("*.h") for word in re.findall(r"\w+", path.read_text()))

@@ -1,0 +1,56 @@
+"""A bundle's header, launcher and build files."""
+
+from collections.abc import Mapping, Sequence
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
+from gemmsmith.tuner.bundle.tables import cubin_words, function_table, kernel_table, launches_of
+from gemmsmith.tuner.kernel import Entry, Kernel
+
+_templates = Environment(
+    loader=FileSystemLoader(TEMPLATES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+)
+
+
+def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel], prefix: str) -> dict[str, str]:
+    variables = {kernel.manifest.id: f"kernel{index}" for index, kernel in enumerate(kernels)}
+    launches = [launch for kernel in kernels for launch in launches_of(kernel.manifest)]
+    values = {
+        "prefix": prefix,
+        "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
+        "max_tensor_maps": max(1, *(len(launch.tensor_maps) for launch in launches)),
+        "max_words": max(len(launch.words) for launch in launches),
+        "kernels": [
+            {
+                "id": kernel.manifest.id,
+                "cubin": cubin_words(kernel.cubin),
+                "table": kernel_table(kernel.manifest, f"cubin{index}"),
+            }
+            for index, kernel in enumerate(kernels)
+        ],
+        "functions": [
+            {
+                "symbol": symbol,
+                "summary": _summary(functions[name]),
+                "packs": functions[name][0].kernel.manifest.pack is not None,
+                "table": function_table(functions[name], variables),
+            }
+            for name, symbol in symbols(prefix, functions).items()
+        ],
+    }
+    paths = {"bundle.h": f"{prefix}.h", "bundle.c": f"{prefix}.c"}
+    return {
+        paths.get(name, name): _templates.get_template(f"{name}.jinja").render(values)
+        for name in (*paths, "CMakeLists.txt", "BUILD.bazel")
+    }
+
+
+def _summary(entries: Sequence[Entry]) -> str:
+    manifests = [kernel.manifest for kernel, _ in entries]
+    workload = manifests[0].workload
+    always = workload.model_dump(include={"n", "k", "a_dtype", "b_dtype", "out_dtype", "a_layout", "b_layout"})
+    fields = (f"{key}={str(value).lower()}" for key, value in (always | workload.fields()).items() if key != "m")
+    archs = ", ".join(dict.fromkeys(manifest.arch for manifest in manifests))
+    drafts = " It has drafts: compiled, but never run." if any(each.status == "draft" for each in manifests) else ""
+    return f"{' '.join(fields)}, for {archs}.{drafts}"

@@ -1,0 +1,127 @@
+"""Manifests as the C initialisers of the structs in `templates/manifest.h`."""
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from textwrap import indent
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.manifest import Formula, Launch, Manifest, Path, TensorMap, Word
+
+_LINE = 100
+
+
+def launches_of(manifest: Manifest) -> list[Launch]:
+    packs = [manifest.pack.launch] if manifest.pack else []
+    return [*(launch for path in manifest.paths for launch in path.launches), *packs]
+
+
+def cubin_words(cubin: bytes) -> str:
+    """Words give the alignment of an ELF file, and compile several times faster than bytes."""
+    words = [f"{word:#x}," for (word,) in struct.iter_unpack("<Q", cubin + bytes(-len(cubin) % 8))]
+    return "\n".join("".join(line) for line in zip_longest(*[iter(words)] * 6, fillvalue=""))
+
+
+def kernel_table(manifest: Manifest, cubin: str) -> str:
+    shared_bytes: dict[str, int] = {}
+    for launch in launches_of(manifest):
+        shared_bytes[launch.function] = max(launch.shared_bytes, shared_bytes.get(launch.function, 0))
+    symbols = list(shared_bytes)
+    alignment = manifest.alignment | _pack_alignment(manifest)
+    return _struct(
+        arch=manifest.arch.removeprefix("sm_"),
+        cubin=cubin,
+        **_array("symbols", "Symbol", (_braces([f'"{name}"', size]) for name, size in shared_bytes.items())),
+        alignment=_braces(f"[{_input(buffer)}] = {size}" for buffer, size in sorted(alignment.items())),
+        workspace_bytes=_formula(manifest.workspace_bytes),
+        **_array("paths", "Path", (_path(path, symbols) for path in manifest.paths)),
+        packed_bytes=manifest.pack and _formula(manifest.pack.bytes),
+        pack=manifest.pack and _launch(manifest.pack.launch, symbols),
+    )
+
+
+def function_table(entries: Sequence[Entry], kernels: Mapping[str, str]) -> str:
+    """`kernels` has the C variable of each id."""
+    manifest = entries[0].kernel.manifest
+    lines = (_braces([f"&{kernels[kernel.manifest.id]}", max_m]) for kernel, max_m in entries)
+    return _struct(
+        **_array("entries", "Entry", lines),
+        k=manifest.workload.k,
+        integer=int(DTYPES[manifest.workload.out_dtype].integer),
+        packed_operand=manifest.pack and _input(manifest.pack.operand),
+        pack_format=f'"{manifest.pack_format or ""}"',
+    )
+
+
+def _pack_alignment(manifest: Manifest) -> dict[str, int]:
+    """Arrays have their elements' alignment by construction, but pointers need checking."""
+    if not manifest.pack:
+        return {}
+    operand, w = manifest.pack.operand, manifest.workload
+    scale = DTYPES[w.a_dtype].bytes(1)
+    sizes = {"source": DTYPES[w.operand(operand).dtype].bytes(1), "scales": scale, "zeros": scale}
+    used = {word.buffer for word in manifest.pack.launch.words}
+    return {name: size for name, size in sizes.items() if name in used} | {"packed": manifest.alignment[operand]}
+
+
+def _path(path: Path, symbols: list[str]) -> str:
+    launches = (_launch(launch, symbols) for launch in path.launches)
+    return _struct(m_multiple=path.m_multiple, **_array("launches", "Launch", launches))
+
+
+def _launch(launch: Launch, symbols: list[str]) -> str:
+    return _struct(
+        function=symbols.index(launch.function),
+        blocks=_formula(launch.blocks),
+        threads=launch.threads,
+        cluster=launch.cluster,
+        shared_bytes=launch.shared_bytes,
+        **_array("tensor_maps", "TensorMap", map(_tensor_map, launch.tensor_maps)),
+        **_array("words", "Word", map(_word, launch.words)),
+    )
+
+
+def _tensor_map(tensor_map: TensorMap | None) -> str:
+    if not tensor_map:
+        return _struct(used="false")
+    return _struct(
+        used="true",
+        element=f"ELEMENT_{tensor_map.element.upper()}",
+        swizzle=f"SWIZZLE_{tensor_map.swizzle}",
+        address=_word(tensor_map.address),
+        dims=_braces(map(_formula, tensor_map.dims)),
+        strides=_braces(map(_formula, tensor_map.strides)),
+        box=_braces(map(_formula, tensor_map.box)),
+    )
+
+
+def _word(word: Word) -> str:
+    value = None if word.value == Formula() else _formula(word.value)
+    return _struct(input=_input(word.buffer or word.scalar), value=value)
+
+
+def _formula(formula: Formula) -> str:
+    terms = _array("terms", "Term", map(_braces, formula.terms))
+    return _struct(constant=formula.constant, **terms, cap=formula.cap, capped=None if formula.cap is None else "true")
+
+
+def _input(name: str | None) -> str:
+    return f"INPUT_{name.upper()}" if name else "NO_INPUT"
+
+
+def _array(field: str, kind: str, items: Iterable[str]) -> dict[str, object]:
+    """C has no empty arrays, so one is left as the null pointer and zero count that a struct starts with."""
+    members = list(items)
+    return {field: f"(const {kind}[]){_braces(members)}", f"{field}_count": len(members)} if members else {}
+
+
+def _struct(**fields: object) -> str:
+    return _braces(f".{name} = {value}" for name, value in fields.items() if value is not None)
+
+
+def _braces(items: Iterable[object]) -> str:
+    members = list(map(str, items))
+    if len(line := ", ".join(members)) <= _LINE:
+        return f"{{{line}}}"
+    return "{\n" + indent("".join(f"{member},\n" for member in members), "  ") + "}"

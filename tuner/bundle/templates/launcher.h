@@ -1,0 +1,195 @@
+/* Checks a call, picks its kernel and runs the manifest's launches. Once a kernel is loaded, a call takes no lock. */
+
+typedef uint64_t Inputs[INPUT_COUNT];
+
+static const Module *find_module(const Kernel *kernel, Context context) {
+  const Module *module = __atomic_load_n(&kernel->modules, __ATOMIC_ACQUIRE);
+  while (module && module->context != context.id) module = module->next;
+  return module;
+}
+
+static int load_functions(const Kernel *kernel, void **functions) {
+  void *handle;
+  int result = cu.cuModuleLoadData(&handle, kernel->cubin);
+  if (result) return result;
+  for (int i = 0; i < kernel->symbols_count && !result; i++) {
+    const Symbol symbol = kernel->symbols[i];
+    result = cu.cuModuleGetFunction(&functions[i], handle, symbol.name);
+    if (!result) result = cu.cuFuncSetAttribute(functions[i], FUNCTION_MAX_DYNAMIC_SHARED, symbol.shared_bytes);
+  }
+  if (result) cu.cuModuleUnload(handle);
+  return result;
+}
+
+static int add_module(Kernel *kernel, Context context) {
+  Module *module = malloc(sizeof *module + (size_t)kernel->symbols_count * sizeof *module->functions);
+  if (!module) return ERROR_OUT_OF_MEMORY;
+  int mode = CAPTURE_RELAXED; /* lets the load go ahead while a graph is being captured */
+  cu.cuThreadExchangeStreamCaptureMode(&mode);
+  const int result = load_functions(kernel, module->functions);
+  cu.cuThreadExchangeStreamCaptureMode(&mode);
+  if (result) {
+    free(module);
+    return result;
+  }
+  module->context = context.id;
+  module->next = kernel->modules;
+  __atomic_store_n(&kernel->modules, module, __ATOMIC_RELEASE);
+  return 0;
+}
+
+static gemmsmith_status module_of(Kernel *kernel, Context context, const Module **module) {
+  static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+  if ((*module = find_module(kernel, context))) return GEMMSMITH_SUCCESS;
+  pthread_mutex_lock(&loading);
+  const int result = find_module(kernel, context) ? 0 : add_module(kernel, context);
+  pthread_mutex_unlock(&loading);
+  *module = find_module(kernel, context);
+  return driver(result);
+}
+
+static gemmsmith_status load_all(Kernel *const *kernels, size_t count) {
+  Context context;
+  TRY(current_context(NULL, &context));
+  const Module *module = NULL;
+  for (size_t i = 0; i < count; i++) {
+    if (kernels[i]->arch == context.arch) TRY(module_of(kernels[i], context, &module));
+  }
+  return module ? GEMMSMITH_SUCCESS : GEMMSMITH_WRONG_ARCH;
+}
+
+static gemmsmith_status choose(const Function *function, Context context, int64_t m, Kernel **kernel) {
+  gemmsmith_status status = GEMMSMITH_WRONG_ARCH;
+  for (int i = 0; i < function->entries_count; i++) {
+    const Entry entry = function->entries[i];
+    if (entry.kernel->arch != context.arch) continue;
+    *kernel = entry.kernel;
+    if (0 <= m && m <= entry.max_m) return GEMMSMITH_SUCCESS;
+    status = GEMMSMITH_M_OUT_OF_RANGE;
+  }
+  return status;
+}
+
+static size_t most_workspace(const Function *function, int64_t m) {
+  int64_t most = 0;
+  for (int i = 0; i < function->entries_count; i++) {
+    const Entry *entry = &function->entries[i];
+    const int64_t reached = i && entry[-1].kernel->arch == entry->kernel->arch ? entry[-1].max_m : 0;
+    if (reached >= m) continue;
+    const int64_t bytes = evaluate(&entry->kernel->workspace_bytes, m < entry->max_m ? m : entry->max_m);
+    if (bytes > most) most = bytes;
+  }
+  return (size_t)most;
+}
+
+static uint64_t word_at(const Word *word, int64_t m, const Inputs inputs) {
+  return inputs[word->input] + (uint64_t)evaluate(&word->value, m);
+}
+
+static gemmsmith_status encode(const TensorMap *map, int64_t m, const Inputs inputs, void *encoded) {
+  static const uint32_t element_strides[3] = {1, 1, 1};
+  if (!map->used) {
+    memset(encoded, 0, TENSOR_MAP_BYTES);
+    return GEMMSMITH_SUCCESS;
+  }
+  uint64_t dims[3], strides[2];
+  uint32_t box[3];
+  for (int i = 0; i < 3; i++) box[i] = (uint32_t)evaluate(&map->box[i], m);
+  for (int i = 0; i < 3; i++) dims[i] = (uint64_t)evaluate(&map->dims[i], m);
+  for (int i = 0; i < 2; i++) strides[i] = (uint64_t)evaluate(&map->strides[i], m);
+  void *address = (void *)(uintptr_t)word_at(&map->address, m, inputs);
+  return driver(cu.cuTensorMapEncodeTiled(encoded, map->element, 3, address, dims, strides, box, element_strides, 0,
+                                          map->swizzle, L2_PROMOTION_256, 0));
+}
+
+static gemmsmith_status run(const Launch *launch, const Module *module, int64_t m, const Inputs inputs, void *stream,
+                            bool pdl) {
+  const int64_t blocks = evaluate(&launch->blocks, m);
+  if (blocks > INT32_MAX) return GEMMSMITH_M_OUT_OF_RANGE;
+
+  __attribute__((aligned(TENSOR_MAP_BYTES))) unsigned char maps[MAX_TENSOR_MAPS][TENSOR_MAP_BYTES];
+  uint64_t words[MAX_WORDS];
+  void *parameters[MAX_TENSOR_MAPS + 1];
+  for (int i = 0; i < launch->tensor_maps_count; i++) {
+    TRY(encode(&launch->tensor_maps[i], m, inputs, maps[i]));
+    parameters[i] = maps[i];
+  }
+  for (int i = 0; i < launch->words_count; i++) words[i] = word_at(&launch->words[i], m, inputs);
+  parameters[launch->tensor_maps_count] = words;
+
+  LaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (launch->cluster > 1) attributes[count++] = (LaunchAttribute){LAUNCH_CLUSTER, {{launch->cluster, 1, 1}}};
+  if (pdl) attributes[count++] = (LaunchAttribute){LAUNCH_PDL, {{1}}};
+  const LaunchConfig config = {
+      {(unsigned)blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, stream, attributes, count};
+  return driver(cu.cuLaunchKernelEx(&config, module->functions[launch->function], parameters, NULL));
+}
+
+/* A caller built against a newer header is served, unless it sets a field that this launcher does not know. */
+static bool understood(const void *args, size_t size, size_t known) {
+  for (size_t i = known; i < size; i++) {
+    if (((const unsigned char *)args)[i]) return false;
+  }
+  return size >= known;
+}
+
+static gemmsmith_status check_buffer(const Kernel *kernel, const Inputs inputs, Input buffer, bool needed) {
+  const unsigned alignment = kernel->alignment[buffer];
+  if (!inputs[buffer]) return needed ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
+  if (!alignment) return GEMMSMITH_INVALID_ARGUMENT;
+  return inputs[buffer] % alignment ? GEMMSMITH_MISALIGNED : GEMMSMITH_SUCCESS;
+}
+
+static gemmsmith_status check_call(const Function *function, const Kernel *kernel, const gemmsmith_args *args,
+                                   const Inputs inputs) {
+  const bool adds_c = args->beta != 0;
+  if (function->integer && (args->alpha != 1 || (adds_c && args->beta != 1))) return GEMMSMITH_INVALID_ARGUMENT;
+  if (args->pack_format && strcmp(args->pack_format, function->pack_format)) return GEMMSMITH_WRONG_PACK_FORMAT;
+  TRY(check_buffer(kernel, inputs, INPUT_A, function->k > 0));
+  TRY(check_buffer(kernel, inputs, INPUT_B, function->k > 0));
+  TRY(check_buffer(kernel, inputs, INPUT_D, true));
+  TRY(check_buffer(kernel, inputs, INPUT_C, adds_c));
+  for (Input each = INPUT_BIAS; each <= INPUT_B_SCALE; each++) {
+    TRY(check_buffer(kernel, inputs, each, kernel->alignment[each] > 0));
+  }
+  const uint64_t needed = (uint64_t)evaluate(&kernel->workspace_bytes, args->m);
+  if (!needed) return GEMMSMITH_SUCCESS;
+  if (!args->workspace || args->workspace_bytes < needed) return GEMMSMITH_WORKSPACE_TOO_SMALL;
+  return check_buffer(kernel, inputs, INPUT_WORKSPACE, true);
+}
+
+static gemmsmith_status call(const Function *function, const gemmsmith_args *args) {
+  if (!args || !understood(args, args->size, sizeof *args) || args->flags & ~(uint64_t)GEMMSMITH_NO_PDL) {
+    return GEMMSMITH_INVALID_ARGUMENT;
+  }
+  Context context;
+  Kernel *kernel;
+  TRY(current_context(args->stream, &context));
+  TRY(choose(function, context, args->m, &kernel));
+  if (args->m == 0) return GEMMSMITH_SUCCESS;
+
+  Inputs inputs = {
+      [INPUT_A] = (uintptr_t)args->a,
+      [INPUT_B] = (uintptr_t)args->b,
+      [INPUT_D] = (uintptr_t)args->d,
+      [INPUT_C] = (uintptr_t)args->c,
+      [INPUT_BIAS] = (uintptr_t)args->bias,
+      [INPUT_A_SCALE] = (uintptr_t)args->a_scale,
+      [INPUT_B_SCALE] = (uintptr_t)args->b_scale,
+      [INPUT_WORKSPACE] = (uintptr_t)args->workspace,
+  };
+  memcpy(&inputs[INPUT_ALPHA], &args->alpha, sizeof args->alpha);
+  memcpy(&inputs[INPUT_BETA], &args->beta, sizeof args->beta);
+  TRY(check_call(function, kernel, args, inputs));
+
+  const Module *module;
+  TRY(module_of(kernel, context, &module));
+  const Path *path = kernel->paths;
+  while (args->m % path->m_multiple) path++;
+  const bool pdl = kernel->arch >= 90 && !(args->flags & GEMMSMITH_NO_PDL);
+  for (int i = 0; i < path->launches_count; i++) {
+    TRY(run(&path->launches[i], module, args->m, inputs, args->stream, pdl));
+  }
+  return GEMMSMITH_SUCCESS;
+}

@@ -1,0 +1,113 @@
+/* Manifests, as constant tables. Each struct mirrors the object of its name in a kernel's JSON file. */
+
+/* Where a word gets an address or a scalar from. */
+typedef enum {
+  NO_INPUT,
+  INPUT_A,
+  INPUT_B,
+  INPUT_D,
+  INPUT_C,
+  INPUT_BIAS,
+  INPUT_A_SCALE,
+  INPUT_B_SCALE,
+  INPUT_WORKSPACE,
+  INPUT_SOURCE,
+  INPUT_SCALES,
+  INPUT_ZEROS,
+  INPUT_PACKED,
+  INPUT_FAULT,
+  INPUT_ALPHA,
+  INPUT_BETA,
+  INPUT_ROW_STRIDE,
+  INPUT_K_STRIDE,
+  INPUT_COUNT
+} Input;
+
+typedef struct {
+  int64_t scale, step;
+} Term;
+
+/* min(cap, constant + the sum over terms of scale * ceil(m / step)) */
+typedef struct {
+  int64_t constant, cap;
+  bool capped;
+  const Term *terms;
+  int terms_count;
+} Formula;
+
+typedef struct {
+  Formula value;
+  Input input;
+} Word;
+
+typedef struct {
+  bool used;
+  int element, swizzle; /* as the driver numbers them */
+  Word address;
+  Formula dims[3], strides[2], box[3];
+} TensorMap;
+
+typedef struct {
+  int function; /* among the kernel's symbols */
+  Formula blocks;
+  unsigned threads, cluster, shared_bytes;
+  const TensorMap *tensor_maps;
+  int tensor_maps_count;
+  const Word *words;
+  int words_count;
+} Launch;
+
+typedef struct {
+  int64_t m_multiple;
+  const Launch *launches;
+  int launches_count;
+} Path;
+
+typedef struct {
+  const char *name;
+  int shared_bytes;
+} Symbol;
+
+/* A kernel's functions in one context. Graphs may hold them for as long as the process lives, so none is unloaded. */
+typedef struct Module {
+  const struct Module *next;
+  unsigned long long context;
+  void *functions[];
+} Module;
+
+typedef struct {
+  int arch;
+  const uint64_t *cubin;
+  const Symbol *symbols;
+  int symbols_count;
+  unsigned alignment[INPUT_COUNT]; /* 0 for a buffer that the workload lacks */
+  Formula workspace_bytes;
+  const Path *paths;
+  int paths_count;
+  Formula packed_bytes;
+  Launch pack;
+  const Module *modules; /* the one field that changes */
+} Kernel;
+
+typedef struct {
+  Kernel *kernel;
+  int64_t max_m;
+} Entry;
+
+typedef struct {
+  const Entry *entries; /* by architecture, then by rising max_m */
+  int entries_count;
+  int64_t k;
+  bool integer;
+  Input packed_operand;
+  const char *pack_format;
+} Function;
+
+static int64_t evaluate(const Formula *formula, int64_t m) {
+  int64_t value = formula->constant;
+  for (int i = 0; i < formula->terms_count; i++) {
+    const Term term = formula->terms[i];
+    value += term.scale * ((m + term.step - 1) / term.step);
+  }
+  return formula->capped && value > formula->cap ? formula->cap : value;
+}

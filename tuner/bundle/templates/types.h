@@ -1,0 +1,81 @@
+#ifndef GEMMSMITH_TYPES /* shared by every bundle, so that a program may include several */
+#define GEMMSMITH_TYPES
+
+typedef enum gemmsmith_status {
+  GEMMSMITH_SUCCESS = 0,
+  GEMMSMITH_NO_DRIVER = 1,
+  GEMMSMITH_NO_DEVICE = 2,
+  GEMMSMITH_WRONG_ARCH = 3,
+  GEMMSMITH_INVALID_ARGUMENT = 4,
+  GEMMSMITH_M_OUT_OF_RANGE = 5,
+  GEMMSMITH_MISALIGNED = 6,
+  GEMMSMITH_WORKSPACE_TOO_SMALL = 7,
+  GEMMSMITH_WRONG_PACK_FORMAT = 8,
+  GEMMSMITH_NOT_PACKABLE = 9,
+  GEMMSMITH_DRIVER_ERROR = 10
+} gemmsmith_status;
+
+/* The status's name and meaning, in one line. */
+static inline const char *gemmsmith_status_string(gemmsmith_status status) {
+  static const char *const text[] = {
+      "GEMMSMITH_SUCCESS",
+      "GEMMSMITH_NO_DRIVER: no NVIDIA driver is installed, or it is too old",
+      "GEMMSMITH_NO_DEVICE: the NVIDIA driver sees no GPU",
+      "GEMMSMITH_WRONG_ARCH: the bundle has no kernel for the architecture of the current GPU",
+      "GEMMSMITH_INVALID_ARGUMENT: an argument is missing, or is not one that the workload takes",
+      "GEMMSMITH_M_OUT_OF_RANGE: m is negative, or above what the function serves",
+      "GEMMSMITH_MISALIGNED: a pointer lacks the alignment that the kernel needs",
+      "GEMMSMITH_WORKSPACE_TOO_SMALL: the workspace is missing or too small",
+      "GEMMSMITH_WRONG_PACK_FORMAT: the operand was packed for another workload",
+      "GEMMSMITH_NOT_PACKABLE: a value is out of range, or the operand is not 2:4",
+      "GEMMSMITH_DRIVER_ERROR: a call to the CUDA driver failed",
+  };
+  return (size_t)status < sizeof text / sizeof *text ? text[status] : "a status from a newer bundle";
+}
+
+/* A flag: launch without programmatic dependent launch. */
+#define GEMMSMITH_NO_PDL 1u
+
+/* D = activation(alpha * scales * A B + beta * C + bias). Start from GEMMSMITH_ARGS_INIT, and leave NULL what the
+ * workload lacks. Operands and workspace are in the memory of the current GPU. */
+typedef struct gemmsmith_args {
+  size_t size; /* sizeof(gemmsmith_args), so that it can grow */
+  int64_t m;
+  const void *a;
+  const void *b;
+  void *d;
+  const void *c; /* may be d, or NULL if beta is 0 */
+  const void *bias;
+  const float *a_scale;
+  const float *b_scale;
+  double alpha;
+  double beta;
+  void *workspace; /* aligned to 16 bytes, with any contents; calls that may overlap need one each */
+  size_t workspace_bytes;
+  void *stream; /* a cudaStream_t or CUstream */
+  uint64_t flags;
+  const char *pack_format; /* of a packed operand that was saved; NULL is not checked */
+} gemmsmith_args;
+
+#define GEMMSMITH_ARGS_INIT                                                                                            \
+  {sizeof(gemmsmith_args), 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 1.0, 0.0, NULL, 0, NULL, 0, NULL}
+
+/* Packs a sparse or quantised operand, A[m, k] or B[k, n]. Start from GEMMSMITH_PACK_ARGS_INIT. */
+typedef struct gemmsmith_pack_args {
+  size_t size;
+  int64_t m;             /* only where A is packed */
+  const void *values;    /* dense; a 4-bit value takes a byte */
+  int64_t row_stride;    /* in elements: value (i, j) is at i * row_stride + j * column_stride */
+  int64_t column_stride; /* (a linear layer's weight, stored [n, k], has the strides 1 and k) */
+  const void *scales;    /* [ceil(k / group_size), n], row-major, in A's type */
+  const void *zeros;     /* likewise */
+  void *packed;          /* aligned to 16 bytes */
+  size_t packed_bytes;
+  void *stream;
+  int64_t bad_row; /* set with GEMMSMITH_NOT_PACKABLE, to the first such place */
+  int64_t bad_column;
+} gemmsmith_pack_args;
+
+#define GEMMSMITH_PACK_ARGS_INIT {sizeof(gemmsmith_pack_args), 0, NULL, 0, 0, NULL, NULL, NULL, 0, NULL, 0, 0}
+
+#endif
