@@ -12,6 +12,7 @@ from gemmsmith.tuner.operand import ceil_div
 from gemmsmith.tuner.plan import Plan
 
 MAX_REGISTERS = 255  # of a thread
+LONGEST, THINNEST = 220, 28  # sides of a picture, in pixels
 
 _STORES = {
     "direct": "D is written straight from registers.",
@@ -38,6 +39,16 @@ class Level(NamedTuple):
     @property
     def counts(self) -> Tile:
         return Tile(ceil_div(self.whole.m, self.part.m), ceil_div(self.whole.n, self.part.n))
+
+    @property
+    def covered(self) -> Tile:
+        """The last tiles may overhang."""
+        return Tile(self.counts.m * self.part.m, self.counts.n * self.part.n)
+
+    @property
+    def drawn(self) -> tuple[float, ...]:
+        """The height and width of its picture: to scale, unless that would be too thin to see."""
+        return tuple(max(THINNEST, LONGEST * extent / max(self.covered)) for extent in self.covered)
 
 
 class Share(NamedTuple):
@@ -86,8 +97,8 @@ class Anatomy:
     def sentences(self) -> Iterator[str]:
         plan, s = self._plan, self._plan.schedule
         yield (
-            f"Each block computes a {s.block_m} × {s.block_n} tile of D with {counted(plan.team, self._member)} "
-            f"of {s.warp_m} × {s.warp_n}, in {counted(plan.steps, 'step')} of {s.block_k} along K."
+            f"A block computes {s.block_m} × {s.block_n} of D, with {counted(plan.team, self._member)} "
+            f"of {s.warp_m} × {s.warp_n}. K takes {counted(plan.steps, 'step')} of {s.block_k}."
         )
         if s.swap:
             yield "A and B swap sides: B feeds the instruction's tall side, so that few rows of A waste little."
@@ -100,9 +111,13 @@ class Anatomy:
             yield f"K is cut into {s.slices_k} slices across the chip, which a second launch sums in order."
         if plan.promote:
             yield "FP8 sums are promoted to f32 as they go."
-        grid = f"A persistent grid of at most {s.blocks:,} blocks takes" if s.blocks else "A block for each takes"
-        yield f"{grid} the {counted(plan.tiles, 'tile')} of work, in bands of {s.band}."
+        grid = (
+            f"shared by a persistent grid of {s.blocks:,} blocks" if 0 < s.blocks < plan.tiles else "a block for each"
+        )
+        yield f"The work is {counted(plan.tiles, 'tile')}, {grid}, visited in bands of {s.band}."
         yield _STORES[s.store]
+        if streamed := [name for name, marked in (("B", s.stream_b), ("D", s.stream_d)) if marked]:
+            yield f"L2 is asked to evict {' and '.join(streamed)} first."
 
     def _loading(self) -> Iterator[str]:
         plan, s = self._plan, self._plan.schedule
@@ -117,5 +132,5 @@ class Anatomy:
         for blocks, along, shared in ((s.cluster_m, "M", "B"), (s.cluster_n, "N", "A")):
             if blocks > 1:
                 yield f"Clusters of {blocks} blocks along {along} share each tile of {shared} by multicast."
-        if s.stream_b:
-            yield "B is marked to leave L2 first."
+        if s.prefetch:
+            yield f"B is prefetched into L2, {counted(s.prefetch, 'step')} ahead."

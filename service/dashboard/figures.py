@@ -29,6 +29,10 @@ def ratio(speedup: float | None) -> str:
     return f"{min(speedup, 0.999):.3f}×" if 0.99 < speedup < 1 else f"{speedup:.2f}×"
 
 
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def size(count: int) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= scale:
@@ -94,5 +98,5 @@ def _listed(values: Mapping[str, object]) -> str:
 
 FILTERS: dict[str, Callable[..., str]] = {"quoted": shlex.quote} | {
     each.__name__: each
-    for each in (microseconds, ratio, size, duration, ago, counted, shape, traits, brief, departures, prose)
+    for each in (microseconds, ratio, rounded, size, duration, ago, counted, shape, traits, brief, departures, prose)
 }

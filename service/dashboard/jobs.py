@@ -15,7 +15,7 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
-from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow, WorkerRow
+from gemmsmith.service.tables import BestRow, JobRow, WorkerRow
 from gemmsmith.service.web import Db
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload import Workload
@@ -45,12 +45,7 @@ def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", p
                 store.present(session, r) for r in session.scalars(query.offset(offset).limit(limit))
             ],
         )
-        kernels = _results(session, [job.kernel_id for job in sheet.rows if job.kernel_id])
-        dispatched = {job.id: {entry.kernel_id for entry in job.dispatch} for job in sheet.rows}
-        of_page = MeasurementRow.kernel_id.in_(set().union(*dispatched.values()))
-        beaten = set(session.scalars(select(MeasurementRow.kernel_id).where(of_page, MeasurementRow.speedup < 1)))
-    losses = {job_id: len(kernel_ids & beaten) for job_id, kernel_ids in dispatched.items()}
-    return render(request, "jobs.html", sheet=sheet, state=state, kernels=kernels, losses=losses)
+        return render(request, "jobs.html", sheet=sheet, state=state, outcomes=results.outcomes(session, sheet.rows))
 
 
 @router.get("/{job_id}")
@@ -69,7 +64,7 @@ def job_page(
         if m not in values:
             raise NotFound(f"this job does not tune m = {m}")
         trials = store.trials(session, job_id, m=m)
-        kernels = _results(session, list(row.kernel_ids.values()), gpu)
+        kernels = results.by_id(session, row.kernel_ids.values(), gpu)
         winner = kernels.get(row.kernel_ids.get(str(m), ""))
         # cuBLASLt runs after the search. Until then, its time is known only from an earlier race on this model.
         raced = winner or _earlier(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
@@ -85,8 +80,8 @@ def job_page(
         limits={entry.kernel_id: entry.max_m for entry in job.dispatch},
         winner=winner,
         study=study,
-        history=study.timed and study.history(raced and raced.baseline, raced and raced.baseline_us),
-        baseline_us=raced and raced.baseline_us,
+        history=study.timed and study.history(raced),
+        raced=raced,
         sort=sort,
         sheet=Sheet.cut(page, sorted(trials, key=order, reverse=sort.startswith("-"))),
     )
@@ -110,13 +105,6 @@ def retune(request: Request, database: Db, job_id: Text) -> Response:
 def _gpu(session: Session, job: JobRow) -> str | None:
     """The model that runs the job, as far as is known."""
     return job.gpu or session.scalar(select(WorkerRow.gpu).filter_by(id=job.worker_id))
-
-
-def _results(session: Session, kernel_ids: list[str], gpu: str | None = None) -> dict[str, results.Result]:
-    """With the figures from `gpu` if there are any, and otherwise the latest."""
-    query = results.keys().where(KernelRow.id.in_(kernel_ids)).order_by(MeasurementRow.measured_at)
-    found = results.load(session, session.execute(query))
-    return {each.id: each for each in sorted(found, key=lambda each: each.gpu == gpu)}
 
 
 def _earlier(session: Session, workload: Workload, arch: str, gpu: str | None) -> results.Result | None:

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.service.dashboard import export, plots, results
-from gemmsmith.service.dashboard.pages import PageRoute, Sheet, render
+from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, render
 from gemmsmith.service.dashboard.selection import Selection
 from gemmsmith.service.tables import BestRow
 from gemmsmith.service.web import Db
@@ -22,21 +22,20 @@ MAX_POINTS = 512
 @router.get("/kernels")
 def kernels_page(request: Request, database: Db, selection: Annotated[Selection, Query()]) -> Response:
     with database.transaction() as session:
-        sheet = Sheet.fetch(
-            selection.page,
-            lambda offset, limit: results.load(session, session.execute(selection.query().offset(offset).limit(limit))),
-        )
-        best = Selection(function=selection.function, status="best").query().limit(MAX_POINTS)
-        of_function = results.load(session, session.execute(best)) if selection.function else []
-        gpus = session.scalars(select(BestRow.gpu).distinct().order_by(BestRow.gpu)).all()
+        keys = selection.keys(session, PAGE_SIZE + 1)
+        rows = results.load(session, keys[:PAGE_SIZE])
+        best = Selection(function=selection.function, status="best")
+        of_function = results.load(session, best.keys(session, MAX_POINTS)) if selection.function else []
+        gpus = sorted(session.scalars(select(BestRow.gpu).distinct()))
     return render(
         request,
         "kernels.html",
         selection=selection,
-        sheet=sheet,
+        rows=rows,
+        more=len(keys) > PAGE_SIZE,
         choices={"dtype": TYPES, "arch": ARCHS, "gpu": gpus},
         against_m=plots.speedup_against_m(of_function),
-        roofline=plots.roofline(sheet.rows),
+        roofline=plots.roofline(rows),
     )
 
 
@@ -44,6 +43,6 @@ def kernels_page(request: Request, database: Db, selection: Annotated[Selection,
 def export_kernels(database: Db, selection: Annotated[Selection, Query()]) -> Response:
     """Every page of the selection."""
     with database.transaction() as session:
-        keys = session.execute(selection.query()).all()
+        keys = selection.keys(session)
     headers = {"Content-Disposition": 'attachment; filename="kernels.csv"'}
     return StreamingResponse(export.lines(database, keys), media_type="text/csv", headers=headers)

@@ -1,9 +1,9 @@
 """The overview: what is running, and how the best kernels fare against cuBLASLt."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
+from itertools import pairwise
+from math import exp
 
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import func, select
@@ -13,13 +13,13 @@ from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.pages import PageRoute, render
 from gemmsmith.service.dashboard.selection import Selection
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.tables import BestRow, JobRow, MeasurementRow
+from gemmsmith.service.tables import JobRow, MeasurementRow
 from gemmsmith.service.web import Db
 from gemmsmith.service.workers import registry
 
 router = APIRouter(route_class=PageRoute)
 
-SHOWN = 6  # rows of each short list
+SHOWN_JOBS, SHOWN_KERNELS = 4, 6
 EDGES = (0.67, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.25, 1.5)  # about symmetric in the logarithm, so that neither side hides
 
 
@@ -29,11 +29,12 @@ class Tally:
     bins: Sequence[int]  # below the first edge, between each two, and from the last up
 
     @classmethod
-    def of(cls, speedups: Sequence[float]) -> "Tally":
-        bins = [0] * (len(EDGES) + 1)
-        for speedup in speedups:
-            bins[bisect_right(EDGES, speedup)] += 1
-        return cls(geometric_mean(speedups), bins)
+    def of_the_best(cls, session: Session) -> "Tally | None":
+        speedup = MeasurementRow.speedup
+        below = (func.count().filter(speedup < edge) for edge in EDGES)
+        query = select(func.avg(func.ln(speedup)), *below, func.count(speedup)).where(results.IS_BEST)
+        mean, *totals = session.execute(query).one()
+        return None if mean is None else cls(exp(mean), [high - low for low, high in pairwise([0, *totals])])
 
     @property
     def losses(self) -> int:
@@ -55,25 +56,23 @@ def overview_page(request: Request, database: Db) -> Response:
 def _activity(session: Session) -> dict[str, object]:
     workers = sorted(registry.alive(session), key=lambda worker: (not worker.gpu, worker.host))
     queue = select(JobRow).filter_by(state="queued").order_by(JobRow.priority.desc(), JobRow.created_at)
+    latest = jobs.newest(session, SHOWN_JOBS)
     return {
         "workers": [
             (worker, worker.job_id and jobs.present(session, jobs.row_of(session, worker.job_id))) for worker in workers
         ],
-        "queue": [jobs.present(session, row) for row in session.scalars(queue.limit(SHOWN))],
+        "queue": [jobs.present(session, row) for row in session.scalars(queue.limit(SHOWN_JOBS))],
         "queued": session.scalar(select(func.count()).where(JobRow.state == "queued")),
-        "latest": jobs.newest(session, SHOWN),
+        "latest": latest,
+        "outcomes": results.outcomes(session, latest),
     }
 
 
 def _speedups(session: Session) -> dict[str, object]:
-    raced = select(MeasurementRow.speedup).join(BestRow, results.IS_BEST).where(MeasurementRow.speedup > 0)
-    speedups = session.connection().scalars(raced).all()
-    extremes = {
-        "wins": Selection(status="best", outcome="win", sort="wins"),
-        "losses": Selection(status="best", outcome="loss", sort="losses"),
-    }
+    wins, losses = (Selection(status="best", show=show).keys(session, SHOWN_KERNELS) for show in ("wins", "losses"))
     return {
-        "tally": Tally.of(speedups) if speedups else None,
+        "tally": Tally.of_the_best(session),
         "edges": EDGES,
-        **{name: results.load(session, session.execute(each.query().limit(SHOWN))) for name, each in extremes.items()},
+        "wins": results.load(session, wins),
+        "losses": results.load(session, losses),
     }

@@ -47,7 +47,7 @@ class OpenRoute(APIRoute):
                 self.admit(request)
                 response = await handle(request)
             except Unauthenticated:
-                back = request.url.path + varied(request, page=request.query_params.get("page")).rstrip("?")
+                back = f"{request.url.path}?{request.url.query}".removesuffix("?")
                 response = redirect(request, "/sign-in?" + urlencode({"next": back} if request.method == "GET" else {}))
             except problems.EXPECTED as error:
                 problem = Problem.model_validate_json(bytes(problems.response(error).body))
@@ -90,7 +90,7 @@ def redirect(request: Request, url: str) -> Response:
 
 def varied(request: Request, **changes: object) -> str:
     """The query of this view with some parameters changed, back on its first page. None removes one."""
-    parameters = {**request.query_params, "page": None, **changes}
+    parameters = {**request.query_params, **dict.fromkeys(("page", "after", "after_gpu")), **changes}
     return "?" + urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
 from gemmsmith.service.dashboard.results import Result
-from gemmsmith.tuner.roofline import least_bytes, peaks
+from gemmsmith.tuner.roofline import peaks
 
 TERA = 1e12
 
@@ -27,8 +27,8 @@ def speedup_against_m(results: Sequence[Result]) -> Chart | None:
         x=Axis(label="M (rows)", log=2),
         y=Axis(label="Speedup (×)"),
         series=[
-            Series(label=f"{baseline} is faster", style="points", tone="loss", points=losses),
             *(Series(label=gpu, style="joined", points=line) for gpu, line in by_gpu.items()),
+            Series(label=f"{baseline} is faster", style="points", tone="loss", points=losses),
             Series(label=baseline, style="rule", tone="muted", points=[Point(points[0].x, 1)]),
         ],
     )
@@ -41,7 +41,7 @@ def roofline(results: Sequence[Result]) -> Chart | None:
     roofs: defaultdict[tuple[str, float, float], set[str]] = defaultdict(set)
     for each in results:
         if each.gpu and each.time_us and (operations := each.workload.operations):
-            point = _point(each, operations / least_bytes(each.workload), operations / each.time_us * 1e6 / TERA)
+            point = _point(each, operations / each.bytes_moved, operations / each.time_us * 1e6 / TERA)
             (losses if each.speedup and each.speedup < 1 else wins).append(point)
             if peak := peaks(each.gpu, each.workload):
                 roofs[each.gpu, *peak].add(each.workload.a_dtype + (" 2:4" if each.workload.sparse != "none" else ""))

@@ -3,21 +3,23 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, exists, func, select
 from sqlalchemy.orm import Session
 
+from gemmsmith.service.schemas import Job
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.manifest import Status
+from gemmsmith.tuner.roofline import floor_us, least_bytes
 from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.source import generator_version
 from gemmsmith.tuner.workload import Workload
 
 Key = tuple[str, str | None]  # a kernel's id, and a GPU model
 
-IS_BEST = (BestRow.kernel_id == MeasurementRow.kernel_id) & (BestRow.gpu == MeasurementRow.gpu)
+IS_BEST = exists(BestRow.gpu).where(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Result:
     speedup: float | None
 
     @property
+    def bytes_moved(self) -> int:
+        return least_bytes(self.workload)
+
+    @property
+    def floor_us(self) -> float | None:
+        return floor_us(self.gpu, self.workload)
+
+    @property
     def url(self) -> str:
         return f"/kernels/{self.id}?{urlencode({'gpu': self.gpu})}" if self.gpu else f"/kernels/{self.id}"
 
@@ -58,12 +68,11 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
         .add_columns(k.function_id, k.arch, k.generator, k.created_at, k.revoked_at)
         .add_columns(m.time_us, m.baseline_us, m.speedup, m.details["baseline"].label("baseline"))
         .add_columns(k.manifest["workload"].label("workload"), k.manifest["schedule"].label("schedule"))
-        .add_columns(BestRow.kernel_id.is_not(None).label("best"))
-        .outerjoin(BestRow, IS_BEST)
+        .add_columns(IS_BEST.label("best"))
         .where(k.id.in_({kernel_id for kernel_id, _ in order}))
     )
     rows = {(row.id, row.gpu): row for row in session.execute(query)}
-    named = names(session, {row.function_id for row in rows.values()})
+    named = _names(session, {row.function_id for row in rows.values()})
     copied = ("id", "arch", "best", "created_at", "gpu", "time_us", "baseline", "baseline_us", "speedup")
     return [
         Result(
@@ -79,7 +88,29 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
     ]
 
 
-def names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:
+def by_id(session: Session, kernel_ids: Iterable[str], gpu: str | None = None) -> dict[str, Result]:
+    """With the figures from `gpu` if there are any, and otherwise the latest."""
+    query = keys().where(KernelRow.id.in_(kernel_ids)).order_by(MeasurementRow.measured_at)
+    return {each.id: each for each in sorted(load(session, session.execute(query)), key=lambda each: each.gpu == gpu)}
+
+
+class Outcome(NamedTuple):
+    """What a list says of a finished job: its kernel's result if it has one kernel, and how many of them lost."""
+
+    result: Result | None
+    losses: int
+
+
+def outcomes(session: Session, jobs: Sequence[Job]) -> dict[str, Outcome]:
+    single = by_id(session, [job.kernel_id for job in jobs if job.kernel_id])
+    kernel_ids = {job.id: {entry.kernel_id for entry in job.dispatch} for job in jobs}
+    query = select(MeasurementRow.kernel_id, MeasurementRow.speedup)
+    speedups = session.execute(query.where(MeasurementRow.kernel_id.in_(set().union(*kernel_ids.values()))))
+    lost = {kernel_id for kernel_id, speedup in speedups if speedup and speedup < 1}
+    return {job.id: Outcome(single.get(job.kernel_id or ""), len(kernel_ids[job.id] & lost)) for job in jobs}
+
+
+def _names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:
     """A kernel has no name of its own, so it borrows that of the latest job for its function."""
     query = (
         select(JobRow.function_id, JobRow.name)

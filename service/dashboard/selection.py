@@ -1,22 +1,24 @@
 """Which kernels a search and its filters select, and in what order."""
 
+import operator
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Select, and_, exists, or_, select
+from sqlalchemy import ColumnElement, Select, and_, asc, desc, exists, func, or_, select, true, tuple_
+from sqlalchemy.orm import Mapped, Session
 
 from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.service.dashboard import results
-from gemmsmith.service.dashboard.pages import Filter, PageNumber
+from gemmsmith.service.dashboard.pages import Filter
+from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.source import generator_version
 
-_ORDERS: dict[str, tuple[ColumnElement[Any], ...]] = {
-    "newest": (KernelRow.created_at.desc(), KernelRow.id.desc()),
-    "wins": (MeasurementRow.speedup.desc(), MeasurementRow.kernel_id.desc()),
-    "losses": (MeasurementRow.speedup.asc(), MeasurementRow.kernel_id.asc()),
-}
+# Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
+_GPU = func.coalesce(MeasurementRow.gpu, "")
+_FEW = 2000
 
 
 class Selection(BaseModel):
@@ -28,20 +30,33 @@ class Selection(BaseModel):
     arch: Filter = ""
     gpu: Filter = ""
     status: Literal["", "best", "verified", "draft", "stale", "revoked"] = ""
-    outcome: Literal["", "win", "loss"] = ""
-    sort: Literal["newest", "wins", "losses"] = "newest"
-    page: PageNumber = 1
+    show: Literal["newest", "wins", "losses"] = "newest"  # wins and losses come largest first
+    after: Filter = ""  # with `after_gpu`, the last row of the page before
+    after_gpu: Filter = ""
 
-    def query(self) -> Select[str, str]:
-        """Gives keys for `results.load`."""
-        of_kernel, of_measurement = self._of_kernel(), self._of_measurement()
-        if self.sort == "newest":
-            query = results.keys().where(*of_kernel)
+    def keys(self, session: Session, limit: int | None = None) -> Sequence[Sequence[Any]]:
+        """For `results.load`. Each order walks an index, so a page costs the same however deep it lies."""
+        k, m, of_kernel, of_measurement = KernelRow, MeasurementRow, self._of_kernel(), self._of_measurement()
+        order: tuple[Any, Any]
+        if self.show == "newest":
+            query, order = results.keys().where(*of_kernel), (k.created_at, k.id)
+            if of_measurement:
+                query = query.where(_among(session, k.id, results.keys().where(*of_measurement).order_by(k.id)))
         else:
-            query = select(MeasurementRow.kernel_id, MeasurementRow.gpu).where(MeasurementRow.speedup.is_not(None))
+            query, order = select(m.kernel_id, m.gpu), (m.speedup, m.kernel_id)
+            query = query.where(m.speedup < 1 if self.show == "losses" else m.speedup >= 1)
             if of_kernel:
-                query = query.where(MeasurementRow.kernel_id.in_(select(KernelRow.id).where(*of_kernel)))
-        return query.where(*of_measurement).order_by(*_ORDERS[self.sort], MeasurementRow.gpu)
+                query = query.where(_among(session, m.kernel_id, select(k.id).where(*of_kernel)))
+                query = query.where(exists(k.id).where(k.id == m.kernel_id, *of_kernel))
+        direction, beyond = (asc, operator.gt) if self.show == "losses" else (desc, operator.lt)
+        if self.after:
+            last = results.keys().add_columns(order[0]).where(k.id == self.after, self.after_gpu == _GPU)
+            if not (row := session.execute(last).first()):
+                raise NotFound("the kernel that this page follows is gone or has been measured; start the search again")
+            query = query.where(beyond(tuple_(*order, _GPU), (row[-1], self.after, self.after_gpu)))
+            query = query.where(order[0] >= row[-1] if self.show == "losses" else order[0] <= row[-1])
+        query = query.where(*of_measurement).order_by(*map(direction, (*order, m.gpu)))
+        return session.execute(query.limit(limit)).all()
 
     def _of_kernel(self) -> list[ColumnElement[bool]]:
         k = KernelRow
@@ -57,16 +72,19 @@ class Selection(BaseModel):
         return [*map(_matching, words), *(condition for wanted, condition in conditions if wanted)]
 
     def _of_measurement(self) -> list[ColumnElement[bool]]:
-        m = MeasurementRow
         conditions = (
-            (self.gpu, m.gpu == self.gpu),
-            (self.status == "best", exists().where(results.IS_BEST)),
-            (self.status == "verified", m.gpu.is_not(None)),
-            (self.status == "draft", m.gpu.is_(None)),
-            (self.outcome == "win", m.speedup >= 1),
-            (self.outcome == "loss", m.speedup < 1),
+            (self.gpu, self.gpu == _GPU),
+            (self.status == "best", results.IS_BEST),
+            (self.status == "verified", _GPU != ""),
+            (self.status == "draft", _GPU == ""),
         )
         return [condition for wanted, condition in conditions if wanted]
+
+
+def _among(session: Session, column: Mapped[str], ids: Select[*tuple[str, ...]]) -> ColumnElement[bool]:
+    """Names the kernels if they are few, which spares a walk past all the others. Many are soon met along the way."""
+    found = session.scalars(ids.limit(_FEW)).all()
+    return column.in_(found) if len(found) < _FEW else true()
 
 
 def _matching(word: str) -> ColumnElement[bool]:

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
+from gemmsmith.service.dashboard.results import Result
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.tuner.schedule import Schedule
 
@@ -66,7 +67,7 @@ class Study:
                 choices.append(Choice(field.name, importance, leading, alternative, groups[alternative][0].time_us))
         return sorted(choices, key=lambda choice: -choice.importance)
 
-    def history(self, baseline: str | None, baseline_us: float | None) -> Chart:
+    def history(self, raced: Result | None) -> Chart:
         in_order, records, best = sorted(self.timed, key=attrgetter("elapsed_s")), [], inf
         for trial in in_order:
             if trial.time_us < best:
@@ -80,9 +81,11 @@ class Study:
         records.append(Point(in_order[-1].elapsed_s, best))
         series.append(Series(label="best so far", style="steps", tone="ink", points=records))
         summary = f"{figures.counted(len(self.timed), 'timed trial')}; the best took {figures.microseconds(best)}."
-        if baseline and baseline_us:
-            label = f"{baseline}, {figures.microseconds(baseline_us)}"
-            series.append(Series(label=label, style="rule", tone="loss", points=[Point(0, baseline_us)]))
+        if raced and raced.baseline_us:
+            label = f"{raced.baseline}, {figures.microseconds(raced.baseline_us)}"
+            series.append(
+                Series(label=label, style="rule", tone="loss", points=[Point(in_order[0].elapsed_s, raced.baseline_us)])
+            )
         return Chart(
             summary=summary,
             x=Axis(label="Time since the search began (s)"),

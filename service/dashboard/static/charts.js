@@ -1,6 +1,5 @@
 // Draws each `data-chart` (see charts.py) with uPlot.
 
-const HEIGHT = 300;
 const REACH = 24; // pixels from a point within which its note shows
 const DASHES = [[], [7, 4], [2, 3], [9, 3, 2, 3], [14, 5]];
 // Each marker is a regular polygon: its glyph in the legend, its corners and its turn.
@@ -72,10 +71,9 @@ function paint(plot, { style, points, marker, dash, colour }) {
       ctx.lineTo(x, y);
     });
   ctx.stroke();
-  ctx.globalAlpha = 0.85;
   for (const [x, y] of marker ? places : []) {
     const [, corners, turn] = marker;
-    const size = radius * (1 + 4 / corners ** 2 - 0.2);
+    const size = radius * (0.8 + 6 / corners ** 2);
     ctx.beginPath();
     for (let corner = 0; corner < corners; corner++) {
       const angle = 2 * Math.PI * (turn + corner / corners);
@@ -123,23 +121,25 @@ function draw(figure) {
   const series = dressed(chart.series.filter((each) => each.points.length));
   const points = series.flatMap((each) => each.points);
   const [xs, ys] = [0, 1].map((index) => points.map((point) => point[index]));
+  const caption = legend(series);
+  plots.get(figure)?.destroy();
+  figure.replaceChildren(caption);
+  const [width, height] = [figure.clientWidth, figure.clientHeight - caption.offsetHeight - 4];
   const options = {
-    width: figure.clientWidth,
-    height: HEIGHT,
+    width,
+    height,
     scales: { x: scale(xs, chart.x), y: scale(ys, chart.y) },
-    axes: [{ ...axis(chart.x, figure.clientWidth * 0.7), size: 26 }, axis(chart.y, HEIGHT * 1.3)],
+    axes: [{ ...axis(chart.x, width * 0.7), size: 26 }, axis(chart.y, height * 1.3)],
     // uPlot's own series share their x values, which scattered trials do not. It keeps the frame, and `paint` the rest.
     series: [{}, { paths: () => null, points: { show: false } }],
     hooks: { draw: [(plot) => series.forEach((each) => paint(plot, each))] },
     legend: { show: false },
     cursor: { show: false },
   };
-  plots.get(figure)?.destroy();
-  figure.replaceChildren();
   const corners = [xs, ys].map((values) => [Math.min(...values), Math.max(...values)]);
   plots.set(figure, new uPlot(options, corners, figure));
   annotate(plots.get(figure), points.filter((point) => point[2]));
-  figure.append(legend(series));
+  figure.append(caption);
 }
 
 function drawAll() {
