@@ -4,16 +4,22 @@ import sys
 
 import typer
 
-from gemmsmith.service.cli import bench, doctor, imports, intrinsics, serve, tune
+from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, serve, token, tune
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 app = typer.Typer(help="Tune GEMM kernels, and serve them.", no_args_is_help=True, add_completion=False)
 app.command()(serve.serve)
 app.command()(tune.tune)
 app.command("import")(imports.import_)
+app.command()(bundles.lock)
+app.command()(bundles.fetch)
 app.command()(intrinsics.intrinsics)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(serve.worker)
+app.add_typer(token.app, name="token")
+app.command()(gc.gc)
+app.command()(serve.migrate)
 
 
 def main() -> None:
