@@ -58,8 +58,11 @@ class Lock(BaseModel):
                 yield name, Workload.parse(function.workload | {"m": pin.m}), pin
 
     def places(self) -> list[dict[str, str]]:
-        """Each architecture, with the model of GPU if one was asked for."""
-        gpus = {pin.arch: pin.gpu for function in self.functions.values() for pin in function.dispatch}
+        """Each architecture, with the model of GPU if all its pins asked for the same."""
+        gpus: dict[str, str | None] = {}
+        for _, _, pin in self.pins():
+            if gpus.setdefault(pin.arch, pin.gpu) != pin.gpu:
+                gpus[pin.arch] = None
         return [{"arch": arch} | ({"gpu": gpu} if gpu else {}) for arch, gpu in sorted(gpus.items())]
 
     def describes(self, index: Index) -> bool:

@@ -90,6 +90,7 @@ def _specs(rows: list[tuple[str, Row | LeftOut]], given: Mapping[str, Any]) -> t
                 _check_count(count)
         if problem := problems[key]:
             left_out.append(LeftOut(row.line, str(problem)))
+            _check_count(len(left_out))
     if not specs and (option := next((each for each in problems.values() if each and each.field in given), None)):
         raise option
     return merge(specs), list(dict.fromkeys(left_out))

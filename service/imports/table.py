@@ -15,6 +15,7 @@ Cells = dict[str, str]
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_MAX_COLUMNS = 500
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Table:
         stream = io.StringIO(text)
         for number, line in enumerate(islice(stream, _HEADER_WITHIN_LINES), 1):
             for delimiter in _DELIMITERS:
-                columns = [_column(cell) for cell in line.split(delimiter)]
+                columns = [_column(cell) for cell in line.rstrip(f"{delimiter} \n").split(delimiter)[:_MAX_COLUMNS]]
                 if {"n", "k"} <= set(columns):
                     return cls(columns, delimiter, number, stream.read())
         return None
@@ -63,14 +64,19 @@ class Table:
             raise InvalidInput("row", f"has {stray[0]!r} under no heading; quote a cell that holds {self.delimiter!r}")
         return convert({column: cell for column, cell in pairs if column})
 
-    def number(self, column: str, cell: str) -> str:
+    def number(self, column: str, cell: str, *, may_list: bool = False) -> str:
         """Undoes a spreadsheet's formatting of a whole number, unless it reads two ways. Other text is kept."""
         if whole := re.fullmatch(r"(\d+)[.,](0{1,2}|0{4,})|(\d{4,})[.,]000", cell):
             return whole[1] or whole[3]
+        if scientific := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?(\d\d?)", cell):
+            digits, length = scientific[1] + scientific[2], int(scientific[3]) + 1
+            if len(digits) < length or digits[length:].strip("0"):
+                raise InvalidInput(column, f"{cell!r} may be rounded; write it with digits alone")
+            return digits[:length]
         if not (grouped := re.fullmatch(r"\d{1,3}([.,'\u2019\s])\d{3}(\1\d{3})*", cell)):
             return cell
         separator, digits = grouped[1], cell.replace(grouped[1], "")
-        if separator == "," and column == "m" and ",0" not in cell:
+        if separator == "," and may_list and ",0" not in cell:
             listed = cell.replace(",", ", ")
             raise InvalidInput(column, f"{cell!r} may be one number or several; write {digits} or {listed!r}")
         if separator in ".," and separator != self.delimiter and not grouped[2]:

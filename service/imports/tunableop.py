@@ -16,7 +16,9 @@ _PARAMETERS = re.compile(
 
 
 def recognises(text: str) -> bool:
-    return bool(re.search(r'^[ "]*(Validator\W+PT_VERSION|\w*Gemm[A-Za-z]*TunableOp_)', text[:65536], re.MULTILINE))
+    return bool(
+        re.search(r'^[ "]*(Validator\W+PT_VERSION|(Scaled)?Gemm[A-Za-z]*TunableOp_)', text[:65536], re.MULTILINE)
+    )
 
 
 def read(text: str) -> Iterator[Row | LeftOut]:

@@ -14,11 +14,12 @@ from gemmsmith.tuner.workload import FIELDS
 
 # A spreadsheet would run a name that starts like a formula, so it is written behind an apostrophe.
 _FORMULA = r"(?='*[=+@-])"
+_REMARKS = {"comment", "comments", "description", "note", "notes", "remark", "remarks"}
 
 
 def read(table: Table) -> Iterator[Row | LeftOut]:
     for column in table.columns:
-        if column and column not in FIELDS:
+        if column and column not in FIELDS and column not in _REMARKS:
             close = get_close_matches(column, FIELDS, n=1)
             remedy = f"did you mean {close[0]}?" if close else f"remove it, or use one of {', '.join(FIELDS)}"
             problem = f"the column {column!r} is not a workload field"
@@ -26,7 +27,10 @@ def read(table: Table) -> Iterator[Row | LeftOut]:
 
     def convert(cells: Cells) -> Fields:
         name = re.sub(f"^'{_FORMULA}", "", cells.pop("name", ""))
-        return {column: table.number(column, cell) for column, cell in cells.items()} | {"name": name}
+        if re.fullmatch(r"(grand |sub)?totals?:?", name.lower()):
+            raise InvalidInput("name", f"{name!r} looks like a row of sums; remove the row, or rename it")
+        fields = (column for column in cells if column in FIELDS)
+        return {field: table.number(field, cells[field], may_list=field == "m") for field in fields} | {"name": name}
 
     return table.rows(convert)
 

@@ -27,8 +27,9 @@ def parse(text: str) -> list[Any]:
         value = JsonObject()
         value.line = next(lines)
         for key, member in pairs:
-            if value.setdefault(key, member) != member:
+            if key in value and value[key] != member:
                 raise InvalidInput("file", f"line {value.line}: the key {key!r} appears twice; remove one")
+            value[key] = member
         return value
 
     decoder, values, end = json.JSONDecoder(object_pairs_hook=located), [], 0
