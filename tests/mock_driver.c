@@ -102,7 +102,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   static const int swizzles[8] = {
       [CU_TENSOR_MAP_SWIZZLE_32B] = 32, [CU_TENSOR_MAP_SWIZZLE_64B] = 64, [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
   REQUIRE((uintptr_t)map % 64 == 0 && rank == 3 && steps[0] == 1 && steps[1] == 1 && steps[2] == 1);
-  REQUIRE(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  REQUIRE(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   REQUIRE(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   *map = (CUtensorMap){{0, (uintptr_t)address, dims[0], dims[1], dims[2], strides[0], strides[1], box[0], box[1],
                         box[2], swizzles[swizzle]}};

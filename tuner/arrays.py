@@ -52,7 +52,7 @@ class Library:
 class _CuPy(Library):
     def view(self, name: str, array: Any, stream: int) -> View:
         size, memory = array.itemsize, array.data
-        strides = tuple([stride // size for stride in array.strides])
+        strides = tuple([-1 if stride % size else stride // size for stride in array.strides])  # -1 matches no kernel
         return View(memory.ptr, array.shape, strides, _type_name(array.dtype), memory.device_id)
 
     def current_stream(self, array: Any) -> int:

@@ -15,7 +15,7 @@ from gemmsmith.tuner.workload import Workload
 
 # Along X: the block's rows, each warpgroup's, and whether two groups take tiles in turn.
 _WARPGROUP_ROWS = [(64, 64, False), (128, 64, False), (192, 64, False), (256, 128, False), (256, 64, False)]
-_WARPGROUP_ROWS += [(128, 128, False), (64, 64, True), (128, 128, True)]
+_WARPGROUP_ROWS += [(64, 64, True), (128, 128, True)]
 _CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
 # The block's tile and each warp's, along X and Y.
 _WARP_TILES = [(256, 128, 64, 64), (128, 256, 64, 64), (128, 128, 64, 64), (128, 128, 64, 32), (128, 128, 32, 64)]
@@ -68,14 +68,12 @@ class Candidates:
 
     def _changes(self, outline: Plan, *, plain: bool) -> Iterator[dict[str, Any]]:
         s = outline.schedule
-        if outline.warpgroup and outline.a.clusters == 1:
-            yield {"stream_b": not s.stream_b}
-        if outline.warpgroup and outline.steps >= 16 * s.split_k and self.workload.m > 16:
-            yield {"prefetch": 8 if plain else 4}
         if not plain:
             return
-        if outline.warpgroup and s.store == "tma" and self.workload.operand("d").total_bytes > _LARGE_OUTPUT_BYTES:
-            yield {"stream_d": True}
+        if s.stream_b:
+            yield {"stream_b": False}
+        if outline.warpgroup and outline.x.block == 128 and not s.pingpong:
+            yield {"warp_n" if s.swap else "warp_m": 128}
         if outline.y.clusters > 1 and outline.tiles > self.target.multiprocessors:
             yield from ({"band": band} for band in (s.band // 2, s.band * 2) if 0 < band < 2 * outline.x.clusters)
         if outline.warpgroup and s.store != "direct" and min(s.block_m, s.block_n) <= 32:
@@ -132,6 +130,8 @@ class Candidates:
             tiles, sharers = along_x * along_y * w.batch, cluster[0] * cluster[1]
             if rows >= extent_x + 64 or along_x < cluster[0] or along_y < cluster[1] or (pingpong and tiles <= chip):
                 continue
+            if (rows, group_rows) == (256, 64) and not w.packed_operand:
+                continue  # four groups pay only when they unpack, and so wait, in turn
             if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.group_size:
                 continue  # the tile that multicast would share is next to nothing
             splits = [(1, slices) for slices in self._slices(tiles, (1, 2)) if slices > MAX_CLUSTER or slices == 1]
@@ -153,6 +153,7 @@ class Candidates:
                     blocks=chip if split == 1 and tiles * slices > chip else 0,
                     pingpong=pingpong,
                     stream_b=(along_y if self.swap else along_x) <= cluster_m,
+                    stream_d=aligned and w.operand("d").total_bytes > _LARGE_OUTPUT_BYTES,
                 )
 
     def _warp_outlines(self) -> Iterator[Schedule]:
@@ -187,8 +188,7 @@ class Candidates:
         if plan.warpgroup:
             useful = min(16, max(2, steps * (rounds if s.split_k == 1 else 1)))
         else:
-            asynchronous = min(plan.x.width, plan.y.width) >= 4 and plan.arch.number >= 80
-            useful = min(6, max(2, steps + 1)) if asynchronous else 2
+            useful = min(6, max(2, steps + 1)) if plan.asynchronous else 2
         counts: dict[int, int] = {}
         for resident in (n for n in (1, 2, 3, 4) if plan.fits_registers(n) and n <= 2 * rounds):
             limit = plan.shared_limit(resident)

@@ -6,14 +6,15 @@ The rates are an H100's. Other cards scale them roughly alike, and only the orde
 from gemmsmith.tuner.operand import ceil_div
 from gemmsmith.tuner.plan import Plan, Side, usable_multiprocessors
 
-CYCLES_PER_US = 1700
-DRAM_BYTES_PER_US = 2.9e6
-L2_BYTES_PER_US = 6.5e6
+CYCLES_PER_US = 1800
+POWERED_BITS_PER_US = 6.5e9  # multiplies times their width: the clock falls rather than let the tensor cores pass this
+DRAM_BYTES_PER_US = 3.05e6
+L2_BYTES_PER_US = 15e6  # with the merging of neighbours' requests for one tile
 L2_BYTES = 30e6  # what stays there while tiles stream through
-INGEST_BYTES_PER_CYCLE = 56  # from L2 into one multiprocessor
+INGEST_BYTES_PER_CYCLE = 72  # from L2 into one multiprocessor
 SHARED_BYTES_PER_CYCLE = 128
 LATENCY_US = 0.9  # of a load from DRAM, under load
-LAUNCH_US = 1.8
+LAUNCH_US = 1.2
 
 
 def estimate_us(plan: Plan, multiprocessors: int) -> float:
@@ -23,35 +24,34 @@ def estimate_us(plan: Plan, multiprocessors: int) -> float:
     together = min(rounds, plan.resident)
     steps = ceil_div(plan.steps, s.split_k * s.slices_k)
 
-    step_bytes = plan.x.tile_bytes + plan.y.tile_bytes
-    step_cycles = _softmax(6, _multiply_cycles(plan, together), step_bytes / INGEST_BYTES_PER_CYCLE) + 12
-    buffered = (s.stages - 1) * together if plan.warpgroup or _asynchronous(plan) else together / 2
-    main_loop = rounds * steps * _softmax(4, step_cycles / CYCLES_PER_US, LATENCY_US / buffered)
+    step_bytes = sum(side.tile_bytes * min(1, side.extent / side.block) for side in (plan.x, plan.y))
+    step_cycles = _softmax(8, _multiply_cycles(plan, together), step_bytes / INGEST_BYTES_PER_CYCLE) + 12
+    buffered = together * (s.stages - 1.5 if plan.warpgroup else s.stages - 1 if plan.asynchronous else 0.5)
+    main_loop = rounds * steps * _softmax(6, step_cycles / CYCLES_PER_US, LATENCY_US / buffered)
 
     inputs = sum(_bytes(plan, side) for side in (plan.a, plan.b))
     outputs = w.m * w.n * w.batch * (plan.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * plan.sum_bytes)
-    l2 = _bytes(plan, plan.x) * plan.y.clusters + _bytes(plan, plan.y) * plan.x.clusters + outputs
-    dram = max(inputs, _bytes_missing_l2(plan, usable * together) if inputs > L2_BYTES else 0) + outputs
-    time = _softmax(6, main_loop, dram / DRAM_BYTES_PER_US, l2 / L2_BYTES_PER_US)
-    time += 0.1 * (l2 / L2_BYTES_PER_US + dram / DRAM_BYTES_PER_US)  # moving bytes takes power, and so lowers the clock
+    l2 = (_bytes(plan, plan.x) * plan.y.clusters + _bytes(plan, plan.y) * plan.x.clusters + outputs) / L2_BYTES_PER_US
+    missed = _bytes_missing_l2(plan, usable * together) if inputs > L2_BYTES else 0
+    dram = (max(inputs, missed) + outputs) / DRAM_BYTES_PER_US
+    issued = plan.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, plan.multiply.bits)
+    power = issued / POWERED_BITS_PER_US / (1.6 if plan.multiply.sparse else 1)
+    time = _softmax(10, main_loop, dram, l2, power) + 0.06 * (l2 + dram)  # moving bytes takes power too
 
-    hidden = 0.8 if s.pingpong else 0.5 if together > 1 else 0
+    hidden = 0.85 if s.pingpong else 0.5
     time += _tile_end_us(plan) * (1 + (rounds - 1) * (1 - hidden)) + LAUNCH_US
+    if plan.resident == 1 and 2 * plan.tiles > multiprocessors:
+        time += 0.3  # the next launch finds no room to start early
     if s.slices_k > 1:
-        time += LAUNCH_US + outputs / L2_BYTES_PER_US + 0.02 * s.slices_k
+        time += 2 * LAUNCH_US + outputs / L2_BYTES_PER_US + 0.02 * s.slices_k
     if repacked := sum(_bytes(plan, side) for side in (plan.a, plan.b) if side.repacked):
-        time += LAUNCH_US + 2 * repacked / DRAM_BYTES_PER_US
-    wasted = max(0, s.block_m / max(8, w.m) - 1) + max(0, s.block_n / max(8, w.n) - 1)
-    return time * (1 + 0.005 * wasted)
+        time += 2 * LAUNCH_US + 2 * repacked / DRAM_BYTES_PER_US
+    return time
 
 
 def _softmax(power: int, *terms: float) -> float:
     """Limits that are close hurt each other."""
     return float(sum(term**power for term in terms) ** (1 / power))
-
-
-def _asynchronous(plan: Plan) -> bool:
-    return min(plan.x.width, plan.y.width) >= 4 and plan.arch.number >= 80
 
 
 def _bytes(plan: Plan, side: Side) -> float:
@@ -86,14 +86,14 @@ def _multiply_cycles(plan: Plan, together: int) -> float:
         return _softmax(4, busy, (busy / plan.team + stalls) / together)
 
     if multiply.threads == 1:
-        rate = 110.0 if multiply.a == "f32" else 60 * multiply.shape.k
+        rate = 110.0 if multiply.a == "f32" else 64 * multiply.shape.k
     elif multiply.bits == 64:
         rate = 128 if multiply.shape.m == 16 else 64
     elif multiply.bits == 4 and plan.arch.number >= 90:
         rate = 100
     else:
         full = min(1, multiply.shape.k * multiply.bits / (512 if multiply.sparse else 256) * multiply.shape.m / 16)
-        rate = 21000 / multiply.bits * (1.5 if multiply.sparse else 1) * (1 + full) / 2
+        rate = 21000 / multiply.bits * (1.5 if multiply.sparse else 1) * (1 + 2 * full) / 3
         rate *= 0.85 if multiply.family == "wmma" else 1
     reads = plan.team * (x.warp + y.warp) * depth * multiply.bits / 8 * (4 if multiply.threads == 1 else 1)
     reads = reads * (1 + 1 / plan.schedule.matrices) / 1.25 + x.tile_bytes + y.tile_bytes
@@ -110,8 +110,8 @@ def _tile_end_us(plan: Plan) -> float:
     per_cycle = {"tma": 40, "staged": min(32, 8 * run), "direct": 6 if s.swap else 12}[s.store]
     cycles = outputs * plan.out_bytes / per_cycle / s.split_k + outputs / 8 * (w.activation not in ("none", "relu"))
     if s.split_k > 1:
-        cycles += 500 + s.block_m * s.block_n * 4 * (s.split_k - 1) / s.split_k / 24
+        cycles += 300 + 80 * s.split_k + s.block_m * s.block_n * 4 * (s.split_k - 1) / s.split_k / 24
     if s.store != "direct":
         cycles += 60 * plan.y.block // plan.chunk * ceil_div(plan.x.warp, 64)
-    refill = 0 if s.blocks or plan.resident > 1 else LATENCY_US
-    return cycles / CYCLES_PER_US + refill + 0.2 * (plan.cluster > s.split_k)
+    refill = 0 if plan.warpgroup or plan.resident > 1 else LATENCY_US
+    return cycles / CYCLES_PER_US + refill + 0.4 * (plan.cluster > s.split_k)

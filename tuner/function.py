@@ -1,12 +1,11 @@
 """A named GEMM that users call: it checks the arrays, and picks the kernel by device and M."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner import driver
@@ -117,6 +116,8 @@ class Function:
         if out is None:
             out = self._new_output(library, signature["d"], m, device, handle)
         arguments["d"] = signature["d"].check("out", view_of("out", out, handle), device)
+        if m and arguments["d"] in (arguments["a"], arguments["b"]):
+            raise InvalidInput("out", "is also an input, which other tiles still read; only `c` may be `out`")
 
         if workspace_bytes and workspace is not None:
             arguments["workspace"] = _workspace_address(workspace, workspace_bytes, device, handle)
@@ -221,7 +222,14 @@ def _address(name: str, array: Any, signature: Mapping[str, Expected], device: i
 
 def _workspace_address(workspace: Any, needed: int, device: int, stream: int) -> int:
     view = view_of("workspace", workspace, stream)
-    size = prod(view.shape) * np.dtype(view.dtype.replace("bfloat", "float")).itemsize
+    expected, size = _workspace(view.dtype, prod(view.shape))
     if size < needed:
         raise InvalidInput("workspace", f"has {size} bytes, but this call needs {needed}; see workspace_bytes(m)")
-    return Expected((view.dtype,), (prod(view.shape),), (1,), 16, flat=True).check("workspace", view, device)
+    return expected.check("workspace", view, device)
+
+
+@lru_cache
+def _workspace(dtype: str, count: int) -> tuple[Expected, int]:
+    """What a dense array of any type must look like, and its size in bytes."""
+    bits = int(re.sub(r"\D*(\d*).*", r"\1", dtype, count=1) or 8)
+    return Expected((dtype,), (count,), (1,), 16, flat=True), count * bits // 8

@@ -52,7 +52,7 @@ class Word(Value):
 
 
 class TensorMap(Value):
-    """The arguments of cuTensorMapEncodeTiled, with unit element strides, no interleave and 256-byte L2 promotion."""
+    """The arguments of cuTensorMapEncodeTiled, with unit element strides, no interleave and 128-byte L2 promotion."""
 
     element: Literal["uint8", "uint16", "uint32", "tfloat32"]
     address: Word

@@ -97,6 +97,11 @@ class Plan:
         return self.x.clusters * self.y.clusters * self.cluster * self.workload.batch * self.schedule.slices_k
 
     @property
+    def asynchronous(self) -> bool:
+        """Whether copies can run ahead of the multiplies. cp.async needs 4 bytes, and sm_80."""
+        return min(self.x.width, self.y.width) >= 4 and self.arch.number >= 80
+
+    @property
     def batch_k(self) -> int:
         """How much of K a warpgroup multiplies before it must wait for the result; 0 if it need not."""
         if self.promote:
@@ -176,7 +181,7 @@ class Plan:
             fragments = (fragments + self.y.warp // n * multiply.registers("b")) * self.sum_bytes // 4 // repeats
             fragments *= 2 if multiply.a in ("e4m3", "e5m2") else 1  # promoted, and on Hopper widened to f16 as well
         narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
-        return sums + (3 * fragments // 2 if multiply.sparse else 2 * fragments) + (96 if narrow else 56)
+        return sums + (4 * fragments // 3 if multiply.sparse else 2 * fragments) + (96 if narrow else 56)
 
     @cached_property
     def rebalanced(self) -> tuple[int, int]:

@@ -31,7 +31,6 @@ class Schedule:
     pingpong: bool = False  # two warpgroups take tiles in turn
     stream_b: bool = False  # B is marked to leave L2 first
     stream_d: bool = False
-    prefetch: int = 0  # steps of K by which B is brought into L2 ahead of its loads
 
     def describe(self) -> str:
         """The schedule in one short line."""

@@ -38,7 +38,7 @@ class Expected:
         if self.strides is None or not prod(shape):
             return
         if _squeezed(shape, strides) != _squeezed(self.shape, self.strides):
-            remedy = "pass weight.T for a linear layer, or tune for this layout and leading dimension"
+            remedy = "make it contiguous" if self.flat else "pass weight.T for a linear layer, or tune for this layout"
             raise InvalidInput(name, f"has strides {tuple(strides)}, but the kernel takes {self.strides}; {remedy}")
 
 

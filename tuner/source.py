@@ -119,7 +119,6 @@ def _schedule(plan: Plan) -> Constants:
         "STORE": f"Store::{s.store}",
         "CHUNK": plan.chunk,
         "PERSISTENT": s.blocks > 0,
-        "PREFETCH": s.prefetch,
         "STREAM_D": s.stream_d,
         "STAGING_OFFSET": 0 if plan.stages_over_ring else s.stages * plan.stage_bytes,
         "BARRIERS_OFFSET": plan.buffer_bytes(s.stages),

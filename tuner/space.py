@@ -19,8 +19,8 @@ from gemmsmith.tuner.workload import Workload
 
 Space = dict[Schedule, float]  # each with the model's time, best first
 
-OUTLINES = 64  # that are expanded into variants
-OUTLINES_OF_A_TILE = 4
+OUTLINES = 96  # that are expanded into variants
+OUTLINES_OF_A_TILE = 5
 HOPELESS = 2.5  # times the best outline's estimate
 
 
@@ -33,6 +33,7 @@ def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = 
         for outline in candidates.outlines()
         for plan in _using(outline, moves)
     ]
+    outlines = [entry for entry in outlines if not _mostly_empty(entry[1])] or outlines
     outlines.sort(key=lambda entry: entry[0])
 
     # The model is rough, so no one tile may crowd out the others, and each family near the best keeps a few.
@@ -138,6 +139,14 @@ def _without_needless_widths(multiplies: list[Multiply], workload: Workload) -> 
         return snug or (width % 16 == 0 and width < 2 * max(workload.m, workload.n))
 
     return [each for each in multiplies if each.threads < 128 or wanted(each.shape.n)] or multiplies
+
+
+def _mostly_empty(plan: Plan) -> bool:
+    """Whether a narrower wgmma, or the other way round, would do the same work."""
+    x, y = plan.x, plan.y
+    return plan.warpgroup and (
+        y.block - (8 if y.block <= 32 else 16) >= y.extent or (x.extent <= 32 < y.extent and not x.packing)
+    )
 
 
 def _by_matrices(outline: Plan) -> list[Plan]:

@@ -31,8 +31,6 @@ def features(s: Schedule) -> list[float]:
         s.swap,
         s.pingpong,
         s.stream_b * 0.4,
-        s.stream_d * 0.4,
-        bool(s.prefetch) * 0.6,
         (s.store == "direct") * 0.5,
     ]
 

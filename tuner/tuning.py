@@ -23,10 +23,11 @@ from gemmsmith.tuner.space import Space, build_space
 from gemmsmith.tuner.trial import Race, Rig, Trial, Verdict
 from gemmsmith.tuner.workload import Workload
 
-DEFAULT_TRIALS = 64
-FINALISTS = 8
+DEFAULT_TRIALS = 80
+FINALISTS = 10
+CLOSE = 1.08  # times the best: near enough to win once the GPU is warm, and its power limit sets the clock
 FINAL_ROUNDS = 11
-RACE_ROUNDS = 21
+RACE_ROUNDS = 31
 SLOW = 1.25  # times the best so far: not worth timing well
 DISPLACES = 0.99  # a challenger must beat the holder by more than a race's noise
 
@@ -202,7 +203,7 @@ class Tuner:
     def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
         """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
         space = self.space(task) if task.history else None  # an older release may have tried other schedules
-        best = [trial for trial in _finished(trials) if space is None or trial.schedule in space][:FINALISTS]
+        best = _finalists([trial for trial in _finished(trials) if space is None or trial.schedule in space])
         faults = [trial.detail for trial in trials if trial.detail]
         kernels = list(self._compilers.map(lambda each: build(task.workload, self._target.arch, each.schedule), best))
         times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us if len(kernels) > 1 else [0.0] * len(kernels)
@@ -232,6 +233,16 @@ class Tuner:
 def _finished(trials: list[Trial]) -> list[Trial]:
     """Those with a time, fastest first."""
     return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
+
+
+def _finalists(fastest_first: list[Trial]) -> list[Trial]:
+    """The top three, and then the best of each other tiling that is close."""
+    by_tiling: dict[object, Trial] = {}
+    for trial in fastest_first:
+        s = trial.schedule
+        if (trial.time_us or 0) <= CLOSE * (fastest_first[0].time_us or 0):
+            by_tiling.setdefault((s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k, s.pingpong), trial)
+    return list(dict.fromkeys([*fastest_first[:3], *by_tiling.values()]))[:FINALISTS]
 
 
 def _multiples(step: int, above: int, below: int) -> range:

@@ -115,7 +115,7 @@ def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
 def _fastest(harness: Harness, calls: list[Call], rotation: Rotation, workload: Workload) -> Call:
     sets = rotation.sets[: launch_counts(workload)[0]]
     replays = {index: capture(harness, call, sets, spaced=False) for index, call in enumerate(calls)}
-    heat = race(harness, replays, 3)
+    heat = race(harness, replays, 3, levelled=True)
     close = {index: replays[index] for index, time in heat.items() if time <= 1.1 * min(heat.values())}
-    final = race(harness, close, 11) if len(close) > 1 else heat
+    final = race(harness, close, 11, levelled=True) if len(close) > 1 else heat
     return calls[int(min(final, key=final.__getitem__))]

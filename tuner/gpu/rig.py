@@ -127,7 +127,7 @@ class CudaRig:
                 from gemmsmith.tuner.gpu.peers import peer_replays
 
                 replays.update(peer_replays(self.harness, prepared.workload, prepared.race_launches).items())
-            times = race(self.harness, replays, rounds)
+            times = race(self.harness, replays, rounds, levelled=not baseline)
         return Race(
             times_us=tuple(times.pop(index) for index in range(len(kernels))),
             baseline_us=times.pop(rival.name) if rival else None,

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import truediv
 from statistics import median
 from typing import Any
 
@@ -81,8 +82,12 @@ def capture(
     return Replay(lambda: graph.launch(stream), len(sets), keeps)
 
 
-def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int) -> dict[Any, float]:
-    """The median microseconds of one call. Clocks drift under load, so any fixed order would favour someone."""
+def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levelled: bool = False) -> dict[Any, float]:
+    """The median microseconds of one call. Clocks drift under load, so any fixed order would favour someone.
+
+    `levelled` first scales each round to the typical one, so that few rounds can choose among many rivals although
+    the clock steps between them. It is for choosing only: reported figures are plain medians.
+    """
     stream, order, turns = harness.cupy_stream, list(replays), []
     for _ in range(rounds):
         random.shuffle(order)
@@ -97,4 +102,5 @@ def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int) -> dict[A
     times: dict[Any, list[float]] = {key: [] for key in replays}
     for key, start, end in turns:
         times[key].append(1000 * cupy.cuda.get_elapsed_time(start, end) / replays[key].count)
-    return {key: median(each) for key, each in times.items()}
+    levels = [median(each) for each in zip(*times.values(), strict=True)] if levelled else [1.0] * rounds
+    return {key: median(map(truediv, each, levels)) * median(levels) for key, each in times.items()}

@@ -2,7 +2,15 @@
 
 constexpr bool INTEGER_OUT = SAME<Out, int> || SAME<Out, u32>;
 
-DEVICE float times_sigmoid(float value, float of) { return __fdividef(value, 1 + __expf(-of)); }
+// Flushing subnormals spares the range checks around both approximations, which are good to two units in the last
+// place.
+DEVICE float times_sigmoid(float value, float of) {
+  float sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+      : "=f"(sigmoid)
+      : "f"(of * -1.44269504f));
+  return value * sigmoid;
+}
 DEVICE double times_sigmoid(double value, double of) { return value / (1 + exp(-of)); }
 
 template <class T> DEVICE T activate(T value) {

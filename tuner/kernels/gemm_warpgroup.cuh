@@ -31,23 +31,11 @@ struct Block {
     Tile tile = first;
     u32 index = first_tile;
     do {
-      const u32 end = tile.first_step + tile.steps;
-      // The clusters that read one tile of B take turns to bring it into L2, further ahead than the ring reaches.
-      const u32 turns = least(SWAP ? tiling.along_y : tiling.along_x, 4u);
-      u32 ahead = tile.first_step + STAGES + (SWAP ? tile.along_y : tile.along_x) % turns;
-      ROLLED for (u32 step = tile.first_step; step < end; step++, ring.advance()) {
+      ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
         ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
         x.load(ring.stage(), ring.full(), tile.x, step, tile.batch);
         y.load(ring.stage() + Y_OFFSET, ring.full(), tile.y, step, tile.batch);
-        if (PREFETCH && step + 1 >= tile.first_step + STAGES) {
-          ROLLED for (; ahead <= step + PREFETCH && ahead < end; ahead += turns) {
-            if (SWAP)
-              x.prefetch(tile.x, ahead, tile.batch);
-            else
-              y.prefetch(tile.y, ahead, tile.batch);
-          }
-        }
       }
     } while (next(index, tile));
     // The block must not leave while others can still signal its barriers.

@@ -44,8 +44,8 @@ struct Barrier {
 
 DEVICE void prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// An operand that is used once should leave L2 first, and spare those that are reused. The ordinary policy is the
-// one that CUTLASS passes: createpolicy's evict_normal is another.
+// An operand that is used once should leave L2 first, and spare those that are reused. Any createpolicy, even
+// evict_normal, slows a tile that many blocks read at once: the true default is the constant that CUTLASS passes.
 template <bool STREAMED> DEVICE u64 cache_policy() {
   u64 policy = 1ull << 60;
   if constexpr (STREAMED) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -90,16 +90,6 @@ DEVICE void load_bytes(const char *from, u32 bytes, u32 to, Barrier full, u16 ra
                  " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes), "r"(full.address()), "l"(policy)
                  : "memory");
-}
-
-DEVICE void prefetch_box(const TensorMap &map, Corner at, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-               "r"(at.inner), "r"(at.outer), "r"(at.batch), "l"(policy)
-               : "memory");
-}
-DEVICE void prefetch_bytes(const char *from, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
-               : "memory");
 }
 
 DEVICE void store_box(const TensorMap &map, Corner at, u32 from, u64 policy) {

@@ -25,8 +25,7 @@ struct Call {
 constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
 
 struct Tile {
-  u32 x, y;             // the first row of each operand
-  u32 along_x, along_y; // in clusters
+  u32 x, y; // the first row of each operand
   u32 batch, slice;
   u32 first_step, steps;
 };
@@ -55,8 +54,6 @@ struct Tiling {
     const u32 x = band * BAND + inside % height, y = band % 2 ? along_y - 1 - inside / height : inside / height;
     return {.x = start<X>(x * CLUSTER_X + rank % CLUSTER_X, extent_x),
             .y = start<Y>(y * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y, extent_y),
-            .along_x = x,
-            .along_y = y,
             .batch = layer / SLICES,
             .slice = layer % SLICES,
             .first_step = first,

@@ -50,30 +50,18 @@ template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
     return DENSE && Operand::K_MAJOR ? least(extent, PART_LINES) * 128 * COPIES * PIECES : Operand::TILE_BYTES;
   }
 
-  DEVICE Corner corner(u32 piece, u32 first, u32 step, u32 batch) const {
-    const u32 k = step * BLOCK_K, inner = Operand::K_MAJOR ? k : first, outer = Operand::K_MAJOR ? first : k;
-    return {inner + piece * (1024 / Operand::BITS), outer + part * PART_LINES, Operand::BATCHED ? batch : 0};
-  }
-  DEVICE const char *units(u32 piece, u32 first, u32 step) const {
-    return packed_units<Operand>(source.data, first + piece * UNIT_ROWS, extent, step) + part * PART_BYTES;
-  }
-
   DEVICE void load(u32 tile, Barrier full, u32 first, u32 step, u32 batch) const {
+    const u32 k = step * BLOCK_K, inner = Operand::K_MAJOR ? k : first, outer = Operand::K_MAJOR ? first : k;
     UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
       const u32 to = tile + (piece * COPIES + part) * PART_BYTES;
-      if constexpr (DENSE)
-        load_box<(COPIES > 1)>(map, corner(piece, first, step, batch), to, full, ranks, policy);
-      else
-        load_bytes<(COPIES > 1)>(units(piece, first, step), PART_BYTES, to, full, ranks, policy);
-    }
-  }
-
-  DEVICE void prefetch(u32 first, u32 step, u32 batch) const {
-    UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
-      if constexpr (DENSE)
-        prefetch_box(map, corner(piece, first, step, batch), policy);
-      else
-        prefetch_bytes(units(piece, first, step), PART_BYTES, policy);
+      if constexpr (DENSE) {
+        const Corner at{inner + piece * (1024 / Operand::BITS), outer + part * PART_LINES,
+                        Operand::BATCHED ? batch : 0};
+        load_box<(COPIES > 1)>(map, at, to, full, ranks, policy);
+      } else {
+        const char *units = packed_units<Operand>(source.data, first + piece * UNIT_ROWS, extent, step);
+        load_bytes<(COPIES > 1)>(units + part * PART_BYTES, PART_BYTES, to, full, ranks, policy);
+      }
     }
   }
 };

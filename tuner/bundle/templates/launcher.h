@@ -99,7 +99,7 @@ static gemmsmith_status encode(const TensorMap *map, int64_t m, const Inputs inp
   for (int i = 0; i < 2; i++) strides[i] = (uint64_t)evaluate(&map->strides[i], m);
   void *address = (void *)(uintptr_t)word_at(&map->address, m, inputs);
   return driver(cu.cuTensorMapEncodeTiled(encoded, map->element, 3, address, dims, strides, box, element_strides, 0,
-                                          map->swizzle, L2_PROMOTION_256, 0));
+                                          map->swizzle, L2_PROMOTION_128, 0));
 }
 
 static gemmsmith_status run(const Launch *launch, const Module *module, int64_t m, const Inputs inputs, void *stream,
