@@ -114,7 +114,8 @@ class Anatomy:
         grid = (
             f"shared by a persistent grid of {s.blocks:,} blocks" if 0 < s.blocks < plan.tiles else "a block for each"
         )
-        yield f"The work is {counted(plan.tiles, 'tile')}, {grid}, visited in bands of {s.band}."
+        work = "In whole clusters, the work" if s.cluster_m * s.cluster_n > 1 else "The work"
+        yield f"{work} is {counted(plan.tiles, 'tile')}, {grid}, visited in bands of {s.band}."
         yield _STORES[s.store]
         if streamed := [name for name, marked in (("B", s.stream_b), ("D", s.stream_d)) if marked]:
             yield f"L2 is asked to evict {' and '.join(streamed)} first."
@@ -132,5 +133,3 @@ class Anatomy:
         for blocks, along, shared in ((s.cluster_m, "M", "B"), (s.cluster_n, "N", "A")):
             if blocks > 1:
                 yield f"Clusters of {blocks} blocks along {along} share each tile of {shared} by multicast."
-        if s.prefetch:
-            yield f"B is prefetched into L2, {counted(s.prefetch, 'step')} ahead."

@@ -61,7 +61,7 @@ def shape(workload: Workload | Mapping[str, Any]) -> str:
     fields = dict(workload)
     m = fields["m"]
     if isinstance(m, list):
-        m = ", ".join(map(str, m)).join("{}") if len(m) <= 3 else f"{{{m[0]} … {m[-1]}}}"
+        m = ", ".join(map(str, m)).join("{}") if len(m) <= 4 else f"{{{m[0]} … {m[-1]}}}"
     return f"{m} × {fields['n']} × {fields['k']}"
 
 

@@ -68,7 +68,7 @@ def job_page(
         winner = kernels.get(row.kernel_ids.get(str(m), ""))
         # cuBLASLt runs after the search. Until then, its time is known only from an earlier race on this model.
         raced = winner or _earlier(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
-    study = Study(trials)
+    study = Study(trials, winner.schedule if winner else None)
     return render(
         request,
         "job.html",

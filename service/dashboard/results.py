@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from pydantic import TypeAdapter
 from sqlalchemy import Select, exists, func, select
 from sqlalchemy.orm import Session
 
@@ -18,6 +19,8 @@ from gemmsmith.tuner.source import generator_version
 from gemmsmith.tuner.workload import Workload
 
 Key = tuple[str, str | None]  # a kernel's id, and a GPU model
+
+_SCHEDULES = TypeAdapter(Schedule)
 
 IS_BEST = exists(BestRow.gpu).where(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
 
@@ -78,7 +81,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
         Result(
             workload=(workload := Workload.model_validate(row.workload)),
             name=named.get(row.function_id) or workload.default_name,
-            schedule=Schedule(**row.schedule),
+            schedule=_SCHEDULES.validate_python(row.schedule),
             status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
             stale=row.generator != generator_version(),
             **{name: getattr(row, name) for name in copied},

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from math import inf, log
 from operator import attrgetter
 from statistics import fmean
@@ -40,9 +41,15 @@ class Choice:
 
 
 class Study:
-    def __init__(self, trials: Sequence[JobTrial]) -> None:
+    def __init__(self, trials: Sequence[JobTrial], winner: Schedule | None = None) -> None:
+        self._winner = winner
         self.timed = sorted(Timed(t.time_us, t.number, t.elapsed_s, t.schedule) for t in trials if t.time_us)
         self.failed = len(trials) - len(self.timed)
+
+    @cached_property
+    def leader(self) -> Timed:
+        """The winner's trial, which the finals may have preferred to a faster sample; until then, the fastest."""
+        return next((trial for trial in self.timed if trial.schedule == self._winner), self.timed[0])
 
     def grouped(self, key: Callable[[Schedule], Key]) -> dict[Key, list[Timed]]:
         """The groups, and the trials in each, come fastest first."""
@@ -62,7 +69,8 @@ class Study:
         choices = []
         for field in fields(Schedule):
             if len(groups := self.grouped(attrgetter(field.name))) > 1:
-                leading, alternative, *_ = groups
+                leading = getattr(self.leader.schedule, field.name)
+                alternative = next(value for value in groups if value != leading)
                 importance = explained([[log(trial.time_us) for trial in group] for group in groups.values()])
                 choices.append(Choice(field.name, importance, leading, alternative, groups[alternative][0].time_us))
         return sorted(choices, key=lambda choice: -choice.importance)
@@ -76,7 +84,7 @@ class Study:
         stride = len(self.timed) // MAX_POINTS + 1
         series = [
             Series(label=family, style="points", points=[_point(trial) for trial in trials[::stride]])
-            for family, trials in sorted(self.families().items(), reverse=True)
+            for family, trials in self.families().items()
         ]
         records.append(Point(in_order[-1].elapsed_s, best))
         series.append(Series(label="best so far", style="steps", tone="ink", points=records))

@@ -43,7 +43,8 @@ def tune_all(request: Request, database: Db, values: Posted, file: Upload = b"")
     """A workload that is refused does not hold the others back. Sending the file again joins the jobs already made."""
     imported = None
     try:
-        imported, options = _read(file, values), form.request_of(values, {})
+        imported = _read(file, values)
+        options = form.request_of(values, {})
         with database.transaction() as session:
             registry.resolve_arch(session, options.arch, options.gpu, default=options.draft)
     except InvalidInput as error:

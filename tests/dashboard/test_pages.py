@@ -1,0 +1,255 @@
+"""What the pages say and refuse, on each kind of database."""
+
+import csv
+import html
+import io
+import json
+import re
+import subprocess
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from fastapi.routing import iter_route_contexts
+from in_process import H100, H200, SMALL
+from sqlalchemy import update
+
+import gemmsmith
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service import access
+from gemmsmith.service.dashboard import kernels as kernels_page
+from gemmsmith.service.database import insert
+from gemmsmith.service.jobs import store as jobs
+from gemmsmith.service.kernels import store
+from gemmsmith.service.tables import BestRow, JobRow, KernelRow
+from gemmsmith.tuner.build import draft
+from gemmsmith.tuner.manifest import Measurement
+from gemmsmith.tuner.trial import Trial
+from gemmsmith.tuner.workload import Workload
+
+OWN = {"Origin": "http://localhost"}
+RACED = Measurement(baseline="cuBLASLt", checks=("stand-in",), driver="stand-in", trials=1, tuning_seconds=1)
+
+
+@cache
+def compiled():
+    return draft(Workload.parse(SMALL), ARCHS["sm_90"])
+
+
+def put(api, kernel_id, speedup=None, gpu=H100, best=True, **fields):
+    """Stores the one compiled kernel under another id and workload: a draft, unless it has a speedup."""
+    workload = Workload.parse(SMALL | fields)
+    kernel = compiled().labelled(id=kernel_id, workload=workload)
+    if speedup:
+        kernel = kernel.labelled(gpu=gpu, time_us=10, baseline_us=10 * speedup, speedup=speedup, measurement=RACED)
+    with api.database.transaction() as session:
+        store.save(session, kernel)
+        if speedup and best:
+            title = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": True}
+            insert(session, BestRow, kernel_id=kernel_id, **title)
+
+
+def text(response, status=200):
+    assert response.status_code == status, response.text
+    visible = re.sub(r"<figure class=\"chart\".*?</figure>|<[^>]*>", " ", response.text)
+    return " ".join(html.unescape(visible).split())
+
+
+def listed(api, **query):
+    rows = csv.DictReader(io.StringIO(api.http.get("/kernels.csv", params=query).text))
+    return [row["id"] for row in rows]
+
+
+def test_an_empty_installation_shows_how_to_begin(api):
+    page = text(api.http.get("/"))
+    assert "No GPU is attached" in page
+    assert "gemmsmith tune 16x4096x4096 --dtype bf16 --server http://localhost" in page
+    assert "No kernel matches" in text(api.http.get("/kernels"))
+
+
+def test_every_view_says_where_cublaslt_is_faster(api):
+    put(api, "wins", 2.0, m=1)
+    put(api, "loses", 0.9996, m=2)
+    put(api, "displaced", 0.1, m=2, best=False)
+    one, both = (api.submit(SMALL | {"m": m}).json() for m in (2, [1, 2]))
+    overview = text(api.http.get("/"))
+    assert "geometric mean 1.41× ours is faster ▲ 1 cuBLASLt is faster ▼ 1" in overview
+    assert "0.10×" not in overview
+    for path in ("/", "/jobs", "/kernels", "/kernels/loses", f"/jobs/{both['id']}"):
+        assert "▼ 0.999× cuBLASLt is faster" in text(api.http.get(path)), path
+    assert "cuBLASLt is faster ▼ 0.999×" in text(api.http.get(f"/jobs/{one['id']}"))
+    assert "cuBLASLt is faster at 1 of 2" in text(api.http.get("/jobs"))
+    rows = csv.DictReader(io.StringIO(api.http.get("/kernels.csv?status=best").text))
+    assert {row["id"]: row["faster"] for row in rows} == {"wins": "gemmsmith", "loses": "cuBLASLt"}
+
+
+def test_search_and_filters(api):
+    put(api, "aa", 1.5, m=1)
+    put(api, "aa", 0.5, m=1, gpu=H200, best=False)
+    put(api, "bb", 0.8, m=2, n=128, dtype="u8")
+    put(api, "cc", m=3)
+    put(api, "dd", 1.2, m=4)
+    api.submit(SMALL | {"n": 128, "dtype": "u8", "name": "100%_Up"})
+    assert api.http.post("/kernels/dd/revoke", data={"reason": "<wrong>"}, headers=OWN).status_code == 303
+    with api.database.transaction() as session:
+        session.execute(update(KernelRow).filter_by(id="cc").values(generator="older"))
+    expected = {
+        "": "dd cc bb aa aa",
+        "show=wins": "aa dd",
+        "show=losses": "aa bb",
+        "show=losses&dtype=u8": "bb",
+        f"gpu={H200}": "aa",
+        "arch=sm_80": "",
+        "status=best": "bb aa",
+        "status=verified": "bb aa aa",
+        "status=draft": "cc",
+        "status=stale": "cc",
+        "status=revoked": "dd",
+        "q=%_u": "bb",
+        "q=1%0": "",
+        "q=2 × 128 × 256": "bb",
+        "q=64x256": "dd cc aa aa",
+        "q=128 U8": "bb",
+        "q=cc": "cc",
+        "q=9999999999x1x1 99999999999999999999999 ';--": "",
+    }
+    for query, ids in expected.items():
+        assert " ".join(listed(api, **dict(re.findall(r"(\w+)=([^&]*)", query)))) == ids, query
+    assert "draft stale" in text(api.http.get("/kernels/cc"))
+    assert "Revoked by local: <wrong>" in text(api.http.get("/kernels/dd"))
+    assert "▼ 0.50×" in text(api.http.get("/kernels/aa", params={"gpu": H200})).partition("Schedule")[0]
+
+
+@pytest.mark.parametrize("show", ["newest", "wins", "losses"])
+def test_paging_meets_every_row_once_whatever_the_ties(api, monkeypatch, show):
+    monkeypatch.setattr(kernels_page, "PAGE_SIZE", 1)
+    for m, speedup in enumerate((1.1, 1.1, None, 0.9, 0.9, 0.7, 1.3), 1):
+        for gpu in (H100, H200):
+            put(api, f"k{m}", speedup, gpu, m=m)
+    seen, following = [], [f"?show={show}"]
+    while following:
+        page = api.http.get(f"/kernels{html.unescape(following[0])}").text
+        seen += re.findall(r'class="name" href="/kernels/(\w+)', page)
+        following = re.findall(r'rel="next" href="([^"]+)', page)
+    assert seen == listed(api, show=show)
+    assert len(seen) == {"newest": 13, "wins": 6, "losses": 6}[show]
+
+
+def test_a_running_job_shows_its_trials_and_why_they_failed(api):
+    put(api, "earlier", 1.25)
+    api.register()
+    job, fast = api.submit(retune=True, trials=9).json(), compiled().manifest.schedule
+    trials = [
+        Trial(0, replace(fast, band=99), "ok", 30, elapsed_s=1),
+        Trial(1, replace(fast, stages=9), "wrong", detail="D[3, 5] is <b>7</b>", elapsed_s=2),
+        Trial(2, fast, "ok", 20, elapsed_s=3),
+    ]
+    with api.database.transaction() as session:
+        jobs.change(session, job["id"], state="running", worker_id="worker")
+        for trial in trials:
+            jobs.save_trial(session, job["id"], SMALL["m"], trial)
+    response = api.http.get(f"/jobs/{job['id']}", params={"sort": "-time"})
+    page = text(response)
+    assert re.search(r"1 – wrong .*D\[3, 5\] is <b>7</b> 0 30.00 µs ok .* 2 20.00 µs ok", page)
+    assert f"band 0% {fast.band} +50.0% (99)" in page
+    chart = json.loads(re.search(r"data-chart='([^']*)'", response.text)[1])
+    series = {each["label"]: [point[:2] for point in each["points"]] for each in chart["series"]}
+    assert series["best so far"] == [[1, 30], [3, 20], [3, 20]]
+    assert series["cuBLASLt, 12.50 µs"] == [[1, 12.5]]
+    assert "3 of 9 trials" in text(api.http.get("/"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "says"),
+    [
+        ({"m": ""}, "m", "is required"),
+        ({"lda": "3"}, "lda", "256"),
+        ({"seconds": "nan"}, "seconds", "should be"),
+        ({"intrinsics": "mma, wgmmma"}, "intrinsics", "did you mean wgmma"),
+        ({"arch": ""}, "arch", "is required"),
+        ({"gpu": "A\x00"}, "gpu", "pattern"),
+    ],
+)
+def test_an_error_stands_beside_its_field_and_the_rest_is_kept(api, fields, field, says):
+    response = api.http.post("/submit", data=SMALL | {"arch": "sm_90", "name": '"kept"'} | fields, headers=OWN)
+    assert response.status_code == 422
+    assert says in re.search(f'id="{field}-note" class=error>([^<]*)', response.text)[1]
+    assert 'value="&#34;kept&#34;"' in response.text
+    assert api.count(JobRow) == 0
+
+
+def test_a_refused_workload_of_a_file_is_named_and_holds_no_other_back(api):
+    file = b"name,m,n,k,dtype\nnew,1,64,64,e4m3\nold,1,64,64,f16\n"
+    page = text(api.http.post("/submit/file", files={"file": file}, data={"arch": "sm_80"}, headers=OWN))
+    assert re.search("1 job submitted, and 1 refused.* new 1 × 64 × 64 e4m3 arch: nothing on sm_80", page)
+    assert [job["name"] for job in api.http.get("/v1/jobs").json()["items"]] == ["old"]
+    assert "not UTF-8" in text(api.http.post("/submit/file/preview", files={"file": b"\xff"}, headers=OWN))
+
+
+def test_a_bad_address_gets_a_page_that_says_why(api):
+    job = api.submit().json()["id"]
+    for path, status, says in [
+        ("/jobs/none", 404, "no job has the id none"),
+        (f"/jobs/{job}?m=5", 404, "does not tune m = 5"),
+        (f"/jobs/{job}?sort=luck", 422, "sort: should be one of number"),
+        ("/jobs?page=0", 422, "page"),
+        ("/kernels?q=%00", 422, "q:"),
+        ("/kernels?after=gone", 404, "start the search again"),
+        ("/kernels/none/download.cubin", 404, "no kernel"),
+        ("/intrinsics?arch=sm_1", 422, "not a supported architecture"),
+        ("/intrinsics/<b>", 404, "no intrinsic is named <b>"),
+    ]:
+        assert says in text(api.http.get(path), status), path
+
+
+def test_no_form_can_be_sent_from_another_site(api):
+    api.http.cookies[access.COOKIE] = api.token("admin")["Authorization"].split()[1]
+    posts = [each.path for each in iter_route_contexts(api.http.app.routes) if "POST" in (each.methods or ())]
+    forms = [re.sub("{.*}", "any", path) for path in posts if not path.startswith("/v1/")]
+    assert {"/submit", "/sign-in", "/kernels/any/revoke"} < set(forms)
+    for path in forms:
+        for headers in (
+            {},
+            {"Origin": "null"},
+            {"Origin": "http://localhost:1"},
+            OWN | {"Sec-Fetch-Site": "same-site"},
+        ):
+            assert api.http.post(path, headers=headers).status_code == 403, (path, headers)
+
+
+def test_revoking_needs_admin_and_a_reason(api):
+    put(api, "aa", 1.5)
+    tuner, admin = api.token("tune") | OWN, api.token("admin") | OWN
+    assert "Revoke" not in text(api.http.get("/kernels/aa", headers=tuner))
+    assert api.http.post("/kernels/aa/revoke", data={"reason": "no"}, headers=tuner).status_code == 403
+    assert "reason" in text(api.http.post("/kernels/aa/revoke", data={"reason": " "}, headers=admin), 422)
+    assert api.http.get("/v1/kernels/aa", headers=admin).json()["status"] == "verified"
+
+
+def test_signing_in_leads_only_to_this_site(api):
+    form = {"token": api.token("read")["Authorization"].split()[1]}
+    for back in ("//elsewhere.invalid", "/\\elsewhere.invalid", "/\t/elsewhere.invalid", "https://elsewhere.invalid"):
+        assert api.http.post("/sign-in", params={"next": back}, data=form, headers=OWN).headers["Location"] == "/"
+
+
+def test_the_reference_has_every_route_and_no_dead_link(api):
+    response = api.http.get("/docs")
+    for path, operations in api.http.get("/openapi.json").json()["paths"].items():
+        assert all(f"{method.upper()} {path} " in text(response) for method in operations)
+    assert set(re.findall(r'href="#([^"]+)', response.text)) <= set(re.findall(r' id="([^"]+)', response.text))
+
+
+def test_the_snippets_work_as_pasted_whatever_the_name(server, tmp_path):
+    name = 'it\'s "$(touch ran)" `touch ran` \\'
+    job = server.finished_job({"m": 8, "n": 24, "k": 96, "dtype": "u8", "name": name}, draft=True)
+    page = server.http.get(f"/kernels/{job['kernel_id']}").text
+    curl, cmake, python = map(html.unescape, re.findall(r"<pre[^>]*><code>(.*?)</code>", page, re.S))
+    subprocess.run(["bash", "-ec", curl], cwd=tmp_path, check=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["kernels"]
+    assert list(gemmsmith.load(tmp_path / "kernels")) == [name]
+    assert f"gemmsmith.load('kernels')[{name!r}]" in python
+    symbol = re.search(r"declares (\w+)", cmake)[1]
+    (tmp_path / "app.c").write_text(f'#include "gemmsmith.h"\nint main(void) {{ return {symbol}(0); }}\n')
+    project = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
+    (tmp_path / "CMakeLists.txt").write_text(project + cmake)
+    subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=tmp_path, check=True)
