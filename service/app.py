@@ -2,25 +2,34 @@
 
 from fastapi import FastAPI
 
-from gemmsmith.service import access, blobs, overview_routes, problems
+from gemmsmith.service import access, blob_routes, limits, metrics, openapi, overview_routes, problems
+from gemmsmith.service.bundles import routes as bundle_routes
+from gemmsmith.service.dashboard import routes as dashboard
 from gemmsmith.service.database import Database
 from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
 from gemmsmith.service.jobs.queue import Queue
 from gemmsmith.service.kernels import routes as kernel_routes
-from gemmsmith.service.schemas import Problem
 
 
 def create_app(database: Database, policy: access.Policy | None = None) -> FastAPI:
     """Expects a migrated database."""
-    problem = {"description": "A problem", "content": {problems.MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
-    app = FastAPI(title="gemmsmith", version="1", responses={"4XX": problem}, docs_url=None, redoc_url=None)
+    app = openapi.Application()
     app.state.database, app.state.queue = database, Queue(database)
+    app.state.candidates = kernel_routes.candidate_reader(database)
+    app.state.open_jobs = job_routes.openness_reader(database)
+    app.state.stopping = lambda: False
     problems.install(app)
+    app.add_middleware(limits.BodyLimit)
     app.add_middleware(access.Gate, database, policy or access.Policy())
-    app.include_router(job_routes.router)
+    app.add_middleware(metrics.Observer)
+    # The busiest route comes first, without FastAPI's handling around it. Its twin in the router documents it.
+    app.add_route("/v1/kernels/best", kernel_routes.get_best)
     app.include_router(kernel_routes.router)
+    app.include_router(job_routes.router)
     app.include_router(import_routes.router)
-    app.include_router(blobs.router)
+    app.include_router(bundle_routes.router)
+    app.include_router(blob_routes.router)
     app.include_router(overview_routes.router)
+    dashboard.install(app)
     return app

@@ -2,16 +2,12 @@
 
 import hashlib
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.schemas import Text
 from gemmsmith.service.tables import BlobRow
-from gemmsmith.service.web import Db
-
-router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 
 
 def put(session: Session, data: bytes) -> str:
@@ -32,10 +28,3 @@ def respond(request: Request, session: Session, sha256: str, media_type: str = "
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return Response(status_code=304, headers=headers)
     return Response(data, headers=headers, media_type=media_type)
-
-
-@router.get("/{sha256}", response_class=Response)
-@router.head("/{sha256}", response_class=Response)
-def get_blob(sha256: Text, request: Request, database: Db) -> Response:
-    with database.transaction() as session:
-        return respond(request, session, sha256)

@@ -10,6 +10,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from dbos import DBOS
+from pydantic_core import from_json
 from sqlalchemy import Connection, create_engine, event, exc, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
@@ -40,7 +41,10 @@ class Database:
             self.engine = create_engine(settings.database_url)
             event.listen(self.engine, "connect", _configure_sqlite)
         else:
-            self.engine = create_engine(settings.database_url, pool_pre_ping=True, connect_args=_POSTGRESQL)
+            self.engine = create_engine(
+                settings.database_url, pool_pre_ping=True, connect_args=_POSTGRESQL, json_deserializer=from_json
+            )
+        self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
 
     @contextmanager
@@ -55,8 +59,8 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """For the few queries that run so often that the cost of a session shows."""
-        with _outages(), self.engine.connect() as connection:
+        """For the few queries that run so often that the cost of a session, and of a transaction, shows."""
+        with _outages(), self._reader.connect() as connection:
             yield connection
 
     def migrate(self) -> None:
@@ -69,7 +73,7 @@ class Database:
                 config.attributes["connection"] = connection = session.connection()
                 if (found := MigrationContext.configure(connection).get_current_revision()) not in {None, *known}:
                     raise GemmsmithError(
-                        f"the database has schema {found}, which is newer than this gemmsmith's {max(known)}; upgrade it"
+                        f"the database has schema {found}, newer than this release's {max(known)}; upgrade gemmsmith"
                     )
                 command.upgrade(config, "head")
             DBOS.migrate(self.settings.database_url)

@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import select
 
-from gemmsmith.service import catalogue
+from gemmsmith.service import catalogue, metrics
 from gemmsmith.service.schemas import IntrinsicEntry, Page, Text, Worker
 from gemmsmith.service.web import Db, other_parameters
 from gemmsmith.service.workers import registry
@@ -25,6 +26,12 @@ def list_intrinsics(
 def list_workers(database: Db) -> Page[Worker]:
     with database.transaction() as session:
         return Page(items=registry.alive(session))
+
+
+@router.get("/metrics", response_class=Response)
+def get_metrics(database: Db) -> Response:
+    """In Prometheus's text format."""
+    return Response(metrics.exposition(database), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/healthz")

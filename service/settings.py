@@ -1,17 +1,20 @@
 """Where an installation keeps its state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from platformdirs import user_data_path
 
 from gemmsmith.tuner.errors import InvalidInput
 
+MAX_QUEUED = 20_000  # as many workloads as one file may hold
+
 
 @dataclass(frozen=True)
 class Settings:
     data_dir: Path
-    database_url: str
+    database_url: str = field(repr=False)  # it may hold a password
+    max_queued: int = MAX_QUEUED
 
     @classmethod
     def of(cls, data_dir: Path | None = None, database_url: str | None = None) -> "Settings":
@@ -20,4 +23,13 @@ class Settings:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InvalidInput("data-dir", f"cannot use {folder}: {error.strerror}") from None
-        return cls(folder, database_url or f"sqlite:///{folder / 'gemmsmith.db'}")
+        return cls(folder, _normal(database_url or f"sqlite:///{folder / 'gemmsmith.db'}"))
+
+
+def _normal(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if scheme in ("postgres", "postgresql", "postgresql+psycopg") and rest:
+        return f"postgresql+psycopg://{rest}"
+    if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
+        return url
+    raise InvalidInput("database-url", "should be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH")

@@ -85,7 +85,11 @@ class MeasurementRow(Base):
     """The latest race of a verified kernel on one model of GPU."""
 
     __tablename__ = "measurements"
-    __table_args__ = (Index(None, "speedup", "kernel_id"), Index(None, "time_us", "kernel_id"))
+    __table_args__ = (
+        Index(None, "speedup", "kernel_id"),
+        Index(None, "time_us", "kernel_id"),
+        Index(None, "kernel_id", "gpu", "speedup"),
+    )
     kernel_id: Mapped[str] = mapped_column(ForeignKey("kernels.id", ondelete="CASCADE"), primary_key=True)
     gpu: Mapped[str] = mapped_column(primary_key=True)
     time_us: Mapped[float]
@@ -97,6 +101,7 @@ class MeasurementRow(Base):
 
 class BestRow(Base):
     __tablename__ = "best"
+    __table_args__ = (Index(None, "kernel_id", "gpu"),)
     workload_id: Mapped[str] = mapped_column(primary_key=True)
     arch: Mapped[str] = mapped_column(primary_key=True)
     gpu: Mapped[str] = mapped_column(primary_key=True)
@@ -127,7 +132,7 @@ class JobRow(Base):
     priority: Mapped[int]
     state: Mapped[str] = mapped_column(index=True)
     worker_id: Mapped[str | None]
-    attempt: Mapped[int] = mapped_column(default=0)  # counts the starts; only the latest may write
+    attempt: Mapped[int] = mapped_column(default=0)  # rises when it is queued again; only the latest may write
     deaths: Mapped[int] = mapped_column(default=0)  # of its workers, since it last made progress
     trials_done: Mapped[int] = mapped_column(default=0)
     kernel_ids: Mapped[Json] = mapped_column(default=dict)  # of the values of M that are finished

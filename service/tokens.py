@@ -48,6 +48,18 @@ def revoke(session: Session, name: str) -> None:
     row.revoked_at = row.revoked_at or now()
 
 
+def listing(session: Session) -> list[dict[str, str | None]]:
+    return [
+        {
+            "name": row.name,
+            "scope": row.scope,
+            "created_at": row.created_at.isoformat(timespec="seconds"),
+            "revoked_at": row.revoked_at.isoformat(timespec="seconds") if row.revoked_at else None,
+        }
+        for row in session.scalars(select(TokenRow).order_by(TokenRow.created_at))
+    ]
+
+
 def ever_made(connection: Connection) -> bool:
     return bool(connection.scalar(_ANY))
 

@@ -118,6 +118,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("workload_id", "arch", "gpu", name=op.f("pk_best")),
     )
     op.create_index(op.f("ix_best_kernel_id"), "best", ["kernel_id"], unique=False)
+    op.create_index(op.f("ix_best_kernel_id_gpu"), "best", ["kernel_id", "gpu"], unique=False)
     op.create_table(
         "measurements",
         sa.Column("kernel_id", sa.String(), nullable=False),
@@ -131,6 +132,9 @@ def upgrade() -> None:
             ["kernel_id"], ["kernels.id"], name=op.f("fk_measurements_kernel_id"), ondelete="CASCADE"
         ),
         sa.PrimaryKeyConstraint("kernel_id", "gpu", name=op.f("pk_measurements")),
+    )
+    op.create_index(
+        op.f("ix_measurements_kernel_id_gpu_speedup"), "measurements", ["kernel_id", "gpu", "speedup"], unique=False
     )
     op.create_index(op.f("ix_measurements_speedup_kernel_id"), "measurements", ["speedup", "kernel_id"], unique=False)
     op.create_index(op.f("ix_measurements_time_us_kernel_id"), "measurements", ["time_us", "kernel_id"], unique=False)

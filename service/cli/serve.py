@@ -1,29 +1,68 @@
-"""gemmsmith serve"""
+"""gemmsmith serve, worker and migrate"""
 
-from typing import Annotated
+import signal
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from gemmsmith.service import logs
 from gemmsmith.service.cli.options import Storage, option_groups
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.service.settings import MAX_QUEUED, Settings
+
+if TYPE_CHECKING:
+    from gemmsmith.service.database import Database
 
 
 @option_groups(storage=Storage)
 def serve(
     storage: Storage,
-    host: Annotated[str, Option(help="The address to listen on")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on; any but loopback needs a token")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    no_workers: Annotated[bool, Option("--no-workers", help="Leave the jobs to `gemmsmith worker`")] = False,
+    anonymous_reads: Annotated[bool, Option("--anonymous-reads", help="Grant the scope read with no token")] = False,
+    max_queued: Annotated[int, Option(min=1, help="Refuse new jobs while this many are queued")] = MAX_QUEUED,
 ) -> None:
-    """Serve the API, with a worker for each attached GPU. Migrates the database first."""
-    import uvicorn
-
-    from gemmsmith.service.app import create_app
-    from gemmsmith.service.database import Database
+    """Serve the API and the dashboard, with a worker for each attached GPU. Migrates the database first."""
+    from gemmsmith.service.server import Server
     from gemmsmith.service.workers.processes import local_workers
 
-    if host not in ("127.0.0.1", "::1", "localhost"):
-        raise InvalidInput("--host", "the server has no access control, so it listens on loopback only")
-    database = Database(storage.settings())
+    become_a_service()
+    database = migrated(replace(storage.settings(), max_queued=max_queued))
+    server = Server(database, host, port, anonymous_reads=anonymous_reads)
+    with nullcontext() if no_workers else local_workers(database):
+        server.run()
+
+
+@option_groups(storage=Storage)
+def worker(storage: Storage) -> None:
+    """Join a fleet: run jobs on each GPU in CUDA_VISIBLE_DEVICES, and compile drafts."""
+    from gemmsmith.service.workers.processes import local_workers
+
+    become_a_service()
+    with local_workers(migrated(storage.settings())):
+        while True:
+            signal.pause()
+
+
+@option_groups(storage=Storage)
+def migrate(storage: Storage) -> None:
+    """Bring the database to this release's schema, as every command does when it starts."""
+    migrated(storage.settings())
+
+
+def migrated(settings: Settings) -> "Database":
+    from gemmsmith.service.database import Database
+
+    database = Database(settings)
     database.migrate()
-    with local_workers(database):
-        uvicorn.run(create_app(database), host=host, port=port)
+    return database
+
+
+def become_a_service() -> None:
+    """Logs as JSON, and takes a signal to stop as a good end, which unwinds and so drains the workers."""
+    logs.configure()
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, lambda *_: sys.exit(0))

@@ -2,19 +2,36 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from sqlalchemy import select
 
+from gemmsmith.service.batching import Batcher
+from gemmsmith.service.database import Database
 from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Page, State, Text
+from gemmsmith.service.tables import JobRow
 from gemmsmith.service.web import Cursor, Db, Limit, page
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 MAX_WAIT_S = 600
+
+
+def openness_reader(database: Database) -> Batcher[str, bool]:
+    """However many callers are waiting, they cost one query at a time."""
+
+    def load(job_ids: Collection[str]) -> dict[str, bool]:
+        with database.reading() as connection:
+            query = select(JobRow.id).where(JobRow.id.in_(job_ids), JobRow.state.in_(OPEN_STATES))
+            still_open = set(connection.scalars(query))
+        return {each: each in still_open for each in job_ids}
+
+    return Batcher(load)
 
 
 @router.post("", status_code=202, responses={200: {"model": Job, "description": "Already tuned"}})
@@ -35,17 +52,19 @@ def list_jobs(database: Db, state: State | None = None, limit: Limit = 100, curs
 
 
 @router.get("/{job_id}")
-async def get_job(job_id: Text, database: Db, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0) -> Job:
-    """Answers when the job ends, or after `wait` seconds."""
+async def get_job(
+    job_id: Text, request: Request, database: Db, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
+) -> Job:
+    """Answers when the job ends, after `wait` seconds, or when the server is told to stop."""
 
     def read() -> Job:
         with database.transaction() as session:
             return store.present(session, store.row_of(session, job_id))
 
-    deadline = time.monotonic() + wait
-    while (job := await run_in_threadpool(read)).state in OPEN_STATES and time.monotonic() < deadline:
+    state, deadline = request.app.state, time.monotonic() + wait
+    while time.monotonic() < deadline and not state.stopping() and await state.open_jobs.get(job_id):
         await asyncio.sleep(0.1)
-    return job
+    return await run_in_threadpool(read)
 
 
 @router.delete("/{job_id}")

@@ -1,43 +1,57 @@
-"""Runs a job on a worker. It may be started twice, so each write is idempotent and finished work is kept."""
+"""Runs one attempt at a job. It may be cut short at any point, so finished work is stored at once and never redone."""
 
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import Database, insert
-from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.database import Database, Unavailable, insert
 from gemmsmith.service.jobs import store
+from gemmsmith.service.jobs.queue import Offer
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
-from gemmsmith.service.schemas import OPEN_STATES, JobRequest
-from gemmsmith.service.tables import JobRow, KernelRow, SwitchRow, now
+from gemmsmith.service.schemas import JobRequest
+from gemmsmith.service.tables import JobRow, SwitchRow, now
 from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
+from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.sandbox import ChildLost
 from gemmsmith.tuner.spec import Spec
 from gemmsmith.tuner.trial import Trial
 from gemmsmith.tuner.tuning import Budget, Task, Tuner
 from gemmsmith.tuner.workload import Workload
 
+RETRY_S = 1
+
 log = logging.getLogger(__name__)
 
 
-def run_job(database: Database, job_id: str, worker_id: str, tuner: Tuner | None) -> None:
-    with database.transaction() as session:
-        row = store.row_of(session, job_id)
-        if not store.change(session, job_id, state="running", worker_id=worker_id, started_at=row.started_at or now()):
-            return
-    try:
-        _Run(database, row, JobRequest.model_validate(row.request), tuner).finish()
-    except Cancelled:
-        pass
-    except Exception as error:
-        if not isinstance(error, GemmsmithError):
-            log.exception("job %s failed", job_id)
-        with database.transaction() as session:
-            store.end(session, job_id, "failed", error=str(error) or type(error).__name__)
+def run_job(database: Database, offer: Offer, worker_id: str, tuner: Tuner | None) -> bool:
+    """Says whether the offer still stood. Waits out a lost database. Without a tuner, compiles drafts."""
+    while True:
+        try:
+            with database.transaction() as session:
+                free = or_(JobRow.worker_id.is_(None), JobRow.worker_id == worker_id)
+                claim = {
+                    "state": "running",
+                    "worker_id": worker_id,
+                    "started_at": func.coalesce(JobRow.started_at, now()),
+                }
+                if not store.change(session, offer.job_id, JobRow.attempt == offer.attempt, free, **claim):
+                    return False
+                row = store.row_of(session, offer.job_id)
+            log.info("job started", extra={"job": row.id, "worker": worker_id})
+            _Run(database, row, JobRequest.model_validate(row.request), tuner).finish()
+            return True
+        except Unavailable as error:
+            log.warning("%s", error, extra={"job": offer.job_id})
+            time.sleep(RETRY_S)
 
 
 @dataclass
@@ -48,67 +62,118 @@ class _Run:
     tuner: Tuner | None
 
     def finish(self) -> None:
-        ids = dict(self.job.kernel_ids)
-        for workload in Spec.parse(self.request.workload).workloads:
-            if str(workload.m) not in ids:
-                ids[str(workload.m)] = self._tune(self.tuner, workload) if self.tuner else self._draft(workload)
-                with self.database.transaction() as session:
-                    if not store.change(session, self.job.id, kernel_ids=ids):
-                        return
-        ordered = [ids[m] for m in sorted(ids, key=int)]
-        with self.database.transaction() as session:
-            manifests = [kernels.manifest_of(session, kernels.row_of(session, each)) for each in ordered]
-        for low, high in pairwise(manifests) if self.tuner else ():
+        try:
+            while not self._conclude():
+                try:
+                    self._work()
+                except ChildLost as error:  # outside a trial, so perhaps through no fault of the job
+                    with self._writing(progress=False) as session:
+                        store.count_death(session, store.row_of(session, self.job.id), str(error))
+        except Cancelled:
+            log.info("job given up", extra={"job": self.job.id})
+        except Unavailable:
+            raise
+        except Exception as error:
+            if not isinstance(error, GemmsmithError):
+                log.exception("unexpected error", extra={"job": self.job.id})
             with self.database.transaction() as session:
-                known, pair = (
-                    best.switch_point(session, low.id, high.id),
-                    [kernels.load(session, each) for each in (low, high)],
-                )
-            if known is None and self.tuner and not self._cancelled():
-                max_m = self.tuner.switch_point(*pair)
-                with self.database.transaction() as session:
-                    insert(session, SwitchRow, low_id=low.id, high_id=high.id, max_m=max_m)
-        with self.database.transaction() as session:
+                store.end(session, self.job.id, "failed", self._ours, error=str(error) or type(error).__name__)
+
+    def _conclude(self) -> bool:
+        """Ends the job if nothing is left to do, which a revocation can change at any time."""
+        with self._writing(progress=False) as session:
+            manifests = self._finished(session)
+            if len(manifests) < len(self._workloads) or self._unmeasured(session, manifests):
+                return False
             store.end(session, self.job.id, "succeeded", dispatch=store.dispatch(session, manifests))
+        return True
 
-    def _draft(self, workload: Workload) -> str:
-        kernel = draft(workload, ARCHS[self.job.arch], self.request.intrinsics)
+    def _work(self) -> None:
         with self.database.transaction() as session:
-            if (stored := session.get(KernelRow, kernel.manifest.id)) and stored.revoked_at:
-                raise ServiceError(409, f"the draft for m = {workload.m} was revoked: {stored.revoked_reason}")
-            kernels.save(session, kernel)
-        return kernel.manifest.id
+            done = {manifest.workload.m for manifest in self._finished(session)}
+        for workload in self._workloads:
+            if workload.m not in done:
+                self._tune(self.tuner, workload) if self.tuner else self._draft(workload)
+        if self.tuner:
+            self._measure_switches(self.tuner)
 
-    def _tune(self, tuner: Tuner, workload: Workload) -> str:
-        arch, gpu, pins = self.job.arch, tuner.gpu.name, self.request.intrinsics
+    def _draft(self, workload: Workload) -> None:
+        kernel = draft(workload, ARCHS[self.job.arch], self.request.intrinsics)
+        with self._writing() as session:
+            if (stored := kernels.save(session, kernel)).revoked_at:
+                raise GemmsmithError(f"the draft for m = {workload.m} was revoked: {stored.revoked_reason}")
+            self._keep(session, workload, stored.id)
+
+    def _tune(self, tuner: Tuner, workload: Workload) -> None:
+        """Keeps no kernel if the holder changed meanwhile. The next call then goes straight to the finals."""
+        arch, pins = self.job.arch, self.request.intrinsics
 
         def save(trial: Trial) -> None:
-            with self.database.transaction() as session:
+            with self._writing() as session:
                 store.save_trial(session, self.job.id, workload.m, trial)
 
-        with self.database.transaction() as session:
+        with self._writing(progress=False) as session:
             if not self.request.retune and (stored := best.settled(session, workload, arch, self.job.gpu, pins)):
-                return stored.id
-            holder = best.find(session, workload, arch, gpu)
+                return self._keep(session, workload, stored.id)
+            holder = best.holder(session, workload, arch, tuner.gpu.name)
             earlier = store.trials(session, self.job.id, m=workload.m)
-            revoked = (
-                select(KernelRow).filter_by(workload_id=workload.id, arch=arch).where(KernelRow.revoked_at.is_not(None))
-            )
             task = Task(
                 workload,
                 pins,
                 Budget(**self.request.budget.model_dump()),
                 history=[Trial(t.number, t.schedule, t.outcome, t.time_us, t.detail, t.elapsed_s) for t in earlier],
                 seeds=best.nearby_schedules(session, workload, arch),
-                banned=[kernels.present(row, None).schedule for row in session.scalars(revoked)],
-                holder=kernels.load(session, holder) if holder and holder.gpu == gpu else None,
+                banned=best.revoked_schedules(session, workload, arch),
+                holder=kernels.load(session, holder) if holder else None,
                 on_trial=save,
-                cancelled=self._cancelled,
+                cancelled=self._taken_away,
             )
         result = tuner.tune(task)
-        with self.database.transaction() as session:
-            return best.record(session, result, pins)
+        with self._writing(lock=workload.id) as session:
+            if kernel_id := best.record(session, result, pins, raced=holder):
+                self._keep(session, workload, kernel_id)
 
-    def _cancelled(self) -> bool:
+    def _measure_switches(self, tuner: Tuner) -> None:
         with self.database.transaction() as session:
-            return session.scalar(select(JobRow.state).filter_by(id=self.job.id)) not in OPEN_STATES
+            manifests = self._finished(session)
+            pairs = self._unmeasured(session, manifests) if len(manifests) == len(self._workloads) else []
+        for low, high in pairs:
+            with self._writing(progress=False) as session:
+                pair = kernels.load(session, low), kernels.load(session, high)
+            max_m = tuner.switch_point(*pair)
+            with self._writing() as session:
+                insert(session, SwitchRow, low_id=low.id, high_id=high.id, max_m=max_m)
+
+    @property
+    def _workloads(self) -> tuple[Workload, ...]:
+        return Spec.parse(self.request.workload).workloads
+
+    def _finished(self, session: Session) -> list[Manifest]:
+        """By rising M."""
+        rows = (kernels.row_of(session, each) for each in store.row_of(session, self.job.id).kernel_ids.values())
+        return [kernels.manifest_of(session, row) for row in sorted(rows, key=lambda row: row.m) if not row.revoked_at]
+
+    def _unmeasured(self, session: Session, manifests: list[Manifest]) -> list[tuple[Manifest, Manifest]]:
+        pairs = pairwise(manifests) if self.tuner else ()
+        return [(low, high) for low, high in pairs if best.switch_point(session, low.id, high.id) is None]
+
+    def _keep(self, session: Session, workload: Workload, kernel_id: str) -> None:
+        kernels.mark_served(session, [kernel_id])
+        earlier = store.row_of(session, self.job.id).kernel_ids
+        store.change(session, self.job.id, kernel_ids=earlier | {str(workload.m): kernel_id})
+
+    @property
+    def _ours(self) -> ColumnElement[bool]:
+        return JobRow.attempt == self.job.attempt
+
+    @contextmanager
+    def _writing(self, lock: str | None = None, *, progress: bool = True) -> Iterator[Session]:
+        """Holds the job's row, so that nothing is stored once it has been cancelled or has moved to another worker."""
+        with self.database.transaction(lock) as session:
+            if not store.change(session, self.job.id, self._ours, deaths=0 if progress else JobRow.deaths):
+                raise Cancelled("the job is no longer this worker's")
+            yield session
+
+    def _taken_away(self) -> bool:
+        with self.database.transaction() as session:
+            return not session.scalar(select(JobRow.id).filter_by(id=self.job.id, state="running").where(self._ours))

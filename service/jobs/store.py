@@ -1,10 +1,11 @@
 """Jobs and their trials in the database."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
 
-from sqlalchemy import func, select, tuple_, update
+from sqlalchemy import ColumnElement, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import insert
@@ -17,6 +18,10 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.trial import Trial
 from gemmsmith.tuner.tuning import Budget
+
+MAX_DEATHS = 5  # with no trial finished between them
+
+log = logging.getLogger(__name__)
 
 
 def row_of(session: Session, job_id: str) -> JobRow:
@@ -43,15 +48,19 @@ def present(session: Session, row: JobRow) -> Job:
         | {
             "progress": progress,
             "worker": row.worker_id,
-            "waiting_for": _waiting_for(session, row) if row.state == "queued" else None,
+            "waiting_for": _waiting_for(session, row),
             "kernel_id": row.dispatch[0]["kernel_id"] if len(row.dispatch) == 1 else None,
         }
     )
 
 
-def _waiting_for(session: Session, row: JobRow) -> str:
+def _waiting_for(session: Session, row: JobRow) -> str | None:
+    if row.state == "running" and row.worker_id not in {worker.id for worker in registry.alive(session)}:
+        return f"another worker, since {row.worker_id} is silent"
+    if row.state != "queued":
+        return None
     kind = "a worker that compiles drafts" if row.draft else f"a worker with a GPU of {row.gpu or row.arch}"
-    if registry.serving(session, row.arch, row.gpu, draft=row.draft):
+    if registry.serving(session, row):
         return f"its turn on {kind}"
     attached = sorted({f"{worker.gpu} ({worker.arch})" for worker in registry.alive(session) if worker.gpu})
     return f"{kind}, and none is running" + (f"; the workers have {', '.join(attached)}" if attached else "")
@@ -65,14 +74,23 @@ def newest(session: Session, limit: int, after: str | None = None, **filters: ob
     return [present(session, row) for row in session.scalars(query.limit(limit))]
 
 
-def change(session: Session, job_id: str, **values: object) -> bool:
+def change(session: Session, job_id: str, *only_if: ColumnElement[bool], **values: object) -> bool:
     """Changes a job if it is still open, and says whether it was. An ended job never changes."""
-    statement = update(JobRow).where(JobRow.id == job_id, JobRow.state.in_(OPEN_STATES)).values(values)
+    statement = update(JobRow).where(JobRow.id == job_id, JobRow.state.in_(OPEN_STATES), *only_if).values(values)
     return session.scalar(statement.returning(JobRow.id)) is not None
 
 
-def end(session: Session, job_id: str, state: State, **values: object) -> None:
-    change(session, job_id, state=state, open_key=None, finished_at=now(), **values)
+def end(session: Session, job_id: str, state: State, *only_if: ColumnElement[bool], **values: object) -> None:
+    if change(session, job_id, *only_if, state=state, open_key=None, finished_at=now(), **values):
+        log.info("job %s", state, extra={"job": job_id, "error": values.get("error")})
+
+
+def count_death(session: Session, row: JobRow, cause: str) -> bool:
+    """Fails a job that keeps killing whatever runs it. Says whether it may go on."""
+    row.deaths += 1
+    if row.deaths >= MAX_DEATHS:
+        end(session, row.id, "failed", error=f"died {row.deaths} times in a row; the last time, {cause}")
+    return row.deaths < MAX_DEATHS
 
 
 def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:

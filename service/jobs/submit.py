@@ -3,14 +3,15 @@
 from itertools import pairwise
 from uuid import uuid4
 
-from sqlalchemy import select
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import Database
+from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store
-from gemmsmith.service.jobs.queue import Queue
+from gemmsmith.service.jobs.queue import LOCK, Queue
 from gemmsmith.service.kernels import best
+from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
 from gemmsmith.service.tables import JobRow, now
 from gemmsmith.service.workers import registry
@@ -28,43 +29,49 @@ def submit(database: Database, queue: Queue, request: JobRequest) -> Job:
         check_pins(workload, arch, request.intrinsics)
     normal = {"workload": spec.fields(), "arch": arch.name, "intrinsics": sorted(set(request.intrinsics))}
     request = request.model_copy(update=normal)
-    try:
-        return _submit(database, queue, spec, request)
-    except IntegrityError:  # the same request got there first
-        return _submit(database, queue, spec, request)
-
-
-def _submit(database: Database, queue: Queue, spec: Spec, request: JobRequest) -> Job:
+    row = JobRow(
+        id=uuid4().hex,
+        name=spec.name,
+        function_id=spec.workloads[0].function_id,
+        request=request.model_dump(),
+        **request.model_dump(include={"arch", "gpu", "draft", "priority"}),
+    )
     # A name belongs to the request, and not to the work.
     key = digest(request.model_dump(exclude={"priority": True, "workload": {"name"}}))
-    with database.transaction() as session:
-        if row := session.scalar(select(JobRow).filter_by(open_key=key)):
-            return store.present(session, row)
-        row = JobRow(
-            id=uuid4().hex,
-            name=spec.name,
-            function_id=spec.workloads[0].function_id,
-            request=request.model_dump(),
-            **request.model_dump(include={"arch", "gpu", "draft", "priority"}),
-        )
-        if manifests := _already_tuned(session, spec, request):
+
+    with database.transaction(LOCK) as session:
+        if joined := session.scalar(select(JobRow).filter_by(open_key=key).with_for_update()):
+            if joined.priority < request.priority:
+                joined.priority = request.priority
+                if joined.state == "queued":
+                    queue.offer_again(session, joined)
+            return store.present(session, joined)
+        if manifests := _already_tuned(session, spec, request, row):
+            mark_served(session, (each.id for each in manifests))
             row.state, row.finished_at, row.dispatch = "succeeded", now(), store.dispatch(session, manifests)
             row.kernel_ids = {str(each.workload.m): each.id for each in manifests}
         else:
+            _check_room(session, database.settings.max_queued)
             row.state, row.open_key = "queued", key
         session.add(row)
         session.flush()
         if row.state == "queued":
-            queue.enqueue(session, row)
+            queue.offer(session, row)
         return store.present(session, row)
 
 
-def _already_tuned(session: Session, spec: Spec, request: JobRequest) -> list[Manifest]:
-    assert request.arch
-    found = (best.settled(session, each, request.arch, request.gpu, request.intrinsics) for each in spec.workloads)
-    manifests = [manifest for manifest in found if manifest]
-    if request.retune or len(manifests) < len(spec.workloads):
+def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRow) -> list[Manifest]:
+    if request.retune:
         return []
+    manifests = []
+    for workload in spec.workloads:
+        if not (manifest := best.settled(session, workload, job.arch, job.gpu, request.intrinsics)):
+            return []
+        manifests.append(manifest)
     unmeasured = any(best.switch_point(session, low.id, high.id) is None for low, high in pairwise(manifests))
-    can_measure = not request.draft and registry.serving(session, request.arch, request.gpu, draft=False)
-    return [] if unmeasured and can_measure else manifests
+    return [] if unmeasured and not job.draft and registry.serving(session, job) else manifests
+
+
+def _check_room(session: Session, limit: int) -> None:
+    if session.scalars(select(func.count()).where(JobRow.state == "queued")).one() >= limit:
+        raise ServiceError(429, f"the queue is at its limit of {limit} jobs; try again later", {"Retry-After": "30"})

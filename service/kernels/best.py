@@ -1,16 +1,18 @@
 """Which kernel is best for a workload, architecture and GPU model."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf, log
 
-from sqlalchemy import func, select
+from pydantic_core import to_json
+from sqlalchemy import ARRAY, Connection, Text, and_, any_, bindparam, cast, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import store
-from gemmsmith.service.tables import BestRow, KernelRow, SwitchRow
+from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.space import satisfies
@@ -18,6 +20,58 @@ from gemmsmith.tuner.tuning import Result
 from gemmsmith.tuner.workload import Workload
 
 SEEDS = 6
+
+
+# A kernel that is not revoked, with its timing on one model of GPU if it has any, and with `open_search` if it holds
+# the title there. The manifest stays text: /v1/kernels/best sends it on without parsing it.
+Candidate = store.Selected
+_CANDIDATES = (
+    select(
+        *(KernelRow.id, KernelRow.workload_id, KernelRow.arch, KernelRow.generator, KernelRow.revoked_at),
+        *(MeasurementRow.gpu, MeasurementRow.time_us, MeasurementRow.baseline_us, MeasurementRow.speedup),
+        *(MeasurementRow.details, KernelRow.served, BestRow.open_search),
+        cast(KernelRow.manifest, Text).label("manifest"),
+    )
+    .select_from(KernelRow)
+    .outerjoin(MeasurementRow)
+    .outerjoin(BestRow, and_(BestRow.kernel_id == KernelRow.id, BestRow.gpu == MeasurementRow.gpu))
+    .where(KernelRow.revoked_at.is_(None))
+    .order_by(KernelRow.created_at.desc())
+)
+_OF_WORKLOADS = {
+    "sqlite": _CANDIDATES.where(KernelRow.workload_id.in_(bindparam("ids", expanding=True))),
+    # An array keeps the statement the same for any number of ids, so it is prepared and planned once.
+    "postgresql": _CANDIDATES.where(KernelRow.workload_id == any_(bindparam("ids", type_=ARRAY(Text)))),
+}
+
+
+def candidates(connection: Connection, workload_ids: Collection[str]) -> dict[str, list[Candidate]]:
+    found: dict[str, list[Candidate]] = {each: [] for each in workload_ids}
+    for row in connection.execute(_OF_WORKLOADS[connection.dialect.name], {"ids": list(workload_ids)}).all():
+        found[row.workload_id].append(row)
+    return found
+
+
+def choose(
+    among: Iterable[Candidate], workload: Workload, arch: str, gpu: str | None, pins: Sequence[str], allow_draft: bool
+) -> Candidate | None:
+    """Prefers one measured on `gpu`, then a title holder, a clean timing, the fastest, and last the newest draft."""
+
+    def allowed(each: Candidate) -> bool:
+        return not pins or satisfies(json.loads(each.manifest)["intrinsics"], workload, ARCHS[arch], pins)
+
+    def rank(each: Candidate) -> tuple[bool, bool, bool, float]:
+        unclean = not each.gpu or each.details["contended"]
+        return gpu is not None and each.gpu != gpu, each.open_search is None, unclean, each.time_us or inf
+
+    able = (each for each in among if each.arch == arch and (each.gpu or allow_draft) and allowed(each))
+    return min(able, key=rank, default=None)
+
+
+def document(candidate: Candidate, gpu: str | None) -> str:
+    """The manifest, as JSON."""
+    figures = to_json(store.figures(candidate, candidate if candidate.gpu else None, gpu)).decode()
+    return f"{candidate.manifest[:-1]},{figures[1:]}"
 
 
 def find(
@@ -28,22 +82,11 @@ def find(
     intrinsics: Sequence[str] = (),
     *,
     allow_draft: bool = False,
+    only: Callable[[Candidate], bool] = lambda candidate: True,
 ) -> Manifest | None:
-    """Prefers a kernel measured on `gpu`, then one that holds a title, then the fastest, then the newest draft."""
-    place = {"workload_id": workload.id, "arch": arch}
-    titles = {(row.kernel_id, row.gpu) for row in session.scalars(select(BestRow).filter_by(**place))}
-    rows = session.scalars(select(KernelRow).filter_by(**place, revoked_at=None).order_by(KernelRow.created_at.desc()))
-    candidates = [
-        manifest
-        for manifest in (store.manifest_of(session, row, gpu) for row in rows)
-        if (allow_draft or manifest.status == "verified")
-        and satisfies(manifest.intrinsics, workload, ARCHS[arch], intrinsics)
-    ]
-    return min(
-        candidates,
-        key=lambda each: (gpu is not None and each.gpu != gpu, (each.id, each.gpu) not in titles, each.time_us or inf),
-        default=None,
-    )
+    among = filter(only, candidates(session.connection(), [workload.id])[workload.id])
+    chosen = choose(among, workload, arch, gpu, intrinsics, allow_draft)
+    return Manifest.model_validate_json(document(chosen, gpu)) if chosen else None
 
 
 def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[str]) -> NotFound:
@@ -68,24 +111,44 @@ def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[s
 
 def settled(session: Session, workload: Workload, arch: str, gpu: str | None, pins: Sequence[str]) -> Manifest | None:
     """The verified kernel that makes a job needless. One from a pinned search does not answer for all intrinsics."""
-    manifest = find(session, workload, arch, gpu, pins)
-    if not manifest or (gpu and manifest.gpu != gpu):
+    return find(
+        session, workload, arch, gpu, pins, only=lambda each: gpu in (None, each.gpu) and bool(pins or each.open_search)
+    )
+
+
+def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:
+    """The kernel that a challenger must beat on this model of GPU."""
+    return find(session, workload, arch, gpu, only=lambda each: each.gpu == gpu)
+
+
+def record(session: Session, result: Result, pins: Sequence[str], raced: Manifest | None) -> str | None:
+    """Stores the outcome of a search, and returns the id of the best kernel that honours `pins`.
+
+    Returns None if the race must be run again, because the holder is no longer `raced` or the winner was revoked.
+    The transaction holds the workload's id as its lock.
+    """
+    winner = result.kernel.manifest
+    assert winner.gpu and winner.measurement
+    present = holder(session, winner.workload, winner.arch, winner.gpu)
+    if (present and present.id) != (raced and raced.id):
         return None
-    title = session.get(BestRow, (workload.id, arch, manifest.gpu))
-    return manifest if pins or (title and title.open_search and title.kernel_id == manifest.id) else None
+    unfair = bool(raced and winner.measurement.contended and store.cleanly_timed(session, raced))
+    if store.save(session, result.kernel).revoked_at:
+        return None
+    if result.holder:
+        store.save(session, result.holder)
 
-
-def record(session: Session, result: Result, intrinsics: Sequence[str]) -> str:
-    """Stores the outcome of a search. Returns the id of the best kernel that honours `intrinsics`."""
-    manifest, holder = result.kernel.manifest, result.holder
-    for kernel in (result.kernel, holder) if holder else (result.kernel,):
-        store.save(session, kernel)
-    best = manifest if result.displaces or not holder else holder.manifest
-    place = {"workload_id": manifest.workload.id, "arch": manifest.arch, "gpu": manifest.gpu}
-    before = session.get(BestRow, place)
-    open_search = not intrinsics or bool(before and before.open_search)
+    best = raced if raced and (unfair or not result.displaces) else winner
+    place = {"workload_id": winner.workload.id, "arch": winner.arch, "gpu": winner.gpu}
+    open_search = not (pins or unfair) or bool(session.scalar(select(BestRow.open_search).filter_by(**place)))
     insert(session, BestRow, replace=True, **place, kernel_id=best.id, open_search=open_search)
-    return best.id if satisfies(best.intrinsics, best.workload, ARCHS[best.arch], intrinsics) else manifest.id
+    store.mark_served(session, [best.id])
+    return best.id if satisfies(best.intrinsics, best.workload, ARCHS[best.arch], pins) else winner.id
+
+
+def revoked_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:
+    query = select(KernelRow).filter_by(workload_id=workload.id, arch=arch).where(KernelRow.revoked_at.is_not(None))
+    return [store.present(row, None).schedule for row in session.scalars(query)]
 
 
 def nearby_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:

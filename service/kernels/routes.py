@@ -1,13 +1,19 @@
 """/v1/kernels"""
 
-from typing import Annotated
+from collections.abc import Collection
 
-from fastapi import APIRouter, Query, Request, Response
-from sqlalchemy import select
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+from sqlalchemy.orm import Session
 
 from gemmsmith.service import access, blobs
+from gemmsmith.service.batching import Batcher
 from gemmsmith.service.catalogue import checked_arch
+from gemmsmith.service.database import Database
 from gemmsmith.service.kernels import best, store
+from gemmsmith.service.openapi import workload_query
 from gemmsmith.service.schemas import Page, Revocation, Text
 from gemmsmith.service.tables import KernelRow
 from gemmsmith.service.web import Cursor, Db, Limit, other_parameters, page
@@ -18,6 +24,56 @@ from gemmsmith.tuner.workload import Workload
 router = APIRouter(prefix="/v1/kernels", tags=["kernels"])
 
 
+class _Wanted(BaseModel):
+    arch: Text | None = None
+    gpu: Text | None = None
+    intrinsic: list[Text] = []
+    allow_draft: bool = False
+
+
+def candidate_reader(database: Database) -> Batcher[str, list[best.Candidate]]:
+    def load(workload_ids: Collection[str]) -> dict[str, list[best.Candidate]]:
+        with database.reading() as connection:
+            return best.candidates(connection, workload_ids)
+
+    return Batcher(load)
+
+
+@router.get("/best", response_model=Manifest, openapi_extra=workload_query(_Wanted))
+async def get_best(request: Request) -> Response:
+    """Matches `m` exactly, and never starts a job. Prefers a kernel that was measured on `gpu`."""
+    # Every build asks this, so a hit stays on the event loop, and skips FastAPI's parsing and serialising.
+    workload, wanted = _read_query(request)
+    among: list[best.Candidate] = await request.app.state.candidates.get(workload.id)
+    archs = {checked_arch(wanted.arch).name} if wanted.arch else {each.arch for each in among}
+    arch = archs.pop() if len(archs) == 1 and (wanted.arch or not wanted.gpu) else None
+    chosen = arch and best.choose(among, workload, arch, wanted.gpu, wanted.intrinsic, wanted.allow_draft)
+    if not (chosen and chosen.served):
+        chosen = await run_in_threadpool(_choose_or_explain, request.app.state.database, among, workload, arch, wanted)
+    return Response(best.document(chosen, wanted.gpu), media_type="application/json")
+
+
+def _read_query(request: Request) -> tuple[Workload, _Wanted]:
+    fields = other_parameters(request, "intrinsic", "name")
+    own = {name: fields.pop(name) for name in ("arch", "gpu", "allow_draft") if name in fields}
+    try:
+        wanted = _Wanted.model_validate(own | {"intrinsic": request.query_params.getlist("intrinsic")})
+    except ValidationError as error:
+        raise RequestValidationError([each | {"loc": ("query", *each["loc"])} for each in error.errors()]) from None
+    return Workload.parse(fields), wanted
+
+
+def _choose_or_explain(
+    database: Database, among: list[best.Candidate], workload: Workload, arch: str | None, wanted: _Wanted
+) -> best.Candidate:
+    with database.transaction() as session:
+        arch = arch or registry.resolve_arch(session, None, wanted.gpu, default=True).name
+        if not (chosen := best.choose(among, workload, arch, wanted.gpu, wanted.intrinsic, wanted.allow_draft)):
+            raise best.miss(session, workload, arch, wanted.intrinsic)
+        store.mark_served(session, [chosen.id])
+        return chosen
+
+
 @router.get("")
 def list_kernels(database: Db, arch: Text | None = None, limit: Limit = 100, cursor: Cursor = None) -> Page[Manifest]:
     """Newest first."""
@@ -26,31 +82,23 @@ def list_kernels(database: Db, arch: Text | None = None, limit: Limit = 100, cur
         return page(store.newest(session, limit + 1, cursor, **filters), limit, lambda manifest: manifest.id)
 
 
-@router.get("/best")
-def get_best(
-    request: Request,
-    database: Db,
-    arch: Text | None = None,
-    gpu: Text | None = None,
-    intrinsic: Annotated[list[Text] | None, Query()] = None,
-    allow_draft: bool = False,
-) -> Manifest:
-    """The other parameters are the fields of a workload. Matches `m` exactly, and never starts a job."""
-    workload = Workload.parse(other_parameters(request, "arch", "gpu", "intrinsic", "allow_draft", "name"))
-    with database.transaction() as session:
-        if not arch and not gpu:
-            stored = session.scalars(select(KernelRow.arch).filter_by(workload_id=workload.id).distinct()).all()
-            arch = stored[0] if len(stored) == 1 else None
-        arch = registry.resolve_arch(session, arch, gpu, default=True).name
-        if manifest := best.find(session, workload, arch, gpu, intrinsic or (), allow_draft=allow_draft):
-            return manifest
-        raise best.miss(session, workload, arch, intrinsic or ())
-
-
 @router.get("/{kernel_id}")
 def get_kernel(kernel_id: Text, database: Db, gpu: Text | None = None) -> Manifest:
+    """With the figures from `gpu` if there are any, and otherwise the latest."""
     with database.transaction() as session:
-        return store.manifest_of(session, store.row_of(session, kernel_id), gpu)
+        return store.manifest_of(session, _served(session, kernel_id), gpu)
+
+
+@router.get("/{kernel_id}/binary", response_class=Response)
+def get_binary(kernel_id: Text, request: Request, database: Db) -> Response:
+    with database.transaction() as session:
+        return blobs.respond(request, session, _served(session, kernel_id).cubin_sha256)
+
+
+@router.get("/{kernel_id}/source", response_class=Response)
+def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
+    with database.transaction() as session:
+        return blobs.respond(request, session, _served(session, kernel_id).source_sha256, "text/plain")
 
 
 @router.post("/{kernel_id}/revoke")
@@ -60,13 +108,7 @@ def revoke_kernel(kernel_id: Text, body: Revocation, request: Request, database:
         return store.revoke(session, kernel_id, access.demand(request, "admin").name, body.reason)
 
 
-@router.get("/{kernel_id}/binary", response_class=Response)
-def get_binary(kernel_id: Text, request: Request, database: Db) -> Response:
-    with database.transaction() as session:
-        return blobs.respond(request, session, store.row_of(session, kernel_id).cubin_sha256)
-
-
-@router.get("/{kernel_id}/source", response_class=Response)
-def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
-    with database.transaction() as session:
-        return blobs.respond(request, session, store.row_of(session, kernel_id).source_sha256, "text/plain")
+def _served(session: Session, kernel_id: str) -> KernelRow:
+    row = store.row_of(session, kernel_id)
+    store.mark_served(session, [kernel_id])
+    return row

@@ -1,23 +1,28 @@
 """Saves kernels, and gives them back with their present status."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from sqlalchemy import delete, select, tuple_, update
+from sqlalchemy import Row, delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service import blobs
 from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, now
+from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
+from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.source import generator_version
 
-_FIGURES = {"status", "stale", "gpu", "time_us", "baseline_us", "speedup", "measurement", "notes"}
+Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
+
+_TIMING = ("gpu", "time_us", "baseline_us", "speedup")
+_FIGURES = {"status", "stale", *_TIMING, "measurement", "notes"}
 
 
-def save(session: Session, kernel: Kernel) -> None:
-    """Stores a kernel, with its measurement if it has one. Saving again changes only the measurement."""
+def save(session: Session, kernel: Kernel) -> KernelRow:
+    """Saving again changes only the measurement, and a contended one never replaces a clean one."""
     manifest, workload = kernel.manifest, kernel.manifest.workload
     insert(
         session,
@@ -33,12 +38,18 @@ def save(session: Session, kernel: Kernel) -> None:
         cubin_sha256=blobs.put(session, kernel.cubin),
         source_sha256=blobs.put(session, kernel.source.encode()),
     )
-    if manifest.measurement:
-        figures = manifest.model_dump(include={"gpu", "time_us", "baseline_us", "speedup"})
-        details = manifest.measurement.model_dump(mode="json")
-        insert(
-            session, MeasurementRow, replace=True, kernel_id=manifest.id, **figures, details=details, measured_at=now()
-        )
+    if (row := row_of(session, manifest.id)).cubin_sha256 != manifest.sha256:  # it would be verified by proxy
+        raise GemmsmithError(f"{row.id} is stored with other bytes; give every worker the same release of NVRTC")
+    if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
+        values = manifest.model_dump(include=set(_TIMING)) | {"details": measurement.model_dump(mode="json")}
+        insert(session, MeasurementRow, replace=True, kernel_id=manifest.id, **values, measured_at=now())
+    return row
+
+
+def cleanly_timed(session: Session, manifest: Manifest) -> bool:
+    """Whether the stored timing, on the manifest's model of GPU, was taken with no other process there."""
+    details = session.scalar(select(MeasurementRow.details).filter_by(kernel_id=manifest.id, gpu=manifest.gpu))
+    return details is not None and not details["contended"]
 
 
 def row_of(session: Session, kernel_id: str) -> KernelRow:
@@ -72,24 +83,33 @@ def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Man
 
 
 def present(row: KernelRow, measured: MeasurementRow | None, gpu: str | None = None) -> Manifest:
+    return Manifest.model_validate(row.manifest | figures(row, measured, gpu))
+
+
+def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | None, gpu: str | None) -> Json:
+    """The fields of a manifest that can change after it was compiled."""
     stale = row.generator != generator_version()
-    fields = {"status": "revoked" if row.revoked_at else "verified" if measured else "draft", "stale": stale}
     notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
-    figures: dict[str, object] = {}
     if measured:
-        figures = {name: getattr(measured, name) for name in ("gpu", "time_us", "baseline_us", "speedup")}
-        figures["measurement"] = measured.details
         if measured.speedup and measured.speedup < 1:
             notes.append(
                 f"{measured.details['baseline']} is faster: this kernel has {measured.speedup:.3f}× its speed."
             )
         if gpu and measured.gpu != gpu:
             notes.append(f"Measured on {measured.gpu}, not on {gpu}.")
+        if measured.details["contended"]:
+            notes.append("Timed while another process was using the GPU; a retune gives cleaner figures.")
     else:
         notes.append("A draft: compiled, but never run, verified or timed.")
     if stale:
         notes.append("Made by an older generator; a retune may beat it.")
-    return Manifest.model_validate(row.manifest | fields | figures | {"notes": notes})
+    return {
+        "status": "revoked" if row.revoked_at else "verified" if measured else "draft",
+        "stale": stale,
+        **{name: measured and getattr(measured, name) for name in _TIMING},
+        "measurement": measured and measured.details,
+        "notes": notes,
+    }
 
 
 def load(session: Session, manifest: Manifest) -> Kernel:

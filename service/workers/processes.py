@@ -1,46 +1,77 @@
-"""Starts this host's workers as child processes."""
+"""Keeps this host's workers running, each in a child process."""
 
+import logging
 import multiprocessing
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import Database
+from gemmsmith.service import logs
+from gemmsmith.service.database import Database, Unavailable
+from gemmsmith.service.locks import file_lock
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.workers import registry
-from gemmsmith.service.workers.worker import run_worker, worker_id
+from gemmsmith.service.workers.worker import Worker, worker_id
 from gemmsmith.tuner.driver import Gpu, attached_gpus
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.tuning import Tuner
 
+RESTART_S = 1
+DRAIN_S = 10  # and a worker is killed; its peers then find it silent
+
+MakeTuner = Callable[[Gpu], Tuner]
+
+log = logging.getLogger(__name__)
+
 
 def usable_gpus() -> list[Gpu]:
+    """The driver shows only those in CUDA_VISIBLE_DEVICES."""
     return [gpu for gpu in attached_gpus() if gpu.arch in ARCHS]
 
 
 @contextmanager
-def local_workers(database: Database) -> Iterator[None]:
-    """One for each GPU, and one for drafts. Enters once all have reported, so that a first job finds them."""
-    context = multiprocessing.get_context("spawn")
-    gpus = [*usable_gpus(), None]
-    processes = [context.Process(target=_work, args=(database.settings, gpu)) for gpu in gpus]
+def local_workers(
+    database: Database, gpus: Sequence[Gpu | None] | None = None, make_tuner: MakeTuner = Tuner
+) -> Iterator[None]:
+    """By default one for each GPU, and one (None) for drafts. Enters once all have reported, so a job finds them."""
+    gpus = [*usable_gpus(), None] if gpus is None else gpus
+    processes: dict[Gpu | None, BaseProcess] = {}
+    stop = threading.Event()
+
+    def start(gpu: Gpu | None, last_death: str) -> None:
+        arguments = database.settings, gpu, make_tuner, last_death, log.getEffectiveLevel()
+        process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
+        process.start()
+        processes[gpu] = process
+
+    def restart_the_dead() -> None:
+        while not stop.wait(RESTART_S):
+            for gpu in gpus:
+                if (code := processes[gpu].exitcode) is not None:
+                    death = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                    log.warning("worker %s", death, extra={"worker": worker_id(gpu)})
+                    start(gpu, death)
+
+    supervisor = threading.Thread(target=restart_the_dead, daemon=True)
     try:
-        for process in processes:
-            process.start()
+        for gpu in gpus:
+            start(gpu, "stopped without warning")
         while not _all_alive(database, {worker_id(gpu) for gpu in gpus}):
-            if any(process.exitcode is not None for process in processes):
+            if any(process.exitcode is not None for process in processes.values()):
                 raise GemmsmithError("a worker failed to start; `gemmsmith doctor` may say why")
             time.sleep(0.05)
+        supervisor.start()
         yield
     finally:
-        for process in processes:
-            if process.pid:
-                process.terminate()
-                process.join(2)
-                process.kill()
+        stop.set()
+        if supervisor.is_alive():
+            supervisor.join()
+        _drain(list(processes.values()))
 
 
 def _all_alive(database: Database, identities: set[str]) -> bool:
@@ -48,15 +79,32 @@ def _all_alive(database: Database, identities: set[str]) -> bool:
         return identities <= {worker.id for worker in registry.alive(session)}
 
 
-def _work(settings: Settings, gpu: Gpu | None) -> None:
-    stop = threading.Event()
+def _drain(processes: list[BaseProcess]) -> None:
+    deadline = time.monotonic() + DRAIN_S
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+
+
+def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death: str, log_level: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    logs.configure(log_level)
+    status, stop = 1, threading.Event()
+    with file_lock(settings.data_dir / f"{worker_id(gpu)}.lock"):  # a second of this identity waits here as a spare
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())  # `set` is not reentrant
+        try:
+            Worker(Database(settings), make_tuner(gpu) if gpu else None, stop).run(last_death)
+            status = 0
+        except Exception as error:
+            log.error("%s", error, exc_info=not isinstance(error, Unavailable), extra={"worker": worker_id(gpu)})
+        finally:
+            os._exit(status)  # without joining the thread of a job; the GPU's child process follows
 
-    def stop_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            stop.set()
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
-    run_worker(Database(settings), Tuner(gpu) if gpu else None, stop)
+def _stop_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)

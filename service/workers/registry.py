@@ -1,34 +1,43 @@
-"""Which workers are alive."""
+"""Which workers are alive, and what they can do."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import func, select, type_coerce
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.service.catalogue import DEFAULT_ARCH, checked_arch
 from gemmsmith.service.schemas import Worker
-from gemmsmith.service.tables import JobRow, WorkerRow, now
+from gemmsmith.service.tables import JobRow, UtcDateTime, WorkerRow
 from gemmsmith.tuner.errors import InvalidInput
 
 HEARTBEAT_S = 2
 SILENT_FOR = timedelta(seconds=10)  # and a worker counts as dead
 
 
+def clock(session: Session) -> datetime:
+    """The database's, since those of hosts may disagree."""
+    return session.scalars(select(type_coerce(func.now(), UtcDateTime))).one()
+
+
 def alive(session: Session) -> list[Worker]:
-    running = dict(session.execute(select(JobRow.worker_id, JobRow.id).filter_by(state="running")).all())
-    rows = session.scalars(select(WorkerRow).where(WorkerRow.heartbeat_at > now() - SILENT_FOR).order_by(WorkerRow.id))
-    return [
-        Worker(id=r.id, host=r.host, gpu=r.gpu, arch=r.arch, job_id=running.get(r.id), heartbeat_at=r.heartbeat_at)
-        for r in rows
-    ]
+    """Read once in a session, however many jobs it presents."""
+    if "workers" not in session.info:
+        running = dict(session.execute(select(JobRow.worker_id, JobRow.id).filter_by(state="running")).all())
+        query = select(WorkerRow).where(WorkerRow.heartbeat_at > clock(session) - SILENT_FOR).order_by(WorkerRow.id)
+        session.info["workers"] = [
+            Worker(id=r.id, host=r.host, gpu=r.gpu, arch=r.arch, job_id=running.get(r.id), heartbeat_at=r.heartbeat_at)
+            for r in session.scalars(query)
+        ]
+    return list(session.info["workers"])
 
 
-def serving(session: Session, arch: str, gpu: str | None, *, draft: bool) -> list[Worker]:
-    """The workers that could take such a job."""
-    if draft:
-        return [worker for worker in alive(session) if not worker.gpu]
-    return [worker for worker in alive(session) if worker.arch == arch and gpu in (None, worker.gpu)]
+def serves(worker: Worker | WorkerRow, job: JobRow) -> bool:
+    return not worker.gpu if job.draft else worker.arch == job.arch and job.gpu in (None, worker.gpu)
+
+
+def serving(session: Session, job: JobRow) -> list[Worker]:
+    return [worker for worker in alive(session) if serves(worker, job)]
 
 
 def resolve_arch(session: Session, arch: str | None, gpu: str | None, *, default: bool) -> Arch:

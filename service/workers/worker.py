@@ -1,65 +1,115 @@
-"""A worker process: it takes jobs from its queues, one at a time, until it is told to stop."""
+"""A worker: it takes jobs from its queue, one at a time, and watches over its peers, until it is told to stop."""
 
-import os
+import logging
 import socket
 import threading
+import time
 
 from dbos import DBOS, DBOSPortableJSONSerializer
-from sqlalchemy import delete
+from sqlalchemy import select
 
-from gemmsmith.service.database import Database, insert
+from gemmsmith.service.database import Database, Unavailable
 from gemmsmith.service.jobs import queue
+from gemmsmith.service.jobs.queue import Offer, Queue
 from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.locks import file_lock
-from gemmsmith.service.tables import WorkerRow, now
-from gemmsmith.service.workers.registry import HEARTBEAT_S
+from gemmsmith.service.tables import JobRow, WorkerRow
+from gemmsmith.service.workers import membership
+from gemmsmith.service.workers.registry import HEARTBEAT_S, SILENT_FOR
 from gemmsmith.tuner.driver import Gpu
 from gemmsmith.tuner.tuning import Tuner
 
-RECOVERIES = 5  # graceful restarts count too
+POLL_S = 0.1  # the longest that a GPU idles between two queued jobs
+
+log = logging.getLogger(__name__)
 
 
 def worker_id(gpu: Gpu | None) -> str:
-    """Stable, so that a restarted worker resumes its own job."""
+    """Stable, so that a restarted worker frees its own job at once."""
     return f"gpu-{gpu.uuid}" if gpu else f"drafts-{socket.gethostname()}"
 
 
-def run_worker(database: Database, tuner: Tuner | None, stop: threading.Event) -> None:
-    """Without a tuner, compiles drafts. A second worker of the same identity waits until the first has gone."""
-    gpu = tuner.gpu if tuner else None
-    identity, turn = worker_id(gpu), threading.Lock()
+class Worker:
+    """One in a process, which must exit when `run` returns: a job in progress is fenced out, not joined."""
 
-    @DBOS.step()
-    def step(job_id: str) -> None:
-        with turn:  # each of a GPU's two queues may deliver a job
-            run_job(database, job_id, identity, tuner)
+    def __init__(self, database: Database, tuner: Tuner | None, stop: threading.Event) -> None:
+        """Without a tuner, compiles drafts."""
+        gpu = tuner.gpu if tuner else None
+        self._database, self._queue, self._tuner, self._stop = database, Queue(database), tuner, stop
+        self._row = WorkerRow(id=worker_id(gpu), host=socket.gethostname(), gpu=gpu and gpu.name, arch=gpu and gpu.arch)
 
-    @DBOS.workflow(name=queue.WORKFLOW, max_recovery_attempts=RECOVERIES)
-    def workflow(job_id: str) -> None:
-        step(job_id)
+    def run(self, last_death: str) -> None:
+        """`last_death` says how the last process of this identity ended, should it have left a job behind."""
+        with self._database.transaction(queue.LOCK) as session:
+            membership.release(session, self._queue, self._row.id, last_death)
+            membership.join(session, self._queue, self._row)
+        self._listen()
+        log.info("worker started", extra={"worker": self._row.id, "gpu": self._row.gpu})
+        judge_from = 0.0
+        while not self._stop.wait(HEARTBEAT_S):
+            try:
+                self._beat()
+                if time.monotonic() > judge_from:
+                    self._take_over()
+            except Unavailable as error:
+                log.warning("%s", error, extra={"worker": self._row.id})
+                judge_from = time.monotonic() + SILENT_FOR.total_seconds()  # nobody else could beat either
+        with self._database.transaction(queue.LOCK) as session:
+            membership.leave(session, self._queue, self._row.id)
+        log.info("worker stopped", extra={"worker": self._row.id})
 
-    queues = [queue.name(gpu.arch, model) for model in (None, gpu.name)] if gpu else [queue.DRAFTS]
-    with file_lock(database.settings.data_dir / f"{identity}.lock"):
+    def _listen(self) -> None:
+        @DBOS.step()
+        def step(job_id: str, attempt: int) -> None:
+            if self._stop.is_set():
+                threading.Event().wait()  # the offer stays pending, and is recovered once this process has gone
+            if not run_job(self._database, Offer(job_id, attempt), self._row.id, self._tuner):
+                self._drop_void_offers()
+
+        @DBOS.workflow(name=queue.WORKFLOW, max_recovery_attempts=None)  # deaths are counted for the job
+        def workflow(job_id: str, attempt: int) -> None:
+            step(job_id, attempt)
+
         DBOS(
             config={
                 "name": "gemmsmith",
-                "system_database_url": database.settings.database_url,
+                "system_database_url": self._database.settings.database_url,
                 "application_version": queue.APPLICATION_VERSION,
-                "executor_id": identity,
+                "executor_id": self._row.id,
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,
+                "use_listen_notify": False,
+                "sys_db_pool_size": 4,
                 "log_level": "ERROR",
             }
         )
-        DBOS.listen_queues(queues)
+        DBOS.listen_queues([queue.name(self._row)])
         DBOS.launch()
-        for name in queues:
-            DBOS.register_queue(name, worker_concurrency=1, polling_interval_sec=0.1)
-        description = {"host": socket.gethostname(), "gpu": gpu and gpu.name, "arch": gpu and gpu.arch}
-        while not stop.is_set():
-            with database.transaction() as session:
-                insert(session, WorkerRow, replace=True, id=identity, **description, heartbeat_at=now())
-            stop.wait(HEARTBEAT_S)
-        with database.transaction() as session:
-            session.execute(delete(WorkerRow).filter_by(id=identity))
-        os._exit(0)  # a job in progress keeps its trials, and resumes when this identity is next started
+        DBOS.register_queue(queue.name(self._row), worker_concurrency=1, polling_interval_sec=POLL_S)
+
+    def _beat(self) -> None:
+        with self._database.transaction() as session:
+            registered = membership.beat(session, self._row.id)
+        if not registered:
+            with self._database.transaction(queue.LOCK) as session:
+                membership.join(session, self._queue, self._row)
+
+    def _take_over(self) -> None:
+        """Frees the jobs that departed workers were running, and the offers that they had taken but not claimed."""
+        with self._database.transaction() as session:
+            silent = membership.silent(session)
+        if silent:
+            with self._database.transaction(queue.LOCK) as session:
+                membership.bury_silent(session, self._queue)
+        with self._database.transaction() as session:  # which also turns an outage under DBOS into Unavailable
+            taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
+            departed = {each.executor_id for each in taken} - set(session.scalars(select(WorkerRow.id)))
+            DBOS.recover_workflows([each for each in departed if each])
+
+    def _drop_void_offers(self) -> None:
+        """Jobs that were cancelled, or claimed on another queue, would otherwise cost a poll each."""
+        oldest = DBOS.list_workflows(queue_name=queue.name(self._row), status="ENQUEUED", limit=200, load_input=False)
+        offers = {each.workflow_id: Offer.of(each.workflow_id) for each in oldest}
+        query = select(JobRow.id, JobRow.attempt).where(JobRow.id.in_([each.job_id for each in offers.values()]))
+        with self._database.transaction() as session:
+            standing = set(map(Offer._make, session.execute(query.filter_by(state="queued"))))
+        DBOS.cancel_workflows([workflow_id for workflow_id, offer in offers.items() if offer not in standing])

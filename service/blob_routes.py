@@ -1,0 +1,22 @@
+"""/v1/blobs"""
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import or_, select
+
+from gemmsmith.service import blobs
+from gemmsmith.service.kernels.store import mark_served
+from gemmsmith.service.schemas import Text
+from gemmsmith.service.tables import KernelRow
+from gemmsmith.service.web import Db
+
+router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
+
+
+@router.get("/{sha256}", response_class=Response)
+@router.head("/{sha256}", response_class=Response)
+def get_blob(sha256: Text, request: Request, database: Db) -> Response:
+    """Immutable bytes: a cubin, a source or a bundle."""
+    owners = select(KernelRow.id).where(or_(KernelRow.cubin_sha256 == sha256, KernelRow.source_sha256 == sha256))
+    with database.transaction() as session:
+        mark_served(session, session.scalars(owners.order_by(KernelRow.served.desc()).limit(1)))  # one keeps the blob
+        return blobs.respond(request, session, sha256)

@@ -1,0 +1,40 @@
+"""The parts of the OpenAPI document that FastAPI cannot see."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from gemmsmith.service import problems
+from gemmsmith.service.access import scope_of
+from gemmsmith.service.schemas import Problem
+from gemmsmith.tuner.workload import Workload
+
+_PROBLEM = {"description": "A problem", "content": {problems.MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
+
+
+class Application(FastAPI):
+    def __init__(self) -> None:
+        responses: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, 503: _PROBLEM}
+        super().__init__(title="gemmsmith", version="1", responses=responses, docs_url=None, redoc_url=None)
+
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in document["paths"].items():
+            for method, operation in operations.items():
+                if scope := scope_of(method.upper(), path):
+                    operation["security"] = [{"token": [scope]}]
+        return document
+
+
+def workload_query(others: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads a workload, and the fields of `others`, from its query itself."""
+    workload = Workload.model_json_schema()
+    fields = {"dtype": workload["properties"]["a_dtype"] | {"title": "Dtype"}} | workload["properties"]
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "required": name in workload["required"], "schema": schema}
+            for name, schema in (fields | others.model_json_schema()["properties"]).items()
+        ]
+    }

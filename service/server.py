@@ -1,0 +1,44 @@
+"""Runs the application until a signal stops it."""
+
+import gc
+import ipaddress
+import logging
+import socket
+
+import uvicorn
+
+from gemmsmith.service import tokens
+from gemmsmith.service.access import Policy
+from gemmsmith.service.app import create_app
+from gemmsmith.service.database import Database
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+
+DRAIN_S = 15
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, database: Database, host: str, port: int, *, anonymous_reads: bool) -> None:
+        """Takes the port at once, so that a refusal comes before any worker has started."""
+        try:
+            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            exposed = not ipaddress.ip_address(address[0]).is_loopback
+            with database.reading() as connection:
+                if exposed and not tokens.ever_made(connection):
+                    raise InvalidInput("--host", "must be loopback until `gemmsmith token create` has made a token")
+            self._listener = socket.create_server(address, family=family, backlog=2048)
+            self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+        except OSError as error:
+            raise GemmsmithError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        self._app = create_app(database, Policy(anonymous_reads, exposed))
+
+    def run(self) -> None:
+        """Finishes the requests in progress before it returns."""
+        config = uvicorn.Config(self._app, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_S)
+        server = uvicorn.Server(config)
+        self._app.state.stopping = lambda: server.should_exit
+        host, port = self._listener.getsockname()[:2]
+        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        gc.freeze()  # or each full collection would walk every imported module while requests wait
+        server.run([self._listener])
