@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
+from postgres import Postgres
 from support import running_server
 
 from gemmsmith.tuner.driver import attached_gpus
@@ -21,4 +24,49 @@ def pytest_collection_modifyitems(items):
 def server(tmp_path_factory):
     """One real `gemmsmith serve`, shared by every test that can tell its own workloads from the others'."""
     with running_server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def blank_sqlite(tmp_path_factory):
+    from gemmsmith.service.cli.serve import migrated
+    from gemmsmith.service.settings import Settings
+
+    database = migrated(Settings.of(tmp_path_factory.mktemp("blank")))
+    database.engine.dispose()
+    return database.settings.data_dir / "gemmsmith.db"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_settings(request, tmp_path):
+    """Of an empty, migrated database of each kind."""
+    from gemmsmith.service.settings import Settings
+
+    if request.param == "postgresql":
+        return Settings.of(tmp_path, request.getfixturevalue("postgres").migrated_database())
+    shutil.copy(request.getfixturevalue("blank_sqlite"), tmp_path)
+    return Settings.of(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def stand_in_tuners():
+    """Each keeps a child process, so tests share them."""
+    from in_process import Tuners
+
+    with Tuners() as tuners:
+        yield tuners
+
+
+@pytest.fixture
+def api(store_settings, stand_in_tuners):
+    """The service in this process, on each kind of database, where a job runs only when the test says so."""
+    from in_process import serving
+
+    with serving(store_settings, stand_in_tuners) as running:
         yield running

@@ -1,8 +1,16 @@
-"""A stand-in for a GPU, which runs nothing: its times are the cost model's. For tests only."""
+"""A stand-in for a GPU, which runs nothing: its times are the cost model's. For tests only.
 
+As a script it is `gemmsmith worker` on a host with one such GPU: stand_in.py NAME INDEX RIG_OPTIONS_AS_JSON.
+"""
+
+import json
 import os
+import signal
+import sys
 import time
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.cost import estimate_us
@@ -26,11 +34,17 @@ class StandInRig:
     wrong: tuple = ()
     wrong_at_odd_m: tuple = ()
     contended: bool = False
+    kills_worker_at_m: int = 0
+    hangs_at_m: int = 0
+    dies_in_races: bool = False
 
     def driver(self):
         return "stand-in"
 
     def prepare(self, workload):
+        if workload.m == self.kills_worker_at_m:
+            os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(3600 if workload.m == self.hangs_at_m else 0)
         self.workload = workload
 
     def release(self):
@@ -50,5 +64,29 @@ class StandInRig:
         return Verdict("wrong at M = 1" if kernel.manifest.schedule in self.wrong_at_odd_m else None, ("stand-in",))
 
     def race(self, kernels, rounds, *, baseline=False, spaced=False, peers=False):
+        if self.dies_in_races:
+            os._exit(1)
         times = tuple(map(self.time_us, kernels))
         return Race(times, *((times[0] * self.speedup, "cuBLASLt") if baseline else ()), contended=self.contended)
+
+
+def stand_in_tuner(gpu, **rig_options):
+    from gemmsmith.tuner.tuning import Tuner  # not at the top, as the rig's own process has no use for Optuna
+
+    return Tuner(gpu, partial(StandInRig, **rig_options))
+
+
+def _work(name, index, rig_options):
+    from gemmsmith.service.cli.serve import become_a_service, migrated
+    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.workers.processes import local_workers
+
+    become_a_service()
+    database = migrated(Settings.of(Path(os.environ["GEMMSMITH_DATA_DIR"]), os.environ["GEMMSMITH_DATABASE_URL"]))
+    with local_workers(database, [stand_in_gpu(name, int(index))], partial(stand_in_tuner, **json.loads(rig_options))):
+        while True:
+            signal.pause()
+
+
+if __name__ == "__main__":
+    _work(*sys.argv[1:])

@@ -1,0 +1,94 @@
+"""The service in the test's own process, with the test in the place of the workers' queue."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from fastapi.testclient import TestClient
+from sqlalchemy import func, select
+from stand_in import stand_in_gpu, stand_in_tuner
+
+from gemmsmith.service import tokens
+from gemmsmith.service.app import create_app
+from gemmsmith.service.database import Database
+from gemmsmith.service.jobs.queue import LOCK, Offer
+from gemmsmith.service.jobs.run import run_job
+from gemmsmith.service.tables import JobRow, WorkerRow
+from gemmsmith.service.workers import membership
+
+H100, H200 = "Stand-in H100", "Stand-in H200"
+SMALL = {"m": 64, "n": 64, "k": 256, "dtype": "s8"}
+SLOW = ["*dp4a*"]  # no tensor cores, so any open search beats it
+
+
+class Tuners(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self._made = {}
+
+    def of(self, gpu=H100, **rig_options):
+        if (key := (gpu, *rig_options.items())) not in self._made:
+            self._made[key] = self.enter_context(stand_in_tuner(stand_in_gpu(gpu), **rig_options))
+        return self._made[key]
+
+
+@dataclass
+class Api:
+    http: TestClient
+    database: Database
+    tuners: Tuners
+
+    @property
+    def queue(self):
+        return self.http.app.state.queue
+
+    def submit(self, workload=SMALL, trials=1, **options):
+        body = {"workload": workload, "arch": "sm_90", "budget": {"trials": trials}} | options
+        return self.http.post("/v1/jobs", json=body)
+
+    def job(self, job_id):
+        return self.http.get(f"/v1/jobs/{job_id}").json()
+
+    def run(self, job_id, tuner=None, worker="worker"):
+        """Does what a worker does with the job's standing offer."""
+        with self.database.transaction() as session:
+            row = session.get(JobRow, job_id)
+        run_job(self.database, Offer(row.id, row.attempt), worker, None if row.draft else tuner or self.tuners.of())
+        return self.job(job_id)
+
+    def tune(self, workload=SMALL, tuner=None, **options):
+        response = self.submit(workload, **options)
+        assert response.status_code == 202, response.text
+        job = self.run(response.json()["id"], tuner)
+        assert job["state"] == "succeeded", job
+        return job
+
+    def best(self, workload=SMALL, **parameters):
+        return self.http.get("/v1/kernels/best", params=workload | parameters)
+
+    def register(self, worker_id="worker", gpu=H100, arch="sm_90"):
+        with self.database.transaction(LOCK) as session:
+            membership.join(session, self.queue, WorkerRow(id=worker_id, host="test", gpu=gpu, arch=gpu and arch))
+
+    def token(self, scope, name=None):
+        """The headers of a new one."""
+        with self.database.transaction() as session:
+            return {"Authorization": f"Bearer {tokens.create(session, name or scope, scope)}"}
+
+    def count(self, table):
+        with self.database.transaction() as session:
+            return session.scalar(select(func.count()).select_from(table))
+
+
+@contextmanager
+def serving(settings, tuners=None, policy=None):
+    database = Database(settings)
+    with TestClient(create_app(database, policy), base_url="http://localhost", follow_redirects=False) as http:
+        yield Api(http, database, tuners)
+    database.engine.dispose()
+
+
+def problem(response, status):
+    """The body of a refusal, which must be a problem document."""
+    assert (response.status_code, response.headers["Content-Type"]) == (status, "application/problem+json")
+    assert response.json()["status"] == status
+    return response.json()

@@ -1,0 +1,128 @@
+"""Tokens, scopes, and what protects a server that has no token."""
+
+import json
+import re
+
+import pytest
+from fastapi.routing import iter_route_contexts
+from in_process import problem, serving
+from support import gemmsmith
+
+from gemmsmith.service import access, tokens
+from gemmsmith.service.access import Policy
+
+either_database = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+
+# Written out, so that a new route that changes anything fails here until someone has chosen its scope.
+WRITES = {
+    ("POST", "/v1/imports"): "read",
+    ("POST", "/v1/bundles"): "read",
+    ("POST", "/v1/jobs"): "tune",
+    ("DELETE", "/v1/jobs/{job_id}"): "tune",
+    ("POST", "/v1/kernels/{kernel_id}/revoke"): "admin",
+}
+OPEN = {"/healthz", "/sign-in", "/sign-out"}
+
+
+def routes(api):
+    found = iter_route_contexts(api.http.app.routes)
+    return [(method, route.path) for route in found for method in route.methods or () if route.path not in OPEN]
+
+
+def call(api, method, path, headers=None):
+    return api.http.request(method, re.sub(r"\{.*?\}", "x", path), headers=headers)
+
+
+@either_database
+def test_every_rest_route_demands_its_scope(api):
+    held = {scope: api.token(scope) for scope in tokens.SCOPES}
+    documented = api.http.app.openapi()["paths"]
+    rest = [(method, path) for method, path in routes(api) if path in documented or path == "/openapi.json"]
+    assert set(WRITES) < set(rest)
+    for method, path in rest:
+        needed = "read" if method in ("GET", "HEAD") else WRITES[method, path]
+        for headers in (None, {"Authorization": "Bearer gms_guess"}):
+            refused = call(api, method, path, headers)
+            assert (refused.status_code, refused.headers["WWW-Authenticate"]) == (401, "Bearer"), path
+        for scope, headers in held.items():
+            enough = tokens.SCOPES.index(scope) >= tokens.SCOPES.index(needed)
+            assert call(api, method, path, headers).status_code in ((200, 404, 422) if enough else (403,)), path
+        if path in documented:
+            assert documented[path][method.lower()]["security"] == [{"token": [needed]}]
+    assert api.http.get("/healthz").json() == {"status": "ok"}
+
+
+@either_database
+def test_every_page_demands_a_token_and_no_reader_can_post_one(api):
+    reader, api.http.headers["Origin"] = api.token("read"), "http://localhost"
+    pages = [(method, path) for method, path in routes(api) if not access.scope_of(method, path)]
+    assert pages
+    for method, path in pages:
+        refused = call(api, method, path)
+        assert refused.status_code == 401 or refused.headers.get("Location", "").startswith("/sign-in"), path
+        if method == "POST":
+            assert call(api, method, path, reader).status_code == 403, path
+
+
+def test_a_token_is_stored_hashed_and_revoking_the_last_one_leaves_the_server_closed(api):
+    assert api.http.get("/v1/jobs").status_code == 200
+    headers = api.token("read", "ci")
+    assert api.http.get("/v1/jobs", headers=headers).status_code == 200
+    with api.database.transaction() as session:
+        stored = session.connection().exec_driver_sql("SELECT * FROM tokens").one()
+        tokens.revoke(session, "ci")
+    assert headers["Authorization"].split("_", 1)[1] not in repr(stored)
+    problem(api.http.get("/v1/jobs", headers=headers), 401)
+    problem(api.http.get("/v1/jobs"), 401)
+
+
+@either_database
+def test_anonymous_reads_are_reads_only(store_settings):
+    with serving(store_settings, policy=Policy(anonymous_reads=True)) as api:
+        api.token("admin")
+        assert api.http.get("/v1/jobs").status_code == 200
+        problem(api.submit(), 401)
+        problem(api.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_mistyped"}), 401)
+
+
+@either_database
+def test_with_no_token_a_foreign_host_or_origin_is_refused(api):
+    for host in ("localhost:8000", "127.0.0.1", "[::1]:80"):
+        assert api.http.get("/v1/jobs", headers={"Host": host, "Origin": f"http://{host}"}).status_code == 200
+    for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80"):
+        assert "Host" in problem(api.http.get("/v1/jobs", headers={"Host": host}), 403)["detail"]
+    for origin in ("https://other.example", "http://localhost:1", "null"):
+        headers = {"Origin": origin, "Authorization": "Bearer anything"}
+        assert "Origin" in problem(api.http.post("/v1/jobs", headers=headers), 403)["detail"]
+
+
+@either_database
+def test_a_cookie_works_only_from_the_servers_own_pages(api):
+    bearer = api.token("tune")
+    cookie = {"Cookie": f"{access.COOKIE}={bearer['Authorization'].split()[1]}", "Host": "gemm.example"}
+    problem(api.http.delete("/v1/jobs/x", headers=cookie | {"Origin": "https://gemm.example"}), 404)
+    problem(api.http.delete("/v1/jobs/x", headers=cookie | {"Origin": "https://other.example"}), 403)
+    problem(api.http.delete("/v1/jobs/x", headers=bearer | {"Origin": "https://other.example"}), 404)
+
+
+@either_database
+def test_an_exposed_server_stays_closed_if_its_tokens_vanish(store_settings):
+    with serving(store_settings, policy=Policy(exposed=True)) as api:
+        problem(api.http.get("/v1/jobs"), 401)
+
+
+@either_database
+def test_the_token_command_and_the_refusal_to_listen_beyond_loopback_without_one(api):
+    def run(*arguments):
+        return gemmsmith(*arguments, "--data-dir", api.database.settings.data_dir)
+
+    refused = run("serve", "--host", "0.0.0.0", "--port", 0)
+    assert (refused.returncode, "token create" in refused.stderr) == (2, True)
+
+    secret = run("token", "create", "ci", "--scope", "tune").stdout.strip()
+    api.http.headers["Authorization"] = f"Bearer {secret}"
+    assert api.submit().status_code == 202
+    assert run("token", "revoke", "ci").returncode == 0
+    problem(api.submit(), 401)
+    listed = json.loads(run("token", "list", "--json").stdout)
+    assert (listed["name"], listed["scope"], bool(listed["revoked_at"])) == ("ci", "tune", True)

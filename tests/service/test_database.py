@@ -1,0 +1,109 @@
+"""Migration, and what happens when the database is lost or full."""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from in_process import H100, SMALL, problem
+from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import event, text
+from support import gemmsmith
+
+from gemmsmith.service.database import Database
+from gemmsmith.service.logs import JsonFormatter
+from gemmsmith.service.settings import Settings
+from gemmsmith.service.tables import Base, JobRow
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+
+
+def test_the_migrations_make_exactly_the_tables(api):
+    def ours(name, kind, _parents):
+        return kind != "table" or name in Base.metadata.tables  # on SQLite, DBOS's lie beside them
+
+    with api.database.reading() as connection:
+        assert (
+            compare_metadata(MigrationContext.configure(connection, opts={"include_name": ours}), Base.metadata) == []
+        )
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_processes_that_start_together_migrate_once(kind, postgres, tmp_path):
+    url = postgres.database() if kind == "postgresql" else ""
+    folders = [tmp_path / str(host if url else 0) for host in range(3)]  # hosts share no file to lock
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda each: gemmsmith("migrate", "--data-dir", each, GEMMSMITH_DATABASE_URL=url), folders)
+    assert [(each.returncode, each.stderr) for each in results] == [(0, "")] * 3
+    with Database(Settings.of(folders[0], url)).reading() as connection:
+        assert len(connection.execute(text("SELECT * FROM alembic_version")).all()) == 1
+
+
+def test_a_newer_schema_is_refused(api):
+    with api.database.transaction() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(GemmsmithError, match=r"schema 9999, newer than .* upgrade gemmsmith"):
+        api.database.migrate()
+
+
+@pytest.mark.parametrize("url", ["mysql://user:secret@localhost/db", "sqlite://", "sqlite:///:memory:", "secret"])
+def test_an_unusable_url_is_refused_without_being_repeated(url, tmp_path):
+    with pytest.raises(InvalidInput, match="postgresql://") as refusal:
+        Settings.of(tmp_path, url)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+def test_a_lost_database_gives_503_and_the_server_recovers_by_itself(api, postgres):
+    job = api.submit().json()
+    postgres.crash()
+    try:
+        for response in (api.submit(SMALL | {"m": 1}), api.best(), api.http.get("/healthz")):
+            assert "127.0.0.1" not in problem(response, 503)["detail"]
+            assert response.headers["Retry-After"]
+    finally:
+        postgres.start()
+    assert api.http.get("/v1/jobs").json()["items"] == [job]
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_a_full_disk_gives_503_and_damages_nothing(api):
+    def no_room(connection, *_):
+        connection.execute("PRAGMA max_page_count = 1")  # growth now fails with SQLITE_FULL, as on a full disk
+
+    kernel_id = api.tune()["kernel_id"]
+    api.register()
+    event.listen(api.database.engine, "checkout", no_room)
+    refused_m, refused = next((m, r) for m in count(100) if (r := api.submit(SMALL | {"m": m})).status_code != 202)
+    problem(refused, 503)
+    assert api.best().json()["id"] == kernel_id
+
+    event.remove(api.database.engine, "checkout", no_room)
+    api.database.engine.dispose()
+    with api.database.reading() as connection:
+        assert connection.scalar(text("PRAGMA integrity_check")) == "ok"
+        assert connection.scalar(text("SELECT count(*) FROM workflow_status")) == refused_m - 100
+    assert api.count(JobRow) == 1 + refused_m - 100
+    assert api.submit(SMALL | {"m": refused_m}).status_code == 202
+
+
+def test_metrics_count_jobs_workers_and_requests(api):
+    api.register()
+    api.job(api.submit().json()["id"])
+    families = text_string_to_metric_families(api.http.get("/metrics").text)
+    samples = {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
+    assert (samples["gemmsmith_jobs", "queued"], samples["gemmsmith_jobs", "failed"]) == (1, 0)
+    assert samples["gemmsmith_workers", H100, "idle"] == 1
+    assert samples["gemmsmith_http_request_seconds_count", "/v1/jobs/{job_id}", "200", "GET"] >= 1
+
+
+def test_a_write_is_logged_as_one_line_with_its_caller_and_without_the_token(api, caplog):
+    headers = api.token("tune", "ci")
+    with caplog.at_level(logging.INFO, "gemmsmith"):
+        api.http.delete("/v1/jobs/a%0Ab", headers=headers)
+    (line,) = (JsonFormatter().format(each) for each in caplog.records if each.name.startswith("gemmsmith"))
+    assert json.loads(line).items() >= {"path": "/v1/jobs/a\nb", "status": 422, "caller": "ci"}.items()
+    assert "\n" not in line
+    assert "gms_" not in line

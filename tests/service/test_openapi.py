@@ -1,0 +1,27 @@
+"""Schemathesis, against the document that the server gives out."""
+
+import pytest
+import schemathesis
+from hypothesis import given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+
+
+@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)  # which refuses more values than SQLite
+def test_no_request_causes_a_server_error(api):
+    api.register()
+    api.tune()
+    admin = api.token("admin")
+    document = schemathesis.openapi.from_asgi("/openapi.json", api.http.app, headers=admin)
+    document.config.generation.update(with_security_parameters=False)  # or most requests would stop at a 401
+    operations = [each.ok() for each in document.get_all_operations()]
+    assert len(operations) > 15
+
+    for operation in operations:
+
+        @settings(max_examples=30)
+        @given(operation.as_strategy() | operation.as_strategy(generation_mode=GenerationMode.NEGATIVE))
+        def check(case):
+            assert case.call_and_validate(headers=admin, checks=[not_a_server_error]).status_code not in (401, 403)
+
+        check()
