@@ -9,6 +9,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from gemmsmith.service.schemas import Scope
 
 Json = dict[str, Any]
+_SEARCHED = ("function_id", "m", "n", "k", "a_dtype", "b_dtype", "arch", "intrinsic", "generator", "revoked_at")
 
 
 def now() -> datetime:
@@ -59,6 +60,7 @@ class KernelRow(Base):
         Index(None, "arch", "created_at", "id"),
         Index(None, "a_dtype", "created_at", "id"),
         Index(None, "b_dtype", "created_at", "id"),
+        Index("ix_kernels_search", "created_at", "id", *_SEARCHED),  # spares a search the manifests
     )
     id: Mapped[str] = mapped_column(primary_key=True)
     workload_id: Mapped[str]

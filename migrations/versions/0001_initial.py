@@ -92,6 +92,25 @@ def upgrade() -> None:
     op.create_index(op.f("ix_kernels_created_at_id"), "kernels", ["created_at", "id"], unique=False)
     op.create_index(op.f("ix_kernels_cubin_sha256"), "kernels", ["cubin_sha256"], unique=False)
     op.create_index(op.f("ix_kernels_function_id"), "kernels", ["function_id"], unique=False)
+    op.create_index(
+        "ix_kernels_search",
+        "kernels",
+        [
+            "created_at",
+            "id",
+            "function_id",
+            "m",
+            "n",
+            "k",
+            "a_dtype",
+            "b_dtype",
+            "arch",
+            "intrinsic",
+            "generator",
+            "revoked_at",
+        ],
+        unique=False,
+    )
     op.create_index(op.f("ix_kernels_source_sha256"), "kernels", ["source_sha256"], unique=False)
     op.create_index(op.f("ix_kernels_workload_id_arch"), "kernels", ["workload_id", "arch"], unique=False)
     op.create_table(

@@ -61,6 +61,7 @@ def _activity(session: Session) -> dict[str, object]:
         "workers": [
             (worker, worker.job_id and jobs.present(session, jobs.row_of(session, worker.job_id))) for worker in workers
         ],
+        "has_gpu": any(worker.gpu for worker in workers),
         "queue": [jobs.present(session, row) for row in session.scalars(queue.limit(SHOWN_JOBS))],
         "queued": session.scalar(select(func.count()).where(JobRow.state == "queued")),
         "latest": latest,

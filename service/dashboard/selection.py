@@ -17,7 +17,7 @@ from gemmsmith.service.tables import JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.source import generator_version
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
-_GPU = func.coalesce(MeasurementRow.gpu, "")
+_gpu = func.coalesce(MeasurementRow.gpu, "")
 _FEW = 2000
 
 
@@ -50,10 +50,10 @@ class Selection(BaseModel):
                 query = query.where(exists(k.id).where(k.id == m.kernel_id, *of_kernel))
         direction, beyond = (asc, operator.gt) if self.show == "losses" else (desc, operator.lt)
         if self.after:
-            last = results.keys().add_columns(order[0]).where(k.id == self.after, self.after_gpu == _GPU)
-            if not (row := session.execute(last).first()):
+            last = results.keys().add_columns(order[0]).where(k.id == self.after, _gpu == self.after_gpu)
+            if not (row := session.execute(last.where(order[0].is_not(None))).first()):
                 raise NotFound("the kernel that this page follows is gone or has been measured; start the search again")
-            query = query.where(beyond(tuple_(*order, _GPU), (row[-1], self.after, self.after_gpu)))
+            query = query.where(beyond(tuple_(*order, _gpu), (row[-1], self.after, self.after_gpu)))
             query = query.where(order[0] >= row[-1] if self.show == "losses" else order[0] <= row[-1])
         query = query.where(*of_measurement).order_by(*map(direction, (*order, m.gpu)))
         return session.execute(query.limit(limit)).all()
@@ -73,10 +73,10 @@ class Selection(BaseModel):
 
     def _of_measurement(self) -> list[ColumnElement[bool]]:
         conditions = (
-            (self.gpu, self.gpu == _GPU),
+            (self.gpu, _gpu == self.gpu),
             (self.status == "best", results.IS_BEST),
-            (self.status == "verified", _GPU != ""),
-            (self.status == "draft", _GPU == ""),
+            (self.status == "verified", _gpu != ""),
+            (self.status == "draft", _gpu == ""),
         )
         return [condition for wanted, condition in conditions if wanted]
 

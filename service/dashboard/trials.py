@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from math import inf, log
+from math import inf
 from operator import attrgetter
-from statistics import fmean
 from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.service.dashboard import figures
@@ -71,7 +73,7 @@ class Study:
             if len(groups := self.grouped(attrgetter(field.name))) > 1:
                 leading = getattr(self.leader.schedule, field.name)
                 alternative = next(value for value in groups if value != leading)
-                importance = explained([[log(trial.time_us) for trial in group] for group in groups.values()])
+                importance = explained([np.log([trial.time_us for trial in group]) for group in groups.values()])
                 choices.append(Choice(field.name, importance, leading, alternative, groups[alternative][0].time_us))
         return sorted(choices, key=lambda choice: -choice.importance)
 
@@ -102,19 +104,13 @@ class Study:
         )
 
 
-def explained(groups: Sequence[Sequence[float]]) -> float:
+def explained(groups: Sequence[ArrayLike]) -> float:
     """The share of variance that lies between the groups: epsilon squared, which discounts what chance would give."""
-    values = [value for group in groups for value in group]
-    total = _squares(values)
-    if len(values) == len(groups) or not total:
+    values = np.concatenate(groups)
+    if len(values) == len(groups) or not np.ptp(values):
         return 0
-    within = sum(map(_squares, groups))
-    return max(0, 1 - within / (len(values) - len(groups)) / (total / (len(values) - 1)))
-
-
-def _squares(values: Sequence[float]) -> float:
-    mean = fmean(values)
-    return sum((value - mean) ** 2 for value in values)
+    within = sum(np.size(group) * np.var(np.asarray(group)) for group in groups) / (len(values) - len(groups))
+    return max(0, float(1 - within / values.var(ddof=1)))
 
 
 def _point(trial: Timed) -> Point:

@@ -16,6 +16,7 @@ from sqlalchemy import update
 
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service import access
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.database import insert
@@ -188,6 +189,7 @@ def test_a_refused_workload_of_a_file_is_named_and_holds_no_other_back(api):
 
 def test_a_bad_address_gets_a_page_that_says_why(api):
     job = api.submit().json()["id"]
+    put(api, "draft")
     for path, status, says in [
         ("/jobs/none", 404, "no job has the id none"),
         (f"/jobs/{job}?m=5", 404, "does not tune m = 5"),
@@ -195,6 +197,7 @@ def test_a_bad_address_gets_a_page_that_says_why(api):
         ("/jobs?page=0", 422, "page"),
         ("/kernels?q=%00", 422, "q:"),
         ("/kernels?after=gone", 404, "start the search again"),
+        ("/kernels?after=draft&show=wins", 404, "start the search again"),
         ("/kernels/none/download.cubin", 404, "no kernel"),
         ("/intrinsics?arch=sm_1", 422, "not a supported architecture"),
         ("/intrinsics/<b>", 404, "no intrinsic is named <b>"),
@@ -230,6 +233,13 @@ def test_signing_in_leads_only_to_this_site(api):
     form = {"token": api.token("read")["Authorization"].split()[1]}
     for back in ("//elsewhere.invalid", "/\\elsewhere.invalid", "/\t/elsewhere.invalid", "https://elsewhere.invalid"):
         assert api.http.post("/sign-in", params={"next": back}, data=form, headers=OWN).headers["Location"] == "/"
+
+
+def test_an_intrinsic_of_each_family_has_a_page(api):
+    for family, intrinsic in {each.family: each for each in CATALOGUE.values()}.items():
+        assert ("opaque" in text(api.http.get(f"/intrinsics/{intrinsic.name}"))) == family.startswith("wmma")
+    page = text(api.http.get("/intrinsics", params={"q": "m8n8k32", "family": "wmma", "dtype": "s4"}))
+    assert "wmma_m8n8k32_s4_s4_s32 sm_75 and later a=32 b=32 d=8 Exists only for row-major A" in page
 
 
 def test_the_reference_has_every_route_and_no_dead_link(api):
