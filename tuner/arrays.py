@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from functools import cache
+from functools import cache, partial
+from math import prod
 from typing import Any, NamedTuple
 
 from gemmsmith.tuner.errors import InvalidInput
@@ -16,6 +17,9 @@ class View(NamedTuple):
     device: int
 
 
+_view = partial(tuple.__new__, View)  # a third of the time of View(...), which a call spends for each array
+
+
 class Library:
     """Any array with DLPack. New arrays come from CuPy, and the default stream is CUDA's own."""
 
@@ -27,7 +31,7 @@ class Library:
         capsule = array.__dlpack__(stream=stream or 1)  # DLPack's name for the default stream
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.ndim])
-        strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _packed_strides(shape)
+        strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
         dtype = _DLPACK_TYPES.get(tensor.code, "unknown{}").format(tensor.bits)
         return View((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, tensor.device_id)
 
@@ -53,7 +57,7 @@ class _CuPy(Library):
     def view(self, name: str, array: Any, stream: int) -> View:
         size, memory = array.itemsize, array.data
         strides = tuple([-1 if stride % size else stride // size for stride in array.strides])  # -1 matches no kernel
-        return View(memory.ptr, array.shape, strides, _type_name(array.dtype), memory.device_id)
+        return _view((memory.ptr, array.shape, strides, _type_name(array.dtype), memory.device_id))
 
     def current_stream(self, array: Any) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
@@ -61,13 +65,14 @@ class _CuPy(Library):
 
 class _Torch(Library):
     def view(self, name: str, array: Any, stream: int) -> View:
-        if not array.is_cuda:
+        if (device := array.get_device()) < 0:
             raise InvalidInput(name, "is not on a CUDA device")
-        return View(array.data_ptr(), array.shape, array.stride(), _type_name(array.dtype), array.get_device())
+        return _view((array.data_ptr(), array.shape, array.stride(), _type_name(array.dtype), device))
 
     def current_stream(self, array: Any) -> int:
         # What PyTorch's own compiled code calls: the public function builds an object, in several microseconds.
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device())) if array.is_cuda else 0
+        device = array.get_device()
+        return 0 if device < 0 else int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
         torch = sys.modules["torch"]
@@ -87,7 +92,8 @@ def library_of(array: object) -> Library:
 
 
 def view_of(name: str, array: object, stream: int) -> View:
-    return library_of(array).view(name, array, stream)
+    kind: Any = type(array)
+    return _library_of(kind).view(name, array, stream)
 
 
 @cache
@@ -117,11 +123,8 @@ def _type_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for extent in shape[:0:-1]:
-        strides.insert(0, strides[0] * extent)
-    return tuple(strides[: len(shape)])
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 class _DLTensor(ctypes.Structure):

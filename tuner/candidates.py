@@ -56,8 +56,8 @@ class Candidates:
     def variants(self, outline: Plan) -> Iterator[Plan]:
         """The outline with each legal depth of pipeline, and then with one other choice changed."""
         s = outline.schedule
-        for block_k in (s.block_k // 2, s.block_k, s.block_k * 2, s.block_k * 4):
-            if block_k not in self._depths() or block_k >= 2 * max(self.workload.k, s.block_k):
+        for block_k in self._depths():
+            if block_k >= 2 * max(self.workload.k, s.block_k):
                 continue
             deeper = self._plan(replace(s, block_k=block_k))
             for stages in self._stage_counts(deeper):
@@ -110,7 +110,7 @@ class Candidates:
             return [packing.unit_k, 2 * packing.unit_k]
         if self.multiply.threads == 1:
             return [row // 2, row]  # a step is unrolled, and more would overflow the instruction cache
-        return [row, 2 * row, 4 * row] if self.multiply.threads == 128 else [row, row // 2, 2 * row]
+        return [row, 2 * row, 4 * row, 8 * row] if self.multiply.threads == 128 else [row, row // 2, 2 * row]
 
     def _extents(self) -> tuple[int, int]:
         w = self.workload
@@ -124,7 +124,8 @@ class Candidates:
 
     def _warpgroup_outlines(self) -> Iterator[Schedule]:
         (extent_x, extent_y), width, w = self._extents(), self.multiply.shape.n, self.workload
-        chip, aligned = self.target.multiprocessors, w.operand("d").aligned_bytes == 16
+        chip, d = self.target.multiprocessors, w.operand("d")
+        aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes a row's last 16 bytes whole
         for (rows, group_rows, pingpong), cluster in product(_WARPGROUP_ROWS, _CLUSTERS):
             along_x, along_y = ceil_div(extent_x, rows), ceil_div(extent_y, width)
             tiles, sharers = along_x * along_y * w.batch, cluster[0] * cluster[1]
@@ -153,7 +154,7 @@ class Candidates:
                     blocks=chip if split == 1 and tiles * slices > chip else 0,
                     pingpong=pingpong,
                     stream_b=(along_y if self.swap else along_x) <= cluster_m,
-                    stream_d=aligned and w.operand("d").total_bytes > _LARGE_OUTPUT_BYTES,
+                    stream_d=aligned and d.total_bytes > _LARGE_OUTPUT_BYTES,
                 )
 
     def _warp_outlines(self) -> Iterator[Schedule]:

@@ -13,7 +13,7 @@ L2_BYTES_PER_US = 15e6  # with the merging of neighbours' requests for one tile
 L2_BYTES = 30e6  # what stays there while tiles stream through
 INGEST_BYTES_PER_CYCLE = 72  # from L2 into one multiprocessor
 SHARED_BYTES_PER_CYCLE = 128
-LATENCY_US = 0.9  # of a load from DRAM, under load
+LATENCY_US = 1.0  # of a load from DRAM, under load
 LAUNCH_US = 1.2
 
 
@@ -33,12 +33,13 @@ def estimate_us(plan: Plan, multiprocessors: int) -> float:
     outputs = w.m * w.n * w.batch * (plan.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * plan.sum_bytes)
     l2 = (_bytes(plan, plan.x) * plan.y.clusters + _bytes(plan, plan.y) * plan.x.clusters + outputs) / L2_BYTES_PER_US
     missed = _bytes_missing_l2(plan, usable * together) if inputs > L2_BYTES else 0
-    dram = (max(inputs, missed) + outputs) / DRAM_BYTES_PER_US
+    run_bytes = s.block_k * plan.multiply.bits / 8  # longer runs stay longer in one page of DRAM
+    dram = (max(inputs, missed) * (1 + 6 / run_bytes) + outputs) / DRAM_BYTES_PER_US
     issued = plan.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, plan.multiply.bits)
     power = issued / POWERED_BITS_PER_US / (1.6 if plan.multiply.sparse else 1)
-    time = _softmax(10, main_loop, dram, l2, power) + 0.06 * (l2 + dram)  # moving bytes takes power too
+    time = _softmax(10, main_loop, dram, l2, power) + 0.04 * (l2 + dram)  # moving bytes takes power too
 
-    hidden = 0.85 if s.pingpong else 0.5
+    hidden = 0.95 if s.pingpong else 0.4
     time += _tile_end_us(plan) * (1 + (rounds - 1) * (1 - hidden)) + LAUNCH_US
     if plan.resident == 1 and 2 * plan.tiles > multiprocessors:
         time += 0.3  # the next launch finds no room to start early

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner import driver
-from gemmsmith.tuner.arrays import Library, View, library_of, stream_handle, view_of
+from gemmsmith.tuner.arrays import Library, View, library_of, packed_strides, stream_handle, view_of
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.kernel import Entry, Kernel
 from gemmsmith.tuner.launcher import Launcher
@@ -53,6 +53,7 @@ class Function:
         self._packed = self._workload.packed_operand
         self._integer = DTYPES[self._workload.out_dtype].integer
         self._m_is_halved = self._workload.operand("a").runs_along_m and self._workload.operand("a").bits == 4
+        self._fused = self._workload.bias or self._workload.scale != "none"
         self._choose = lru_cache(maxsize=1024)(self._choice)
 
     def __repr__(self) -> str:
@@ -96,7 +97,7 @@ class Function:
         handle = library.current_stream(lead) if stream is None else stream_handle(stream)
         view = library.view(first, lead, handle)
         device = view.device
-        m = self._rows(a, view, out)
+        m = self._rows(a, view, out, handle)
         launcher, signature, workspace_bytes = self._choose(device, m)
 
         beta = (c is not None) if beta is None else beta
@@ -110,9 +111,10 @@ class Function:
             arguments[self._packed] = self._packed_address(launcher, a if first == "b" else b, m, handle)
         else:
             arguments["b"] = signature["b"].check("b", view_of("b", b, handle), device)
-        for name, array in (("c", c), ("bias", bias), ("a_scale", a_scale), ("b_scale", b_scale)):
-            if array is not None or (name in signature and name != "c"):
-                arguments[name] = _address(name, array, signature, device, handle)
+        if self._fused or not (c is bias is a_scale is b_scale is None):
+            for name, array in (("c", c), ("bias", bias), ("a_scale", a_scale), ("b_scale", b_scale)):
+                if array is not None or (name in signature and name != "c"):
+                    arguments[name] = _address(name, array, signature, device, handle)
         if out is None:
             out = self._new_output(library, signature["d"], m, device, handle)
         arguments["d"] = signature["d"].check("out", view_of("out", out, handle), device)
@@ -166,13 +168,14 @@ class Function:
             return f"more than 2 of the 4 pairs along K from {place} are not zero, or {out_of_range}"
         return f"is not 2:4: more than 2 of the 4 values along K from {place} are not zero; prune it first"
 
-    def _rows(self, a: Any, view: View, out: Any) -> int:
+    def _rows(self, a: Any, view: View, out: Any, stream: int) -> int:
         if self._packed == "a":
             return a.shape[0] if isinstance(a, Packed) else 0
         if len(view.shape) < 2:
             raise InvalidInput("a", f"has shape {tuple(view.shape)}, but should be a matrix [m, k]")
         if self._m_is_halved:  # only `out` can tell an odd M
-            return 2 * view.shape[-2] if out is None else int(out.shape[-2])
+            shape = () if out is None else view_of("out", out, stream).shape
+            return shape[-2] if len(shape) > 1 else 2 * view.shape[-2]
         return view.shape[-2]
 
     def _choice(self, device: int, m: int) -> _Choice:
@@ -222,14 +225,14 @@ def _address(name: str, array: Any, signature: Mapping[str, Expected], device: i
 
 def _workspace_address(workspace: Any, needed: int, device: int, stream: int) -> int:
     view = view_of("workspace", workspace, stream)
-    expected, size = _workspace(view.dtype, prod(view.shape))
+    expected, size = _workspace(view.dtype, tuple(view.shape))
     if size < needed:
         raise InvalidInput("workspace", f"has {size} bytes, but this call needs {needed}; see workspace_bytes(m)")
     return expected.check("workspace", view, device)
 
 
 @lru_cache
-def _workspace(dtype: str, count: int) -> tuple[Expected, int]:
+def _workspace(dtype: str, shape: tuple[int, ...]) -> tuple[Expected, int]:
     """What a dense array of any type must look like, and its size in bytes."""
     bits = int(re.sub(r"\D*(\d*).*", r"\1", dtype, count=1) or 8)
-    return Expected((dtype,), (count,), (1,), 16, flat=True), count * bits // 8
+    return Expected((dtype,), shape, packed_strides(shape), 16, flat=True), prod(shape) * bits // 8

@@ -88,10 +88,11 @@ class PreparedLaunch:
 
         self._maps = [_encode(each, m) if each else cu.CUtensorMap() for each in launch.tensor_maps]
         self._addressed = [
-            (encoded, each.address.buffer or "", each.address.value(m))
-            for encoded, each in zip(self._maps, launch.tensor_maps, strict=True)
+            (index, (self._maps[index], each.address.buffer or "", each.address.value(m)))
+            for index, each in enumerate(launch.tensor_maps)
             if each
         ]
+        self._addresses = [-1] * len(self._maps)
         pointers = [*(each.getPtr() for each in self._maps), ctypes.addressof(self._words)]
         self._parameters = (ctypes.c_void_p * len(pointers))(*pointers)
         self._parameters_address = ctypes.addressof(self._parameters)
@@ -102,8 +103,10 @@ class PreparedLaunch:
         for index, name, offset in self._variables:
             values[index] = arguments[name] + offset
         self._struct.pack_into(self._words, 0, *values)
-        for encoded, buffer, offset in self._addressed:
-            ok(cu.cuTensorMapReplaceAddress(encoded, arguments[buffer] + offset))
+        for index, (encoded, buffer, offset) in self._addressed:
+            if (address := arguments[buffer] + offset) != self._addresses[index]:
+                ok(cu.cuTensorMapReplaceAddress(encoded, address))
+                self._addresses[index] = address
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         ok(cu.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))

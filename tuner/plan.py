@@ -110,18 +110,23 @@ class Plan:
             return 128 if self._sum_registers + self.x.warp // 2 <= 160 else 64
         return self.schedule.block_k if self.x.packing else 0
 
+    def chunk_with(self, stages: int) -> int:
+        """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
+        chunk = min(self.y.block & -self.y.block, SWIZZLE_BYTES // self.out_bytes)
+        needed = stages * self.stage_bytes + self.groups * 2 * 64 * chunk * self.out_bytes + KIB
+        halved = self.schedule.blocks and chunk * self.out_bytes == SWIZZLE_BYTES and needed > self.arch.shared_bytes
+        return chunk // 2 if halved else chunk
+
     @property
     def chunk(self) -> int:
-        """How much of Y a warpgroup stages at once."""
-        return min(self.y.block & -self.y.block, SWIZZLE_BYTES // self.out_bytes)
+        return self.chunk_with(self.schedule.stages)
 
     @property
     def strip_stride(self) -> int:
         """Elements in each row of the sums that a warp stages: padded against bank conflicts."""
         return self.y.warp + 8
 
-    @cached_property
-    def staging_bytes(self) -> int:
+    def _staging_bytes(self, stages: int) -> int:
         s = self.schedule
         if not self.warpgroup:
             return self.team * max(4, self.multiply.shape.m) * self.strip_stride * self.sum_bytes
@@ -130,7 +135,9 @@ class Plan:
             return self.groups * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * 512
         if s.store == "direct":
             return 0
-        return (self.groups * 2 * 64 * self.chunk if s.blocks else self.x.block * self.y.block) * self.out_bytes
+        return (
+            self.groups * 2 * 64 * self.chunk_with(stages) if s.blocks else self.x.block * self.y.block
+        ) * self.out_bytes
 
     @property
     def stages_over_ring(self) -> bool:
@@ -138,8 +145,8 @@ class Plan:
         return not self.schedule.blocks and self.schedule.split_k == 1
 
     def buffer_bytes(self, stages: int) -> int:
-        ring = stages * self.stage_bytes
-        return max(ring, self.staging_bytes) if self.stages_over_ring else ring + self.staging_bytes
+        ring, staging = stages * self.stage_bytes, self._staging_bytes(stages)
+        return max(ring, staging) if self.stages_over_ring else ring + staging
 
     def shared_bytes_with(self, stages: int) -> int:
         return self.buffer_bytes(stages) + (8 * (2 * stages + 4 * self.groups) if self.warpgroup else 0)

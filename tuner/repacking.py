@@ -29,7 +29,8 @@ def repacking_of(side: Side) -> Repacking | None:
     if not side.repacked and m_multiple(side) == 1:
         return None
     if side.k_major != operand.k_major:
-        return Repacking(True, max(1, operand.bits // 8), 64, 64)
+        edge = 32 if operand.bits == 64 else 64  # the tiles of both operands must fit in 48 KiB
+        return Repacking(True, max(1, operand.bits // 8), edge, edge)
     length = 1 if operand.runs_along_m else operand.length  # M may be anything
     width = gcd(operand.aligned_bytes, length * operand.bits // 8) if length * operand.bits % 8 == 0 else 1
     if side.bits != operand.bits:

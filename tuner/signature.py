@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from gemmsmith.intrins.dtype import DTYPES, Type
-from gemmsmith.tuner.arrays import View
+from gemmsmith.tuner.arrays import View, packed_strides
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.operand import Operand, ceil_div
 from gemmsmith.tuner.workload import Workload
@@ -16,7 +16,7 @@ class Expected:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # None for any
     alignment: int
-    flat: bool = False  # any shape of as many elements will do, if it is dense
+    flat: bool = False  # dimensions of 1 may be added or left out
 
     def check(self, name: str, view: View, device: int) -> int:
         """Returns the array's address."""
@@ -62,8 +62,7 @@ def _matrix(operand: Operand, alignment: int) -> Expected:
 
 
 def _dense(dtype: Type, *shape: int) -> Expected:
-    strides = tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
-    return Expected(_dtypes(dtype), shape, strides, DTYPES[dtype].bits // 8, flat=True)
+    return Expected(_dtypes(dtype), shape, packed_strides(shape), DTYPES[dtype].bits // 8, flat=True)
 
 
 def call_signature(w: Workload, m: int) -> dict[str, Expected]:

@@ -12,6 +12,7 @@ from gemmsmith.tuner.repacking import REPACK_THREADS, repacking_of
 REDUCE_THREADS = 256
 Constants = dict[str, int | bool | str]  # a string is an enumerator, or a type if its name is not all capitals
 
+_GENERATORS = ("launches", "operand", "packing", "plan", "repacking", "source")
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
 
 
@@ -23,12 +24,10 @@ def kernel_file(name: str) -> str:
 @cache
 def generator_version() -> str:
     """Changes with anything that could change the source of a kernel, which makes older ones stale."""
-    tuner = files("gemmsmith.tuner")
-    inputs = [each for each in tuner.joinpath("kernels").iterdir() if each.name.endswith(".cuh")]
-    inputs += [
-        *(tuner / f"{name}.py" for name in ("source", "plan", "launches", "repacking")),
-        files("gemmsmith.intrins") / "ptx.py",
-    ]
+    package = files("gemmsmith")
+    inputs = [each for each in package.joinpath("tuner", "kernels").iterdir() if each.name.endswith(".cuh")]
+    inputs += [package / "tuner" / f"{name}.py" for name in _GENERATORS]
+    inputs += [package / "intrins" / f"{name}.py" for name in ("intrinsic", "lanes", "ptx")]
     texts = [each.read_text(encoding="utf-8") for each in sorted(inputs, key=lambda each: each.name)]
     return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
 

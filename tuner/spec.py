@@ -55,7 +55,7 @@ def merge(specs: Iterable[Spec]) -> list[Spec]:
 
 def _values_of_m(fields: Mapping[str, Any]) -> list[object]:
     m = fields.get("m")
-    if isinstance(m, str) and re.fullmatch(r"\s*\d{1,3}(,0\d\d)+\s*", m):
+    if isinstance(m, str) and re.search(r",0\d", m):
         raise InvalidInput("m", f"{m!r} looks like one number with separators; commas divide values of M")
     items = m.split(",") if isinstance(m, str) else m if isinstance(m, list | tuple) and m else [m]
     values: list[object] = []

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -96,7 +97,9 @@ class Tuner:
 
     def space(self, task: Task) -> Space:
         space = build_space(task.workload, self._target, task.intrinsics)
-        return {schedule: estimate for schedule, estimate in space.items() if schedule not in task.banned}
+        if not (allowed := {schedule: time for schedule, time in space.items() if schedule not in task.banned}):
+            raise GemmsmithError("every kernel that could serve this job has been revoked; pin other intrinsics")
+        return allowed
 
     def tune(self, task: Task) -> Result:
         """Raises Cancelled, or a GemmsmithError if no kernel could be verified."""
@@ -156,12 +159,16 @@ class Tuner:
         """Every core compiles ahead, while the GPU measures whatever is ready."""
         self._sandbox.start()
         space, trials = self.space(task), list(task.history)
-        search, limit = Search(space, task.seeds), task.budget.trial_limit or len(space)
+        search = Search(space, task.seeds)
+        outdated = sum(trial.schedule not in space for trial in trials)  # an older release may have tried others
+        limit = (task.budget.trial_limit or len(space)) + outdated
         for trial in trials:
             search.tell(trial.schedule, trial.time_us)
         compiling: dict[Future[Kernel], Schedule] = {}
         try:
-            while not (self._out_of_time(task, began) and _finished(trials)):
+            while not (
+                self._out_of_time(task, began) and any(each.time_us and each.schedule in space for each in trials)
+            ):
                 while len(compiling) <= self._cores and len(trials) + len(compiling) < limit and (new := search.ask()):
                     compiling[self._compilers.submit(build, task.workload, self._target.arch, new)] = new
                 if not compiling:
@@ -179,7 +186,7 @@ class Tuner:
         finally:
             for future in compiling:
                 future.cancel()
-        return trials
+        return [trial for trial in trials if trial.schedule in space]
 
     @staticmethod
     def _out_of_time(task: Task, began: float) -> bool:
@@ -202,11 +209,13 @@ class Tuner:
 
     def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
         """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
-        space = self.space(task) if task.history else None  # an older release may have tried other schedules
-        best = _finalists([trial for trial in _finished(trials) if space is None or trial.schedule in space])
+        best = _finalists(_finished(trials))
         faults = [trial.detail for trial in trials if trial.detail]
         kernels = list(self._compilers.map(lambda each: build(task.workload, self._target.arch, each.schedule), best))
-        times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us if len(kernels) > 1 else [0.0] * len(kernels)
+        times = tuple(trial.time_us or 0 for trial in best)
+        if len(kernels) > 1:
+            with suppress(ChildLost):  # certification will find which finalist it was
+                times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us
         for _, trial, kernel in sorted(zip(times, best, kernels, strict=True), key=lambda entry: entry[0]):
             self._sandbox.prepare(task.workload)
             try:

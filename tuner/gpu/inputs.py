@@ -96,4 +96,5 @@ class Inputs:
         self.buffers[name] = self.allocate(matrix.bytes, alignment or (bits // 8 if self._skewed else 16))
         self.matrices[name] = replace(matrix, address=self.buffers[name].address)
         seed = len(self.matrices) + 100 * len(self._kind)
-        self._harness.fill(self.matrices[name], pattern, seed, min(32, range_bits or bits), *along_k, float(magnitude))
+        distinct = replace(self.matrices[name], shape=(matrix.shape[0] if matrix.strides[0] else 1, *matrix.shape[1:]))
+        self._harness.fill(distinct, pattern, seed, min(32, range_bits or bits), *along_k, float(magnitude))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import product
 
 import cupy
 import pynvml
@@ -19,6 +20,8 @@ from gemmsmith.tuner.launcher import Launcher
 from gemmsmith.tuner.operand import round_up
 from gemmsmith.tuner.trial import Race, Verdict
 from gemmsmith.tuner.workload import Workload
+
+_CERTIFYING_ELEMENTS = 1 << 28  # of an operand, when a winner is checked at more rows than it was tuned for
 
 
 class _Prepared:
@@ -97,9 +100,10 @@ class CudaRig:
                 checksums |= set() if variant else {case.checksum}
             if len(checksums) > 1:
                 return Verdict("two runs on the same inputs gave different bits")
-            rows = sorted({min(m, w.max_m) for m in others})
-            for m in rows:
-                if fault := Case(self.harness, w.replace(m=m), kinds_for(w)[0]).fault(launcher):
+            affordable = max(w.m, _CERTIFYING_ELEMENTS // (w.batch * max(w.n, w.k)))
+            rows = sorted({min(m, w.max_m, affordable) for m in others})
+            for m, kind in product(rows, kinds_for(w)):
+                if fault := Case(self.harness, w.replace(m=m), kind).fault(launcher):
                     return Verdict(fault)
         checks += ["the same bits twice", f"M = {', '.join(map(str, rows))}", *["C as D, and beta = 0"] * w.add_c]
         return Verdict(None, tuple(checks))

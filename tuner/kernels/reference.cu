@@ -23,11 +23,13 @@ struct Matrix {
     return bits == 32 ? reinterpret_cast<unsigned *>(data)[i] : reinterpret_cast<u64 *>(data)[i];
   }
 
-  // A nibble must be poison beforehand.
   __device__ void write(i64 i, u64 raw) const {
-    const u64 address = u64(data + i / 2);
-    if (bits == 4)
-      atomicAnd(reinterpret_cast<unsigned *>(address & ~3ull), ~unsigned((~raw & 15) << address % 4 * 8 + i % 2 * 4));
+    if (bits == 4) {
+      const u64 address = u64(data + i / 2), shift = address % 4 * 8 + i % 2 * 4;
+      unsigned *word = reinterpret_cast<unsigned *>(address & ~3ull);
+      atomicAnd(word, ~(15u << shift));
+      atomicOr(word, unsigned(raw & 15) << shift);
+    }
     if (bits == 8) data[i] = raw;
     if (bits == 16) reinterpret_cast<unsigned short *>(data)[i] = raw;
     if (bits == 32) reinterpret_cast<unsigned *>(data)[i] = raw;

@@ -45,13 +45,14 @@ struct Tiling {
   DEVICE Tile tile(u32 index, u32 rank = 0) const {
     const u32 layer = BATCH * SLICES > 1 ? index / (along_x * along_y) : 0;
     index -= layer * along_x * along_y;
-    const u32 band = index / (BAND * along_y), inside = index % (BAND * along_y);
-    const u32 height = least(BAND, along_x - band * BAND);
+    const u32 full = least(BAND, SWAP ? along_x : ~0u / along_y); // a constant, for which the product cannot wrap
+    const u32 band = index / (full * along_y), inside = index % (full * along_y);
+    const u32 height = least(full, along_x - band * full);
 
     constexpr u32 PARTS = SLICES * SPLIT;
     const u32 part = layer % SLICES * SPLIT + rank / (CLUSTER_X * CLUSTER_Y) % SPLIT;
     const u32 first = u64(part) * K_STEPS / PARTS, last = u64(part + 1) * K_STEPS / PARTS;
-    const u32 x = band * BAND + inside % height, y = band % 2 ? along_y - 1 - inside / height : inside / height;
+    const u32 x = band * full + inside % height, y = band % 2 ? along_y - 1 - inside / height : inside / height;
     return {.x = start<X>(x * CLUSTER_X + rank % CLUSTER_X, extent_x),
             .y = start<Y>(y * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y, extent_y),
             .batch = layer / SLICES,

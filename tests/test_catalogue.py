@@ -1,0 +1,73 @@
+from itertools import product
+
+import conformance
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmsmith.intrins.arch import ARCHS, parse_arch
+from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
+from gemmsmith.tuner.compiler import compile_source
+
+MAPPED = [(name, operand) for name, intrinsic in CATALOGUE.items() for operand in intrinsic.lanes]
+BATCHES = conformance.batches()
+
+
+@given(st.sampled_from(MAPPED))
+def test_a_lane_mapping_holds_each_element_exactly_once(mapped):
+    lanes = CATALOGUE[mapped[0]].lanes[mapped[1]]
+    places = [lanes.place(*each) for each in product(range(lanes.threads), range(lanes.elements))]
+    assert sorted(places) == list(product(*map(range, lanes.shape)))
+
+
+@pytest.mark.parametrize(
+    ("name", "operand", "thread", "element", "place"),
+    [  # from the formulas of the PTX manual
+        ("mma_m16n8k16_f16_f16_f32", "a", 5, 7, (9, 11)),
+        ("mma_m16n8k16_f16_f16_f32", "b", 5, 2, (10, 1)),
+        ("mma_m16n8k16_f16_f16_f32", "d", 31, 2, (15, 6)),
+        ("mma_m16n8k32_s8_s8_s32", "a", 6, 9, (1, 25)),
+        ("mma_m16n8k8_tf32_tf32_f32", "a", 6, 2, (1, 6)),
+        ("wgmma_m64n16k16_bf16_bf16_f32", "d", 37, 6, (25, 10)),
+        ("ldmatrix_x2_trans", "tile", 5, 3, (11, 1)),
+    ],
+)
+def test_known_places(name, operand, thread, element, place):
+    assert CATALOGUE[name].lanes[operand].place(thread, element) == place
+
+
+@given(st.sampled_from(MULTIPLIES), st.sampled_from(["row", "col"]), st.sampled_from(["row", "col"]))
+def test_an_offset_factor_is_the_innermost_extent_in_memory(multiply, a_layout, b_layout):
+    m, n, k = multiply.shape
+    stored = {
+        "a": (m, k)[:: 1 if a_layout == "row" else -1],
+        "b": (k, n)[:: 1 if b_layout == "row" else -1],
+        "d": (m, n),
+    }
+    assert multiply.offset_factors_for(a_layout, b_layout) == {name: shape[-1] for name, shape in stored.items()}
+
+
+def test_offset_factors_do_not_follow_the_element_width():
+    assert CATALOGUE["wmma_m16n16k16_s8_s8_s32"].offset_factors == {"a": 16, "b": 16, "d": 16}
+    assert CATALOGUE["wmma_load_a_m32n8k16_f16_col"].offset_factors == {"a": 32}
+    assert CATALOGUE["wmma_store_m16n16k16_s32"].offset_factors == {"d": 16}
+
+
+def test_names_and_globs():
+    assert [each.name for each in matching(["dp4a"])] == [
+        f"dp4a_{types}" for types in ("s8_s8_s32", "s8_u8_s32", "u8_s8_s32", "u8_u8_u32")
+    ]
+    assert {each.family for each in matching(["MMA.SP"])} == {"mma_sp"}
+    assert "row-major A and column-major B" in CATALOGUE["wmma_m8n8k32_s4_s4_s32"].note
+    assert {parse_arch(text).name for text in ("sm_90", "SM90", "sm_90a", "9.0", "90")} == {"sm_90"}
+
+
+def test_the_conformance_probes_cover_the_catalogue():
+    assert {each.name for probe in conformance.PROBES for each in probe.intrinsics} == CATALOGUE.keys()
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_each_intrinsic_assembles_for_its_oldest_architecture(name):
+    probes = BATCHES[name]
+    log = compile_source(conformance.source(probes), ARCHS[f"sm_{probes[0].min_arch}"]).log
+    assert log.count("Compiling entry function") == len(probes)

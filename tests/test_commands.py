@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import environment, gemmsmith
+
+from gemmsmith.tuner.driver import attached_gpus
+
+no_gpu = pytest.mark.skipif(bool(attached_gpus()), reason="is about a machine with no GPU")
+
+
+def lines(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_intrinsics_by_type_architecture_and_workload():
+    listed = lines(gemmsmith("intrinsics", "--json", "--dtype", "int4", "--arch", "sm_75"))
+    assert {"wmma_m8n8k32_s4_s4_s32", "mma_m8n8k32_s4_u4_s32"} <= {each["name"] for each in listed}
+    assert {each["min_arch"] for each in listed} == {"sm_75"}
+    table = gemmsmith("intrinsics", "8x8x32", "--dtype", "s4", "--a-layout", "col", "--intrinsic", "wmma_m8n8k32_s4*")
+    assert "no: 4-bit wmma needs row-major A and column-major B" in table.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["0x8x8"], "m: should be greater"),
+        (["8x8x8", "--dtype", "f17"], "dtype: 'f17'"),
+        (["absent.csv"], "absent.csv"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_code_2(arguments, message, tmp_path):
+    result = gemmsmith("tune", *arguments, "--data-dir", tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+@no_gpu
+def test_without_a_gpu_doctor_passes_and_bench_says_why_not(tmp_path):
+    checks = {each["check"]: each for each in lines(gemmsmith("doctor", "--json", "--data-dir", tmp_path))}
+    assert "measuring does not" in checks["gpu"]["detail"]
+    bench = gemmsmith("bench", "8x8x8", "--data-dir", tmp_path)
+    assert (bench.returncode, "bench needs a GPU" in bench.stderr) == (1, True)
+
+
+@no_gpu
+def test_the_wheel_makes_a_draft_outside_the_checkout(tmp_path):
+    hatchling = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(hatchling, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "zipfile", "--extract", *tmp_path.glob("*.whl"), tmp_path / "site"], check=True
+    )
+    installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    where = [sys.executable, "-c", "import gemmsmith; print(gemmsmith.__file__)"]
+    assert str(tmp_path) in subprocess.check_output(
+        where, text=True, env=environment(PYTHONPATH=installed["PYTHONPATH"])
+    )
+
+    result = gemmsmith("tune", "16x64x64", "--json", "--data-dir", tmp_path / "data", **installed)
+    (manifest,) = lines(result)
+    assert (manifest["status"], manifest["arch"], manifest["time_us"]) == ("draft", "sm_90", None)
+    assert "drafts" in result.stderr

@@ -1,0 +1,94 @@
+"""Real kernels, compiled with no GPU, and what their machine code holds."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import nvidia
+import pytest
+from cases import CASES, parse, varied_schedules
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.build import build, draft
+from gemmsmith.tuner.compiler import compile_source
+from gemmsmith.tuner.source import kernel_file
+
+TOOLS = next(tool.parent for folder in nvidia.__path__ for tool in Path(folder).glob("*/bin/cuobjdump"))
+
+
+def drafted(case, arch="sm_90"):
+    workload, pins = parse(case)
+    return draft(workload, ARCHS[arch], pins)
+
+
+def sass(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.cubin)
+    return subprocess.check_output([TOOLS / "cuobjdump", "-sass", path], text=True, env={"PATH": str(TOOLS)})
+
+
+@pytest.mark.parametrize(
+    ("case", "arch", "instructions"),
+    [
+        ("4096x4096x4096 dtype=bf16", "sm_90", r"HGMMA\.64x\d+x16\.F32\.BF16 UTMALDG UTMASTG STSM"),
+        ("512x4096x4096 dtype=e4m3", "sm_90", r"QGMMA FADD"),
+        ("512x4096x4096 dtype=s4", "sm_90", r"IGMMA"),
+        ("512x4096x4096 sparse=b", "sm_90", r"HGMMA\.SP UBLKCP"),
+        ("16x4096x4096 b_dtype=s4 group_size=128", "sm_90", r"HGMMA HFMA2 STAS"),
+        ("4096x4096x4096 pin=mma", "sm_90", r"HMMA\.16816\.F32 LDSM\.16\.M88\.4 LDGSTS"),
+        ("512x512x512 pin=ldmatrix_x2_trans b_layout=row", "sm_80", r"LDSM\.16\.MT88\.2"),
+        ("512x512x512 sparse=a dtype=s8", "sm_80", r"IMMA\.SP"),
+        ("512x512x512 dtype=s4 pin=wmma*s4*", "sm_80", r"IMMA\.8832\.S4"),
+        ("512x512x512 a_dtype=u8 b_dtype=s8 pin=dp4a", "sm_90", r"IDP\.4A\.U8\.S8"),
+        ("256x256x256 dtype=f64 a_layout=col b_layout=row", "sm_80", r"DMMA"),
+        ("256x256x256 dtype=f32", "sm_90", r"FFMA"),
+        ("4x768x2048", "sm_90", r"H(G?)MMA"),  # field case 1
+        ("17x33x65", "sm_80", r"HMMA"),
+    ],
+)
+def test_a_kernel_holds_its_instructions_and_no_spills(case, arch, instructions, tmp_path):
+    kernel = drafted(case, arch)
+    code = sass(kernel, tmp_path)
+    assert [each for each in instructions.split() if not re.search(each, code)] == []
+    assert kernel.manifest.resources.spilled_bytes == 0
+    assert not re.search(r"\b(LDL|STL)\b", code)
+    assert "serializ" not in compile_source(kernel.source, ARCHS[arch]).log  # ptxas gave up overlapping wgmma
+
+
+@pytest.mark.parametrize(
+    "case", ["67x35x9000 bias=true add_c=true pin=mma", "131x203x275 dtype=s8 scale=tensor pin=wgmma"]
+)
+def test_no_global_access_is_lifted_above_the_wait_for_the_previous_kernel(case, tmp_path):
+    functions = sass(drafted(case), tmp_path).split("Function :")[1:]
+    assert len(functions) >= 2
+    for code in functions:
+        assert "ACQBULK" in code
+        assert not re.search(r"\b(LDG|LDGSTS|LD|STG|UTMALDG|UBLKCP)\b", code[: code.index("ACQBULK")])
+        assert not re.search(r"LDG\S*\.CONSTANT", code)  # a load that the compiler thinks may go anywhere
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("case", ["1024x1024x1024", "131x203x275 dtype=s8 scale=row b_layout=row"])
+def test_whole_kernels_fit_every_architecture(case, arch):
+    manifest = drafted(case, arch).manifest
+    assert manifest.arch == arch
+    assert 0 < manifest.resources.shared_bytes <= ARCHS[arch].shared_bytes
+    assert manifest.status == "draft"
+    assert manifest.time_us is None
+
+
+@pytest.mark.parametrize("case", CASES[::4])
+def test_an_unusual_schedule_compiles(case):
+    kernel = build(parse(case)[0], ARCHS["sm_90"], varied_schedules(case, 2)[-1])
+    assert kernel.cubin.startswith(b"\x7fELF")
+
+
+def test_one_compilation_serves_every_m():
+    small = drafted("16x512x512")
+    large = build(parse("4096x512x512")[0], ARCHS["sm_90"], small.manifest.schedule)
+    assert large.cubin is small.cubin
+    assert large.manifest.id != small.manifest.id
+
+
+def test_the_reference_compiles_and_shares_no_file_with_the_kernels():
+    assert "#include" not in kernel_file("reference.cu")
+    assert "entry function 'compare'" in compile_source(kernel_file("reference.cu"), ARCHS["sm_75"]).log

@@ -1,0 +1,98 @@
+from itertools import islice
+
+import pytest
+from cases import parse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import workloads
+
+from gemmsmith import InvalidInput
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.candidates import Target
+from gemmsmith.tuner.launches import Launches
+from gemmsmith.tuner.plan import Plan
+from gemmsmith.tuner.space import build_space, check_pins, explain, names_used
+
+
+def space_of(case, arch="sm_90"):
+    workload, pins = parse(case)
+    return [Plan(workload, ARCHS[arch], each) for each in build_space(workload, Target.typical(ARCHS[arch]), pins)]
+
+
+@settings(max_examples=60)
+@given(workloads(), st.sampled_from(["sm_89", "sm_90", "sm_90", "sm_120"]), st.integers(1, 5000))
+def test_every_schedule_is_legal_at_any_m(workload, arch, m):
+    space, m = build_space(workload, Target.typical(ARCHS[arch])), min(m, workload.max_m)
+    for schedule in islice(space, 0, None, 1 + len(space) // 8):
+        plan = Plan(workload, ARCHS[arch], schedule)
+        factors, launches = plan.multiply.offset_factors, Launches(plan)
+        assert schedule.block_k % factors["a"] == plan.y.warp % factors["d"] == 0
+        assert plan.shared_bytes <= ARCHS[arch].shared_bytes
+        for side in (plan.a, plan.b):
+            assert side.repacked or side.packing or side.width <= side.operand.aligned_bytes
+        for launch in next(path for path in launches.paths if m % path.m_multiple == 0).launches:
+            assert 0 < launch.blocks(m) < 2**31
+            assert launch.blocks(m) % launch.cluster == 0
+            assert all(w.value(m) < launches.workspace_bytes(m) for w in launch.words if w.buffer == "workspace")
+            for tensor_map in filter(None, launch.tensor_maps):
+                assert all(each(m) % 16 == 0 for each in (*tensor_map.strides, tensor_map.address.value))
+                assert all(0 < extent(m) <= 256 for extent in tensor_map.box)
+
+
+def test_a_misaligned_operand_is_both_copied_narrowly_and_repacked():
+    choices = {(plan.schedule.b_offset_factor, plan.b.repacked) for plan in space_of("35x8457x4096 b_layout=row")}
+    assert choices == {(1, False), (8, True)}
+
+
+def test_4_bit_inputs_run_natively_or_widened():
+    assert space_of("4096x4096x4096 dtype=s4")[0].multiply.a == "s8"
+    assert {plan.multiply.a for plan in space_of("4096x4096x4096 dtype=s4", "sm_80")} == {"s4", "s8"}
+
+
+def test_a_packed_column_major_a_has_a_path_for_any_m():
+    paths = Launches(space_of("512x512x512 a_layout=col")[0]).paths
+    assert [(path.m_multiple, [each.function for each in path.launches]) for path in paths] == [
+        (8, ["gemm"]),
+        (1, ["repack", "gemm"]),
+    ]
+
+
+def test_tma_never_stores_a_row_that_ends_inside_16_bytes():
+    assert "tma" in {plan.schedule.store for plan in space_of("1000x1000x136 ldd=1008")}
+    assert "tma" not in {plan.schedule.store for plan in space_of("1000x1003x136 ldd=1008")}
+
+
+def test_field_case_8_f16_sums_must_be_asked_for():
+    assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma")} == {"f32"}
+    assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma accumulate=fast")} == {"f16", "f32"}
+
+
+@pytest.mark.parametrize("pin", ["ldmatrix_x1", "stmatrix_x2_trans", "wmma_store*", "wgmma_m64n8k16*", "mma_m16n8k8*"])
+def test_every_schedule_honours_a_pin(pin):
+    plans = space_of(f"512x512x512 pin={pin}")
+    assert all(any(name.startswith(pin.rstrip("*")) for name in names_used(plan)) for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("case", "arch", "message"),
+    [
+        ("64x64x64 dtype=s4 b_layout=row pin=wmma*s4*", "sm_80", "needs row-major A and column-major B"),
+        ("64x64x64 pin=wgmma*", "sm_80", "wgmma needs sm_90"),
+        ("64x64x64 pin=dp4a", "sm_90", "not f16 by f16"),
+        ("64x64x64 pin=mma_sp", "sm_90", "needs a sparse operand"),
+        ("64x64x64 pin=ldmatrix_x4_trans", "sm_90", "no kernel for these types and layouts"),
+        ("64x64x64 pin=wgma", "sm_90", "matches no intrinsic; did you mean wgmma"),
+        ("64x64x64 dtype=bf16", "sm_75", "nothing on sm_75 serves this workload: .*needs sm_80"),
+    ],
+)
+def test_a_pin_that_cannot_apply_is_refused_with_the_reason(case, arch, message):
+    workload, pins = parse(case)
+    with pytest.raises(InvalidInput, match=message):
+        check_pins(workload, ARCHS[arch], pins)
+
+
+def test_every_intrinsic_of_the_types_applies():
+    reasons = explain(parse("512x512x512 dtype=bf16")[0], ARCHS["sm_90"])
+    own = [name for name in reasons if name.endswith("bf16_bf16_f32") and "_sp_" not in name]
+    assert len(own) == 37
+    assert [name for name in own if reasons[name]] == []
