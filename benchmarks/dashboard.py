@@ -1,6 +1,6 @@
-"""Times every page of the dashboard over a large store, and fails if one is too slow or too large.
+"""Times every page of the dashboard on a real server over a large store, and fails if one is too slow or too large.
 
-    python benchmarks/dashboard.py [--kernels 100000] [--trials 2000]
+    PYTHONPATH=tests python benchmarks/dashboard.py [--kernels 100000] [--trials 2000]
 
 The store is synthetic and temporary: copies of one real manifest with other sizes, and random figures.
 """
@@ -17,12 +17,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote, urlencode
 
-from fastapi.testclient import TestClient
 from sqlalchemy import insert
+from support import running_server
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service import blobs
-from gemmsmith.service.app import create_app
 from gemmsmith.service.dashboard.pages import PAGE_SIZE
 from gemmsmith.service.database import Database
 from gemmsmith.service.schemas import JobRequest
@@ -33,6 +32,7 @@ from gemmsmith.tuner.candidates import Target
 from gemmsmith.tuner.manifest import Measurement
 from gemmsmith.tuner.space import build_space
 from gemmsmith.tuner.workload import Workload
+
 
 LIMIT_MS, LIMIT_BYTES = 500, 1_000_000
 REPEATS = 5
@@ -110,13 +110,13 @@ def paths(job, kernel):
 
 
 def measure(client, path):
-    """Milliseconds for each of a few requests, their mean of CPU time, and the size of the page."""
-    times, cpu = [], time.process_time()
+    """Milliseconds for each of a few requests, and the size of the page."""
+    times = []
     for _ in range(REPEATS):
         began = time.perf_counter()
-        response = client.get(path, follow_redirects=False).raise_for_status()
+        response = client.get(path).raise_for_status()
         times.append(1000 * (time.perf_counter() - began))
-    return times, 1000 * (time.process_time() - cpu) / REPEATS, len(response.content)
+    return times, len(response.content)
 
 
 def main():
@@ -128,13 +128,13 @@ def main():
         database = Database(Settings.of(Path(folder)))
         database.migrate()
         job, kernel = fill(database, options.kernels, options.trials)
-        client, over = TestClient(create_app(database), "http://localhost"), []
-        print("median ms  worst ms    CPU ms      kB  page")
-        for path in paths(job, kernel):
-            times, cpu, size = measure(client, path)
-            print(f"{statistics.median(times):9.0f} {max(times):9.0f} {cpu:9.0f} {size / 1000:7.0f}  {path}")
-            if max(times) > LIMIT_MS or size > LIMIT_BYTES:
-                over.append(path)
+        database.engine.dispose()
+        with running_server(Path(folder), "--no-workers") as server:
+            measured = {path: measure(server.http, path) for path in paths(job, kernel)}
+    print("median ms  worst ms      kB  page")
+    for path, (times, size) in measured.items():
+        print(f"{statistics.median(times):9.0f} {max(times):9.0f} {size / 1000:7.0f}  {path}")
+    over = [path for path, (times, size) in measured.items() if max(times) > LIMIT_MS or size > LIMIT_BYTES]
     sys.exit(f"over {LIMIT_MS} ms or {LIMIT_BYTES:,} bytes: {', '.join(over)}" if over else 0)
 
 
