@@ -33,7 +33,6 @@ from gemmsmith.tuner.manifest import Measurement
 from gemmsmith.tuner.space import build_space
 from gemmsmith.tuner.workload import Workload
 
-
 LIMIT_MS, LIMIT_BYTES = 500, 1_000_000
 REPEATS = 5
 ARCH, GPU = ARCHS["sm_90"], "NVIDIA H100 80GB HBM3"
