@@ -10,6 +10,7 @@ from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
 from gemmsmith.service.jobs.queue import Queue
 from gemmsmith.service.kernels import routes as kernel_routes
+from gemmsmith.service.web import BareGet
 
 
 def create_app(database: Database, policy: access.Policy | None = None) -> FastAPI:
@@ -24,7 +25,7 @@ def create_app(database: Database, policy: access.Policy | None = None) -> FastA
     app.add_middleware(access.Gate, database, policy or access.Policy())
     app.add_middleware(metrics.Observer)
     # The busiest route comes first, without FastAPI's handling around it. Its twin in the router documents it.
-    app.add_route("/v1/kernels/best", kernel_routes.get_best)
+    app.router.routes.append(BareGet("/v1/kernels/best", kernel_routes.get_best))
     app.include_router(kernel_routes.router)
     app.include_router(job_routes.router)
     app.include_router(import_routes.router)

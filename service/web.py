@@ -1,9 +1,11 @@
 """What routes have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, TypeVar
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from gemmsmith.service.database import Database
 from gemmsmith.service.schemas import Page, Text
@@ -20,6 +22,18 @@ async def _database(request: Request) -> Database:
 Db = Annotated[Database, Depends(_database)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[Text | None, Query(description="The `next` of the page before")]
+
+
+class BareGet(Route):
+    """A route without the cost of FastAPI's handling, for an endpoint that reads its own request."""
+
+    def __init__(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> None:
+        super().__init__(path, endpoint)
+        self.methods = {"GET"}  # Starlette would add a HEAD that the API does not promise
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["route"] = self  # as FastAPI's routes do; metrics are labelled by it
+        await super().handle(scope, receive, send)
 
 
 def page(items: Sequence[Item], limit: int, cursor: Callable[[Item], str]) -> Page[Item]:

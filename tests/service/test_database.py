@@ -92,11 +92,13 @@ def test_a_full_disk_gives_503_and_damages_nothing(api):
 def test_metrics_count_jobs_workers_and_requests(api):
     api.register()
     api.job(api.submit().json()["id"])
+    api.best()
     families = text_string_to_metric_families(api.http.get("/metrics").text)
     samples = {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
     assert (samples["gemmsmith_jobs", "queued"], samples["gemmsmith_jobs", "failed"]) == (1, 0)
     assert samples["gemmsmith_workers", H100, "idle"] == 1
     assert samples["gemmsmith_http_request_seconds_count", "/v1/jobs/{job_id}", "200", "GET"] >= 1
+    assert samples["gemmsmith_http_request_seconds_count", "/v1/kernels/best", "404", "GET"] >= 1
 
 
 def test_a_write_is_logged_as_one_line_with_its_caller_and_without_the_token(api, caplog):
