@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ class View(NamedTuple):
     device: int
 
 
-_view = partial(tuple.__new__, View)  # a third of the time of View(...), which a call spends for each array
+Form = tuple[Any, ...]  # all about an array but its address, in whatever terms are quickest to get
 
 
 class Library:
@@ -35,19 +37,29 @@ class Library:
         dtype = _DLPACK_TYPES.get(tensor.code, "unknown{}").format(tensor.bits)
         return View((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, tensor.device_id)
 
+    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
+        """Puts each array's address under its name, and returns their forms. Every call pays for this."""
+        views = [view_of(name, array, stream) for name, array in arrays.items()]
+        addresses.update(zip(arrays, (view.address for view in views), strict=True))
+        return [view[1:] for view in views]
+
     def current_stream(self, array: Any) -> int:
         return 0
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
+    def allocator(self, shape: tuple[int, ...], dtype: str, device: int) -> Callable[[], Any]:
+        """Makes arrays on the library's current stream, while the device's context is current."""
         import cupy
         import ml_dtypes
 
-        with cupy.cuda.Device(device):
-            dtype_object = getattr(ml_dtypes, dtype, dtype)
-            if stream == cupy.cuda.get_current_stream().ptr:
-                return cupy.empty(shape, dtype_object)
-            with cupy.cuda.Stream.from_external(_Handle(stream)):
-                return cupy.empty(shape, dtype_object)
+        return partial(cupy.ndarray, shape, cupy.dtype(getattr(ml_dtypes, dtype, dtype)))
+
+    def on_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        import cupy
+
+        return cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null  # type: ignore[no-any-return]
+
+    def address(self, allocated: Any) -> int:
+        return int(allocated.data.ptr)
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         return type(flat)(shape, flat.dtype, flat.data, tuple(stride * flat.itemsize for stride in strides))
@@ -56,8 +68,16 @@ class Library:
 class _CuPy(Library):
     def view(self, name: str, array: Any, stream: int) -> View:
         size, memory = array.itemsize, array.data
-        strides = tuple([-1 if stride % size else stride // size for stride in array.strides])  # -1 matches no kernel
-        return _view((memory.ptr, array.shape, strides, _type_name(array.dtype), memory.device_id))
+        strides = tuple(-1 if stride % size else stride // size for stride in array.strides)  # -1 matches no kernel
+        return View(memory.ptr, array.shape, strides, str(array.dtype), memory.device_id)
+
+    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
+        forms: list[Form] = []
+        for name, array in arrays.items():
+            memory = array.data
+            addresses[name] = memory.ptr
+            forms.append((array.shape, array.strides, array.dtype, memory.device_id))
+        return forms
 
     def current_stream(self, array: Any) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
@@ -65,41 +85,56 @@ class _CuPy(Library):
 
 class _Torch(Library):
     def view(self, name: str, array: Any, stream: int) -> View:
-        if (device := array.get_device()) < 0:
+        if not array.is_cuda:
             raise InvalidInput(name, "is not on a CUDA device")
-        return _view((array.data_ptr(), array.shape, array.stride(), _type_name(array.dtype), device))
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(array.data_ptr(), tuple(array.shape), array.stride(), dtype, array.get_device())
+
+    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
+        forms: list[Form] = []
+        for name, array in arrays.items():
+            addresses[name] = array.data_ptr()
+            forms.append((array.shape, array.stride(), array.dtype, array.get_device()))
+        return forms
 
     def current_stream(self, array: Any) -> int:
         # What PyTorch's own compiled code calls: the public function builds an object, in several microseconds.
         device = array.get_device()
         return 0 if device < 0 else int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
+    def allocator(self, shape: tuple[int, ...], dtype: str, device: int) -> Callable[[], Any]:
         torch = sys.modules["torch"]
-        if stream == torch._C._cuda_getCurrentRawStream(device):
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        own = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
-        with torch.cuda.stream(own):
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", device))
+
+    def on_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        cuda = sys.modules["torch"].cuda
+        return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))  # type: ignore[no-any-return]
+
+    def address(self, allocated: Any) -> int:
+        return int(allocated.data_ptr())
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         return flat.as_strided(shape, strides)
 
 
-def library_of(array: object) -> Library:
-    kind: Any = type(array)
-    return _library_of(kind)
-
-
-def view_of(name: str, array: object, stream: int) -> View:
-    kind: Any = type(array)
-    return _library_of(kind).view(name, array, stream)
+_ANY, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
 
 
 @cache
-def _library_of(kind: Any) -> Library:
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
+def libraries_of(*kinds: Any) -> tuple[Library, Library]:
+    """The library of the first kind of array, and one that can read all of them."""
+    packages = [{base.__module__.partition(".")[0] for base in kind.__mro__} for kind in kinds]
+    each = [_TORCH if "torch" in names else _CUPY if "cupy" in names else _ANY for names in packages]
+    return each[0], each[0] if len(set(each)) == 1 else _ANY
+
+
+def library_of(array: object) -> Library:
+    kind: Any = type(array)
+    return libraries_of(kind)[0]
+
+
+def view_of(name: str, array: object, stream: int) -> View:
+    return library_of(array).view(name, array, stream)
 
 
 def stream_handle(stream: Any) -> int:
@@ -116,11 +151,6 @@ def stream_handle(stream: Any) -> int:
 class _Handle(int):
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, int(self)
-
-
-@cache
-def _type_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,19 +1,19 @@
 """A named GEMM that users call: it checks the arrays, and picks the kernel by device and M."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
+from numbers import Real
+from operator import mod
 from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner import driver
-from gemmsmith.tuner.arrays import Library, View, library_of, packed_strides, stream_handle, view_of
+from gemmsmith.tuner.arrays import Library, View, libraries_of, library_of, stream_handle, view_of
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.kernel import Entry, Kernel
+from gemmsmith.tuner.kernel import Entry
 from gemmsmith.tuner.launcher import Launcher
-from gemmsmith.tuner.signature import Expected, call_signature, pack_signature
+from gemmsmith.tuner.signature import Expected, call_signature, check_all, pack_signature, workspace_signature
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,35 @@ class Packed:
     shape: tuple[int, int]
 
 
-class _Choice(NamedTuple):
+class _Call(NamedTuple):
+    """What follows from the forms of a call's arrays, once they have been checked."""
+
     launcher: Launcher
-    signature: dict[str, Expected]
-    workspace_bytes: int
+    library: Library
+    m: int
+    alignments: list[int]
+    allocate: Callable[[], Any] | None  # D, if the call gives no `out`
+    own_workspace_bytes: int
+
+    def run(self, arguments: dict[str, Any], out: Any, stream: int, stream_was_given: bool, pdl: bool) -> Any:
+        launcher, library, m, _, allocate, own_workspace_bytes = self
+        if allocate and stream_was_given:
+            with library.on_stream(stream, launcher.device):
+                out = allocate()
+        elif allocate:
+            out = allocate()
+        arguments["d"] = library.address(out) if allocate else arguments["out"]
+        if own_workspace_bytes:
+            with driver.scratch(launcher.device, own_workspace_bytes, stream) as workspace:
+                launcher.run(m, arguments | {"workspace": workspace}, stream, pdl)
+        else:
+            launcher.run(m, arguments, stream, pdl)
+        return out
 
 
+_REMEMBERED_FORMS = 4096
 # Graphs may hold a kernel for as long as the process lives, so none is unloaded, and each is loaded once.
 _launchers: dict[tuple[str, int], Launcher] = {}
-
-
-def _launcher(kernel: Kernel, device: int) -> Launcher:
-    key = kernel.manifest.id, device
-    if key not in _launchers:
-        with driver.current(device):
-            _launchers[key] = Launcher(kernel.manifest, kernel.cubin, device)
-    return _launchers[key]
 
 
 class Function:
@@ -51,10 +64,7 @@ class Function:
         self._entries = sorted(entries, key=lambda entry: entry.max_m)
         self._workload = self._entries[0].kernel.manifest.workload
         self._packed = self._workload.packed_operand
-        self._integer = DTYPES[self._workload.out_dtype].integer
-        self._m_is_halved = self._workload.operand("a").runs_along_m and self._workload.operand("a").bits == 4
-        self._fused = self._workload.bias or self._workload.scale != "none"
-        self._choose = lru_cache(maxsize=1024)(self._choice)
+        self._checked: dict[object, _Call] = {}
 
     def __repr__(self) -> str:
         return f"<gemmsmith function {self.name}: {len(self._entries)} kernels>"
@@ -92,46 +102,32 @@ class Function:
         pdl: bool = True,
     ) -> Any:
         """Returns D, or `out`. `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off."""
-        first, lead = ("b", b) if self._packed == "a" else ("a", a)
-        library = library_of(lead)
-        handle = library.current_stream(lead) if stream is None else stream_handle(stream)
-        view = library.view(first, lead, handle)
-        device = view.device
-        m = self._rows(a, view, out, handle)
-        launcher, signature, workspace_bytes = self._choose(device, m)
-
-        beta = (c is not None) if beta is None else beta
-        if self._integer and (alpha != 1 or beta not in (0, 1)):
-            raise InvalidInput("alpha" if alpha != 1 else "beta", "for an integer D, alpha is 1 and beta is 0 or 1")
-        if beta and c is None:
-            raise InvalidInput("c", "is needed when beta is not 0")
-        arguments: dict[str, Any] = {"alpha": float(alpha), "beta": float(beta), "c": 0}
-        arguments[first] = signature[first].check(first, view, device)
+        # A call is checked once for each form that its arrays take. What is left to do each time is written out flat.
+        arrays, packed = {"a": a, "b": b}, None
         if self._packed:
-            arguments[self._packed] = self._packed_address(launcher, a if first == "b" else b, m, handle)
-        else:
-            arguments["b"] = signature["b"].check("b", view_of("b", b, handle), device)
-        if self._fused or not (c is bias is a_scale is b_scale is None):
-            for name, array in (("c", c), ("bias", bias), ("a_scale", a_scale), ("b_scale", b_scale)):
-                if array is not None or (name in signature and name != "c"):
-                    arguments[name] = _address(name, array, signature, device, handle)
-        if out is None:
-            out = self._new_output(library, signature["d"], m, device, handle)
-        arguments["d"] = signature["d"].check("out", view_of("out", out, handle), device)
-        if m and arguments["d"] in (arguments["a"], arguments["b"]):
+            arrays, packed = self._unwrapped(a, b)
+        if out is not None:
+            arrays["out"] = out
+        if not (c is bias is a_scale is b_scale is workspace is None):
+            others = {"c": c, "bias": bias, "a_scale": a_scale, "b_scale": b_scale, "workspace": workspace}
+            arrays |= {name: array for name, array in others.items() if array is not None}
+        if alpha != 1 or beta is not None:
+            self._check_scalars(alpha, beta, c)
+        arguments: dict[str, Any] = {"alpha": alpha, "beta": c is not None if beta is None else beta, "c": 0}
+
+        library, reader = libraries_of(*map(type, arrays.values()))
+        handle = library.current_stream(b if self._packed == "a" else a) if stream is None else stream_handle(stream)
+        key = (library, reader, packed, *arrays, *reader.read(arrays, handle, arguments))
+        call = self._checked.get(key)
+        if call is None or any(map(mod, map(arguments.get, arrays), call.alignments)):
+            call = self._check(key, library, arrays, packed, handle)
+        if out is not None and call.m and arguments["out"] in (arguments["a"], arguments["b"]):
             raise InvalidInput("out", "is also an input, which other tiles still read; only `c` may be `out`")
 
-        if workspace_bytes and workspace is not None:
-            arguments["workspace"] = _workspace_address(workspace, workspace_bytes, device, handle)
-        if (not workspace_bytes or workspace is not None) and driver.is_current(device):
-            launcher.run(m, arguments, handle, pdl)
-        elif m:
-            with (
-                driver.current(device),
-                driver.scratch(device, max(1, workspace_bytes * (workspace is None)), handle) as own,
-            ):
-                launcher.run(m, {"workspace": own} | arguments, handle, pdl)
-        return out
+        if driver.is_current(call.launcher.device):
+            return call.run(arguments, out, handle, stream is not None, pdl)
+        with driver.current(call.launcher.device):
+            return call.run(arguments, out, handle, stream is not None, pdl)
 
     def pack(self, values: Any, *, scales: Any = None, zeros: Any = None, stream: Any = None) -> Packed:
         """Packs the sparse or quantised operand, given with any strides and one value to an element. Waits for it."""
@@ -141,19 +137,19 @@ class Function:
         handle = library.current_stream(values) if stream is None else stream_handle(stream)
         view, along_k = library.view("values", values, handle), self._packed == "a"
         m = view.shape[0] if along_k and view.shape else 1
-        launcher, signature = self._choose(view.device, m).launcher, pack_signature(self._workload, m)
+        launcher, signature = self._launcher(view.device, m), pack_signature(self._workload, m)
         manifest = launcher.manifest
         assert manifest.pack and manifest.pack_format
 
-        arguments = {"source": signature["source"].check("values", view, view.device)}
-        for name, array in (("scales", scales), ("zeros", zeros)):
-            if array is not None or name in signature:
-                arguments[name] = _address(name, array, signature, view.device, handle)
+        given = {name: array for name, array in (("scales", scales), ("zeros", zeros)) if array is not None}
+        views = {"values": view} | {name: view_of(name, array, handle) for name, array in given.items()}
+        check_all(signature, views, view.device)
+        arguments = {name: each.address for name, each in views.items()} | {"source": view.address}
         arguments["row_stride"], arguments["k_stride"] = view.strides if along_k else view.strides[::-1]
-        data = library.empty((manifest.pack.bytes(m),), "uint8", view.device, handle)
-        arguments["packed"] = view_of("packed", data, handle).address
         with driver.current(view.device):
-            if fault := launcher.pack(m, arguments, handle):
+            with library.on_stream(handle, view.device):
+                data = library.allocator((manifest.pack.bytes(m),), "uint8", view.device)()
+            if fault := launcher.pack(m, arguments | {"packed": library.address(data)}, handle):
                 raise InvalidInput("values", self._why_unpackable(*fault))
         return Packed(data, manifest.pack_format, (view.shape[0], view.shape[1]))
 
@@ -168,17 +164,61 @@ class Function:
             return f"more than 2 of the 4 pairs along K from {place} are not zero, or {out_of_range}"
         return f"is not 2:4: more than 2 of the 4 values along K from {place} are not zero; prune it first"
 
-    def _rows(self, a: Any, view: View, out: Any, stream: int) -> int:
-        if self._packed == "a":
-            return a.shape[0] if isinstance(a, Packed) else 0
-        if len(view.shape) < 2:
-            raise InvalidInput("a", f"has shape {tuple(view.shape)}, but should be a matrix [m, k]")
-        if self._m_is_halved:  # only `out` can tell an odd M
-            shape = () if out is None else view_of("out", out, stream).shape
-            return shape[-2] if len(shape) > 1 else 2 * view.shape[-2]
-        return view.shape[-2]
+    def _unwrapped(self, a: Any, b: Any) -> tuple[dict[str, Any], tuple[str, int]]:
+        """The arrays with the dense one first, and the packed one's format and rows."""
+        operand = a if self._packed == "a" else b
+        if not isinstance(operand, Packed):
+            raise InvalidInput(
+                str(self._packed), f"should be the result of {self.name}.pack, not {type(operand).__name__}"
+            )
+        arrays = {"b": b, "a": operand.data} if self._packed == "a" else {"a": a, "b": operand.data}
+        return arrays, (operand.pack_format, operand.shape[0])
 
-    def _choice(self, device: int, m: int) -> _Choice:
+    def _check_scalars(self, alpha: float, beta: float | None, c: Any) -> None:
+        for name, value in (("alpha", alpha), ("beta", beta or 0)):
+            if not isinstance(value, Real):
+                raise InvalidInput(name, f"should be a number, not {type(value).__name__}")
+        if DTYPES[self._workload.out_dtype].integer and (alpha != 1 or beta not in (None, 0, 1)):
+            raise InvalidInput("alpha" if alpha != 1 else "beta", "for an integer D, alpha is 1 and beta is 0 or 1")
+        if beta and c is None:
+            raise InvalidInput("c", "is needed when beta is not 0")
+
+    def _check(
+        self, key: object, library: Library, arrays: dict[str, Any], packed: tuple[str, int] | None, stream: int
+    ) -> _Call:
+        views = {name: view_of(name, array, stream) for name, array in arrays.items()}
+        device, m = views["a"].device, packed[1] if packed and self._packed == "a" else self._rows(views)
+        launcher, signature = self._launcher(device, m), call_signature(self._workload, m)
+        manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
+        if packed and manifest.pack:
+            if packed[0] != manifest.pack_format:
+                problem = f"has pack_format {packed[0]}, but the kernel takes {manifest.pack_format}"
+                raise InvalidInput(manifest.pack.operand, problem)
+            signature[manifest.pack.operand] = Expected(("uint8",), (manifest.pack.bytes(m),), (1,), 16)
+        if "workspace" in views:
+            signature["workspace"] = workspace_signature(views["workspace"], needed)
+        if "c" not in views:
+            signature.pop("c", None)
+        check_all(signature | ({"out": d} if "out" in views else {}), views, device)
+
+        alignments = [signature.get(name, d).alignment if prod(view.shape) else 1 for name, view in views.items()]
+        allocate = None if "out" in views else self._allocator(library, d, m, device)
+        if len(self._checked) >= _REMEMBERED_FORMS:
+            self._checked.clear()
+        self._checked[key] = call = _Call(
+            launcher, library, m, alignments, allocate, 0 if "workspace" in views else needed
+        )
+        return call
+
+    def _rows(self, views: dict[str, View]) -> int:
+        shape, a = views["a"].shape, self._workload.operand("a")
+        if len(shape) < 2:
+            raise InvalidInput("a", f"has shape {shape}, but should be a matrix [m, k]")
+        if a.runs_along_m and a.bits == 4:  # two rows to a byte, so only `out` can tell an odd M
+            return views["out"].shape[-2] if "out" in views and len(views["out"].shape) > 1 else 2 * shape[-2]
+        return shape[-2]
+
+    def _launcher(self, device: int, m: int) -> Launcher:
         gpu = driver.gpu(device)
         entries = [entry for entry in self._entries if entry.kernel.manifest.arch == gpu.arch]
         if not entries:
@@ -187,52 +227,16 @@ class Function:
         kernel = next((kernel for kernel, max_m in entries if m <= max_m), None)
         if kernel is None:
             raise InvalidInput("m", f"{m} is above the {entries[-1].max_m} rows that {self.name} serves")
-        return _Choice(_launcher(kernel, device), call_signature(self._workload, m), kernel.manifest.workspace_bytes(m))
+        key = kernel.manifest.id, device
+        if key not in _launchers:
+            with driver.current(device):
+                _launchers[key] = Launcher(kernel.manifest, kernel.cubin, device)
+        return _launchers[key]
 
-    def _packed_address(self, launcher: Launcher, operand: Any, m: int, stream: int) -> int:
-        name, manifest = str(self._packed), launcher.manifest
-        assert manifest.pack
-        if not isinstance(operand, Packed):
-            raise InvalidInput(name, f"should be the result of {self.name}.pack, not {type(operand).__name__}")
-        if operand.pack_format != manifest.pack_format:
-            raise InvalidInput(
-                name, f"has pack_format {operand.pack_format}, but the kernel takes {manifest.pack_format}"
-            )
-        view = view_of(name, operand.data, stream)
-        return _bytes(manifest.pack.bytes(m)).check(name, view, launcher.device)
-
-    def _new_output(self, library: Library, expected: Expected, m: int, device: int, stream: int) -> Any:
+    def _allocator(self, library: Library, d: Expected, m: int, device: int) -> Callable[[], Any]:
         w = self._workload
         if w.ldd is None and w.stride_d is None:
-            return library.empty(expected.shape, expected.dtypes[0], device, stream)
-        d = w.operand("d").at(m)
-        flat = library.empty((d.total_bytes * 8 // d.bits,), expected.dtypes[0], device, stream)
-        return library.strided(flat, expected.shape, expected.strides or ())
-
-
-@lru_cache
-def _bytes(size: int) -> Expected:
-    return Expected(("uint8",), (size,), (1,), 16)
-
-
-def _address(name: str, array: Any, signature: Mapping[str, Expected], device: int, stream: int) -> int:
-    if array is None:
-        raise InvalidInput(name, "is needed by this workload")
-    if name not in signature:
-        raise InvalidInput(name, "is not part of this workload; tune one that has it")
-    return signature[name].check(name, view_of(name, array, stream), device)
-
-
-def _workspace_address(workspace: Any, needed: int, device: int, stream: int) -> int:
-    view = view_of("workspace", workspace, stream)
-    expected, size = _workspace(view.dtype, tuple(view.shape))
-    if size < needed:
-        raise InvalidInput("workspace", f"has {size} bytes, but this call needs {needed}; see workspace_bytes(m)")
-    return expected.check("workspace", view, device)
-
-
-@lru_cache
-def _workspace(dtype: str, shape: tuple[int, ...]) -> tuple[Expected, int]:
-    """What a dense array of any type must look like, and its size in bytes."""
-    bits = int(re.sub(r"\D*(\d*).*", r"\1", dtype, count=1) or 8)
-    return Expected((dtype,), shape, packed_strides(shape), 16, flat=True), prod(shape) * bits // 8
+            return library.allocator(d.shape, d.dtypes[0], device)
+        operand = w.operand("d").at(m)
+        flat = library.allocator((operand.total_bytes * 8 // operand.bits,), d.dtypes[0], device)
+        return lambda: library.strided(flat(), d.shape, d.strides or ())

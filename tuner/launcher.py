@@ -33,7 +33,7 @@ class Launcher:
             self._module = ok(cu.cuModuleLoadData(cubin))
             self._functions = {launch.function: self._function(launch) for launch in launches}
         self._lock = threading.Lock()
-        self._prepared = lru_cache(maxsize=512)(self._prepare)
+        self._prepared = lru_cache(maxsize=4096)(self._prepare)
 
     def _function(self, launch: Launch) -> Any:
         function = ok(cu.cuModuleGetFunction(self._module, launch.function.encode()))
@@ -109,7 +109,8 @@ class PreparedLaunch:
                 self._addresses[index] = address
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        ok(cu.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))
+        if (result := cu.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))[0]:
+            ok(result)
 
 
 def _encode(tensor_map: TensorMap, m: int) -> Any:

@@ -1,5 +1,7 @@
 """What a call's arrays must look like at one M, and the error for each way that one may not."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -18,8 +20,7 @@ class Expected:
     alignment: int
     flat: bool = False  # dimensions of 1 may be added or left out
 
-    def check(self, name: str, view: View, device: int) -> int:
-        """Returns the array's address."""
+    def check(self, name: str, view: View, device: int) -> None:
         address, shape, strides, dtype, where = view
         if dtype not in self.dtypes:
             raise InvalidInput(name, f"has type {dtype}, but the kernel takes {self.dtypes[0]}")
@@ -30,7 +31,6 @@ class Expected:
         if address % self.alignment and prod(shape):
             remedy = "copy it, or tune with a smaller offset factor"
             raise InvalidInput(name, f"its address lacks the {self.alignment}-byte alignment of the kernel; {remedy}")
-        return address
 
     def _check_geometry(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         if shape != self.shape and not (self.flat and _squeezed(shape) == _squeezed(self.shape)):
@@ -86,8 +86,27 @@ def pack_signature(w: Workload, m: int) -> dict[str, Expected]:
     assert w.packed_operand
     operand = w.operand(w.packed_operand).at(m)
     dtypes = _dtypes(operand.dtype) if operand.bits > 4 else ("int8" if operand.dtype == "s4" else "uint8",)
-    signature = {"source": Expected(dtypes, (operand.rows, operand.columns), None, 1)}
+    signature = {"values": Expected(dtypes, (operand.rows, operand.columns), None, 1)}
     if w.group_size:
         names = ("scales", "zeros") if w.zero_point else ("scales",)
         signature |= dict.fromkeys(names, _dense(w.a_dtype, ceil_div(w.k, w.group_size), w.n))
     return signature
+
+
+def workspace_signature(view: View, needed: int) -> Expected:
+    """A dense array of any type will do."""
+    bits = re.search(r"\d+", view.dtype)
+    size = prod(view.shape) * (int(bits[0]) if bits else 8) // 8
+    if size < needed:
+        raise InvalidInput("workspace", f"has {size} bytes, but this call needs {needed}; see workspace_bytes(m)")
+    return Expected((view.dtype,), view.shape, packed_strides(view.shape), 16, flat=True)
+
+
+def check_all(signature: Mapping[str, Expected], views: Mapping[str, View], device: int) -> None:
+    for name in (*views, *signature):
+        if name not in views:
+            raise InvalidInput(name, "is needed by this workload")
+        if name not in signature:
+            raise InvalidInput(name, "is not part of this workload; tune one that has it")
+    for name, view in views.items():
+        signature[name].check(name, view, device)
