@@ -1,6 +1,6 @@
 """Times every schedule of six workloads on the GPU, for replay_search.py.
 
-python benchmarks/record_search.py [FOLDER]
+python benchmarks/record_search.py [NAME...]
 """
 
 import csv
@@ -25,13 +25,12 @@ WORKLOADS = {
 }
 
 
-def main(folder):
-    folder.mkdir(exist_ok=True)
+def main(names):
     with Tuner(gpu(0)) as tuner:
-        for name, fields in WORKLOADS.items():
-            trials = tuner.search(Task(Workload.parse(fields), budget=Budget(trials=10**6)), time.monotonic())
+        for name in names:
+            trials = tuner.search(Task(Workload.parse(WORKLOADS[name]), budget=Budget(trials=10**6)), time.monotonic())
             rows = [asdict(trial.schedule) | {"time_us": trial.time_us and round(trial.time_us, 3)} for trial in trials]
-            with (folder / f"{name}.csv").open("w", newline="") as file:
+            with (FOLDER / f"{name}.csv").open("w", newline="") as file:
                 writer = csv.DictWriter(file, rows[0], lineterminator="\n")
                 writer.writeheader()
                 writer.writerows({k: int(v) if isinstance(v, bool) else v for k, v in row.items()} for row in rows)
@@ -40,4 +39,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else FOLDER)
+    main(sys.argv[1:] or WORKLOADS)

@@ -8,11 +8,23 @@ struct Buffers {
 
 constexpr u32 B_TILE = 8192, D_TILE = 40960;
 
+// In pieces of 16 bytes where they fit, which compile several times sooner than single registers.
+template <class T, int COUNT> using Piece = Vector<T, COUNT * sizeof(T) % 16 ? 1 : 16 / sizeof(T)>;
+
 template <class T, int COUNT> DEVICE void read(T (&registers)[COUNT], const char *from) {
-  UNROLL for (int i = 0; i < COUNT; i++) registers[i] = reinterpret_cast<const T *>(from)[threadIdx.x * COUNT + i];
+  constexpr int SIZE = sizeof(Piece<T, COUNT>) / sizeof(T);
+  UNROLL for (int i = 0; i < COUNT; i += SIZE) {
+    const auto piece = reinterpret_cast<const Piece<T, COUNT> *>(from + threadIdx.x * sizeof(registers))[i / SIZE];
+    UNROLL for (int e = 0; e < SIZE; e++) registers[i + e] = piece.at[e];
+  }
 }
 template <class T, int COUNT> DEVICE void write(const T (&registers)[COUNT], char *to) {
-  UNROLL for (int i = 0; i < COUNT; i++) reinterpret_cast<T *>(to)[threadIdx.x * COUNT + i] = registers[i];
+  constexpr int SIZE = sizeof(Piece<T, COUNT>) / sizeof(T);
+  UNROLL for (int i = 0; i < COUNT; i += SIZE) {
+    Piece<T, COUNT> piece;
+    UNROLL for (int e = 0; e < SIZE; e++) piece.at[e] = registers[i + e];
+    reinterpret_cast<Piece<T, COUNT> *>(to + threadIdx.x * sizeof(registers))[i / SIZE] = piece;
+  }
 }
 __device__ __noinline__ void copy(char *to, const char *from, u32 bytes) {
   __syncthreads();

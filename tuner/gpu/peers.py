@@ -1,5 +1,6 @@
 """Other rivals for `gemmsmith bench`, through PyTorch."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.gpu.harness import Harness
-from gemmsmith.tuner.gpu.timing import Replay
+from gemmsmith.tuner.gpu.timing import Replay, race
 from gemmsmith.tuner.workload import Workload
 
 Peer = tuple[str, Callable[..., Any], tuple[Any, ...]]  # a name, a function, and one set of its operands
 
 
 def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, Replay]:
-    stream, replays = torch.cuda.ExternalStream(harness.stream, harness.gpu.index), {}
+    """Of several candidates with one name, the fastest. One that PyTorch refuses is left out."""
+    stream = torch.cuda.ExternalStream(harness.stream, harness.gpu.index)
+    best: dict[str, Replay] = {}
 
     def replay(graph: Any) -> None:
         with torch.cuda.stream(stream):
@@ -23,13 +26,19 @@ def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, 
 
     with torch.cuda.stream(stream):
         for name, function, operands in _peers(workload):
-            sets = [tuple(each.clone() for each in operands) for _ in range(count)]
-            function(*sets[0])
-            graph = torch.cuda.CUDAGraph()
+            try:
+                function(*operands)
+            except RuntimeError as error:
+                if name not in best:
+                    warnings.warn(f"{name} cannot run this workload: {error}", stacklevel=1)
+                continue
+            sets, graph = [tuple(each.clone() for each in operands) for _ in range(count)], torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=stream):
                 outputs = [function(*each) for each in sets]
-            replays[name] = Replay(partial(replay, graph), count, (sets, outputs))
-    return replays
+            rivals = [Replay(partial(replay, graph), count, (sets, outputs)), *([best[name]] if name in best else [])]
+            times = race(harness, dict(enumerate(rivals)), 5)
+            best[name] = rivals[min(times, key=times.__getitem__)]
+    return best
 
 
 def _peers(w: Workload) -> Iterator[Peer]:
@@ -42,8 +51,8 @@ def _peers(w: Workload) -> Iterator[Peer]:
     if not w.packed_operand:
         torch.compiler.reset()
         options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
-        product = torch.compile(lambda a, b: a @ b, dynamic=False, options=options)
-        yield "Triton", product, (a, random(w.k, w.n) if w.b_layout == "row" else random(w.n, w.k).T)
+        compiled = torch.compile(lambda a, b: a @ b, dynamic=False, options=options)
+        yield "Triton", compiled, (a, random(w.k, w.n) if w.b_layout == "row" else random(w.n, w.k).T)
     elif aligned and w.a_dtype == "bf16" and w.group_size in (32, 64, 128) and DTYPES[w.b_dtype].bits == 4:
         nibbles = torch.randint(256, (w.n, w.k // 2), dtype=torch.uint8, device="cuda")
         operands = (a, torch._convert_weight_to_int4pack(nibbles, 8), random(w.k // (w.group_size or 1), w.n, 2))
@@ -52,5 +61,10 @@ def _peers(w: Workload) -> Iterator[Peer]:
         groups = random(w.n, w.k // 4, 4)
         dropped = torch.rand_like(groups, dtype=torch.float32).argsort(-1)[..., :2]
         packed = torch._cslt_compress(groups.scatter(-1, dropped, 0).reshape(w.n, w.k))
-        best = torch._cslt_sparse_mm_search(packed, a.T, transpose_result=True)
-        yield "cuSPARSELt", lambda a, b: torch._cslt_sparse_mm(b, a.T, transpose_result=True, alg_id=best), (a, packed)
+        # Its default algorithm, as PyTorch's search for others fails. It may leave D transposed, if that is faster.
+        for transpose in (False, True):
+            yield "cuSPARSELt", partial(_sparse_product, transpose), (a, packed)
+
+
+def _sparse_product(transpose: bool, a: Any, packed: Any) -> Any:
+    return torch._cslt_sparse_mm(packed, a.T, transpose_result=transpose)
