@@ -28,13 +28,14 @@ def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
         flags=FLAGS,
         source_sha256=hashlib.sha256(source.encode()).hexdigest(),
     )
+    sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
     manifest = Manifest(
-        id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump()])[:32],
+        id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,
         intrinsics=tuple(sorted(names_used(plan))),
         arch=arch.name,
-        sha256=hashlib.sha256(binary.cubin).hexdigest(),
+        sha256=sha256,
         max_m=workload.max_m,
         alignment=launches.alignment,
         workspace_bytes=launches.workspace_bytes,

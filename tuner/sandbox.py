@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -87,7 +86,7 @@ class Sandbox:
 
 
 def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
     threading.Thread(target=_die_with_parent, daemon=True).start()
     rig = None
     while True:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gemmsmith.intrins.catalogue import MULTIPLY
+
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
@@ -32,6 +34,10 @@ class Schedule:
     stream_b: bool = False  # B is marked to leave L2 first
     stream_d: bool = False
 
+    @property
+    def family(self) -> str:
+        return MULTIPLY[self.intrinsic].family
+
     def describe(self) -> str:
         """The schedule in one short line."""
         extras = {
@@ -41,5 +47,5 @@ class Schedule:
             f"{self.slices_k} slices": self.slices_k > 1,
             "ping-pong": self.pingpong,
         }
-        tile = f"{self.intrinsic.split('_m')[0]} {self.block_m}x{self.block_n}x{self.block_k}"
+        tile = f"{self.family} {self.block_m}x{self.block_n}x{self.block_k}"
         return ", ".join([tile, f"{self.stages} stages", *(text for text, applies in extras.items() if applies)])

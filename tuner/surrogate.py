@@ -20,9 +20,8 @@ NOISE = 0.012
 
 def features(s: Schedule) -> list[float]:
     """Scaled so that a difference of 1 makes two schedules rather unlike."""
-    family = s.intrinsic.split("_m")[0]
     return [
-        *(2.0 * family.startswith(each) for each in ("wgmma", "mma", "wmma")),
+        *(2.0 * s.family.startswith(each) for each in ("wgmma", "mma", "wmma")),
         *(log2(size) for size in (s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k)),
         *(log2(size) * 0.7 for size in (s.warp_m, s.warp_n, s.slices_k, s.a_offset_factor, s.b_offset_factor)),
         *(log2(size) * 0.5 for size in (s.block_k, s.matrices)),

@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -104,8 +104,7 @@ class Tuner:
     def tune(self, task: Task) -> Result:
         """Raises Cancelled, or a GemmsmithError if no kernel could be verified."""
         began = time.monotonic() - max((trial.elapsed_s for trial in task.history), default=0)
-        self._sandbox.cancelled = task.cancelled
-        try:
+        with self._working(task.cancelled):
             trials = self.search(task, began)
             winner, checks = self._choose(task, trials)
             rivals = (
@@ -113,9 +112,6 @@ class Tuner:
             )
             race = self.race(task.workload, rivals, baseline=True)
             driver = self._sandbox.call("driver")
-        finally:
-            self._sandbox.cancelled = lambda: False
-            self._sandbox.release()
         measurement = Measurement(
             baseline=race.baseline,
             checks=checks,
@@ -138,22 +134,30 @@ class Tuner:
         race: Race = self._sandbox.call("race", kernels, rounds, **options)
         return race
 
-    def switch_point(self, low: Kernel, high: Kernel) -> int:
+    def switch_point(self, low: Kernel, high: Kernel, cancelled: Callable[[], bool]) -> int:
         """The largest M that should go to `low`, between the values that the two were tuned for, by racing them."""
         first, last = low.manifest.workload.m, min(high.manifest.workload.m, low.manifest.max_m + 1)
         # Times step where either kernel needs another tile, so one race for each step is enough.
         steps = {m for each in (low, high) for m in _multiples(each.manifest.schedule.block_m, first, last)}
         probes = sorted(steps | {last - 1})[:: -max(1, len(steps) // 4)][::-1]
         switch, gain, best_gain = first, 0.0, 0.0
-        try:
+        with self._working(cancelled):
             for previous, m in zip([first, *probes], probes, strict=False):
                 if m > first:
                     times = self.race(low.manifest.workload.replace(m=m), [low, high], 5).times_us
                     gain += (m - previous) * (1 - times[0] / times[1])
                     switch, best_gain = (m, gain) if gain > best_gain else (switch, best_gain)
-        finally:
-            self._sandbox.release()
         return switch
+
+    @contextmanager
+    def _working(self, cancelled: Callable[[], bool]) -> Iterator[None]:
+        """Lets `cancelled` interrupt the GPU, and gives its memory back afterwards."""
+        self._sandbox.cancelled = cancelled
+        try:
+            yield
+        finally:
+            self._sandbox.cancelled = lambda: False
+            self._sandbox.release()
 
     def search(self, task: Task, began: float) -> list[Trial]:
         """Every core compiles ahead, while the GPU measures whatever is ready."""

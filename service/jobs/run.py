@@ -140,7 +140,7 @@ class _Run:
         for low, high in pairs:
             with self._writing(progress=False) as session:
                 pair = kernels.load(session, low), kernels.load(session, high)
-            max_m = tuner.switch_point(*pair)
+            max_m = tuner.switch_point(*pair, self._taken_away)
             with self._writing() as session:
                 insert(session, SwitchRow, low_id=low.id, high_id=high.id, max_m=max_m)
 
