@@ -78,6 +78,7 @@ class KernelRow(Base):
     source_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     created_at: Mapped[datetime] = mapped_column(default=now)
     served: Mapped[bool] = mapped_column(default=False)  # someone may hold its id, so it is kept for good
+    bundled_figures: Mapped[Json | None] = mapped_column(deferred=True)  # set once, by its first bundle after a race
     revoked_at: Mapped[datetime | None]
     revoked_by: Mapped[str | None]
     revoked_reason: Mapped[str | None]

@@ -79,6 +79,7 @@ def upgrade() -> None:
         sa.Column("source_sha256", sa.String(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("served", sa.Boolean(), nullable=False),
+        sa.Column("bundled_figures", sa.JSON(), nullable=True),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("revoked_by", sa.String(), nullable=True),
         sa.Column("revoked_reason", sa.String(), nullable=True),

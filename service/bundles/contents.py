@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 from sqlalchemy.orm import Session
 
+from gemmsmith.service.bundles.figures import frozen
 from gemmsmith.service.bundles.schemas import MAX_KERNELS, BundleRequest, NamedKernel
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import ServiceError
@@ -23,20 +23,22 @@ def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Ent
     if request.kernels and request.arch:
         raise InvalidInput("arch", "goes with workloads; a kernel's id already settles its architecture")
 
-    @cache
-    def load(kernel_id: str) -> Kernel:
-        manifest = store.manifest_of(session, store.row_of(session, kernel_id))
-        if manifest.status == "revoked":
-            raise ServiceError(409, f"{kernel_id} cannot be bundled. {manifest.notes[0]}")
-        return store.load(session, manifest)
-
+    wanted = request.kernels or list(_best(session, request))
+    kernels = {kernel_id: _load(session, kernel_id) for kernel_id in sorted({each.id for each in wanted})}
     dispatches: dict[tuple[str, str], list[tuple[Kernel, int | None]]] = defaultdict(list)
-    for each in request.kernels or _best(session, request):
-        dispatches[each.name, load(each.id).manifest.arch].append((load(each.id), each.max_m))
+    for each in wanted:
+        dispatches[each.name, kernels[each.id].manifest.arch].append((kernels[each.id], each.max_m))
     functions: dict[str, list[Entry]] = defaultdict(list)
     for (name, _), lines in dispatches.items():
         functions[name] += _entries(session, lines)
     return functions
+
+
+def _load(session: Session, kernel_id: str) -> Kernel:
+    manifest = store.manifest_of(session, store.row_of(session, kernel_id))
+    if manifest.status == "revoked":
+        raise ServiceError(409, f"{kernel_id} cannot be bundled. {manifest.notes[0]}")
+    return store.load(session, frozen(session, manifest))
 
 
 def _entries(session: Session, lines: Sequence[tuple[Kernel, int | None]]) -> Iterator[Entry]:
