@@ -59,6 +59,7 @@ CLEAN = "name,m,n,k,dtype,bias\nqkv,16,6144,4096,bf16,true\nout,1024,512,64,f16,
         "\ufeff" + CLEAN,
         "sep=,\nShapes, for the next release\n\n" + CLEAN,
         CLEAN + "# the same again\n" + CLEAN,
+        CLEAN + "# too slow, for now\n#up,16,512,64,f16,\n# down,16,64,512,f16,\n",
         "".join(f"{index},{line}\n" for index, line in zip(("", 0, 1), CLEAN.split(), strict=True)),
     ],
 )
@@ -80,6 +81,10 @@ def test_a_csv_as_people_save_it(text):
         ("name,m,n,k\nx,8,8,8\nTotal,8,8,8", "line 3: name: 'Total' looks like a row of sums"),
         ("m,n,k\n8,4,096,8", "line 2: row: has '8' under no heading"),
         ('m,n,k\n"8,8,8\n9,9,9', "line 2: row: has a cell that runs over several lines"),
+        ('m,n,k\n# a, "b\n9,9,9', "line 2: row: has a cell that runs over several lines"),
+        ("m,n,k\n#16,8,8\n#REF!,8,8", "line 3: m: "),
+        ("m,n,k\n#N/A,8,8", "line 2: m: "),
+        ("name,m,n,k\n#1,8,0,8", "line 2: n: "),
         ("title\nm,n,k\n8,8,8\n\n8,0,8", "line 5: n: should be greater than or equal to 1"),
         ("name,m,n,k\nx,8,8,8\nx,8,9,8", "line 3: name: workloads named 'x' may differ only in m, not in n"),
         ('[\n{"m": 8, "n": 8, "k": 8, "name": "{"},\n\n{"m": 8,\n"n": 8}]', "line 4: k: is required"),
@@ -101,6 +106,9 @@ def test_a_row_that_cannot_be_served_is_listed(text, reason):
         (b"m,n,k,N\n8,8,8,9", "n appears twice"),
         (b'{"m": 8, "n": 8, "k": 8, "n": 9}', "'n' appears twice"),
         (b'{"m": 8, "n": 8,', "not valid JSON.*line 1"),
+        (b'{"dtype": "bf16", "workloads": [{"m": 8, "n": 8, "k": 8}]}', "line 1: 'dtype' stands beside the list"),
+        (b'// shapes\n[\n{"m": 8, "n": 8, "k": 8}]', "text above the JSON on line 2"),
+        (b'```json\n{"model_type": "llama"}\n```', "text above the JSON on line 2"),
         (b'{"workloads": [8]}', "should be a JSON object"),
         pytest.param(b'{"a":' * 10_000, "not valid JSON", id="deep"),
         pytest.param(b"m,n,k\n" + b"".join(b"1,%d,1\n" % n for n in range(1, 20_002)), "limit of 20,000", id="long"),
@@ -304,6 +312,11 @@ QWEN = LLAMA | {"head_dim": 32, "num_experts": 6, "moe_intermediate_size": 40}
             "qkv 384 96, out 96 256, router 6 96, expert_gate_up 80 96, expert_down 96 40, head 1001 96",
         ),
         (
+            LLAMA | {"model_type": "qwen3_moe", "num_local_experts": 6, "moe_intermediate_size": 40},
+            {"fuse": True},
+            "qkv 144 96, out 96 96, router 6 96, expert_gate_up 80 96, expert_down 96 40, head 1001 96",
+        ),
+        (
             QWEN | {"model_type": "qwen2_moe", "mlp_only_layers": [0], "shared_expert_intermediate_size": 56},
             {"fuse": True},
             "qkv 384 96 bias, out 96 256, gate_up 400 96, down 96 200, router 6 96, expert_gate_up 80 96, "
@@ -320,6 +333,18 @@ QWEN = LLAMA | {"head_dim": 32, "num_experts": 6, "moe_intermediate_size": 40}
             "qkv 288 96 bias, out 96 96 bias, up 200 96 bias, down 96 200 bias, head_transform 96 96 bias, "
             "head 1001 96 bias",
         ),
+        (
+            {"model_type": "gpt2", "n_embd": 96, "n_head": 8, "add_cross_attention": True, "vocab_size": 1001},
+            {"tp": 2},
+            "qkv 144 96 bias row, out 96 48 bias row, cross_q 48 96 bias row, cross_kv 96 96 bias row, "
+            "up 192 96 bias row, down 96 192 bias row, head 501 96",
+        ),
+        (
+            LLAMA | {"model_type": "roberta", "add_cross_attention": True},
+            {"fuse": True},
+            "qkv 288 96 bias, out 96 96 bias, cross_q 96 96 bias, cross_kv 192 96 bias, up 200 96 bias, "
+            "down 96 200 bias, head_transform 96 96 bias, head 1001 96 bias",
+        ),
         (T5, {}, "q 64 96, k 64 96, v 64 96, out 96 64, up 200 96, down 96 200, head 1001 96"),
         (
             T5 | {"feed_forward_proj": "gated-gelu"},
@@ -335,6 +360,35 @@ def test_a_models_layers(config, options, layers):
     specs = read(json.dumps(config | {"torch_dtype": "bfloat16"}), m="1,16", **options).specs
     assert ", ".join(describe(spec.name, spec.workloads[0]) for spec in specs) == layers
     assert {(w.m, w.a_dtype) for spec in specs for w in spec.workloads} == {(1, "bf16"), (16, "bf16")}
+
+
+@pytest.mark.parametrize(
+    ("families", "kv_heads", "head_dim", "biased"),
+    [
+        ("llama granite", 64, 2, "qkv out gate_up down"),
+        ("smollm3", 4, 2, "qkv out gate_up down"),
+        ("olmo olmo2 olmoe", 64, 2, "qkv out"),
+        ("gemma", 16, 256, "qkv out"),
+        ("gemma2 gemma3_text", 4, 256, "qkv out"),
+        ("mistral mixtral", 8, 2, ""),
+        ("phi3", 64, 2, ""),
+        ("qwen2", 32, 2, "qkv"),
+        ("qwen2_moe", 16, 2, "qkv"),
+        ("qwen3", 32, 128, "qkv out"),
+        ("qwen3_moe", 4, 2, "qkv out"),
+    ],
+)
+def test_a_family_has_the_defaults_and_obeys_the_flags_that_it_does_in_transformers(
+    families, kv_heads, head_dim, biased
+):
+    config = {"hidden_size": 128, "num_attention_heads": 64, "intermediate_size": 200, "vocab_size": 1001}
+    config |= dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias"), True) | {"mlp_only_layers": [0]}
+    config |= {"num_experts": 6, "num_local_experts": 6, "moe_intermediate_size": 40}
+    for family in families.split():
+        text = json.dumps(config | {"model_type": family, "shared_expert_intermediate_size": 56})
+        layers = {spec.name: spec.workloads[0] for spec in read(text, m="1", fuse=True).specs}
+        assert layers["qkv"].n == (64 + 2 * kv_heads) * head_dim
+        assert [name for name, workload in layers.items() if workload.bias] == biased.split()
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def _rows(text: str, options: Options) -> tuple[Format, Iterable[Row | LeftOut]]
         return "cublaslt", cublaslt.read(text)
     if tunableop.recognises(text):
         return "tunableop", tunableop.read(text)
+    workload_json.check_preamble(text)
     expected = "a CSV with a header such as m,n,k, workload JSON, a config.json, a TunableOp file or a cuBLASLt log"
     raise InvalidInput("file", f"{'is in no known format' if text.strip() else 'is empty'}; it should be {expected}")
 

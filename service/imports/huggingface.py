@@ -1,7 +1,7 @@
 """A Hugging Face config.json. The layers are those of the `modeling_*.py` files of transformers."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ Layers = Iterator[Linear]
 class Model:
     """A config, and one GPU's share of its layers. As in Megatron, a block's first layers divide N and its last K."""
 
-    config: JsonObject
+    config: Mapping[str, Any]
     tp: int
     fuse: bool
 
@@ -39,8 +39,8 @@ class Model:
             raise InvalidInput("file", f"the config's {key} should be a whole number from 1, not {value!r}")
         return int(value)
 
-    def flag(self, key: str, default: bool = False) -> bool:
-        if not isinstance(value := self.config.get(key, default), bool | None):
+    def flag(self, key: str) -> bool:
+        if not isinstance(value := self.config.get(key), bool | None):
             raise InvalidInput("file", f"the config's {key} should be true or false, not {value!r}")
         return bool(value)
 
@@ -57,6 +57,12 @@ class Model:
         yield from (Linear(name, n, width, bias) for name, n in widths.items())
         yield Linear("out", width, q, out_bias)
 
+    def cross_attention(self, width: int, heads: int, head_dim: int, bias: bool) -> Layers:
+        """Its queries have another input than its keys and values. Unfused, it has only the shapes of `attention`."""
+        if self.fuse:
+            inner = self.share(heads, "attention heads") * head_dim
+            yield from (Linear("cross_q", inner, width, bias), Linear("cross_kv", 2 * inner, width, bias))
+
     def mlp(self, width: int, inner: int, *, gated: bool, bias: bool = False, prefix: str = "") -> Layers:
         inner = self.share(inner, "inner features")
         widths = {"up": inner} if not gated else {"gate_up": 2 * inner} if self.fuse else {"gate": inner, "up": inner}
@@ -71,9 +77,10 @@ class Model:
 
 
 def _gpt2(model: Model) -> Layers:
-    width, heads = model.size("n_embd"), model.size("n_head")
+    width, heads, crossed = model.size("n_embd"), model.size("n_head"), model.flag("add_cross_attention")
     block = (
         *model.fused().attention(width, heads, heads, width // heads, True, True),
+        *(model.fused().cross_attention(width, heads, width // heads, True) if crossed else ()),
         *model.mlp(width, model.size("n_inner", 4 * width), gated=False, bias=True),
     )
     yield from (layer._replace(b_layout="row") for layer in block)  # Conv1D stores [inputs, outputs]
@@ -83,6 +90,8 @@ def _gpt2(model: Model) -> Layers:
 def _bert(model: Model) -> Layers:
     width, heads = model.size("hidden_size"), model.size("num_attention_heads")
     yield from model.attention(width, heads, heads, width // heads, True, True)
+    if model.flag("add_cross_attention"):
+        yield from model.cross_attention(width, heads, width // heads, True)
     yield from model.mlp(width, model.size("intermediate_size"), gated=False, bias=True)
     yield Linear("head_transform", width, width, bias=True)
     yield model.head(width, bias=True)
@@ -91,9 +100,7 @@ def _bert(model: Model) -> Layers:
 def _t5(model: Model, feed_forward: str = "relu") -> Layers:
     width, heads, head_dim = model.size("d_model"), model.size("num_heads"), model.size("d_kv")
     yield from model.attention(width, heads, heads, head_dim, False, False)
-    if model.fuse:  # cross-attention takes its queries from another input than its keys and values
-        inner = heads // model.tp * head_dim
-        yield from (Linear("cross_q", inner, width), Linear("cross_kv", 2 * inner, width))
+    yield from model.cross_attention(width, heads, head_dim, False)
     gated = str(model.config.get("feed_forward_proj", feed_forward)).startswith("gated")
     yield from model.mlp(width, model.size("d_ff"), gated=gated)
     yield model.head(width)
@@ -103,7 +110,8 @@ def _gated_mlp(model: Model, width: int) -> Layers:
     return model.mlp(width, model.size("intermediate_size"), gated=True, bias=model.flag("mlp_bias"))
 
 
-def _experts(model: Model, width: int, count: str = "num_experts", inner: str = "intermediate_size") -> Layers:
+def _experts(model: Model, width: int, inner: str = "intermediate_size") -> Layers:
+    count = "num_local_experts" if "num_local_experts" in model.config else "num_experts"  # by family and release
     yield Linear("router", model.size(count), width)
     yield from model.mlp(width, model.size(inner), gated=True, prefix="expert_")
 
@@ -117,34 +125,43 @@ def _qwen_experts(model: Model, width: int, shared: bool = False) -> Layers:
         yield Linear("shared_router", 1, width)
 
 
-def _llama(
-    model: Model,
-    mlp: Callable[[Model, int], Layers] = _gated_mlp,
-    head_dim: int | None = None,
-    qkv_bias: bool = False,
-) -> Layers:
-    """`head_dim` and `qkv_bias` are what the family has where its config is silent."""
-    width, heads = model.size("hidden_size"), model.size("num_attention_heads")
-    kv_heads, head_dim = model.size("num_key_value_heads", heads), model.size("head_dim", head_dim or width // heads)
-    bias = model.flag("attention_bias")
-    yield from model.attention(width, heads, kv_heads, head_dim, bias or model.flag("qkv_bias", qkv_bias), bias)
-    yield from mlp(model, width)
-    yield model.head(width)
+def _like_llama(
+    *biases: str, mlp: Callable[[Model, int], Layers] = _gated_mlp, **defaults: int
+) -> Callable[[Model], Layers]:
+    """A family obeys only the flags among `biases`. `defaults` are its config class's, for keys that are absent."""
+
+    def layers(model: Model) -> Layers:
+        obeyed = {key: value for key, value in model.config.items() if key in biases or not key.endswith("_bias")}
+        model = replace(model, config=defaults | obeyed)
+        width, heads = model.size("hidden_size"), model.size("num_attention_heads")
+        kv_heads, head_dim = model.size("num_key_value_heads", heads), model.size("head_dim", width // heads)
+        bias = model.flag("attention_bias")
+        yield from model.attention(width, heads, kv_heads, head_dim, bias or model.flag("qkv_bias"), bias)
+        yield from mlp(model, width)
+        yield model.head(width)
+
+    return layers
 
 
 FAMILIES: dict[str, Callable[[Model], Layers]] = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta"), _bert),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), partial(_llama, head_dim=256)),
-    **dict.fromkeys(("granite", "llama", "mistral", "olmo", "olmo2", "smollm3"), _llama),
+    **dict.fromkeys(("gemma2", "gemma3_text"), _like_llama("attention_bias", head_dim=256, num_key_value_heads=4)),
+    **dict.fromkeys(("granite", "llama"), _like_llama("attention_bias", "mlp_bias")),
+    **dict.fromkeys(("olmo", "olmo2"), _like_llama("attention_bias")),
+    "gemma": _like_llama("attention_bias", head_dim=256, num_key_value_heads=16),
     "gpt2": _gpt2,
-    "mixtral": partial(_llama, mlp=partial(_experts, count="num_local_experts")),
+    "mistral": _like_llama(num_key_value_heads=8),
+    "mixtral": _like_llama(mlp=_experts, num_key_value_heads=8),
     "mt5": partial(_t5, feed_forward="gated-gelu"),
-    "olmoe": partial(_llama, mlp=_experts),
-    "phi3": lambda model: _llama(model.fused()),
-    "qwen2": partial(_llama, qkv_bias=True),
-    "qwen2_moe": partial(_llama, mlp=partial(_qwen_experts, shared=True), qkv_bias=True),
-    "qwen3": partial(_llama, head_dim=128),
-    "qwen3_moe": partial(_llama, mlp=_qwen_experts),
+    "olmoe": _like_llama("attention_bias", mlp=_experts),
+    "phi3": lambda model: _like_llama()(model.fused()),
+    "qwen2": _like_llama(qkv_bias=True, num_key_value_heads=32),
+    "qwen2_moe": _like_llama(
+        "qkv_bias", mlp=partial(_qwen_experts, shared=True), qkv_bias=True, num_key_value_heads=16
+    ),
+    "qwen3": _like_llama("attention_bias", head_dim=128, num_key_value_heads=32),
+    "qwen3_moe": _like_llama("attention_bias", mlp=_qwen_experts, num_key_value_heads=4),
+    "smollm3": _like_llama("attention_bias", "mlp_bias", num_key_value_heads=4),
     "t5": _t5,
 }
 

@@ -16,6 +16,7 @@ Cells = dict[str, str]
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_COLUMNS = 500
+_ERROR_CELL = re.compile(r"#+#|#N/?[AVD]|#[^\sa-z]+[!?]")
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,19 @@ class Table:
             for raw in reader:
                 cells = [cell.strip() for cell in raw]
                 filled = [cell for cell in cells if cell]
-                comment = len(filled) == 1 and filled[0].startswith("#")
-                if filled and not comment and [_column(cell) for cell in filled] != named:
+                if filled and not self._is_comment(cells) and [_column(cell) for cell in filled] != named:
                     yield attempt(line, partial(self._convert, convert), cells)
                 line = self.header_line + reader.line_num + 1
         except csv.Error as error:
             raise InvalidInput("file", f"line {line}: {error}; is a quote left open?") from None
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        """Also a row that is commented out, but not a spreadsheet's error, a label such as #1, or an open quote."""
+        first, *others = (cell for cell in cells if cell)
+        if not first.startswith("#") or any("\n" in cell for cell in cells):
+            return False
+        label = first[1:2].isdigit() and self.columns[0] in ("", "name")
+        return not others or (first == cells[0] and not label and not _ERROR_CELL.fullmatch(first))
 
     def _convert(self, convert: Callable[[Cells], Fields], cells: list[str]) -> Fields:
         pairs = list(zip_longest(self.columns, cells, fillvalue=""))

@@ -12,8 +12,8 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.spec import Spec
 from gemmsmith.tuner.workload import FIELDS
 
-# A spreadsheet would run a name that starts like a formula, so it is written behind an apostrophe.
-_FORMULA = r"(?='*[=+@-])"
+# A spreadsheet would run a name that starts like a formula, and # starts a comment: both get an apostrophe.
+_FORMULA = r"(?='*[=+@#-])"
 _REMARKS = {"comment", "comments", "description", "note", "notes", "remark", "remarks"}
 
 

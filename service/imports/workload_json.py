@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmsmith.service.imports.rows import LeftOut, Row
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload import FIELDS
 
 _SPACE = re.compile(r"\s*")
 
@@ -17,6 +18,13 @@ class JsonObject(dict[str, Any]):
 
 def recognises(text: str) -> bool:
     return bool(re.match(r"\s*(\{|\[\s*[{\]])", text))
+
+
+def check_preamble(text: str) -> None:
+    """For text in no known format: names the cause, if it is JSON under a comment or in a Markdown fence."""
+    if start := re.search(r"^[ \t]*(\{|\[\s*\{)", text[:4096], re.MULTILINE):
+        line = text.count("\n", 0, start.start()) + 1
+        raise InvalidInput("file", f"has text above the JSON on line {line}; JSON allows no comment, title or fence")
 
 
 def parse(text: str) -> list[Any]:
@@ -59,7 +67,12 @@ def _object_lines(text: str) -> Iterator[int]:
 
 def read(values: list[Any]) -> Iterator[Row | LeftOut]:
     for value in values:
-        items = value.get("workloads", value) if isinstance(value, dict) else value
+        items = value
+        if isinstance(value, JsonObject) and "workloads" in value:
+            if stray := [key for key in value if key in FIELDS and key != "name"]:
+                problem = f"{stray[0]!r} stands beside the list of workloads; give it in each, or as an option"
+                raise InvalidInput("file", f"line {value.line}: {problem}")
+            items = value["workloads"]
         for item in items if isinstance(items, list) else [items]:
             if not isinstance(item, JsonObject):
                 raise InvalidInput("file", f"each workload should be a JSON object, not {json.dumps(item)[:40]}")
