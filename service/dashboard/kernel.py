@@ -61,6 +61,5 @@ def download(database: Db, kernel_id: Text, suffix: Literal["cubin", "cu", "json
 
 @router.post("/revoke")
 def revoke(request: Request, database: Db, kernel_id: Text, revocation: Annotated[Revocation, Form()]) -> Response:
-    with database.transaction() as session:
-        store.revoke(session, kernel_id, access.demand(request, "admin").name, revocation.reason)
+    store.revoke(database, kernel_id, access.demand(request, "admin").name, revocation.reason)
     return redirect(request, f"/kernels/{kernel_id}")

@@ -45,8 +45,7 @@ async def get_best(request: Request) -> Response:
     # Every build asks this, so a hit stays on the event loop, and skips FastAPI's parsing and serialising.
     workload, wanted = _read_query(request)
     among: list[best.Candidate] = await request.app.state.candidates.get(workload.id)
-    archs = {checked_arch(wanted.arch).name} if wanted.arch else {each.arch for each in among}
-    arch = archs.pop() if len(archs) == 1 and (wanted.arch or not wanted.gpu) else None
+    arch = checked_arch(wanted.arch).name if wanted.arch else _stored_arch(among, wanted)
     chosen = arch and best.choose(among, workload, arch, wanted.gpu, wanted.intrinsic, wanted.allow_draft)
     if not (chosen and chosen.served):
         chosen = await run_in_threadpool(_choose_or_explain, request.app.state.database, among, workload, arch, wanted)
@@ -61,6 +60,12 @@ def _read_query(request: Request) -> tuple[Workload, _Wanted]:
     except ValidationError as error:
         raise RequestValidationError([each | {"loc": ("query", *each["loc"])} for each in error.errors()]) from None
     return Workload.parse(fields), wanted
+
+
+def _stored_arch(among: list[best.Candidate], wanted: _Wanted) -> str | None:
+    """The one that the stored kernels imply. A model's measurements tell its architecture when no worker has it."""
+    archs = {each.arch for each in among if wanted.gpu in (None, each.gpu)}
+    return archs.pop() if len(archs) == 1 else None
 
 
 def _choose_or_explain(
@@ -104,8 +109,7 @@ def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
 @router.post("/{kernel_id}/revoke")
 def revoke_kernel(kernel_id: Text, body: Revocation, request: Request, database: Db) -> Manifest:
     """It is never best again. A fetch by id says who revoked it, and why."""
-    with database.transaction() as session:
-        return store.revoke(session, kernel_id, access.demand(request, "admin").name, body.reason)
+    return store.revoke(database, kernel_id, access.demand(request, "admin").name, body.reason)
 
 
 def _served(session: Session, kernel_id: str) -> KernelRow:

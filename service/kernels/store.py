@@ -7,7 +7,7 @@ from sqlalchemy import Row, delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service import blobs
-from gemmsmith.service.database import insert
+from gemmsmith.service.database import Database, insert
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.errors import GemmsmithError
@@ -66,12 +66,15 @@ def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
             raise NotFound(f"the kernel {kernel_id} has just been collected")
 
 
-def revoke(session: Session, kernel_id: str, by: str, reason: str) -> Manifest:
+def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
     """The kernel is never best again, but stays fetchable by id. Revoking twice keeps the first record."""
     record = {"revoked_at": now(), "revoked_by": by, "revoked_reason": reason}
-    session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
-    session.execute(delete(BestRow).filter_by(kernel_id=kernel_id))
-    return manifest_of(session, row_of(session, kernel_id))
+    with database.transaction() as session:
+        workload_id = row_of(session, kernel_id).workload_id
+    with database.transaction(lock=workload_id) as session:  # or a search that is ending could give it the title
+        session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
+        session.execute(delete(BestRow).filter_by(kernel_id=kernel_id))
+        return manifest_of(session, row_of(session, kernel_id))
 
 
 def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Manifest:

@@ -1,6 +1,7 @@
 """Stored kernels over REST, on both databases: which is best, and what is kept."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from datetime import timedelta
 
@@ -10,9 +11,10 @@ from in_process import H100, H200, SLOW, SMALL, problem
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service import gc
 from gemmsmith.service.kernels import store
-from gemmsmith.service.tables import BlobRow, KernelRow, TrialRow, now
+from gemmsmith.service.tables import BestRow, BlobRow, KernelRow, TrialRow, now
 from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.workload import Workload
 
 
@@ -102,6 +104,22 @@ def test_field_case_17_a_kernel_from_another_model_is_served_and_labelled(api):
     served = api.best(arch="sm_90", gpu=H200).json()
     assert (served["id"], served["notes"]) == (from_h200, ["cuBLASLt is faster: this kernel has 0.800× its speed."])
     assert api.best(arch="sm_90", gpu=H100).json()["id"] == from_h100
+
+
+def test_a_model_that_no_worker_has_now_gets_the_kernel_of_its_own_architecture(api):
+    measurement = Manifest.model_validate(manifest(api, api.tune()["kernel_id"])).measurement
+    older = draft(Workload.parse(SMALL), ARCHS["sm_80"]).labelled(gpu="A100", time_us=99, measurement=measurement)
+    with api.database.transaction() as session:
+        store.save(session, older)
+    assert [api.best(gpu=gpu).json()["arch"] for gpu in ("A100", H100)] == ["sm_80", "sm_90"]
+
+
+def test_a_revocation_during_the_end_of_a_search_leaves_the_kernel_no_title(api):
+    workload, kernel_id = Workload.parse(SMALL), api.tune(draft=True)["kernel_id"]
+    with ThreadPoolExecutor(1) as pool, api.database.transaction(lock=workload.id) as session:
+        wait([revoking := pool.submit(store.revoke, api.database, kernel_id, "ops", "wrong")], timeout=0.3)
+        session.add(BestRow(workload_id=workload.id, arch="sm_90", gpu=H100, kernel_id=kernel_id, open_search=True))
+    assert (revoking.result().status, api.count(BestRow)) == ("revoked", 0)
 
 
 def test_a_contended_timing_never_displaces_a_clean_one(api):
