@@ -16,9 +16,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.locks import file_lock
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.settings import URL_FORMS, Settings
 from gemmsmith.service.tables import Base
-from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 # A host that vanishes must not hold a request, or one of its transactions a lock, for long.
 _POSTGRESQL = {
@@ -27,23 +27,24 @@ _POSTGRESQL = {
     "keepalives_idle": 10,
     "options": "-c idle_in_transaction_session_timeout=60s",
 }
+_READ_ONLY = "25006"  # the SQLSTATE of a write to a standby, or to a hosted database whose disk is full
 
 
 class Unavailable(GemmsmithError):
-    """The database is out of reach, full or too busy. Trying again is safe."""
+    """The database is out of reach, full, read-only or too busy. Trying again is safe."""
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._sqlite = settings.database_url.startswith("sqlite")
+        options = {"pool_pre_ping": True, "connect_args": _POSTGRESQL, "json_deserializer": from_json}
+        try:
+            self.engine = create_engine(settings.database_url, **({} if self._sqlite else options))
+        except (ValueError, exc.ArgumentError):  # whose message may quote a password
+            raise InvalidInput("database-url", f"has a malformed port or option; it should be {URL_FORMS}") from None
         if self._sqlite:
-            self.engine = create_engine(settings.database_url)
             event.listen(self.engine, "connect", _configure_sqlite)
-        else:
-            self.engine = create_engine(
-                settings.database_url, pool_pre_ping=True, connect_args=_POSTGRESQL, json_deserializer=from_json
-            )
         self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
 
@@ -68,7 +69,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", "gemmsmith:migrations")
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-        with file_lock(self.settings.data_dir / "migration.lock"):  # DBOS locks PostgreSQL itself, but not SQLite
+        with file_lock(self.settings.data_dir / "migration.lock"), _refusals():  # DBOS does not lock SQLite
             with self.transaction(lock="schema") as session:
                 config.attributes["connection"] = connection = session.connection()
                 if (found := MigrationContext.configure(connection).get_current_revision()) not in {None, *known}:
@@ -84,8 +85,24 @@ def _outages() -> Iterator[None]:
     try:
         yield
     except (exc.OperationalError, exc.TimeoutError) as error:
-        cause = str(getattr(error, "orig", error)).partition("\n")[0]
-        raise Unavailable(f"the database is unavailable: {cause}") from error
+        raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
+    except exc.DBAPIError as error:
+        if error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _READ_ONLY:
+            raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
+        raise
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    """Such as a file that is no database, or a role that may not create tables."""
+    try:
+        yield
+    except exc.DBAPIError as error:
+        raise GemmsmithError(f"cannot migrate the database: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "orig", error)).partition("\n")[0]
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

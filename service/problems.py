@@ -34,7 +34,9 @@ def response(error: Exception) -> Response:
             return problem(error.status, str(error), headers=error.headers)
         case Unavailable():
             log.error("%s", error)  # the cause names hosts and paths, which are not for callers
-            return problem(503, "the database is out of reach or full; try again", headers={"Retry-After": "5"})
+            return problem(
+                503, "the database is out of reach, full or read-only; try again", headers={"Retry-After": "5"}
+            )
         case HTTPException():
             return problem(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():

@@ -29,6 +29,8 @@ class Server:
                     raise InvalidInput("--host", "must be loopback until `gemmsmith token create` has made a token")
             self._listener = socket.create_server(address, family=family, backlog=2048)
             self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+        except UnicodeError:
+            raise InvalidInput("--host", f"{host!r} is neither an address nor a host name") from None
         except OSError as error:
             raise GemmsmithError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         self._app = create_app(database, Policy(anonymous_reads, exposed))

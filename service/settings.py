@@ -8,6 +8,7 @@ from platformdirs import user_data_path
 from gemmsmith.tuner.errors import InvalidInput
 
 MAX_QUEUED = 20_000  # as many workloads as one file may hold
+URL_FORMS = "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH"
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,12 @@ class Settings:
 
     @classmethod
     def of(cls, data_dir: Path | None = None, database_url: str | None = None) -> "Settings":
-        folder = (data_dir or user_data_path("gemmsmith")).expanduser().resolve()
+        folder = data_dir or user_data_path("gemmsmith")
         try:
+            folder = folder.expanduser().resolve()
             folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InvalidInput("data-dir", f"cannot use {folder}: {error.strerror}") from None
+        except (OSError, RuntimeError) as error:  # the latter for an unknown ~user, or a loop of links
+            raise InvalidInput("data-dir", f"cannot use {folder}: {getattr(error, 'strerror', error)}") from None
         return cls(folder, _normal(database_url or f"sqlite:///{folder / 'gemmsmith.db'}"))
 
 
@@ -32,4 +34,4 @@ def _normal(url: str) -> str:
         return f"postgresql+psycopg://{rest}"
     if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
         return url
-    raise InvalidInput("database-url", "should be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH")
+    raise InvalidInput("database-url", f"should be {URL_FORMS}")

@@ -43,7 +43,7 @@ def create(session: Session, name: str, scope: Scope) -> str:
 
 def revoke(session: Session, name: str) -> None:
     """The row stays, so that revoking the last token does not open the server."""
-    if not (row := session.get(TokenRow, name)):
+    if not (name.isprintable() and (row := session.get(TokenRow, name))):
         raise NotFound(f"no token is named {name!r}")
     row.revoked_at = row.revoked_at or now()
 
@@ -73,4 +73,4 @@ def holders(connection: Connection, offered: Collection[str]) -> dict[str, Calle
 
 def _hash(secret: str) -> str:
     """256 random bits need no salt and no slow hash."""
-    return hashlib.sha256(secret.encode()).hexdigest()
+    return hashlib.sha256(secret.encode(errors="backslashreplace")).hexdigest()

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -13,8 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, text
 from support import gemmsmith
 
-from gemmsmith.service.database import Database
+from gemmsmith.service import tokens
+from gemmsmith.service.database import Database, Unavailable
 from gemmsmith.service.logs import JsonFormatter
+from gemmsmith.service.server import Server
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.tables import Base, JobRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
@@ -48,10 +52,13 @@ def test_a_newer_schema_is_refused(api):
         api.database.migrate()
 
 
-@pytest.mark.parametrize("url", ["mysql://user:secret@localhost/db", "sqlite://", "sqlite:///:memory:", "secret"])
+@pytest.mark.parametrize(
+    "url",
+    ["mysql://user:secret@localhost/db", "sqlite://", "sqlite:///:memory:", "secret", "postgresql://user:secret/db"],
+)
 def test_an_unusable_url_is_refused_without_being_repeated(url, tmp_path):
     with pytest.raises(InvalidInput, match="postgresql://") as refusal:
-        Settings.of(tmp_path, url)
+        Database(Settings.of(tmp_path, url))
     assert "secret" not in str(refusal.value)
 
 
@@ -109,3 +116,36 @@ def test_a_write_is_logged_as_one_line_with_its_caller_and_without_the_token(api
     assert json.loads(line).items() >= {"path": "/v1/jobs/a\nb", "status": 422, "caller": "ci"}.items()
     assert "\n" not in line
     assert "gms_" not in line
+
+
+def test_a_store_that_cannot_be_used_says_why(tmp_path):
+    with pytest.raises(InvalidInput, match="data-dir: cannot use"):
+        Settings.of(Path("~no-such-user/data"))
+    (tmp_path / "gemmsmith.db").write_text("no database" * 100)
+    with pytest.raises(GemmsmithError, match="file is not a database"):
+        Database(Settings.of(tmp_path)).migrate()
+    (tmp_path / "other" / "migration.lock").mkdir(parents=True)
+    with pytest.raises(InvalidInput, match="data-dir: cannot write"):
+        Database(Settings.of(tmp_path / "other")).migrate()
+
+
+def test_text_that_cannot_be_encoded_is_refused_like_any_other(api):
+    with pytest.raises(InvalidInput, match="--host"):
+        Server(api.database, "a..b", 0, anonymous_reads=False)
+    with api.database.transaction() as session:
+        assert tokens.holders(session.connection(), ["\udcff"]) == {}
+        with pytest.raises(GemmsmithError, match="no token is named"):
+            tokens.revoke(session, "\udcff")
+
+
+@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("setting", ["transaction_read_only = on", "idle_in_transaction_session_timeout = 1"])
+def test_a_standby_or_a_transaction_that_timed_out_is_an_outage_and_not_a_failure(api, setting):
+    def write():
+        with api.database.transaction() as session:
+            session.execute(text(f"SET LOCAL {setting}"))
+            time.sleep(0.2)
+            session.execute(text("DELETE FROM workers"))
+
+    with pytest.raises(Unavailable):
+        write()
