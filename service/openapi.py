@@ -11,6 +11,12 @@ from gemmsmith.service.schemas import Problem
 from gemmsmith.tuner.workload import Workload
 
 _PROBLEM = {"description": "A problem", "content": {problems.MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
+_DERIVED_DEFAULTS = {
+    "a_dtype": "By default `dtype`",
+    "b_dtype": "By default `dtype`",
+    "out_dtype": "By default A's type; but `f32` for `tf32`, `bf16` for 8-bit floats or with `scale`, "
+    "and otherwise `s32` for integers, or `u32` if both are unsigned",
+}
 
 
 class Application(FastAPI):
@@ -21,6 +27,7 @@ class Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        _describe_types(document["components"]["schemas"]["Workload"]["properties"])
         for path, operations in document["paths"].items():
             for method, operation in operations.items():
                 if scope := scope_of(method.upper(), path):
@@ -32,9 +39,18 @@ def workload_query(others: type[BaseModel]) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads a workload, and the fields of `others`, from its query itself."""
     workload = Workload.model_json_schema()
     fields = {"dtype": workload["properties"]["a_dtype"] | {"title": "Dtype"}} | workload["properties"]
+    _describe_types(fields)
     return {
         "parameters": [
             {"name": name, "in": "query", "required": name in workload["required"], "schema": schema}
+            | ({"description": schema["description"]} if "description" in schema else {})
             for name, schema in (fields | others.model_json_schema()["properties"]).items()
         ]
     }
+
+
+def _describe_types(properties: dict[str, Any]) -> None:
+    """These defaults follow other fields. A generated client that sent the model's own would change the workload."""
+    for name, description in _DERIVED_DEFAULTS.items():
+        properties[name].pop("default", None)
+        properties[name]["description"] = description

@@ -3,8 +3,11 @@
 import pytest
 import schemathesis
 from hypothesis import given, settings
+from in_process import SMALL
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
+
+from gemmsmith.tuner.workload import Workload
 
 
 @pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)  # which refuses more values than SQLite
@@ -25,3 +28,13 @@ def test_no_request_causes_a_server_error(api):
             assert case.call_and_validate(headers=admin, checks=[not_a_server_error]).status_code not in (401, 403)
 
         check()
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_sending_every_documented_default_changes_no_workload(api):
+    document = api.http.get("/openapi.json").json()
+    query = {each["name"]: each["schema"] for each in document["paths"]["/v1/kernels/best"]["get"]["parameters"]}
+    assert query["dtype"]["default"] == "f16"
+    for schemas in (query, document["components"]["schemas"]["Workload"]["properties"]):
+        defaults = {name: schemas[name].get("default") for name in Workload.model_fields}
+        assert Workload.parse(defaults | SMALL) == Workload.parse(SMALL)
