@@ -14,6 +14,8 @@ from gemmsmith.tuner.tuning import DEFAULT_TRIALS
 from gemmsmith.tuner.workload import FIELDS, Workload
 
 _HINTS = {
+    "file": "Workload CSV or JSON, a Hugging Face config.json, a TunableOp file, CUTLASS profiler or DeepBench CSV, "
+    "or a cuBLASLt log",
     "m": "One value, a list such as 1,16 or a range such as 1..8192",
     "name": "Of the function in a bundle",
     "intrinsics": "Names, families or globs, such as mma or wgmma_m64n128*",
@@ -47,6 +49,7 @@ class Field:
         return _HINTS.get(self.name, "")
 
 
+FILE = Field("file")
 FILE_FIELDS = (Field("m"), Field("dtype", TYPES, "the file's"), Field("tp", default="1"), Field("fuse", checkbox=True))
 
 

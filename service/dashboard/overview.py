@@ -6,14 +6,14 @@ from itertools import pairwise
 from math import exp
 
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import func, select
+from sqlalchemy import and_, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.pages import PageRoute, render
 from gemmsmith.service.dashboard.selection import Selection
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.tables import JobRow, MeasurementRow
+from gemmsmith.service.tables import BestRow, JobRow, MeasurementRow
 from gemmsmith.service.web import Db
 from gemmsmith.service.workers import registry
 
@@ -32,8 +32,9 @@ class Tally:
     def of_the_best(cls, session: Session) -> "Tally | None":
         speedup = MeasurementRow.speedup
         below = (func.count().filter(speedup < edge) for edge in EDGES)
-        query = select(func.avg(func.ln(speedup)), *below, func.count(speedup)).where(results.IS_BEST)
-        mean, *totals = session.execute(query).one()
+        query = select(func.avg(func.ln(speedup)), *below, func.count(speedup))
+        titles = and_(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
+        mean, *totals = session.execute(query.where(titles, BestRow.open_search)).one()
         return None if mean is None else cls(exp(mean), [high - low for low, high in pairwise([0, *totals])])
 
     @property
@@ -70,9 +71,10 @@ def _activity(session: Session) -> dict[str, object]:
 
 
 def _speedups(session: Session) -> dict[str, object]:
-    wins, losses = (Selection(status="best", show=show).keys(session, SHOWN_KERNELS) for show in ("wins", "losses"))
+    wins, losses = (Selection(status="unpinned", show=show).keys(session, SHOWN_KERNELS) for show in ("wins", "losses"))
     return {
         "tally": Tally.of_the_best(session),
+        "pinned": session.scalar(select(func.count()).where(~BestRow.open_search)),
         "edges": EDGES,
         "wins": results.load(session, wins),
         "losses": results.load(session, losses),

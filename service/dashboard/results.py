@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
-from sqlalchemy import Select, exists, func, select
+from sqlalchemy import Select, exists, func, select, tuple_
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.schemas import Job
@@ -23,6 +23,11 @@ Key = tuple[str, str | None]  # a kernel's id, and a GPU model
 _SCHEDULES = TypeAdapter(Schedule)
 
 IS_BEST = exists(BestRow.gpu).where(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
+# A pinned search says how good one intrinsic is, and not how good a kernel can be.
+IS_UNPINNED = IS_BEST.where(BestRow.open_search)
+IS_PINNED = tuple_(MeasurementRow.kernel_id, MeasurementRow.gpu).in_(
+    select(BestRow.kernel_id, BestRow.gpu).where(~BestRow.open_search)
+)
 
 
 @dataclass(frozen=True)

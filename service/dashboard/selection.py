@@ -29,7 +29,7 @@ class Selection(BaseModel):
     dtype: Filter = ""
     arch: Filter = ""
     gpu: Filter = ""
-    status: Literal["", "best", "verified", "draft", "stale", "revoked"] = ""
+    status: Literal["", "best", "unpinned", "pinned", "verified", "draft", "stale", "revoked"] = ""
     show: Literal["newest", "wins", "losses"] = "newest"  # wins and losses come largest first
     after: Filter = ""  # with `after_gpu`, the last row of the page before
     after_gpu: Filter = ""
@@ -75,6 +75,8 @@ class Selection(BaseModel):
         conditions = (
             (self.gpu, _gpu == self.gpu),
             (self.status == "best", results.IS_BEST),
+            (self.status == "unpinned", results.IS_UNPINNED),
+            (self.status == "pinned", results.IS_PINNED),
             (self.status == "verified", _gpu != ""),
             (self.status == "draft", _gpu == ""),
         )

@@ -27,7 +27,8 @@ Upload = Annotated[bytes, File()]
 @router.get("")
 def upload_page(request: Request, database: Db) -> Response:
     gpus = attached_gpus(database)
-    return render(request, "upload.html", gpus=gpus, overrides=form.FILE_FIELDS, options=form.job_fields(gpus))
+    fields = {"file": form.FILE, "overrides": form.FILE_FIELDS, "options": form.job_fields(gpus)}
+    return render(request, "upload.html", gpus=gpus, **fields)
 
 
 @router.post("/preview")
@@ -68,5 +69,9 @@ def _read(data: bytes, values: Mapping[str, str]) -> Imported:
     return read_file(data, Options(form.workload_of(values), int(tp), "fuse" in values))
 
 
-def _preview(request: Request, **found: Any) -> Response:
-    return render(request, "preview.html", shown=SHOWN, **{"imported": None, "error": None, "refused": {}} | found)
+def _preview(request: Request, error: InvalidInput | None = None, **found: Any) -> Response:
+    """Also replaces the note of every field. An error that names none of them is about the file."""
+    fields = {each.name: each for each in (form.FILE, *form.FILE_FIELDS, *form.job_fields([]))}
+    wrong = error and fields.get(error.field, form.FILE)
+    notes = [(each, error if each is wrong else None) for each in fields.values()]
+    return render(request, "preview.html", shown=SHOWN, notes=notes, **{"imported": None, "refused": {}} | found)

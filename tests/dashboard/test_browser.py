@@ -124,7 +124,7 @@ def test_a_file_is_previewed_and_queued_and_a_job_cancelled(site, visit):
     assert site.http.get("/v1/jobs", params={"state": "queued"}).json()["items"] == []
     fill(page, trials=0)
     page.get_by_role("button", name="Tune them all").click()
-    expect(page.locator("#preview").get_by_role("alert")).to_contain_text("trials: should be greater")
+    expect(page.locator("#trials[aria-invalid=true] + [role=alert]")).to_contain_text("trials: should be greater")
     fill(page, trials=1)
     page.get_by_label("arch").select_option("sm_80")
     page.get_by_role("button", name="Tune them all").click()

@@ -37,7 +37,7 @@ def compiled():
     return draft(Workload.parse(SMALL), ARCHS["sm_90"])
 
 
-def put(api, kernel_id, speedup=None, gpu=H100, best=True, **fields):
+def put(api, kernel_id, speedup=None, gpu=H100, best=True, pinned=False, **fields):
     """Stores the one compiled kernel under another id and workload: a draft, unless it has a speedup."""
     workload = Workload.parse(SMALL | fields)
     kernel = compiled().labelled(id=kernel_id, workload=workload)
@@ -46,7 +46,7 @@ def put(api, kernel_id, speedup=None, gpu=H100, best=True, **fields):
     with api.database.transaction() as session:
         store.save(session, kernel)
         if speedup and best:
-            title = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": True}
+            title = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": not pinned}
             insert(session, BestRow, kernel_id=kernel_id, **title)
 
 
@@ -82,6 +82,20 @@ def test_every_view_says_where_cublaslt_is_faster(api):
     assert "cuBLASLt is faster at 1 of 2" in text(api.http.get("/jobs"))
     rows = csv.DictReader(io.StringIO(api.http.get("/kernels.csv?status=best").text))
     assert {row["id"]: row["faster"] for row in rows} == {"wins": "gemmsmith", "loses": "cuBLASLt"}
+
+
+def test_the_overview_keeps_the_winners_of_pinned_searches_apart(api):
+    put(api, "dp4a", 0.08, pinned=True, m=1)
+    assert "has ended yet Not counted: 1 kernel from searches" in text(api.http.get("/"))
+    put(api, "open", 1.2, m=2)
+    overview = text(api.http.get("/"))
+    assert "geometric mean 1.20× ours is faster ▲ 1 cuBLASLt is faster ▼ 0 Not counted: 1 kernel" in overview
+    assert "0.08×" not in overview
+    assert [listed(api, status=each) for each in ("best", "unpinned", "pinned")] == [
+        ["open", "dp4a"],
+        ["open"],
+        ["dp4a"],
+    ]
 
 
 def test_search_and_filters(api):
@@ -185,6 +199,18 @@ def test_a_refused_workload_of_a_file_is_named_and_holds_no_other_back(api):
     assert re.search("1 job submitted, and 1 refused.* new 1 × 64 × 64 e4m3 arch: nothing on sm_80", page)
     assert [job["name"] for job in api.http.get("/v1/jobs").json()["items"]] == ["old"]
     assert "not UTF-8" in text(api.http.post("/submit/file/preview", files={"file": b"\xff"}, headers=OWN))
+
+
+def test_an_error_of_an_upload_stands_beside_its_field_or_else_the_file(api):
+    good = b"m,n,k\n1,64,64\n"
+    for file, values, field in [
+        (good, {"tp": "0"}, "tp"),
+        (good, {}, "arch"),
+        (b"", {}, "file"),
+        (good, {"n": "x"}, "file"),
+    ]:
+        page = api.http.post("/submit/file", files={"file": file}, data=values, headers=OWN).text
+        assert re.findall(r'id="(\w+)-note" hx-swap-oob="true" class=error', page) == [field]
 
 
 def test_a_bad_address_gets_a_page_that_says_why(api):

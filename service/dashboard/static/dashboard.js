@@ -37,6 +37,16 @@ on("htmx:afterSwap", ({ target }) => {
   }
 });
 
+// A preview replaces the fields' notes, but not the fields, where someone may be typing.
+on("htmx:afterSwap", ({ target }) => {
+  if (target.id !== "preview") return;
+  for (const field of target.closest("form").querySelectorAll("[aria-describedby]")) {
+    const note = document.getElementById(field.getAttribute("aria-describedby"));
+    field.ariaInvalid = note.matches(".error") ? "true" : null;
+    if (field.ariaInvalid) note.parentElement.scrollIntoView({ block: "nearest" });
+  }
+});
+
 function report(text) {
   trouble.textContent = text;
   trouble.hidden = !text;
