@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import exp
+from operator import sub
 
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import and_, func, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.dashboard import results
@@ -32,10 +33,12 @@ class Tally:
     def of_the_best(cls, session: Session) -> "Tally | None":
         speedup = MeasurementRow.speedup
         below = (func.count().filter(speedup < edge) for edge in EDGES)
-        query = select(func.avg(func.ln(speedup)), *below, func.count(speedup))
-        titles = and_(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
-        mean, *totals = session.execute(query.where(titles, BestRow.open_search)).one()
-        return None if mean is None else cls(exp(mean), [high - low for low, high in pairwise([0, *totals])])
+        query = select(func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
+        # All less the pinned few, since the index of titles cannot tell them apart, and the table is twice as slow.
+        every, pinned = (session.execute(query.where(each)).one() for each in (results.IS_BEST, results.IS_PINNED))
+        log_sum, *totals = map(sub, every, pinned)
+        bins = [high - low for low, high in pairwise([0, *totals])]
+        return cls(exp(log_sum / totals[-1]), bins) if totals[-1] > 0 else None
 
     @property
     def losses(self) -> int:
