@@ -8,6 +8,7 @@ from strategies import workloads
 
 from gemmsmith import InvalidInput
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES
 from gemmsmith.tuner.candidates import Target
 from gemmsmith.tuner.launches import Launches
 from gemmsmith.tuner.plan import Plan
@@ -91,8 +92,11 @@ def test_a_pin_that_cannot_apply_is_refused_with_the_reason(case, arch, message)
         check_pins(workload, ARCHS[arch], pins)
 
 
-def test_every_intrinsic_of_the_types_applies():
-    reasons = explain(parse("512x512x512 dtype=bf16")[0], ARCHS["sm_90"])
-    own = [name for name in reasons if name.endswith("bf16_bf16_f32") and "_sp_" not in name]
-    assert len(own) == 37
-    assert [name for name in own if reasons[name]] == []
+def test_every_intrinsic_can_be_pinned_for_some_workload():
+    cases = {
+        f"512x512x512 a_dtype={each.a} b_dtype={each.b} accumulate=fast {extra}"
+        for each in MULTIPLIES
+        for extra in (["sparse=a"] if each.sparse else ["", "a_layout=col b_layout=row"][: 1 + each.transposes])
+    }
+    applied = {name for case in cases for name, why in explain(parse(case)[0], ARCHS["sm_90"]).items() if not why}
+    assert applied == CATALOGUE.keys()

@@ -21,9 +21,9 @@ def assert_pack_takes(weights):
     signature = pack_signature(Workload.parse(weights.workload | {"m": 1}), 1)
     assert (weights.zeros is None) == ("zeros" not in signature)
     for name, expected in signature.items():
-        array = getattr(weights, "q" if name == "source" else name)
+        array = getattr(weights, "q" if name == "values" else name)
         assert (array.shape, array.dtype.name) == (expected.shape, expected.dtypes[0])
-        assert name == "source" or array.flags.c_contiguous
+        assert name == "values" or array.flags.c_contiguous
 
 
 @pytest.mark.parametrize(("b_dtype", "zero_point"), FORMATS)

@@ -109,7 +109,7 @@ def test_lists_and_ranges_of_m(m, values):
     assert Spec.parse(spec.fields()) == spec
 
 
-@pytest.mark.parametrize("m", ["9..1", "1..", "4,096", [], "1,x"])
+@pytest.mark.parametrize("m", ["9..1", "1..", "4,096", [], "1,x", ["1..8192"] * 100_000], ids=lambda m: repr(m)[:12])
 def test_bad_values_of_m(m):
     with pytest.raises(InvalidInput, match=r"^m: "):
         Spec.parse(SIZES | {"m": m})

@@ -22,8 +22,6 @@ class Spec:
         """Takes the fields of a workload with its `name`, where `m` may be a list, "1,16" or a range "1..8192"."""
         rest = {key: value for key, value in fields.items() if key != "name"}
         values = _values_of_m(rest)
-        if len(values) > MAX_VALUES_OF_M:
-            raise InvalidInput("m", f"has {len(values)} values, and the limit is {MAX_VALUES_OF_M}; use a range")
         workloads = [Workload.parse(rest | {"m": m}) for m in values]
         name = fields.get("name")
         if not isinstance(name, str | None) or (name and (len(name) > MAX_NAME_LENGTH or not name.isprintable())):
@@ -67,6 +65,8 @@ def _values_of_m(fields: Mapping[str, Any]) -> list[object]:
             values += _points(low, high)
         else:
             values.append(item)
+        if len(values) > MAX_VALUES_OF_M:
+            raise InvalidInput("m", f"has more than the limit of {MAX_VALUES_OF_M} values; use one range")
     return values
 
 

@@ -39,7 +39,8 @@ def test_field_case_13_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
         return trials
 
     def holder():
-        return fleet.host_of(fleet.get(f"/v1/jobs/{job_id}")["worker"])
+        worker = fleet.get(f"/v1/jobs/{job_id}")["worker"]
+        return worker and fleet.host_of(worker)
 
     fleet.add_api()
     for model in ("Stand-in H100", "Stand-in H200"):
@@ -48,7 +49,7 @@ def test_field_case_13_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
     more_trials([])
 
     (first := holder()).kill()  # for good, so a peer of another model must notice and take over
-    eventually(lambda: fleet.get(f"/v1/jobs/{job_id}")["worker"] and holder() is not first)
+    eventually(lambda: holder() not in (None, first))
     trials = more_trials(fleet.trials(job_id))
 
     second = holder()

@@ -94,8 +94,9 @@ def test_cancelling_a_running_job_keeps_its_trials_and_stores_no_kernel(api):
 def test_wait_answers_when_the_job_ends_or_the_time_is_up(api):
     path = api.submit().headers["Location"]
     assert api.http.get(path, params={"wait": 0.2}).json()["state"] == "queued"
-    threading.Timer(0.3, api.http.delete, [path]).start()
+    (cancelling := threading.Timer(0.3, api.http.delete, [path])).start()
     assert api.http.get(path, params={"wait": 600}).json()["state"] == "cancelled"
+    cancelling.join()  # closing the client under a request in flight would hang
 
 
 def test_jobs_and_trials_come_in_pages(api):
