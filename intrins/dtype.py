@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 Type = Literal["f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "s32", "u32", "s8", "u8", "s4", "u4"]
 TYPES: tuple[Type, ...] = get_args(Type)
+FP8_TYPES: tuple[Type, ...] = ("e4m3", "e5m2")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.intrins.arch import Arch
-from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.intrins.lanes import Lanes, one_thread, quads, stacked_matrices
 
 Layout = Literal["row", "col"]
@@ -137,7 +137,7 @@ class Multiply(Intrinsic):
             "A is 2:4 along K.": self.sparse and self.bits > 4,
             "A is 4:8 along K, in pairs.": self.sparse and self.bits == 4,
             "sm_90 only.": self.threads == 128,
-            "Sums keep about 13 mantissa bits.": self.a in ("e4m3", "e5m2"),
+            "Sums keep about 13 mantissa bits.": self.a in FP8_TYPES,
         }
         return " ".join(note for note, applies in notes.items() if applies)
 
@@ -166,7 +166,7 @@ class MatrixMove(Intrinsic):
         halves: tuple[Type, ...] = ("f16", "bf16")
         if self.transposed or self.family == "stmatrix":
             return halves
-        return (*halves, "tf32", "e4m3", "e5m2", "s8", "u8", "s4", "u4")
+        return (*halves, "tf32", *FP8_TYPES, "s8", "u8", "s4", "u4")
 
     @property
     def offset_factors(self) -> dict[str, int]:

@@ -1,9 +1,9 @@
 """The connection to the store, and its migration."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from alembic import command
 from alembic.config import Config
@@ -11,13 +11,13 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from dbos import DBOS
 from pydantic_core import from_json
-from sqlalchemy import Connection, create_engine, event, exc, func, select, text
+from sqlalchemy import Connection, create_engine, event, exc, func, select, text, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.locks import file_lock
 from gemmsmith.service.settings import URL_FORMS, Settings
-from gemmsmith.service.tables import Base
+from gemmsmith.service.tables import Base, JobRow, KernelRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 # A host that vanishes must not hold a request, or one of its transactions a lock, for long.
@@ -118,3 +118,16 @@ def insert(session: Session, table: type[Base], *, replace: bool = False, **valu
         session.execute(statement.on_conflict_do_update(index_elements=key, set_=values))
     else:
         session.execute(statement.on_conflict_do_nothing())
+
+
+Dated = TypeVar("Dated", JobRow, KernelRow)
+
+
+def newest_rows(
+    session: Session, table: type[Dated], limit: int, after: Dated | None, **filters: object
+) -> Iterable[Dated]:
+    """A page, found by its key and not by an offset, so that new rows do not shift it."""
+    query = select(table).filter_by(**filters).order_by(table.created_at.desc(), table.id.desc())
+    if after:
+        query = query.where(tuple_(table.created_at, table.id) < (after.created_at, after.id))
+    return session.scalars(query.limit(limit))

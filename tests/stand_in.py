@@ -20,7 +20,7 @@ from gemmsmith.tuner.trial import Race, Verdict
 
 
 def stand_in_gpu(name="Stand-in H100", index=0):
-    return Gpu(index, f"stand-in-{name.replace(' ', '-')}-{index}", name, "sm_90", 132, 80 << 30)
+    return Gpu(index, f"stand-in-{name.replace(' ', '-')}-{index}", name, "sm_90", 132)
 
 
 @dataclass

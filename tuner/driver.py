@@ -19,7 +19,6 @@ class Gpu:
     name: str
     arch: str
     multiprocessors: int
-    memory_bytes: int
 
 
 def ok(result: tuple[Any, ...]) -> Any:
@@ -50,7 +49,6 @@ def gpu(index: int) -> Gpu:
         ok(cu.cuDeviceGetName(256, index)).partition(b"\0")[0].decode(),
         f"sm_{attribute(index, 'COMPUTE_CAPABILITY_MAJOR')}{attribute(index, 'COMPUTE_CAPABILITY_MINOR')}",
         attribute(index, "MULTIPROCESSOR_COUNT"),
-        int(ok(cu.cuDeviceTotalMem(index))),
     )
 
 

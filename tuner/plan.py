@@ -6,7 +6,7 @@ from typing import Literal
 
 from gemmsmith.intrins.arch import KIB, Arch
 from gemmsmith.intrins.catalogue import MULTIPLY, accumulator_move, fragment_load, matrix_move
-from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.intrins.intrinsic import Intrinsic
 from gemmsmith.tuner.operand import Operand, ceil_div, round_up
 from gemmsmith.tuner.packing import UNIT_ROWS, UNITS_A_STEP, Packing, packing_of
@@ -53,7 +53,7 @@ class Plan:
         self.x, self.y = (self.b, self.a) if schedule.swap else (self.a, self.b)
         self.out_bytes = DTYPES[workload.out_dtype].bits // 8
         self.sum_bytes = 8 if self.multiply.d == "f64" else 4
-        self.promote = self.multiply.a in ("e4m3", "e5m2") and workload.accumulate == "exact"
+        self.promote = self.multiply.a in FP8_TYPES and workload.accumulate == "exact"
         self.steps = ceil_div(workload.k, schedule.block_k)
         self.cluster = schedule.cluster_m * schedule.cluster_n * schedule.split_k
         self.team = self.x.block // self.x.warp * (self.y.block // self.y.warp)  # warps or groups on one tile
@@ -186,7 +186,7 @@ class Plan:
             repeats = 2 if multiply.family == "wmma" and multiply.a == "f16" else 1  # ptxas drops the copies
             fragments = self.x.warp // m * (multiply.registers("a") + multiply.sparse)
             fragments = (fragments + self.y.warp // n * multiply.registers("b")) * self.sum_bytes // 4 // repeats
-            fragments *= 2 if multiply.a in ("e4m3", "e5m2") else 1  # promoted, and on Hopper widened to f16 as well
+            fragments *= 2 if multiply.a in FP8_TYPES else 1  # promoted, and on Hopper widened to f16 as well
         narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
         return sums + (4 * fragments // 3 if multiply.sparse else 2 * fragments) + (96 if narrow else 56)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
-from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.arrays import View, packed_strides
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.operand import Operand, ceil_div
@@ -48,7 +48,7 @@ def _squeezed(shape: tuple[int, ...], values: tuple[int, ...] | None = None) -> 
 
 def _dtypes(dtype: Type) -> tuple[str, ...]:
     """CuPy has no FP8, so bytes stand in for it."""
-    return (DTYPES[dtype].array, *(["uint8"] if dtype in ("e4m3", "e5m2") else []))
+    return (DTYPES[dtype].array, *(["uint8"] if dtype in FP8_TYPES else []))
 
 
 def _matrix(operand: Operand, alignment: int) -> Expected:

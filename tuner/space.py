@@ -27,13 +27,14 @@ HOPELESS = 2.5  # times the best outline's estimate
 def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = ()) -> Space:
     """The schedules to search. `intrinsics` are globs, of which each schedule must use a match."""
     multiplies, moves = _pinned(workload, target.arch, intrinsics)
-    outlines = [
-        (estimate_us(plan, target.multiprocessors), plan, candidates)
+    legal = [
+        (plan, candidates)
         for candidates in _all_candidates(workload, target, _without_needless_widths(multiplies, workload))
         for outline in candidates.outlines()
         for plan in _using(outline, moves)
     ]
-    outlines = [entry for entry in outlines if not _mostly_empty(entry[1])] or outlines
+    snug = [(plan, candidates) for plan, candidates in legal if not _mostly_empty(plan)] or legal
+    outlines = [(estimate_us(plan, target.multiprocessors), plan, candidates) for plan, candidates in snug]
     outlines.sort(key=lambda entry: entry[0])
 
     # The model is rough, so no one tile may crowd out the others, and each family near the best keeps a few.

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Self
 
 from gemmsmith.intrins.arch import parse_arch
@@ -162,17 +163,15 @@ class Tuner:
     def search(self, task: Task, began: float) -> list[Trial]:
         """Every core compiles ahead, while the GPU measures whatever is ready."""
         self._sandbox.start()
-        space, trials = self.space(task), list(task.history)
-        search = Search(space, task.seeds)
-        outdated = sum(trial.schedule not in space for trial in trials)  # an older release may have tried others
-        limit = (task.budget.trial_limit or len(space)) + outdated
+        space = self.space(task)
+        trials = [trial for trial in task.history if trial.schedule in space]  # an older release may have tried others
+        search, limit = Search(space, task.seeds), task.budget.trial_limit or len(space)
+        numbers = count(len(task.history))
         for trial in trials:
             search.tell(trial.schedule, trial.time_us)
         compiling: dict[Future[Kernel], Schedule] = {}
         try:
-            while not (
-                self._out_of_time(task, began) and any(each.time_us and each.schedule in space for each in trials)
-            ):
+            while not (self._out_of_time(task, began) and _finished(trials)):
                 while len(compiling) <= self._cores and len(trials) + len(compiling) < limit and (new := search.ask()):
                     compiling[self._compilers.submit(build, task.workload, self._target.arch, new)] = new
                 if not compiling:
@@ -183,14 +182,14 @@ class Tuner:
                     raise Cancelled("the job was cancelled")
                 if future := next((each for each in compiling if each in ready), None):
                     schedule = compiling.pop(future)
-                    trial = self._attempt(Trial(len(trials), schedule, "ok"), future, space[schedule], trials)
+                    trial = self._attempt(Trial(next(numbers), schedule, "ok"), future, space[schedule], trials)
                     trials.append(replace(trial, elapsed_s=round(time.monotonic() - began, 3)))
                     search.tell(schedule, trial.time_us)
                     task.on_trial(trials[-1])
         finally:
             for future in compiling:
                 future.cancel()
-        return [trial for trial in trials if trial.schedule in space]
+        return trials
 
     @staticmethod
     def _out_of_time(task: Task, began: float) -> bool:
@@ -259,5 +258,4 @@ def _finalists(fastest_first: list[Trial]) -> list[Trial]:
 
 
 def _multiples(step: int, above: int, below: int) -> range:
-    count = (below - above) // step
-    return range(above // step * step + step, below, step * max(1, count // 8))
+    return range(above // step * step + step, below, step * max(1, (below - above) // step // 8))

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from gemmsmith.intrins.dtype import DTYPES, Type, parse_type
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
 from gemmsmith.intrins.intrinsic import Layout
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.operand import MAX_SIZE, Operand
 
 GROUP_SIZES = (32, 64, 128)
-_KINDS: tuple[tuple[Type, ...], ...] = (("e4m3", "e5m2"), ("s8", "u8"), ("s4", "u4"))  # whose members multiply
+_KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 
 
 def _not_boolean(value: object) -> object:
@@ -154,7 +154,7 @@ class Workload(BaseModel):
 
     def _default_out_dtype(self) -> Type:
         a, b = DTYPES[self.a_dtype], DTYPES[self.b_dtype]
-        if self.scale != "none" or self.a_dtype in _KINDS[0]:
+        if self.scale != "none" or self.a_dtype in FP8_TYPES:
             return "bf16"
         if a.integer:
             return "s32" if a.signed or b.signed else "u32"

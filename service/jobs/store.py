@@ -8,7 +8,7 @@ from itertools import pairwise
 from sqlalchemy import ColumnElement, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import insert
+from gemmsmith.service.database import insert, newest_rows
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
@@ -67,11 +67,8 @@ def _waiting_for(session: Session, row: JobRow) -> str | None:
 
 
 def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Job]:
-    query = select(JobRow).filter_by(**filters).order_by(JobRow.created_at.desc(), JobRow.id.desc())
-    if after:
-        last = row_of(session, after)
-        query = query.where(tuple_(JobRow.created_at, JobRow.id) < (last.created_at, last.id))
-    return [present(session, row) for row in session.scalars(query.limit(limit))]
+    rows = newest_rows(session, JobRow, limit, row_of(session, after) if after else None, **filters)
+    return [present(session, row) for row in rows]
 
 
 def change(session: Session, job_id: str, *only_if: ColumnElement[bool], **values: object) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Row, delete, select, tuple_, update
+from sqlalchemy import Row, delete, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service import blobs
-from gemmsmith.service.database import Database, insert
+from gemmsmith.service.database import Database, insert, newest_rows
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.errors import GemmsmithError
@@ -39,7 +39,7 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
         source_sha256=blobs.put(session, kernel.source.encode()),
     )
     if (row := row_of(session, manifest.id)).cubin_sha256 != manifest.sha256:  # it would be verified by proxy
-        raise GemmsmithError(f"{row.id} is stored with other bytes; give every worker the same release of NVRTC")
+        raise GemmsmithError(f"{row.id} is already stored with other bytes")
     if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
         values = manifest.model_dump(include=set(_TIMING)) | {"details": measurement.model_dump(mode="json")}
         insert(session, MeasurementRow, replace=True, kernel_id=manifest.id, **values, measured_at=now())
@@ -121,8 +121,5 @@ def load(session: Session, manifest: Manifest) -> Kernel:
 
 
 def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Manifest]:
-    query = select(KernelRow).filter_by(**filters).order_by(KernelRow.created_at.desc(), KernelRow.id.desc())
-    if after:
-        last = row_of(session, after)
-        query = query.where(tuple_(KernelRow.created_at, KernelRow.id) < (last.created_at, last.id))
-    return [manifest_of(session, row) for row in session.scalars(query.limit(limit))]
+    rows = newest_rows(session, KernelRow, limit, row_of(session, after) if after else None, **filters)
+    return [manifest_of(session, row) for row in rows]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import sqrt
 from typing import Any
 
-from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.tuner.gpu.harness import POISON, Buffer, Harness, Matrix
 from gemmsmith.tuner.gpu.inputs import Inputs, Kind
 from gemmsmith.tuner.launcher import Launcher
@@ -28,7 +28,7 @@ def sum_error(w: Workload) -> float:
     if a.integer:
         return 0
     unit = 2.0**-53 if w.a_dtype == "f64" else 2.0**-24
-    if w.accumulate == "fast" and w.a_dtype in ("f16", "e4m3", "e5m2") and not w.group_size:
+    if w.accumulate == "fast" and w.a_dtype in ("f16", *FP8_TYPES) and not w.group_size:
         unit = 2.0**-11 if w.a_dtype == "f16" else 2.0**-14
     truncation = 0 if w.a_dtype in ("f32", "f64") or unit == 2.0**-11 else sqrt(k) / 2  # biased, so it adds up
     error = unit * k * (8 + truncation)

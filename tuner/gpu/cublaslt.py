@@ -13,7 +13,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import ComputeType
 
-from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.gpu.harness import Buffer, Harness
 from gemmsmith.tuner.gpu.timing import Arguments
 from gemmsmith.tuner.operand import Operand
@@ -44,7 +44,7 @@ class Matmul:
         self._harness, self._workload = harness, w
         self.algorithms: list[int] = []
         self._destroy: list[tuple[Callable[[int], None], int]] = []
-        fp8, integer = w.a_dtype in ("e4m3", "e5m2"), DTYPES[w.a_dtype].integer
+        fp8, integer = w.a_dtype in FP8_TYPES, DTYPES[w.a_dtype].integer
         known = {w.a_dtype, w.b_dtype, w.out_dtype} <= _TYPES.keys() and w.activation in _ACTIVATIONS
         if not known or w.packed_operand or w.k == 0 or (integer and w.out_dtype != "s32"):
             return
