@@ -9,6 +9,7 @@ from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.workload import Workload
 
 FORMAT = 1
+CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
 Buffer = Literal[
     "a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace", "source", "scales", "zeros", "packed", "fault"
@@ -112,6 +113,7 @@ class Measurement(Value):
     trials: int
     tuning_seconds: float
     contended: bool = False  # another process was using the GPU
+    certification: int = 1  # the latest that the kernel has passed
 
 
 class Manifest(Value):

@@ -17,7 +17,7 @@ from gemmsmith.tuner.compiler import CompileError
 from gemmsmith.tuner.driver import Gpu
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
 from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import Measurement
+from gemmsmith.tuner.manifest import CERTIFICATION, Measurement
 from gemmsmith.tuner.sandbox import ChildLost, Sandbox
 from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.search import Search
@@ -120,6 +120,7 @@ class Tuner:
             trials=len(trials),
             tuning_seconds=round(time.monotonic() - began, 2),
             contended=race.contended,
+            certification=CERTIFICATION,
         )
         kernel = self._measured(winner, race.times_us[0], race, measurement)
         if not task.holder or len(rivals) == 1:
@@ -134,6 +135,16 @@ class Tuner:
         self._sandbox.prepare(workload)
         race: Race = self._sandbox.call("race", kernels, rounds, **options)
         return race
+
+    def certify(self, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Verdict:
+        """Today's certification of a stored kernel. Raises ChildLost if the GPU's process crashed or hung."""
+        with self._working(cancelled):
+            return self._certify(kernel)
+
+    def _certify(self, kernel: Kernel) -> Verdict:
+        self._sandbox.prepare(kernel.manifest.workload)
+        verdict: Verdict = self._sandbox.call("certify", kernel)
+        return verdict
 
     def switch_point(self, low: Kernel, high: Kernel, cancelled: Callable[[], bool]) -> int:
         """The largest M that should go to `low`, between the values that the two were tuned for, by racing them."""
@@ -220,9 +231,8 @@ class Tuner:
             with suppress(ChildLost):  # certification will find which finalist it was
                 times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us
         for _, trial, kernel in sorted(zip(times, best, kernels, strict=True), key=lambda entry: entry[0]):
-            self._sandbox.prepare(task.workload)
             try:
-                verdict: Verdict = self._sandbox.call("certify", kernel)
+                verdict = self._certify(kernel)
             except ChildLost as error:
                 verdict = Verdict(str(error))
             if not verdict.fault:
