@@ -1,0 +1,66 @@
+"""The release's bundle opens, and its C caller builds and runs with either header and either launcher."""
+
+import json
+import tarfile
+from itertools import product
+
+import pytest
+from c_api import STRICT, build, build_mock_driver, run
+from release.recorded import BUNDLE, HERE, cut_to
+
+import gemmsmith
+from gemmsmith.tuner.bundle.files import bundle_files
+from gemmsmith.tuner.bundle.write import write_folder
+from gemmsmith.tuner.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest import Manifest
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    with tarfile.open(BUNDLE) as archive:
+        archive.extractall(folder, filter="data")
+    build("cc", *STRICT, "-c", folder / "released.c", "-o", folder / "launcher.o")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run_on_mock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    build_mock_driver(folder / "libcuda.so.1")
+
+    def link_and_run(compiler, *arguments):
+        build(*compiler, *arguments, "-ldl", "-lpthread", "-o", folder / "program")
+        result = run(folder / "program", LD_LIBRARY_PATH=str(folder))
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return link_and_run
+
+
+def bundled_today(old, prefix, folder):
+    """The same kernels, with today's header and launcher."""
+
+    def entry(line):
+        manifest = Manifest.model_validate(line["manifest"])
+        return Entry(Kernel(manifest, (old / f"kernels/{manifest.id}.cubin").read_bytes(), ""), line["max_m"])
+
+    functions = {name: list(map(entry, function.dispatch)) for name, function in gemmsmith.load(old).items()}
+    write_folder(bundle_files(functions, prefix), folder)
+    build("cc", *STRICT, "-c", folder / f"{prefix}.c", "-o", folder / "launcher.o")
+    return folder
+
+
+def test_the_bundle_opens_whole(old):
+    functions = gemmsmith.load(BUNDLE)
+    index = json.loads((old / "bundle.json").read_text())["functions"]
+    assert list(functions) == list(index) == ["fused", "plain", "quantised", "sparse"]
+    for name, lines in index.items():
+        for line, opened in zip(lines, functions[name].dispatch, strict=True):
+            stored = json.loads((old / f"kernels/{line['kernel_id']}.json").read_text())
+            assert opened["max_m"] == line["max_m"]
+            assert cut_to(opened["manifest"], stored) == stored
+
+
+def test_the_c_caller_runs_with_either_header_and_either_launcher(old, run_on_mock, tmp_path):
+    for header, launcher in product([old, bundled_today(old, "released", tmp_path)], repeat=2):
+        run_on_mock(["cc", *STRICT], "-I", header, HERE / "caller.c", launcher / "launcher.o")

@@ -1,0 +1,74 @@
+"""All that a program could use in the release is still there. Only what is optional may be added."""
+
+import json
+
+import pytest
+from release import caller, surface
+from release.recorded import HERE, released
+
+from gemmsmith.tuner.workload import Workload
+
+PROSE = {"title", "description", "summary", "examples", "info", "tags"}
+
+
+def test_workloads_keep_their_identities():
+    for row in map(json.loads, (HERE / "identities.jsonl").read_text().splitlines()):
+        w = Workload.parse(row["fields"])
+        assert (w.id, w.function_id, w.default_name) == (row["id"], row["function_id"], row["name"])
+
+
+def test_commands_keep_their_options():
+    today = surface.commands()
+    for command, options in released("commands").items():
+        for name, option in options.items():
+            kept = today[command].pop(name)
+            assert kept["required"] <= option["required"] and kept["many"] >= option["many"], (command, name)
+            assert all(kept[key] == option[key] for key in ("flag", "default", "variable")), (command, name)
+        assert not any(added["required"] for added in today[command].values()), command
+
+
+@pytest.mark.parametrize("module", ["gemmsmith", "gemmsmith.torch"])
+def test_python_keeps_its_signatures(module):
+    if module == "gemmsmith.torch":
+        pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+    today = surface.signatures(module)
+    for name, parameters in released("signatures")[module].items():
+        assert name in today
+        for place, each in enumerate(parameters or ()):
+            by_name = each["kind"] in ("KEYWORD_ONLY", "VAR_KEYWORD")
+            assert each in (today[name] if by_name else today[name][place : place + 1]), name
+        added = [each for each in today[name] or () if each not in (parameters or ())]
+        assert all(each["default"] or each["kind"].startswith("VAR_") for each in added), name
+
+
+def test_the_helpers_for_weights_serve_the_python_caller():
+    caller.prepare_weights()
+
+
+def losses(today, old, path=""):
+    """Where an OpenAPI document no longer says what the old one did. Keys and members of lists may be added."""
+    if isinstance(old, dict) and isinstance(today, dict):
+        for key in old.keys() - (set() if path.endswith("properties") else PROSE):
+            yield from losses(today[key], old[key], f"{path}/{key}") if key in today else [f"{path}/{key}"]
+    elif isinstance(old, list) and isinstance(today, list):
+        yield from (f"{path}: {each}" for each in old if all(any(losses(other, each)) for other in today))
+    elif today != old:
+        yield f"{path}: {old}"
+
+
+def demands(document):
+    """The parameters and the fields of bodies that a request must have."""
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
+            body = document["components"]["schemas"].get(body.get("$ref", "").rpartition("/")[2], body)
+            parameters = {each["name"] for each in operation.get("parameters", ()) if each.get("required")}
+            yield (method, path), parameters | set(body.get("required", ()))
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_the_rest_api_keeps_its_routes_and_fields(api):
+    today, old = api.http.get("/openapi.json").json(), released("openapi")
+    assert list(losses(today, old)) == []
+    demanded = dict(demands(today))
+    assert [route for route, names in demands(old) if demanded[route] - names] == []
