@@ -15,6 +15,7 @@ from gemmsmith.service.kernels import store
 from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.source import generator_version
 from gemmsmith.tuner.space import satisfies
 from gemmsmith.tuner.tuning import Result
 from gemmsmith.tuner.workload import Workload
@@ -147,7 +148,9 @@ def record(session: Session, result: Result, pins: Sequence[str], raced: Manifes
 
 
 def revoked_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:
-    query = select(KernelRow).filter_by(workload_id=workload.id, arch=arch).where(KernelRow.revoked_at.is_not(None))
+    """Only those of today's generator: it may have mended what an older one got wrong."""
+    query = select(KernelRow).filter_by(workload_id=workload.id, arch=arch, generator=generator_version())
+    query = query.where(KernelRow.revoked_at.is_not(None))
     return [store.present(row, None).schedule for row in session.scalars(query)]
 
 
