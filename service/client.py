@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -99,6 +99,19 @@ class Client:
 
     def manifest(self, kernel_id: str) -> Manifest:
         return self._ask(Manifest, "GET", _path("kernels", kernel_id))
+
+    def manifests(self, *, arch: str | None = None) -> Iterator[Manifest]:
+        """Of every stored kernel, newest first."""
+        cursor = None
+        while True:
+            page = self._ask(Page[Manifest], "GET", "/v1/kernels", params=_query({"arch": arch, "cursor": cursor}))
+            yield from page.items
+            if not (cursor := page.next):
+                return
+
+    def revoke(self, kernel_id: str, reason: str) -> Manifest:
+        """Needs the scope admin."""
+        return self._ask(Manifest, "POST", f"{_path('kernels', kernel_id)}/revoke", json={"reason": reason})
 
     def kernel(self, manifest: Manifest) -> Kernel:
         """With its `cubin` and `source`."""

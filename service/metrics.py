@@ -15,6 +15,7 @@ from sqlalchemy import func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemmsmith.service.database import Database
+from gemmsmith.service.kernels import certification
 from gemmsmith.service.schemas import State
 from gemmsmith.service.tables import JobRow, KernelRow, now
 from gemmsmith.service.workers import registry
@@ -75,9 +76,12 @@ class _Installation(Collector):
             states = dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all())
             oldest = session.scalar(select(func.min(JobRow.created_at)).where(JobRow.state == "queued"))
             kernels = session.execute(select(KernelRow.arch, func.count()).group_by(KernelRow.arch)).all()
+            older = certification.older_by_arch(session)
             workers = Counter((w.gpu or "none", "busy" if w.job_id else "idle") for w in registry.alive(session))
         yield _gauge("jobs", "Jobs", ["state"], {(state,): states.get(state, 0) for state in get_args(State)})
         yield _gauge("kernels", "Stored kernels", ["arch"], {(arch,): count for arch, count in kernels})
+        due: dict[tuple[str, ...], float] = {(arch,): older.get(arch, 0) for arch, _ in kernels}
+        yield _gauge("kernels_to_recheck", "Kernels that have only passed an older certification", ["arch"], due)
         yield _gauge("workers", "Live workers", ["gpu", "state"], dict(workers.items()))
         age = (now() - oldest).total_seconds() if oldest else 0
         yield _gauge("oldest_queued_seconds", "Age of the oldest queued job", [], {(): age})

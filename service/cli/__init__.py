@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, serve, token, tune
+from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, recheck, serve, token, tune
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 app = typer.Typer(help="Tune GEMM kernels, and serve them.", no_args_is_help=True, add_completion=False)
@@ -15,6 +15,7 @@ app.command()(bundles.lock)
 app.command()(bundles.fetch)
 app.command()(intrinsics.intrinsics)
 app.command()(bench.bench)
+app.command()(recheck.recheck)
 app.command()(doctor.doctor)
 app.command()(serve.worker)
 app.add_typer(token.app, name="token")

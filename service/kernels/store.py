@@ -12,7 +12,7 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
 from gemmsmith.tuner.source import generator_version
 
 Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
@@ -41,9 +41,18 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
     if (row := row_of(session, manifest.id)).cubin_sha256 != manifest.sha256:  # it would be verified by proxy
         raise GemmsmithError(f"{row.id} is already stored with other bytes")
     if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
-        values = manifest.model_dump(include=set(_TIMING)) | {"details": measurement.model_dump(mode="json")}
+        details = measurement.model_dump(mode="json")
+        for earlier in session.scalars(select(MeasurementRow.details).filter_by(kernel_id=manifest.id)).all():
+            if _certification(earlier) > _certification(details):  # it was rechecked while it raced
+                details |= {name: earlier[name] for name in ("certification", "checks")}
+        values = manifest.model_dump(include=set(_TIMING)) | {"details": details}
         insert(session, MeasurementRow, replace=True, kernel_id=manifest.id, **values, measured_at=now())
     return row
+
+
+def _certification(details: Json) -> int:
+    """The first release did not record it."""
+    return int(details.get("certification", 1))
 
 
 def cleanly_timed(session: Session, manifest: Manifest) -> bool:
@@ -94,6 +103,8 @@ def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | Non
     stale = row.generator != generator_version()
     notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
     if measured:
+        if _certification(measured.details) < CERTIFICATION and not row.revoked_at:
+            notes.append("Has only passed an older certification; `gemmsmith recheck` runs today's.")
         if measured.speedup and measured.speedup < 1:
             notes.append(
                 f"{measured.details['baseline']} is faster: this kernel has {measured.speedup:.3f}× its speed."

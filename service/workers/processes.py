@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.process import BaseProcess
 
 from gemmsmith.intrins.arch import ARCHS
@@ -32,6 +32,11 @@ log = logging.getLogger(__name__)
 def usable_gpus() -> list[Gpu]:
     """The driver shows only those in CUDA_VISIBLE_DEVICES."""
     return [gpu for gpu in attached_gpus() if gpu.arch in ARCHS]
+
+
+def owning(settings: Settings, gpu: Gpu | None, *, wait: bool = True) -> AbstractContextManager[None]:
+    """One process at a time uses a GPU, among those with the same data folder."""
+    return file_lock(settings.data_dir / f"{worker_id(gpu)}.lock", wait=wait)
 
 
 @contextmanager
@@ -93,7 +98,7 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logs.configure(log_level)
     status, stop = 1, threading.Event()
-    with file_lock(settings.data_dir / f"{worker_id(gpu)}.lock"):  # a second of this identity waits here as a spare
+    with owning(settings, gpu):  # a second of this identity waits here as a spare
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())  # `set` is not reentrant
         try:
             Worker(Database(settings), make_tuner(gpu) if gpu else None, stop).run(last_death)

@@ -4,6 +4,7 @@ import logging
 import socket
 import threading
 import time
+from contextlib import nullcontext
 
 from dbos import DBOS, DBOSPortableJSONSerializer
 from sqlalchemy import select
@@ -14,6 +15,8 @@ from gemmsmith.service.jobs.queue import Offer, Queue
 from gemmsmith.service.jobs.run import run_job
 from gemmsmith.service.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
+from gemmsmith.service.workers.idle import IdleRechecks
+from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.registry import HEARTBEAT_S, SILENT_FOR
 from gemmsmith.tuner.driver import Gpu
 from gemmsmith.tuner.tuning import Tuner
@@ -36,6 +39,7 @@ class Worker:
         gpu = tuner.gpu if tuner else None
         self._database, self._queue, self._tuner, self._stop = database, Queue(database), tuner, stop
         self._row = WorkerRow(id=worker_id(gpu), host=socket.gethostname(), gpu=gpu and gpu.name, arch=gpu and gpu.arch)
+        self._rechecks = tuner and IdleRechecks(DatabaseLedger(database, self._queue), tuner, self._row.id, stop)
 
     def run(self, last_death: str) -> None:
         """`last_death` says how the last process of this identity ended, should it have left a job behind."""
@@ -43,6 +47,8 @@ class Worker:
             membership.release(session, self._queue, self._row.id, last_death)
             membership.join(session, self._queue, self._row)
         self._listen()
+        if self._rechecks:
+            threading.Thread(target=self._rechecks.run, name="rechecks", daemon=True).start()
         log.info("worker started", extra={"worker": self._row.id, "gpu": self._row.gpu})
         judge_from = 0.0
         while not self._stop.wait(HEARTBEAT_S):
@@ -60,10 +66,11 @@ class Worker:
     def _listen(self) -> None:
         @DBOS.step()
         def step(job_id: str, attempt: int) -> None:
-            if self._stop.is_set():
-                threading.Event().wait()  # the offer stays pending, and is recovered once this process has gone
-            if not run_job(self._database, Offer(job_id, attempt), self._row.id, self._tuner):
-                self._drop_void_offers()
+            with self._rechecks.paused() if self._rechecks else nullcontext():
+                if self._stop.is_set():
+                    threading.Event().wait()  # the offer stays pending, and is recovered once this process has gone
+                if not run_job(self._database, Offer(job_id, attempt), self._row.id, self._tuner):
+                    self._drop_void_offers()
 
         @DBOS.workflow(name=queue.WORKFLOW, max_recovery_attempts=None)  # deaths are counted for the job
         def workflow(job_id: str, attempt: int) -> None:

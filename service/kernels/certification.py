@@ -1,0 +1,34 @@
+"""Which stored kernels have yet to pass today's certification, and the record of those that do."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import exists, func, select
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.database import Database
+from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow
+from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
+
+_PASSED = func.coalesce(MeasurementRow.details["certification"].as_integer(), 1)
+_OLDER = KernelRow.revoked_at.is_(None) & exists().where(
+    MeasurementRow.kernel_id == KernelRow.id, _PASSED < CERTIFICATION
+)
+
+
+def older(session: Session, **filters: str) -> list[str]:
+    """Title holders first, then kernels that were given out. Equals are shuffled, so two workers seldom meet."""
+    holds_title = exists().where(BestRow.kernel_id == KernelRow.id)
+    query = select(KernelRow.id).filter_by(**filters).where(_OLDER)
+    return list(session.scalars(query.order_by(holds_title.desc(), KernelRow.served.desc(), func.random())))
+
+
+def older_by_arch(session: Session) -> dict[str, int]:
+    return dict(session.execute(select(KernelRow.arch, func.count()).where(_OLDER).group_by(KernelRow.arch)).all())
+
+
+def record_pass(database: Database, manifest: Manifest, checks: Sequence[str]) -> None:
+    """For every model of GPU that has timed it. The figures, and their date, stay as they are."""
+    with database.transaction(lock=manifest.workload.id) as session:  # or a search that is ending could overwrite it
+        query = select(MeasurementRow).filter_by(kernel_id=manifest.id).where(_PASSED <= CERTIFICATION)
+        for row in session.scalars(query).all():
+            row.details = row.details | {"certification": CERTIFICATION, "checks": list(checks)}
