@@ -222,6 +222,12 @@ def test_workspace_bytes_are_those_of_python(rig):
         ("integer", {"beta": 0.5}, Status.INVALID_ARGUMENT),
         ("mixed", {"flags": 2}, Status.INVALID_ARGUMENT),
         ("mixed", {"size": 0}, Status.INVALID_ARGUMENT),
+        ("mixed", {"size": Args.pack_format.offset}, Status.INVALID_ARGUMENT),
+        *(("mixed", {"d": ADDRESSES[operand]}, Status.INVALID_ARGUMENT) for operand in "ab"),
+        *(
+            ("mixed", {lacked: 1 << 50}, Status.INVALID_ARGUMENT)
+            for lacked in ("offsets", "ids", "weights", "down", "down_bias")
+        ),
         ("w4", {"pack_format": b"quantised1-s8"}, Status.WRONG_PACK_FORMAT),
     ],
 )
@@ -233,9 +239,14 @@ def test_a_call_that_must_launch_nothing(rig, name, changes, status):
 def test_what_may_be_left_out_or_loosely_aligned(rig):
     rig.check("mixed", rig.functions["mixed"][0].kernel, 8, c=0, b=ADDRESSES["b"] + 2)
     rig.check("empty", rig.functions["empty"][0].kernel, 8, a=0, b=0)
+    rig.check("mixed", rig.functions["mixed"][0].kernel, 8, c=ADDRESSES["d"], beta=1.0)
     rig.check("integer", rig.functions["integer"][0].kernel, 8, beta=1.0)
     rig.check("w4", kernel_of("w4"), 8, pack_format=kernel_of("w4").manifest.pack_format.encode())
     assert rig.pack_format("w4").decode() == kernel_of("w4").manifest.pack_format
+
+
+def test_nothing_is_read_past_the_end_of_an_older_callers_struct(rig):
+    rig.check("fused", kernel_of("fused"), 16, size=Args.offsets.offset, offsets=1, down_bias=1)
 
 
 def test_a_newer_caller_is_served_unless_it_sets_a_new_field(rig):
@@ -358,5 +369,5 @@ def test_two_bundles_link_into_one_program(tmp_path):
     """)
     build("cc", *STRICT, *tmp_path.rglob("*.c"), "-ldl", "-lpthread", "-o", tmp_path / "main")
     *numbers, statuses = run(tmp_path / "main").stdout.split(" ", 5)
-    assert numbers == ["5", "6", "128", "96", "1"]
+    assert numbers == ["5", "6", str(ctypes.sizeof(Args)), "96", "1"]
     assert [line.partition(":")[0] for line in statuses.splitlines()] == [f"GEMMSMITH_{each.name}" for each in Status]

@@ -2,7 +2,7 @@
 
 import json
 import tarfile
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 from c_api import STRICT, build, build_mock_driver, run
@@ -64,3 +64,11 @@ def test_the_bundle_opens_whole(old):
 def test_the_c_caller_runs_with_either_header_and_either_launcher(old, run_on_mock, tmp_path):
     for header, launcher in product([old, bundled_today(old, "released", tmp_path)], repeat=2):
         run_on_mock(["cc", *STRICT], "-I", header, HERE / "caller.c", launcher / "launcher.o")
+
+
+def test_old_and_new_bundles_share_a_program_in_either_order(old, run_on_mock, tmp_path):
+    new = bundled_today(old, "today", tmp_path)
+    compilers = [["cc", *STRICT, "-O2"], ["c++", "-std=c++11", *STRICT[1:]]]
+    for compiler, (first, second) in product(compilers, permutations([old / "released.h", new / "today.h"])):
+        launchers = [old / "launcher.o", new / "launcher.o"]
+        run_on_mock(compiler, "-include", first, "-include", second, HERE / "two_bundles.c", *launchers)

@@ -10,7 +10,7 @@ from gemmsmith.tuner.errors import InvalidInput
 DEFAULT_PREFIX = "gemmsmith"
 TEMPLATES = Path(__file__).with_name("templates")
 
-_OF_BUNDLE = ("init", "driver_error")
+_OF_BUNDLE = ("{}_init", "{}_driver_error", "gemmsmith_args_of_{}", "GEMMSMITH_ARGS_INIT_OF_{}")
 _OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
 # The bundle's folder is on the include path, where a header of one of these names would hide the system's.
 _HEADERS = {"dlfcn", "features", "math", "pthread", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "time"}
@@ -22,7 +22,7 @@ def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
         raise InvalidInput("prefix", "should be up to 64 ASCII letters, digits and underscores, starting with a letter")
     if prefix in _HEADERS:
         raise InvalidInput("prefix", f"{prefix}.h is a header of C's own; choose another")
-    owners = dict.fromkeys([*_launcher_words(), *(f"{prefix}_{each}" for each in _OF_BUNDLE)], "the launcher")
+    owners = dict.fromkeys([*_launcher_words(), *(each.format(prefix) for each in _OF_BUNDLE)], "the launcher")
     found = {}
     for name in names:
         if not re.search("[A-Za-z0-9]", name):
@@ -36,4 +36,4 @@ def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
 
 @cache
 def _launcher_words() -> frozenset[str]:
-    return frozenset(word for path in TEMPLATES.glob("*.h") for word in re.findall(r"\w+", path.read_text()))
+    return frozenset(word for path in TEMPLATES.glob("*.h*") for word in re.findall(r"\w+", path.read_text()))

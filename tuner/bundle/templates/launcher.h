@@ -126,12 +126,21 @@ static gemmsmith_status run(const Launch *launch, const Module *module, int64_t 
   return driver(cu.cuLaunchKernelEx(&config, module->functions[launch->function], parameters, NULL));
 }
 
-/* A caller built against a newer header is served, unless it sets a field that this launcher does not know. */
-static bool understood(const void *args, size_t size, size_t known) {
+/* The sizes that the structs had in the first header. No caller's are smaller. */
+enum { FIRST_ARGS_BYTES = 128, FIRST_PACK_ARGS_BYTES = 96 };
+
+/* Copies a caller's struct, which starts with its size. An older one's missing fields read as NULL or 0, and a newer
+ * one is served unless it sets a field that this launcher does not know. */
+static bool understood(const void *given, size_t least, void *copy, size_t known) {
+  size_t size = 0;
+  if (given) memcpy(&size, given, sizeof size);
+  if (size < least) return false;
   for (size_t i = known; i < size; i++) {
-    if (((const unsigned char *)args)[i]) return false;
+    if (((const unsigned char *)given)[i]) return false;
   }
-  return size >= known;
+  memset(copy, 0, known);
+  memcpy(copy, given, size < known ? size : known);
+  return true;
 }
 
 static gemmsmith_status check_buffer(const Kernel *kernel, const Inputs inputs, Input buffer, bool needed) {
@@ -149,8 +158,10 @@ static gemmsmith_status check_call(const Function *function, const Kernel *kerne
   TRY(check_buffer(kernel, inputs, INPUT_A, function->k > 0));
   TRY(check_buffer(kernel, inputs, INPUT_B, function->k > 0));
   TRY(check_buffer(kernel, inputs, INPUT_D, true));
+  /* Other tiles would still be reading what one had overwritten. */
+  if (function->k > 0 && (args->d == args->a || args->d == args->b)) return GEMMSMITH_INVALID_ARGUMENT;
   TRY(check_buffer(kernel, inputs, INPUT_C, adds_c));
-  for (Input each = INPUT_BIAS; each <= INPUT_B_SCALE; each++) {
+  for (Input each = INPUT_BIAS; each < INPUT_WORKSPACE; each++) {
     TRY(check_buffer(kernel, inputs, each, kernel->alignment[each] > 0));
   }
   const uint64_t needed = (uint64_t)evaluate(&kernel->workspace_bytes, args->m);
@@ -159,8 +170,10 @@ static gemmsmith_status check_call(const Function *function, const Kernel *kerne
   return check_buffer(kernel, inputs, INPUT_WORKSPACE, true);
 }
 
-static gemmsmith_status call(const Function *function, const gemmsmith_args *args) {
-  if (!args || !understood(args, args->size, sizeof *args) || args->flags & ~(uint64_t)GEMMSMITH_NO_PDL) {
+static gemmsmith_status call(const Function *function, const gemmsmith_args *given) {
+  gemmsmith_args whole;
+  const gemmsmith_args *args = &whole;
+  if (!understood(given, FIRST_ARGS_BYTES, &whole, sizeof whole) || args->flags & ~(uint64_t)GEMMSMITH_NO_PDL) {
     return GEMMSMITH_INVALID_ARGUMENT;
   }
   Context context;
@@ -177,6 +190,11 @@ static gemmsmith_status call(const Function *function, const gemmsmith_args *arg
       [INPUT_BIAS] = (uintptr_t)args->bias,
       [INPUT_A_SCALE] = (uintptr_t)args->a_scale,
       [INPUT_B_SCALE] = (uintptr_t)args->b_scale,
+      [INPUT_OFFSETS] = (uintptr_t)args->offsets,
+      [INPUT_IDS] = (uintptr_t)args->ids,
+      [INPUT_WEIGHTS] = (uintptr_t)args->weights,
+      [INPUT_DOWN] = (uintptr_t)args->down,
+      [INPUT_DOWN_BIAS] = (uintptr_t)args->down_bias,
       [INPUT_WORKSPACE] = (uintptr_t)args->workspace,
   };
   memcpy(&inputs[INPUT_ALPHA], &args->alpha, sizeof args->alpha);

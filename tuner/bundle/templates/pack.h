@@ -14,8 +14,10 @@ static gemmsmith_status run_pack(const Kernel *kernel, const Module *module, int
   return driver(cu.cuStreamSynchronize(stream));
 }
 
-static gemmsmith_status pack(const Function *function, gemmsmith_pack_args *args) {
-  if (!args || !understood(args, args->size, sizeof *args)) return GEMMSMITH_INVALID_ARGUMENT;
+static gemmsmith_status pack(const Function *function, gemmsmith_pack_args *given) {
+  gemmsmith_pack_args whole;
+  const gemmsmith_pack_args *args = &whole;
+  if (!understood(given, FIRST_PACK_ARGS_BYTES, &whole, sizeof whole)) return GEMMSMITH_INVALID_ARGUMENT;
   const bool of_a = function->packed_operand == INPUT_A;
   const int64_t m = of_a ? args->m : 1;
   Context context;
@@ -47,7 +49,7 @@ static gemmsmith_status pack(const Function *function, gemmsmith_pack_args *args
   if (status != GEMMSMITH_SUCCESS || fault == UINT64_MAX) return status;
 
   const int64_t row = (int64_t)fault / function->k, k = (int64_t)fault % function->k;
-  args->bad_row = of_a ? row : k;
-  args->bad_column = of_a ? k : row;
+  given->bad_row = of_a ? row : k;
+  given->bad_column = of_a ? k : row;
   return GEMMSMITH_NOT_PACKABLE;
 }

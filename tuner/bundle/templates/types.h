@@ -1,6 +1,3 @@
-#ifndef GEMMSMITH_TYPES /* shared by every bundle, so that a program may include several */
-#define GEMMSMITH_TYPES
-
 typedef enum gemmsmith_status {
   GEMMSMITH_SUCCESS = 0,
   GEMMSMITH_NO_DRIVER = 1,
@@ -36,30 +33,6 @@ static inline const char *gemmsmith_status_string(gemmsmith_status status) {
 /* A flag: launch without programmatic dependent launch. */
 #define GEMMSMITH_NO_PDL 1u
 
-/* D = activation(alpha * scales * A B + beta * C + bias). Start from GEMMSMITH_ARGS_INIT, and leave NULL what the
- * workload lacks. Operands and workspace are in the memory of the current GPU. */
-typedef struct gemmsmith_args {
-  size_t size; /* sizeof(gemmsmith_args), so that it can grow */
-  int64_t m;
-  const void *a;
-  const void *b;
-  void *d;
-  const void *c; /* may be d, or NULL if beta is 0 */
-  const void *bias;
-  const float *a_scale;
-  const float *b_scale;
-  double alpha;
-  double beta;
-  void *workspace; /* aligned to 16 bytes, with any contents; calls that may overlap need one each */
-  size_t workspace_bytes;
-  void *stream; /* a cudaStream_t or CUstream */
-  uint64_t flags;
-  const char *pack_format; /* of a packed operand that was saved; NULL is not checked */
-} gemmsmith_args;
-
-#define GEMMSMITH_ARGS_INIT                                                                                            \
-  {sizeof(gemmsmith_args), 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 1.0, 0.0, NULL, 0, NULL, 0, NULL}
-
 /* Packs a sparse or quantised operand, A[m, k] or B[k, n]. Start from GEMMSMITH_PACK_ARGS_INIT. */
 typedef struct gemmsmith_pack_args {
   size_t size;
@@ -77,5 +50,3 @@ typedef struct gemmsmith_pack_args {
 } gemmsmith_pack_args;
 
 #define GEMMSMITH_PACK_ARGS_INIT {sizeof(gemmsmith_pack_args), 0, NULL, 0, 0, NULL, NULL, NULL, 0, NULL, 0, 0}
-
-#endif
