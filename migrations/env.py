@@ -1,11 +1,15 @@
-"""Runs on the connection that `Database.migrate` passes in."""
+"""Runs on the connection that `migration.upgrade` passes in."""
 
 from alembic import context
 
+from gemmsmith.service.migration import VERSION_TABLE
 from gemmsmith.service.tables import Base
 
 context.configure(
-    connection=context.config.attributes["connection"], target_metadata=Base.metadata, render_as_batch=True
+    connection=context.config.attributes["connection"],
+    target_metadata=Base.metadata,
+    render_as_batch=True,
+    version_table=VERSION_TABLE,
 )
 with context.begin_transaction():
     context.run_migrations()

@@ -1,20 +1,17 @@
-"""The connection to the store, and its migration."""
+"""The connection to the store."""
 
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
 from dbos import DBOS
 from pydantic_core import from_json
 from sqlalchemy import Connection, create_engine, event, exc, func, select, text, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
+from gemmsmith.service import migration
 from gemmsmith.service.locks import file_lock
 from gemmsmith.service.settings import URL_FORMS, Settings
 from gemmsmith.service.tables import Base, JobRow, KernelRow
@@ -52,11 +49,15 @@ class Database:
     def transaction(self, lock: str | None = None) -> Iterator[Session]:
         """Commits if the block ends well, and otherwise stores nothing. Those with the same `lock` take turns."""
         with _outages(), self._sessions.begin() as session:
-            if lock and self._sqlite:
-                session.execute(text("BEGIN IMMEDIATE"))
-            elif lock:
-                session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(lock.encode()))))
+            if lock:
+                self._lock(session, lock)
             yield session
+
+    def _lock(self, session: Session, name: str) -> None:
+        if self._sqlite:
+            session.execute(text("BEGIN IMMEDIATE"))
+        else:
+            session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -66,17 +67,14 @@ class Database:
 
     def migrate(self) -> None:
         """Processes that start together take turns, so the first migrates and the rest find it done."""
-        config = Config()
-        config.set_main_option("script_location", "gemmsmith:migrations")
-        known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
         with file_lock(self.settings.data_dir / "migration.lock"), _refusals():  # DBOS does not lock SQLite
-            with self.transaction(lock="schema") as session:
-                config.attributes["connection"] = connection = session.connection()
-                if (found := MigrationContext.configure(connection).get_current_revision()) not in {None, *known}:
-                    raise GemmsmithError(
-                        f"the database has schema {found}, newer than this release's {max(known)}; upgrade gemmsmith"
-                    )
-                command.upgrade(config, "head")
+            with self.transaction() as session:
+                connection = session.connection()
+                if self._sqlite:
+                    connection.detach()  # so that the pool never lends it with foreign keys off
+                    connection.execute(text("PRAGMA foreign_keys = OFF"))  # which does nothing after a BEGIN
+                self._lock(session, "schema")
+                migration.upgrade(connection)
             DBOS.migrate(self.settings.database_url)
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
+from importlib.resources import files
 
 import httpx
 import pytest
@@ -11,9 +13,11 @@ from in_process import serving
 from postgres import program
 from release import caller
 from release.recorded import HERE, cut_to, released, unpacked
+from sqlalchemy import inspect, text
 from typer.testing import CliRunner
 
 import gemmsmith
+from gemmsmith.service import migration
 from gemmsmith.service.cli import app
 from gemmsmith.service.settings import Settings
 
@@ -50,15 +54,40 @@ def upgraded(kind, recorded, request, tmp_path):
         yield api
 
 
-def test_jobs_trials_kernels_and_tokens_are_as_the_release_left_them(upgraded, recorded):
+def check_answers(api, recorded):
     for path, answer in recorded["answers"].items():
-        assert cut_to(upgraded.http.get(path).json(), answer) == cut_to(answer, answer), path
+        assert cut_to(api.http.get(path).json(), answer) == cut_to(answer, answer), path
+
+
+def test_jobs_trials_kernels_and_tokens_are_as_the_release_left_them(upgraded, recorded):
+    check_answers(upgraded, recorded)
+    assert not inspect(upgraded.database.engine).has_table("alembic_version")
     kernels = recorded["answers"]["/v1/kernels"]["items"]
     assert {each["status"] for each in kernels} == {"verified", "draft", "revoked"}
     for each in kernels:
         for part, digest in (("binary", each["sha256"]), ("source", each["provenance"]["source_sha256"])):
             assert hashlib.sha256(upgraded.http.get(f"/v1/kernels/{each['id']}/{part}").content).hexdigest() == digest
     assert upgraded.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_other"}).status_code == 401
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_migration_may_rebuild_a_table_but_not_orphan_its_children(upgraded, recorded, tmp_path, monkeypatch):
+    scripts = shutil.copytree(files("gemmsmith.migrations"), tmp_path / "migrations")
+    monkeypatch.setattr(migration, "SCRIPTS", str(scripts))
+
+    def migrate_with(revision, body):
+        with upgraded.database.reading() as connection:
+            head = connection.scalar(text("SELECT * FROM gemmsmith_version"))
+        script = f"from alembic import op\nrevision, down_revision = {revision!r}, {head!r}\ndef upgrade():\n {body}"
+        (scripts / f"versions/{revision}.py").write_text(script)
+        upgraded.database.migrate()
+
+    migrate_with("rebuild", "with op.batch_alter_table('kernels', recreate='always'): pass")
+    with pytest.raises(gemmsmith.GemmsmithError, match="would lack its row of kernels"):
+        migrate_with("orphan", "op.execute('DELETE FROM kernels')")
+    check_answers(upgraded, recorded)
+    with upgraded.database.reading() as connection:
+        assert connection.scalar(text("PRAGMA foreign_keys")) == 1
 
 
 def test_queued_and_running_jobs_complete(upgraded, recorded):

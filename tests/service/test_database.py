@@ -42,12 +42,25 @@ def test_processes_that_start_together_migrate_once(kind, postgres, tmp_path):
         results = pool.map(lambda each: gemmsmith("migrate", "--data-dir", each, GEMMSMITH_DATABASE_URL=url), folders)
     assert [(each.returncode, each.stderr) for each in results] == [(0, "")] * 3
     with Database(Settings.of(folders[0], url)).reading() as connection:
-        assert len(connection.execute(text("SELECT * FROM alembic_version")).all()) == 1
+        assert len(connection.execute(text("SELECT * FROM gemmsmith_version")).all()) == 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_another_applications_revision_is_left_alone(kind, postgres, tmp_path):
+    database = Database(Settings.of(tmp_path, postgres.database() if kind == "postgresql" else ""))
+    with database.transaction() as session:
+        session.execute(text("CREATE TABLE alembic_version AS SELECT '0001' AS version_num"))
+    database.migrate()
+    database.migrate()
+    with database.reading() as connection:
+        assert connection.scalars(text("SELECT * FROM alembic_version")).all() == ["0001"]
+        assert connection.scalar(text("SELECT count(*) FROM kernels")) == 0
+    database.engine.dispose()
 
 
 def test_a_newer_schema_is_refused(api):
     with api.database.transaction() as session:
-        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+        session.execute(text("UPDATE gemmsmith_version SET version_num = '9999'"))
     with pytest.raises(GemmsmithError, match=r"schema 9999, newer than .* upgrade gemmsmith"):
         api.database.migrate()
 
