@@ -7,12 +7,13 @@ from dataclasses import asdict
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.candidates import Target
 from gemmsmith.tuner.compiler import FLAGS, compile_source, compiler_version
+from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.launches import Launches
 from gemmsmith.tuner.manifest import Manifest, Provenance, Resources
 from gemmsmith.tuner.plan import Plan
 from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.source import generate, generator_version
+from gemmsmith.tuner.source import generate
 from gemmsmith.tuner.space import build_space, names_used
 from gemmsmith.tuner.workload import Workload, digest
 

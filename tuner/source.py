@@ -1,6 +1,5 @@
 """A plan's CUDA source: constants and instruction wrappers, then the skeleton's files as they stand."""
 
-import hashlib
 from functools import cache
 from importlib.resources import files
 
@@ -12,24 +11,12 @@ from gemmsmith.tuner.repacking import REPACK_THREADS, repacking_of
 REDUCE_THREADS = 256
 Constants = dict[str, int | bool | str]  # a string is an enumerator, or a type if its name is not all capitals
 
-_GENERATORS = ("launches", "operand", "packing", "plan", "repacking", "source")
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
 
 
 @cache
 def kernel_file(name: str) -> str:
     return files("gemmsmith.tuner").joinpath("kernels", name).read_text(encoding="utf-8")
-
-
-@cache
-def generator_version() -> str:
-    """Changes with anything that could change the source of a kernel, which makes older ones stale."""
-    package = files("gemmsmith")
-    inputs = [each for each in package.joinpath("tuner", "kernels").iterdir() if each.name.endswith(".cuh")]
-    inputs += [package / "tuner" / f"{name}.py" for name in _GENERATORS]
-    inputs += [package / "intrins" / f"{name}.py" for name in ("intrinsic", "lanes", "ptx")]
-    texts = [each.read_text(encoding="utf-8") for each in sorted(inputs, key=lambda each: each.name)]
-    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
 
 
 def generate(plan: Plan) -> str:

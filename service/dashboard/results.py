@@ -12,10 +12,10 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.schemas import Job
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
+from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.manifest import Status
 from gemmsmith.tuner.roofline import floor_us, least_bytes
 from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.source import generator_version
 from gemmsmith.tuner.workload import Workload
 
 Key = tuple[str, str | None]  # a kernel's id, and a GPU model

@@ -13,9 +13,9 @@ from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import store
 from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
+from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.source import generator_version
 from gemmsmith.tuner.space import satisfies
 from gemmsmith.tuner.tuning import Result
 from gemmsmith.tuner.workload import Workload

@@ -11,9 +11,9 @@ from gemmsmith.service.database import Database, insert, newest_rows
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
-from gemmsmith.tuner.source import generator_version
 
 Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
 
