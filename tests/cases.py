@@ -1,15 +1,17 @@
 """Workloads that between them reach every part of every kernel. They are compiled everywhere, and run on a GPU."""
 
 import random
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.candidates import Target
+from gemmsmith.tuner.compiler import compile_source
 from gemmsmith.tuner.space import build_space
 from gemmsmith.tuner.workload import Workload
 
 LAYOUTS = [f"a_layout={a} b_layout={b}" for a in ("row", "col") for b in ("row", "col")]
 RAGGED = "131x203x275"
+ONE_F64_FRAGMENT = "2x264x40 dtype=f64 a_layout=col ldb=48 b_offset_factor=2"  # for each warp of its draft
 
 CASES = [
     # wgmma: tiles, clusters, swaps, splits and stores
@@ -50,6 +52,7 @@ CASES = [
     "16x520x4096 dtype=s8",
     "8x8x140000 dtype=u8",
     "64x64x256 dtype=s4 batch=32 stride_b=0",
+    ONE_F64_FRAGMENT,
     "70x70x70 dtype=f64 a_layout=col b_layout=row",
     "520x520x528 dtype=s8 b_layout=row out_dtype=f32",
     *(f"{RAGGED} a_dtype=e4m3 b_dtype=e5m2 pin={family}" for family in ("mma", "wgmma")),
@@ -90,6 +93,12 @@ def parse(case):
     fields = dict(zip("mnk", shape.split("x"), strict=True)) | dict(pair.split("=") for pair in pairs)
     pins = [fields.pop("pin")] if "pin" in fields else []
     return Workload.parse(fields), pins
+
+
+def with_chained_f64_sums(kernel):
+    """The kernel without its guard against ptxas's missing wait: right only while no two blocks share a processor."""
+    source = kernel.source.replace("X::BITS == 64 && ALONG_X * ALONG_Y == 1", "false")
+    return replace(kernel, cubin=compile_source(source, ARCHS[kernel.manifest.arch]).cubin)
 
 
 def varied_schedules(case, count, arch="sm_90"):

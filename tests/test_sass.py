@@ -1,29 +1,21 @@
 """Real kernels, compiled with no GPU, and what their machine code holds."""
 
 import re
-import subprocess
-from pathlib import Path
+from dataclasses import replace
 
-import nvidia
 import pytest
-from cases import CASES, parse, varied_schedules
+from cases import CASES, ONE_F64_FRAGMENT, parse, varied_schedules, with_chained_f64_sums
+from machine_code import sass, unawaited_sums
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.build import build, draft
 from gemmsmith.tuner.compiler import compile_source
 from gemmsmith.tuner.source import kernel_file
 
-TOOLS = next(tool.parent for folder in nvidia.__path__ for tool in Path(folder).glob("*/bin/cuobjdump"))
-
 
 def drafted(case, arch="sm_90"):
     workload, pins = parse(case)
     return draft(workload, ARCHS[arch], pins)
-
-
-def sass(kernel, folder):
-    (path := folder / "kernel.cubin").write_bytes(kernel.cubin)
-    return subprocess.check_output([TOOLS / "cuobjdump", "-sass", path], text=True, env={"PATH": str(TOOLS)})
 
 
 @pytest.mark.parametrize(
@@ -45,9 +37,9 @@ def sass(kernel, folder):
         ("17x33x65", "sm_80", r"HMMA"),
     ],
 )
-def test_a_kernel_holds_its_instructions_and_no_spills(case, arch, instructions, tmp_path):
+def test_a_kernel_holds_its_instructions_and_no_spills(case, arch, instructions):
     kernel = drafted(case, arch)
-    code = sass(kernel, tmp_path)
+    code = sass(kernel.cubin)
     assert [each for each in instructions.split() if not re.search(each, code)] == []
     assert kernel.manifest.resources.spilled_bytes == 0
     assert not re.search(r"\b(LDL|STL)\b", code)
@@ -57,13 +49,22 @@ def test_a_kernel_holds_its_instructions_and_no_spills(case, arch, instructions,
 @pytest.mark.parametrize(
     "case", ["67x35x9000 bias=true add_c=true pin=mma", "131x203x275 dtype=s8 scale=tensor pin=wgmma"]
 )
-def test_no_global_access_is_lifted_above_the_wait_for_the_previous_kernel(case, tmp_path):
-    functions = sass(drafted(case), tmp_path).split("Function :")[1:]
+def test_no_global_access_is_lifted_above_the_wait_for_the_previous_kernel(case):
+    functions = sass(drafted(case).cubin).split("Function :")[1:]
     assert len(functions) >= 2
     for code in functions:
         assert "ACQBULK" in code
         assert not re.search(r"\b(LDG|LDGSTS|LD|STG|UTMALDG|UBLKCP)\b", code[: code.index("ACQBULK")])
         assert not re.search(r"LDG\S*\.CONSTANT", code)  # a load that the compiler thinks may go anywhere
+
+
+@pytest.mark.parametrize(("shape", "block_k"), [("m16n8k4", 16), ("m16n8k16", 32)])
+def test_an_f64_mma_never_reads_a_sum_that_is_still_being_written(shape, block_k):
+    guess = drafted(ONE_F64_FRAGMENT).manifest
+    schedule = replace(guess.schedule, intrinsic=f"mma_{shape}_f64_f64_f64", block_k=block_k)
+    kernel = build(guess.workload, ARCHS["sm_90"], schedule)
+    assert unawaited_sums(kernel.cubin) == []
+    assert unawaited_sums(with_chained_f64_sums(kernel).cubin), "ptxas is mended, so ADDS_APART can do without f64"
 
 
 @pytest.mark.parametrize("arch", ARCHS)

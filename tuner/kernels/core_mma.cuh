@@ -3,6 +3,10 @@
 template <class Op, class X> struct MmaCore {
   static constexpr u32 HEIGHT = Op::M, SLICE_K = Op::K, ALONG_X = WARP_X / Op::M, ALONG_Y = WARP_Y / Op::N;
 
+  // When a loop's last f64 mma feeds its first, ptxas 13.0 puts no wait and too few cycles between them, and sums go
+  // wrong once blocks share a multiprocessor. So a warp with one fragment adds each product itself, as exact FP8 does.
+  static constexpr bool ADDS_APART = PROMOTE || (X::BITS == 64 && ALONG_X * ALONG_Y == 1);
+
   struct Fragments {
     typename Op::Input x[ALONG_X * Op::A_REGISTERS], y[ALONG_Y * Op::B_REGISTERS];
     u32 metadata[ALONG_X];
@@ -66,13 +70,13 @@ template <class Op, class X> struct MmaCore {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) {
       UNROLL for (u32 turn = 0; turn < ALONG_Y; turn++) {
         const u32 j = i % 2 ? ALONG_Y - 1 - turn : turn; // back and forth, so that one operand always repeats
-        typename Op::Accumulator part[Op::D_REGISTERS] = {}, *into = PROMOTE ? part : sums[i][j];
+        typename Op::Accumulator part[Op::D_REGISTERS] = {}, *into = ADDS_APART ? part : sums[i][j];
         const auto *x = from.x + i * Op::A_REGISTERS, *y = from.y + j * Op::B_REGISTERS;
         if constexpr (X::PACKING == Packing::sparse)
           Op::run(into, x, y, from.metadata[i]);
         else
           Op::run(into, x, y);
-        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * PROMOTE; e++) sums[i][j][e] += part[e];
+        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_APART; e++) sums[i][j][e] += part[e];
       }
     }
   }
