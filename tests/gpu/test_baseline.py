@@ -24,17 +24,20 @@ def harness():
 
 
 @pytest.mark.parametrize("case", FUSED + TWO_PASS)
-def test_cublaslt_computes_the_workload(case, harness):
-    from gemmsmith.tuner.gpu.baseline import cublaslt_calls, two_pass_calls
+def test_the_baseline_computes_the_workload(case, harness):
+    from gemmsmith.tuner.gpu.baseline import cublaslt_calls, own_two_pass_call, two_pass_calls
     from gemmsmith.tuner.gpu.case import Case, kinds_for
     from gemmsmith.tuner.gpu.timing import Rotation
 
     workload = parse(case)[0]
     sample = Rotation(harness, workload, 1).sets[0]
     if case in FUSED:
-        calls = cublaslt_calls(harness, workload, sample)
+        calls = cublaslt_calls(harness, workload, sample)[:1]
     else:
-        calls = two_pass_calls(harness, workload, sample, draft(workload, ARCHS[harness.gpu.arch]))
+        kernel = draft(workload, ARCHS[harness.gpu.arch])
+        calls = [own_two_pass_call(harness, workload, kernel), two_pass_calls(harness, workload, sample, kernel)[0]]
     judged = Case(harness, workload, kinds_for(workload)[0], skewed=False)
-    inputs = {name: buffer.address for name, buffer in judged.inputs.buffers.items()}
-    assert judged.judge(lambda arguments: calls[0](arguments | inputs), []) is None
+    assert calls
+    for run in calls:
+        run((call := judged.call()).arguments)
+        assert judged.judge(call) is None

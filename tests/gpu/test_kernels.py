@@ -3,30 +3,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from cases import CASES, parse, varied_schedules
+from cases import CASES, ONE_F64_FRAGMENT, parse, varied_schedules, with_chained_f64_sums
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import build
+from gemmsmith.tuner.build import build, draft
 from gemmsmith.tuner.driver import gpu
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.sandbox import Sandbox
-from gemmsmith.tuner.tuning import real_rig
 
 pytestmark = pytest.mark.gpu
 
 SCHEDULES = int(os.environ.get("SCHEDULES", 4))  # of each case
 
 
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox(partial(real_rig, 0))
-    sandbox.start()
-    yield sandbox
-    sandbox.close()
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_varied_schedules_are_right(case, sandbox):
+def test_varied_schedules_are_right(case, certified):
     workload, arch = parse(case)[0], gpu(0).arch
     try:
         schedules = varied_schedules(case, SCHEDULES, arch)
@@ -36,9 +26,15 @@ def test_varied_schedules_are_right(case, sandbox):
     faults = []
     with ThreadPoolExecutor() as pool:
         for kernel in pool.map(partial(build, workload, ARCHS[arch]), schedules):
-            print(kernel.manifest.schedule)
-            sandbox.prepare(workload)
-            verdict = sandbox.call("attempt", kernel, None, limit_s=10)
-            if fault := verdict.fault or sandbox.call("certify", kernel, limit_s=10).fault:
+            if fault := certified(kernel).fault:
                 faults.append(f"{fault}: {kernel.manifest.schedule}")
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("limit", ["", "lda=64"])  # which leaves only other streams to fill the GPU
+def test_certification_rejects_a_kernel_that_is_wrong_only_on_a_full_gpu(limit, certified):
+    if gpu(0).arch != "sm_90":
+        pytest.skip("the fault is Hopper's")
+    kernel = draft(parse(f"{ONE_F64_FRAGMENT} {limit}")[0], ARCHS["sm_90"])
+    assert "outputs are wrong" in certified(with_chained_f64_sums(kernel)).fault
+    assert certified(kernel).fault is None

@@ -1,7 +1,6 @@
 """One set of inputs with its true product, against which a kernel is judged."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Any
 
@@ -39,10 +38,20 @@ def sum_error(w: Workload) -> float:
     return error * (3 if w.group_size else 1)
 
 
+@dataclass(frozen=True)
+class Call:
+    arguments: dict[str, Any]
+    buffers: dict[str, Buffer]  # which the arguments point into
+
+    @property
+    def output(self) -> Buffer:
+        return self.buffers["d"]
+
+
 class Case:
     def __init__(self, harness: Harness, workload: Workload, kind: Kind, *, skewed: bool = True) -> None:
-        w = self._workload = workload
-        self._harness, self._kind = harness, kind
+        w = self.workload = workload
+        self._harness, self.kind = harness, kind
         self.inputs = inputs = Inputs(harness, w, kind, skewed=skewed)
         a, b = (
             harness.expand(inputs["a"]),
@@ -53,30 +62,32 @@ class Case:
 
     def fault(self, launcher: Launcher, *, in_place: bool = False, without_c: bool = False) -> str | None:
         """Runs the kernel, and says what was wrong. `in_place` passes D as C; `without_c` passes beta = 0, and no C."""
-        w, buffers = self._workload, self.inputs.arguments(launcher)
-        workspace = self.inputs.allocate(launcher.manifest.workspace_bytes(w.m), 16)
+        call = self.call(launcher)
+        if in_place:
+            self._harness.copy(call.output.address, call.arguments["c"], self.inputs.buffers["c"].size)
+            call.arguments["c"] = call.output.address
+        if without_c:
+            call.arguments.update(c=0, beta=0.0)
+        launcher.run(self.workload.m, call.arguments, self._harness.stream)
+        return self.judge(call)
 
-        def run(arguments: dict[str, Any]) -> None:
-            arguments |= {name: buffer.address for name, buffer in buffers.items()} | {"workspace": workspace.address}
-            if in_place:
-                self._harness.copy(arguments["d"], arguments["c"], buffers["c"].size)
-                arguments["c"] = arguments["d"]
-            launcher.run(w.m, arguments | ({"c": 0} if without_c else {}), self._harness.stream)
-            self._harness.set_bytes(workspace.address, POISON, workspace.size)
+    def call(self, launcher: Launcher | None = None) -> Call:
+        """The arguments for one run, with a D and a workspace of its own. `launcher` packs, and sizes the workspace."""
+        w, d = self.workload, self.workload.operand("d")
+        alpha, beta = (
+            (1.0, 1.0) if DTYPES[w.out_dtype].integer else (2.0, -1.0) if self.kind == "exact" else (0.75, 0.5)
+        )
+        buffers = self.inputs.arguments(launcher) if launcher else dict(self.inputs.buffers)
+        buffers["d"] = self.inputs.allocate(d.total_bytes, d.promised_bytes)
+        buffers["workspace"] = self.inputs.allocate(launcher.manifest.workspace_bytes(w.m) if launcher else 0, 16)
+        addresses = {name: buffer.address for name, buffer in buffers.items()}
+        return Call(addresses | {"alpha": alpha, "beta": beta * w.add_c}, buffers)
 
-        return self.judge(run, [workspace], beta_is_zero=without_c)
-
-    def judge(
-        self, run: Callable[[dict[str, Any]], None], guarded: list[Buffer], *, beta_is_zero: bool = False
-    ) -> str | None:
-        """`run` is given `d`, `alpha` and `beta`."""
-        w, exact = self._workload, self._kind == "exact"
+    def judge(self, call: Call) -> str | None:
+        """Says what was wrong with a call that has run, and leaves its D and workspace poisoned for another run."""
+        w, exact, output, workspace = self.workload, self.kind == "exact", call.output, call.buffers["workspace"]
         a, b, d = DTYPES[w.a_dtype], DTYPES[w.b_dtype], w.operand("d")
-        alpha, beta = (1.0, 1.0) if DTYPES[w.out_dtype].integer else (2.0, -1.0) if exact else (0.75, 0.5)
-        beta = 0.0 if beta_is_zero or not w.add_c else beta
-        output = self.inputs.allocate(d.total_bytes, d.promised_bytes)
-        run({"d": output.address, "alpha": alpha, "beta": beta})
-
+        self._harness.set_bytes(workspace.address, POISON, workspace.size)
         sums = Matrix(("s32" if a.signed or b.signed else "u32") if a.integer else "f64", (0, 0, 0), (0, 0, 0))
         operands = (word for name in ("c", "bias", "a_scale", "b_scale") for word in self.inputs[name].words)
         errors = (float(sum_error(w)), 2.0**-53 if w.out_dtype == "f64" else 2.0**-24)
@@ -86,13 +97,13 @@ class Case:
             *operands,
             self._product.address,
             _ACTIVATIONS.index(w.activation),
-            alpha,
-            beta,
+            call.arguments["alpha"],
+            call.arguments["beta"],
             *tolerance,
         )
-        found = self._harness.compare(replace(Matrix.of(d), address=output.address), words, [output, *guarded])
+        found = self._harness.compare(replace(Matrix.of(d), address=output.address), words, [output, workspace])
         self.checksum = found.checksum
-        where = f"on {self._kind} inputs at M = {w.m}"
+        where = f"on {self.kind} inputs at M = {w.m}"
         if found.wrong:
             place = [found.batch] * (w.batch > 1) + [found.row, found.column]
             return f"{found.wrong} outputs are wrong {where}: D{place} is {found.got:.9g}, not {found.wanted:.9g}"

@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from gemmsmith.tuner.source import kernel_file
 POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
+DISTURBED_CYCLES = 500_000
 
 
 class Pattern(IntEnum):
@@ -101,7 +104,7 @@ class Harness:
         self.cupy_stream = cupy.cuda.Stream(non_blocking=True)
         self.cupy_stream.use()
         self.stream: int = self.cupy_stream.ptr
-        self._kernels = self.load(kernel_file("reference.cu"), "fill", "expand", "compare", "scan")
+        self._kernels = self.load(kernel_file("reference.cu"), "fill", "expand", "compare", "disturb", "scan")
         self._findings = Buffer(self, _FINDINGS.size)
         self._eviction = Buffer(self, 3 * driver.attribute(index, "L2_CACHE_SIZE"))
         self._cublas = cublas.create()
@@ -111,12 +114,13 @@ class Harness:
         module = ok(cu.cuModuleLoadData(compile_source(source, ARCHS[self.gpu.arch]).cubin))
         return {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in names}
 
-    def launch(self, function: Any, grid: tuple[int, int], *words: float) -> None:
+    def launch(self, function: Any, grid: tuple[int, int], *words: float, stream: int | None = None) -> None:
         """Passes one struct, of a double for each float and a 64-bit integer for each other word."""
         packed = struct.pack("".join("d" if isinstance(word, float) else "q" for word in words), *words)
         argument = ctypes.create_string_buffer(packed)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-        ok(cu.cuLaunchKernel(function, *grid, 1, THREADS, 1, 1, 0, self.stream, ctypes.addressof(parameters), 0))
+        stream = stream or self.stream
+        ok(cu.cuLaunchKernel(function, *grid, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0))
 
     def set_bytes(self, address: int, value: int, size: int) -> None:
         if size:
@@ -164,6 +168,35 @@ class Harness:
         ok(cu.cuMemcpyDtoHAsync(ctypes.addressof(found), self._findings.address, _FINDINGS.size, self.stream))
         self.synchronise()
         return Findings(*_FINDINGS.unpack(found.raw))
+
+    def side_by_side(self, tasks: Sequence[Callable[[int], None]]) -> None:
+        """Gives each task a stream of its own, beside one that keeps half of the multiprocessors busy.
+
+        They run as the branches of a graph, which starts them together however slowly the host queued them.
+        """
+        streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(len(tasks) + 1)]
+        with self.capturing() as graphs:
+            fork = self.cupy_stream.record()
+            for task, stream in zip([self._disturb, *tasks], streams, strict=True):
+                stream.wait_event(fork)
+                task(stream.ptr)
+                self.cupy_stream.wait_event(stream.record())
+        graphs[0].launch(self.cupy_stream)
+        self.synchronise()
+
+    @contextmanager
+    def capturing(self) -> Iterator[list[Any]]:
+        """Records what is launched. The list then holds its graph."""
+        graphs: list[Any] = []
+        self.cupy_stream.begin_capture()
+        try:
+            yield graphs
+        finally:
+            graphs.append(self.cupy_stream.end_capture())
+
+    def _disturb(self, stream: int) -> None:
+        words = (self._eviction.address, self._eviction.size // 8, DISTURBED_CYCLES, self._findings.address)
+        self.launch(self._kernels["disturb"], (self.gpu.multiprocessors // 2, 1), *words, stream=stream)
 
     def evict_l2(self) -> None:
         self._scan(self._eviction.base, self._eviction.whole_size)

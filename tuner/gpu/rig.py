@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.util import find_spec
-from itertools import product
 
 import cupy
 import pynvml
@@ -13,15 +12,13 @@ from gemmsmith.tuner import driver
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.gpu.baseline import Baseline, tune_baseline
 from gemmsmith.tuner.gpu.case import Case, kinds_for
+from gemmsmith.tuner.gpu.certification import certify
 from gemmsmith.tuner.gpu.harness import Buffer, Harness
 from gemmsmith.tuner.gpu.timing import Arguments, Replay, Rotation, capture, launch_counts, race
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.launcher import Launcher
-from gemmsmith.tuner.operand import round_up
 from gemmsmith.tuner.trial import Race, Verdict
 from gemmsmith.tuner.workload import Workload
-
-_CERTIFYING_ELEMENTS = 1 << 28  # of an operand, when a winner is checked at more rows than it was tuned for
 
 
 class _Prepared:
@@ -87,26 +84,8 @@ class CudaRig:
             )
 
     def certify(self, kernel: Kernel) -> Verdict:
-        w, schedule = self._prepared.workload, kernel.manifest.schedule
-        beyond = min(w.m, 2048) + max(128, schedule.block_m * schedule.cluster_m) + 3
-        others = {1, min(w.m, 1024) // 2 | 1, beyond | 1, round_up(beyond, 8)}
-        checks = [f"{' and '.join(kinds_for(w))} inputs, with poisoned surroundings, at the least promised alignment"]
         with self._loaded(kernel) as launcher:
-            case, checksums = self._prepared.cases[kinds_for(w).index("random")], set()
-            variants = [{}, {}, *([{"in_place": True}, {"without_c": True}] if w.add_c else [])]
-            for variant in variants:
-                if fault := case.fault(launcher, **variant):
-                    return Verdict(fault)
-                checksums |= set() if variant else {case.checksum}
-            if len(checksums) > 1:
-                return Verdict("two runs on the same inputs gave different bits")
-            affordable = max(w.m, _CERTIFYING_ELEMENTS // (w.batch * max(w.n, w.k)))
-            rows = sorted({min(m, w.max_m, affordable) for m in others})
-            for m, kind in product(rows, kinds_for(w)):
-                if fault := Case(self.harness, w.replace(m=m), kind).fault(launcher):
-                    return Verdict(fault)
-        checks += ["the same bits twice", f"M = {', '.join(map(str, rows))}", *["C as D, and beta = 0"] * w.add_c]
-        return Verdict(None, tuple(checks))
+            return certify(self.harness, launcher, self._prepared.cases)
 
     def race(
         self,

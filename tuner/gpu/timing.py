@@ -69,17 +69,13 @@ def capture(
     keeps: object = None,
 ) -> Replay:
     """`spaced` puts a small ordinary kernel before each call, and counts it in the time."""
-    stream = harness.cupy_stream
-    stream.begin_capture()
-    try:
+    with harness.capturing() as graphs:
         for arguments in sets:
             if spaced:
                 harness.small_kernel()
             call(arguments)
-    finally:
-        graph = stream.end_capture()
-    graph.upload(stream)
-    return Replay(lambda: graph.launch(stream), len(sets), keeps)
+    graphs[0].upload(harness.cupy_stream)
+    return Replay(lambda: graphs[0].launch(harness.cupy_stream), len(sets), keeps)
 
 
 def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levelled: bool = False) -> dict[Any, float]:

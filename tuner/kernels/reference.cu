@@ -212,6 +212,23 @@ extern "C" __global__ void compare(const Comparison c) {
   if (threadIdx.x % 32 == 0) atomicAdd(&c.findings->checksum, checksum);
 }
 
+struct Disturbance {
+  const double *numbers;
+  i64 count, cycles;
+  double *sink; // never written: it keeps the work alive
+};
+
+// Another program on the GPU. For a bounded time, its warps compete for issue slots, the f64 unit and memory.
+extern "C" __global__ void disturb(const Disturbance d) {
+  double sum = 0;
+  i64 i = blockIdx.x * blockDim.x + threadIdx.x;
+  for (const i64 start = clock64(); clock64() - start < d.cycles; i += gridDim.x * blockDim.x) {
+    const double number = d.numbers[i % d.count];
+    for (int turn = 0; turn < 64; turn++) sum = sum * number + 1;
+  }
+  if (sum == 0.5) *d.sink = sum;
+}
+
 struct Scan {
   const uint4 *words;
   i64 count;

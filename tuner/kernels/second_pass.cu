@@ -2,7 +2,7 @@
 // source.
 
 template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *products) {
-  constexpr u32 RUN = N % 4 == 0 && sizeof(Raw) <= 4 ? least(D_RUN, 4u) : 1, RUNS_A_ROW = N / RUN;
+  constexpr u32 RUN = N % D_RUN == 0 ? least<u32>(D_RUN, 16 / sizeof(Raw)) : 1, RUNS_A_ROW = N / RUN;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / RUNS_A_ROW;
   if (row >= call.m * BATCH) return;
   const Epilogue epilogue(call, BATCH > 1 ? row / call.m : 0, 0);

@@ -1,0 +1,20 @@
+from functools import partial
+
+import pytest
+
+from gemmsmith.tuner.sandbox import Sandbox
+from gemmsmith.tuner.tuning import real_rig
+
+
+@pytest.fixture(scope="module")
+def certified():
+    """Gives a kernel's verdict, from a child process that a crash or a hang cannot take the tests down with."""
+    sandbox = Sandbox(partial(real_rig, 0))
+    sandbox.start()
+
+    def verdict(kernel):
+        sandbox.prepare(kernel.manifest.workload)
+        return sandbox.call("certify", kernel, limit_s=30)
+
+    yield verdict
+    sandbox.close()

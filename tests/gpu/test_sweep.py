@@ -1,0 +1,25 @@
+"""Random workloads, each with its draft and a random schedule. SWEEP=first:last picks the seeds."""
+
+import os
+
+import pytest
+from sweep import random_schedule, random_workload
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.build import build, draft
+from gemmsmith.tuner.driver import gpu
+from gemmsmith.tuner.errors import InvalidInput
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SWEEP", "0:400").split(":"))))
+def test_a_random_workload_is_right_far_from_its_tuned_m(seed, certified):
+    workload, arch = random_workload(seed), ARCHS[gpu(0).arch]
+    try:
+        guess = draft(workload, arch)
+    except InvalidInput as error:
+        assert arch.number != 90
+        pytest.skip(str(error))
+    for kernel in (guess, build(workload, arch, random_schedule(workload, arch, seed))):
+        assert certified(kernel).fault is None, f"{workload.fields()} {kernel.manifest.schedule}"

@@ -1,0 +1,79 @@
+"""Seeded random workloads over every field, and random schedules from their whole legal space."""
+
+import random
+
+from gemmsmith.intrins.catalogue import MULTIPLIES
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.applicability import swaps, why_not
+from gemmsmith.tuner.candidates import Candidates, Target
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload import Workload
+
+PAIRS = [(each, each) for each in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]
+PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for a in kind for b in kind]
+PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
+
+
+def random_workload(seed):
+    """Draws until the fields go together."""
+    draw = random.Random(seed)
+    a, b = draw.choice(PAIRS)
+    while True:
+        try:
+            return Workload.parse(_fields(draw, a, b))
+        except InvalidInput:
+            continue
+
+
+def random_schedule(workload, arch, seed):
+    """Any legal one, however slow the cost model thinks it. Each family is as likely as another."""
+    draw = random.Random(seed)
+    usable = [each for each in MULTIPLIES if not why_not(each, workload, arch)]
+    while True:
+        family = draw.choice(sorted({each.family for each in usable}))
+        multiply = draw.choice([each for each in usable if each.family == family])
+        candidates = Candidates(workload, Target.typical(arch), multiply, draw.choice(swaps(multiply, workload)))
+        outlines = list(candidates.outlines())
+        if outlines and (variants := list(candidates.variants(draw.choice(outlines)))):
+            return draw.choice(variants).schedule
+
+
+def _fields(draw, a, b):
+    def sometimes(chance, *values):
+        return draw.choice(values) if draw.random() < chance else None
+
+    def size(most):
+        value = int(most ** draw.uniform(0.2, 1))
+        return draw.choice([value, -(-value // 8) * 8, -(-value // 64) * 64])
+
+    m, n, k = int(3000 ** draw.random()), size(3000), 0 if draw.random() < 0.01 else size(5000)
+    quantised = DTYPES[a].bits == 16 and DTYPES[b].integer
+    fields = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "a_dtype": a,
+        "b_dtype": b,
+        "out_dtype": sometimes(0.3, "f16", "bf16", "f32", "s32"),
+        "accumulate": sometimes(0.2, "fast"),
+        "a_layout": sometimes(0.3, "col"),
+        "b_layout": sometimes(0.3, "row"),
+        "batch": sometimes(0.2, 2, 3, 7),
+        "bias": sometimes(0.4, True),
+        "add_c": sometimes(0.25, True),
+        "activation": sometimes(0.4, "relu", "gelu", "gelu_tanh", "silu"),
+        "scale": sometimes(0.4, "tensor", "row"),
+        "group_size": draw.choice([32, 64, 128, k]) if quantised else None,
+        "zero_point": sometimes(0.5, True) if quantised else None,
+        "sparse": sometimes(0.2, "a", "b"),
+    }
+    shapes = {
+        "a": (k, m) if fields["a_layout"] else (m, k),
+        "b": (k, n) if fields["b_layout"] else (n, k),
+        "d": (m, n),
+    }
+    for name, (lines, length) in shapes.items():
+        ld = fields[f"ld{name}"] = sometimes(0.25, length + 1, length + 2, length + 8, length // 64 * 64 + 512)
+        fields[f"{name}_offset_factor"] = sometimes(0.25, 1, 2, 4)
+        fields[f"stride_{name}"] = sometimes(0.4, 0, lines * (ld or length) + 6, 8 * lines * (ld or length))
+    return fields

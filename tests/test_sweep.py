@@ -1,0 +1,17 @@
+"""The GPU's random sweep leaves no field out."""
+
+from typing import get_args
+
+from sweep import random_workload
+
+from gemmsmith.tuner.workload import Workload
+
+
+def test_the_sweep_varies_every_field_and_takes_every_choice():
+    workloads = [random_workload(seed) for seed in range(400)]
+    for name, field in Workload.model_fields.items():
+        seen = {getattr(workload, name) for workload in workloads}
+        choices = {each for each in get_args(field.annotation) if isinstance(each, str)}
+        outputs_only, inputs_only = {"s32", "u32"}, {"tf32", "e4m3", "e5m2", "s8", "u8", "s4", "u4"}
+        assert len(seen) > 1, name
+        assert choices - (inputs_only if name == "out_dtype" else outputs_only) <= seen, name
