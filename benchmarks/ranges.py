@@ -21,8 +21,8 @@ def main(trials=None, n=4096, k=4096):
     with connection().open(workers=True) as client:
         jobs = [client.submit(fields | {"m": RANGE}, budget={"trials": trials})]
         whole, *probes = follow(client, jobs + [client.submit(fields | {"m": m}) for m in PROBES])
-        print("switches after", [line.max_m for line in whole.dispatch[:-1]])
-        chosen = [next(line.kernel_id for line in whole.dispatch if m <= line.max_m) for m in PROBES]
+        print("worst speedups:", {span.label: span.speedup for span in whole.spans})
+        chosen = [next(span.kernel_id for span in whole.spans if m <= span.max_m) for m in PROBES]
         pairs = [
             [client.kernel(client.manifest(each)) for each in (kernel_id, job.kernel_id)]
             for kernel_id, job in zip(chosen, probes, strict=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.trial import Outcome
 
 MAX_SECONDS = 24 * 3600
@@ -89,6 +90,7 @@ class Job(BaseModel):
     worker: str | None
     error: str | None
     dispatch: list[Dispatch]
+    spans: list[Span] = Field([], description="By rising M. They may name kernels that `dispatch` does not")
     kernel_id: str | None
     created_at: datetime
     started_at: datetime | None

@@ -121,6 +121,17 @@ class SwitchRow(Base):
     max_m: Mapped[int]
 
 
+class StretchRow(Base):
+    """The spans above the M of `low_id`, up to that of `high_id`. A function's first has the same kernel as both."""
+
+    __tablename__ = "stretches"
+    low_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True)
+    high_id: Mapped[str] = mapped_column(ForeignKey("kernels.id"), primary_key=True, index=True)
+    gpu: Mapped[str] = mapped_column(primary_key=True)
+    spans: Mapped[list[Json]]
+    raced_at: Mapped[datetime]
+
+
 class JobRow(Base):
     __tablename__ = "jobs"
     __table_args__ = (Index(None, "created_at", "id"),)
@@ -139,7 +150,7 @@ class JobRow(Base):
     deaths: Mapped[int] = mapped_column(default=0)  # of its workers, since it last made progress
     trials_done: Mapped[int] = mapped_column(default=0)
     kernel_ids: Mapped[Json] = mapped_column(default=dict)  # of the values of M that are finished
-    dispatch: Mapped[list[Json]] = mapped_column(default=list)
+    dispatch: Mapped[list[Json]] = mapped_column(default=list)  # each line with the spans of its stretch
     error: Mapped[str | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     started_at: Mapped[datetime | None]

@@ -29,6 +29,7 @@ class StandInRig:
 
     seconds_a_trial: float = 0
     speedup: float = 1.1
+    loses_at: tuple = ()  # values of M at which the baseline beats every kernel
     crashes: tuple = ()  # schedules
     hangs: tuple = ()
     wrong: tuple = ()
@@ -67,7 +68,8 @@ class StandInRig:
         if self.dies_in_races:
             os._exit(1)
         times = tuple(map(self.time_us, kernels))
-        return Race(times, *((times[0] * self.speedup, "cuBLASLt") if baseline else ()), contended=self.contended)
+        baseline_us = (min(times) if spaced else times[0]) * (0.8 if self.workload.m in self.loses_at else self.speedup)
+        return Race(times, *((baseline_us, "cuBLASLt") if baseline else ()), contended=self.contended)
 
 
 def stand_in_tuner(gpu, **rig_options):

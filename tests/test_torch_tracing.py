@@ -4,12 +4,14 @@ import copy
 from functools import cache
 
 import pytest
+from stand_in import stand_in_gpu
 
 from gemmsmith import Function, GemmsmithError, InvalidInput, Packed
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.imports.targets import read_targets
 from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.spec import Spec
 from gemmsmith.tuner.workload import Workload
 
@@ -20,6 +22,7 @@ from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from gemmsmith.torch import Operator, swap, workloads  # noqa: E402
+from gemmsmith.tuner import torch_ops  # noqa: E402
 
 UP = {"n": 128, "k": 64, "dtype": "bf16", "bias": True}
 
@@ -29,14 +32,15 @@ def any_kernel():
     return draft(Workload.parse(UP | {"m": 16}), ARCHS["sm_90"])
 
 
-def function(fields, speedups=(None,)):
+def function(fields, speedups=(None,), spans=()):
     """Nothing here launches a kernel, so one binary serves under every manifest."""
     entries = []
     for index, speedup in enumerate(speedups, 1):
         workload = Workload.parse(fields | {"m": 16**index})
         max_m = workload.max_m if index == len(speedups) else workload.m
         entries.append(Entry(any_kernel().labelled(id=workload.id, workload=workload, speedup=speedup), max_m))
-    return Function("up", entries)
+    known = {"arch": "sm_90", "kernel_id": entries[0].kernel.manifest.id}
+    return Function("up", entries, [Span(**known, min_m=low, max_m=high, speedup=each) for low, high, each in spans])
 
 
 def mlp(device="cpu"):
@@ -89,6 +93,23 @@ def test_a_layer_is_left_alone_where_cublaslt_was_faster(caplog):
     (outcome,) = swap(layer, {"up": function(UP, [1.2, 0.95])})
     assert outcome.swapped
     assert "PyTorch keeps the values of M where cuBLASLt was faster" in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("spans", "ours"),
+    [([(9, 16, 1.1), (17, 64, 0.99), (65, 256, 1.0)], [9, 16, 65, 256]), ([], [8, 9, 16, 17, 64, 65, 256, 257])],
+)
+def test_pytorch_keeps_every_m_that_lost_or_was_never_raced_unless_there_are_no_spans(spans, ours, monkeypatch, caplog):
+    monkeypatch.setattr(torch_ops.driver, "gpu", lambda device: stand_in_gpu())
+    layer = mlp()[0]
+    swap(layer, {"up": function(UP, [1.2, 1.1], spans)})
+    assert [m for m in (8, 9, 16, 17, 64, 65, 256, 257) if torch_ops.choose(layer.gemmsmith_key, 0, m).pays] == ours
+    assert ("has no spans for up" in caplog.text) == (not spans)
+
+
+def test_a_layer_is_left_alone_if_every_span_lost():
+    (outcome,) = swap(mlp()[0], {"up": function(UP, [1.2], [(1, 16, 0.9)])})
+    assert str(outcome) == "the model: left alone: cuBLASLt was faster: up is 0.90× cuBLASLt at M = 1..16"
 
 
 def test_an_empty_bundle_undoes_a_swap():

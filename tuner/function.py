@@ -14,6 +14,7 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.kernel import Entry
 from gemmsmith.tuner.launcher import Launcher
 from gemmsmith.tuner.signature import Expected, call_signature, check_all, pack_signature, workspace_signature
+from gemmsmith.tuner.span import Span
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ _launchers: dict[tuple[str, int], Launcher] = {}
 class Function:
     """Comes from `gemmsmith.load`. Calls are safe across threads, streams, devices and graph capture."""
 
-    def __init__(self, name: str, entries: Sequence[Entry]) -> None:
+    def __init__(self, name: str, entries: Sequence[Entry], spans: Sequence[Span] = ()) -> None:
         self.name = name
+        self._spans = tuple(spans)
         self._entries = sorted(entries, key=lambda entry: entry.max_m)
         self._workload = self._entries[0].kernel.manifest.workload
         self._packed = self._workload.packed_operand
@@ -75,6 +77,11 @@ class Function:
         return [
             {"max_m": each.max_m, "manifest": each.kernel.manifest.model_dump(mode="json")} for each in self._entries
         ]
+
+    @property
+    def spans(self) -> list[dict[str, Any]]:
+        """The raced values of M: each `arch`, `min_m`, `max_m` and `kernel_id`, with the worst `speedup` there."""
+        return [span.model_dump() for span in self._spans]
 
     def workspace_bytes(self, m: int) -> int:
         """Enough for any call of up to `m` rows, on any device."""

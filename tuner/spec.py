@@ -10,6 +10,9 @@ from gemmsmith.tuner.workload import Workload
 
 MAX_NAME_LENGTH = 200
 MAX_VALUES_OF_M = 256
+# Up to 8 rows fill one instruction, so they tune alike. Above 64, whole waves of tiles matter, and the rungs lie
+# closer: at powers of two and halfway between.
+LADDER = (8, 16, 32, *(factor << shift for shift in range(5, 30) for factor in (2, 3)))
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,5 @@ def _values_of_m(fields: Mapping[str, Any]) -> list[object]:
 
 
 def _points(low: int, high: int) -> list[int]:
-    """The values of M worth tuning in a range.
-
-    Up to 8 rows fill one instruction, so they tune alike. Above 64, whole waves of tiles matter, and the
-    points lie closer: at powers of two and halfway between.
-    """
-    ladder = [8, 16, 32, *(factor << shift for shift in range(5, 30) for factor in (2, 3))]
-    return [m for m in ladder if low <= m < high] + [high]
+    """The values of M worth tuning in a range."""
+    return [m for m in LADDER if low <= m < high] + [high]

@@ -14,6 +14,7 @@ from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.function import Function, Packed
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.signature import call_signature
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.workload import Workload, digest
 
 Tensor = Any  # PyTorch is optional, so types are checked without it
@@ -25,13 +26,13 @@ class Line(NamedTuple):
 
     @property
     def slower(self) -> bool:
-        """Whether cuBLASLt won the race."""
+        """Whether cuBLASLt won at the tuned M, which is all that a function with no spans knows."""
         return self.manifest.speedup is not None and self.manifest.speedup < 1
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     function: Function
-    slower: bool
+    pays: bool  # as far as is known
     workspace_bytes: int
 
 
@@ -42,10 +43,15 @@ def lines_of(function: Function) -> list[Line]:
     return [Line(Manifest.model_validate(line["manifest"]), line["max_m"]) for line in function.dispatch]
 
 
+def spans_of(function: Function) -> list[Span]:
+    return [Span.model_validate(span) for span in function.spans]
+
+
 def register(function: Function) -> str:
     """Returns the function's key. It is the same in every process, as PyTorch keeps compiled graphs on disk."""
     lines = lines_of(function)
-    key = f"{function.name}:{digest([(line.manifest.id, line.max_m, line.slower) for line in lines])[:16]}"
+    choices = [(line.manifest.id, line.max_m, line.slower) for line in lines]
+    key = f"{function.name}:{digest([*choices, *function.spans])[:16]}"
     _registry.setdefault(key, (function, lines))
     return key
 
@@ -70,7 +76,7 @@ def gemm(
 ) -> Tensor:
     _refuse_gradients(a, b, c, bias, a_scale, b_scale)
     w = _workload(key)
-    function, _, size = _choose(key, a.get_device(), _rows(w, a, packed_shape))
+    function, _, size = choose(key, a.get_device(), _rows(w, a, packed_shape))
     workspace = a.new_empty(size, dtype=torch.uint8) if size else None
     if pack_format:
         shape = packed_shape[0], packed_shape[1]
@@ -85,11 +91,11 @@ def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     a = (x if len(shape) == 2 else x.reshape(-1, shape[-1])).contiguous()
     if a.data_ptr() % 16:
         a = a.clone()
-    function, slower, size = _choose(key, a.get_device(), a.shape[0])
-    if slower:
-        d = torch.nn.functional.linear(a, weight, bias)
-    else:
+    function, pays, size = choose(key, a.get_device(), a.shape[0])
+    if pays:
         d = function(a, weight.t(), bias=bias, workspace=a.new_empty(size, dtype=torch.uint8) if size else None)
+    else:
+        d = torch.nn.functional.linear(a, weight, bias)
     return d if len(shape) == 2 else d.view(*shape[:-1], d.shape[1])
 
 
@@ -138,14 +144,17 @@ def _workload(key: str) -> Workload:
 
 
 @lru_cache(maxsize=16384)
-def _choose(key: str, device: int, m: int) -> _Choice:
+def choose(key: str, device: int, m: int) -> Choice:
     if device < 0:
         raise InvalidInput("a", "is not on a CUDA device")
     function, lines = _registered(key)
-    for line in lines:
-        if line.manifest.arch == driver.gpu(device).arch and m <= line.max_m:
-            return _Choice(function, line.slower, line.manifest.workspace_bytes(m))
-    return _Choice(function, False, 0)  # the call itself says what is missing
+    arch = driver.gpu(device).arch
+    line = next((line for line in lines if line.manifest.arch == arch and m <= line.max_m), None)
+    if spans := [span for span in spans_of(function) if span.arch == arch]:
+        pays = any(span.min_m <= m <= span.max_m and not span.lost for span in spans)
+    else:
+        pays = not (line and line.slower)  # with no line, the call itself says what is missing
+    return Choice(function, pays, line.manifest.workspace_bytes(m) if line else 0)
 
 
 # torch.library.custom_op would put several Python wrappers around every call that a compiled graph makes.

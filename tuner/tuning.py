@@ -105,28 +105,19 @@ class Tuner:
     def tune(self, task: Task) -> Result:
         """Raises Cancelled, or a GemmsmithError if no kernel could be verified."""
         began = time.monotonic() - max((trial.elapsed_s for trial in task.history), default=0)
-        with self._working(task.cancelled):
+        with self.working(task.cancelled):
             trials = self.search(task, began)
             winner, checks = self._choose(task, trials)
             rivals = (
                 [winner, task.holder] if task.holder and task.holder.manifest.id != winner.manifest.id else [winner]
             )
             race = self.race(task.workload, rivals, baseline=True)
-            driver = self._sandbox.call("driver")
-        measurement = Measurement(
-            baseline=race.baseline,
-            checks=checks,
-            driver=driver,
-            trials=len(trials),
-            tuning_seconds=round(time.monotonic() - began, 2),
-            contended=race.contended,
-            certification=CERTIFICATION,
-        )
+            measurement = self._measurement(race, checks, len(trials), began)
         kernel = self._measured(winner, race.times_us[0], race, measurement)
         if not task.holder or len(rivals) == 1:
             return Result(kernel, None, displaces=True)
         earlier = task.holder.manifest.measurement or measurement
-        again = earlier.model_copy(update={"baseline": race.baseline, "driver": driver, "contended": race.contended})
+        again = earlier.model_copy(update=measurement.model_dump(include={"baseline", "driver", "contended"}))
         holder = self._measured(task.holder, race.times_us[1], race, again)
         return Result(kernel, holder, displaces=race.times_us[0] < DISPLACES * race.times_us[1])
 
@@ -138,7 +129,7 @@ class Tuner:
 
     def certify(self, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Verdict:
         """Today's certification of a stored kernel. Raises ChildLost if the GPU's process crashed or hung."""
-        with self._working(cancelled):
+        with self.working(cancelled):
             return self._certify(kernel)
 
     def _certify(self, kernel: Kernel) -> Verdict:
@@ -146,23 +137,22 @@ class Tuner:
         verdict: Verdict = self._sandbox.call("certify", kernel)
         return verdict
 
-    def switch_point(self, low: Kernel, high: Kernel, cancelled: Callable[[], bool]) -> int:
-        """The largest M that should go to `low`, between the values that the two were tuned for, by racing them."""
-        first, last = low.manifest.workload.m, min(high.manifest.workload.m, low.manifest.max_m + 1)
-        # Times step where either kernel needs another tile, so one race for each step is enough.
-        steps = {m for each in (low, high) for m in _multiples(each.manifest.schedule.block_m, first, last)}
-        probes = sorted(steps | {last - 1})[:: -max(1, len(steps) // 4)][::-1]
-        switch, gain, best_gain = first, 0.0, 0.0
-        with self._working(cancelled):
-            for previous, m in zip([first, *probes], probes, strict=False):
-                if m > first:
-                    times = self.race(low.manifest.workload.replace(m=m), [low, high], 5).times_us
-                    gain += (m - previous) * (1 - times[0] / times[1])
-                    switch, best_gain = (m, gain) if gain > best_gain else (switch, best_gain)
-        return switch
+    def compiled(self, workload: Workload, schedules: Sequence[Schedule]) -> list[Kernel]:
+        """Those that compile. It is quick for any that this process has compiled for another M."""
+        futures = [self._compilers.submit(build, workload, self._target.arch, each) for each in schedules]
+        return [future.result() for future in futures if not isinstance(future.exception(), CompileError)]
+
+    def adopt(self, kernel: Kernel) -> Kernel | None:
+        """Verifies and times a kernel that no search chose, and so has no trials. None if it is wrong."""
+        began, workload = time.monotonic(), kernel.manifest.workload
+        self._sandbox.prepare(workload)
+        if self._sandbox.call("attempt", kernel, None).fault or (verdict := self._certify(kernel)).fault:
+            return None
+        race = self.race(workload, [kernel], baseline=True)
+        return self._measured(kernel, race.times_us[0], race, self._measurement(race, verdict.checks, 0, began))
 
     @contextmanager
-    def _working(self, cancelled: Callable[[], bool]) -> Iterator[None]:
+    def working(self, cancelled: Callable[[], bool]) -> Iterator[None]:
         """Lets `cancelled` interrupt the GPU, and gives its memory back afterwards."""
         self._sandbox.cancelled = cancelled
         try:
@@ -241,6 +231,17 @@ class Tuner:
             task.on_trial(replace(trial, outcome="wrong", time_us=None, detail=verdict.fault))
         raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
 
+    def _measurement(self, race: Race, checks: tuple[str, ...], trials: int, began: float) -> Measurement:
+        return Measurement(
+            baseline=race.baseline,
+            checks=checks,
+            driver=self._sandbox.call("driver"),
+            trials=trials,
+            tuning_seconds=round(time.monotonic() - began, 2),
+            contended=race.contended,
+            certification=CERTIFICATION,
+        )
+
     def _measured(self, kernel: Kernel, time_us: float, race: Race, measurement: Measurement) -> Kernel:
         return kernel.labelled(
             status="verified",
@@ -257,15 +258,15 @@ def _finished(trials: list[Trial]) -> list[Trial]:
     return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
 
 
+def tiling(s: Schedule) -> tuple[int, ...]:
+    """Schedules that share it divide the work alike, so their times move together."""
+    return s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k, s.pingpong
+
+
 def _finalists(fastest_first: list[Trial]) -> list[Trial]:
     """The top three, and then the best of each other tiling that is close."""
     by_tiling: dict[object, Trial] = {}
     for trial in fastest_first:
-        s = trial.schedule
         if (trial.time_us or 0) <= CLOSE * (fastest_first[0].time_us or 0):
-            by_tiling.setdefault((s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k, s.pingpong), trial)
+            by_tiling.setdefault(tiling(trial.schedule), trial)
     return list(dict.fromkeys([*fastest_first[:3], *by_tiling.values()]))[:FINALISTS]
-
-
-def _multiples(step: int, above: int, below: int) -> range:
-    return range(above // step * step + step, below, step * max(1, (below - above) // step // 8))

@@ -14,6 +14,7 @@ from gemmsmith.service.kernels import best, store
 from gemmsmith.service.workers import registry
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.kernel import Entry, Kernel
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.spec import Spec, merge
 
 
@@ -32,6 +33,14 @@ def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Ent
     for (name, _), lines in dispatches.items():
         functions[name] += _entries(session, lines)
     return functions
+
+
+def spans_of(request: BundleRequest) -> dict[str, list[Span]]:
+    """They come with the request, so that no later race changes the bundle that it makes."""
+    spans: dict[str, list[Span]] = defaultdict(list)
+    for each in request.kernels:
+        spans[each.name] += each.spans
+    return spans
 
 
 def _load(session: Session, kernel_id: str) -> Kernel:

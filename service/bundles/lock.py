@@ -10,6 +10,7 @@ from gemmsmith.tuner.bundle.index import Index, Line
 from gemmsmith.tuner.bundle.verify import check_format
 from gemmsmith.tuner.bundle.write import write_file
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.workload import Workload
 
 FORMAT = 1
@@ -20,11 +21,22 @@ class Pin(Line):
     m: int  # that the kernel was tuned for
     draft: bool = False
     gpu: str | None = None  # the model that was asked for, if one was
+    filler: bool = False  # it serves a span between the values of M that were asked for
 
 
 class LockedFunction(BaseModel):
     workload: dict[str, Any]  # without m
     dispatch: list[Pin]
+    spans: list[Span] = []
+
+    def tuned(self, arch: str) -> list[Pin]:
+        """A pin for each M that was asked for, by rising M. A kernel may have several lines in `dispatch`."""
+        pins = {pin.m: pin for pin in self.dispatch if pin.arch == arch and not pin.filler}
+        return [pins[m] for m in sorted(pins)]
+
+    @property
+    def archs(self) -> list[str]:
+        return sorted({pin.arch for pin in self.dispatch})
 
 
 class Lock(BaseModel):
@@ -53,9 +65,11 @@ class Lock(BaseModel):
         write_file(path, self.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n")
 
     def pins(self) -> Iterator[tuple[str, Workload, Pin]]:
+        """Those that were asked for, and so no filler."""
         for name, function in self.functions.items():
-            for pin in function.dispatch:
-                yield name, Workload.parse(function.workload | {"m": pin.m}), pin
+            for arch in function.archs:
+                for pin in function.tuned(arch):
+                    yield name, Workload.parse(function.workload | {"m": pin.m}), pin
 
     def places(self) -> list[dict[str, str]]:
         """Each architecture, with the model of GPU if all its pins asked for the same."""
@@ -68,7 +82,8 @@ class Lock(BaseModel):
     def describes(self, index: Index) -> bool:
         """Whether the pins are the bundle's, which an edit or a merge may have undone."""
         pinned = {name: function.model_dump()["dispatch"] for name, function in self.functions.items()}
-        return Index.model_validate({"prefix": self.prefix, "functions": pinned}) == index
+        spans = {name: function.spans for name, function in self.functions.items() if function.spans}
+        return Index.model_validate({"prefix": self.prefix, "functions": pinned, "spans": spans}) == index
 
     def drafts(self) -> list[str]:
         """The names that have any."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gemmsmith.service.bundles.lines import lines_of_spans
 from gemmsmith.service.bundles.lock import FORMAT, Lock, LockedFunction, Pin
 from gemmsmith.service.schemas import Job
+from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.span import Span, between
 from gemmsmith.tuner.spec import Spec
 from gemmsmith.tuner.workload import Workload
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from gemmsmith.service.client import Client
 
 Place = Mapping[str, str]  # an `arch`, a `gpu`, both, or neither for the server's choice
+Ends = tuple[str | None, str]  # the ids of the kernels around a stretch; the first has no lower one
 
 
 class Pinning:
@@ -24,23 +28,31 @@ class Pinning:
         self._pins: dict[str, dict[str, Pin]] = {}
         for _, workload, pin in earlier.pins() if earlier else ():
             self._pins.setdefault(workload.id, {})[pin.arch] = pin
-        self._switches = {
-            (low.kernel_id, high.kernel_id): low.max_m
-            for function in (earlier.functions.values() if earlier else ())
-            for low, high in pairwise(function.dispatch)
-        }
+        self._switches: dict[tuple[str, str], int] = {}
+        self._stretches: dict[Ends, list[Span]] = {}  # empty where neighbours were pinned without spans
+        for function in earlier.functions.values() if earlier else ():
+            for arch in function.archs:
+                pins, spans = function.tuned(arch), [span for span in function.spans if span.arch == arch]
+                self._learn(pins, spans)
+                if not spans:
+                    self._switches |= {(low.kernel_id, high.kernel_id): low.max_m for low, high in pairwise(pins)}
 
-    def missing(self) -> Iterator[tuple[Spec, Place]]:
-        """What has to be tuned."""
+    def work(self) -> Iterator[tuple[Spec, Place]]:
+        """The jobs to run. Spans are raced between neighbours, so one that is to give them has every M."""
+        surveyed = {high for (_, high), spans in self._stretches.items() if spans}
         for spec, place in product(self._specs, self._places):
-            if workloads := tuple(each for each in spec.workloads if not self._pin(each, place)):
-                yield Spec(spec.name, workloads), place
+            missing, pins = self._missing(spec, place), self._held(spec, place)
+            if surveyed & {pin.kernel_id for pin in pins} and (missing or not self._spans(pins)):
+                yield spec, place
+            elif missing:
+                yield Spec(spec.name, missing), place
 
     def uncovered(self) -> list[str]:
         """The names that the earlier lock does not serve in full."""
         named = {(name, workload.id) for name, workload, _ in self._earlier.pins()} if self._earlier else set()
         absent = {spec.name for spec in self._specs for each in spec.workloads if (spec.name, each.id) not in named}
-        return sorted(absent | {spec.name for spec, _ in self.missing()})
+        unpinned = {spec.name for spec, place in product(self._specs, self._places) if self._missing(spec, place)}
+        return sorted(absent | unpinned)
 
     def is_current(self) -> bool:
         """Whether the earlier lock has all that is wanted, and no more."""
@@ -49,29 +61,53 @@ class Pinning:
         return len(list(self._earlier.pins())) == sum(len(each) for spec in self._specs for each in self._pins_of(spec))
 
     def add(self, client: "Client", spec: Spec, job: Job) -> None:
+        pins = []
         for workload, line in zip(spec.workloads, job.dispatch, strict=True):
             draft = client.manifest(line.kernel_id).status == "draft"
             pin = Pin(arch=job.arch, **line.model_dump(), m=workload.m, draft=draft, gpu=job.gpu)
+            pins.append(pin)
             if self._pins.setdefault(workload.id, {}).setdefault(job.arch, pin).gpu != job.gpu and job.gpu:
                 raise InvalidInput("--gpu", f"{spec.name} is pinned on {job.arch}, but not for {job.gpu}; add --update")
+        if job.spans:
+            self._learn(pins, job.spans)
 
     def finish(self, client: "Client", prefix: str) -> Lock:
         """Has the server make the bundle, and records its dispatch."""
-        kernels = [
-            {"name": spec.name, "id": pin.kernel_id, "max_m": self._kept_switch(pin, following)}
-            for spec in self._specs
-            for pins in self._pins_of(spec)
-            for pin, following in zip(pins, [*pins[1:], None], strict=True)
-        ]
+        kernels = [line for spec in self._specs for pins in self._pins_of(spec) for line in self._lines(spec, pins)]
         bundle, functions = client.bundle(kernels=kernels, prefix=prefix), {}
         for spec in sorted(self._specs, key=lambda spec: spec.name):
-            pins = {pin.kernel_id: pin for each in self._pins_of(spec) for pin in each}
-            lines = bundle.functions[spec.name]
+            by_arch = sorted(self._pins_of(spec), key=lambda pins: pins[0].arch)
+            pins = [pin for each in by_arch for pin in each]
             functions[spec.name] = LockedFunction(
                 workload={key: value for key, value in spec.workloads[0].fields().items() if key != "m"},
-                dispatch=[pins[line.kernel_id].model_copy(update={"max_m": line.max_m}) for line in lines],
+                dispatch=[_pin_of_line(client, line, pins) for line in bundle.functions[spec.name]],
+                spans=[span for each in by_arch for span in self._spans(each)],
             )
         return Lock(format=FORMAT, sha256=bundle.sha256, prefix=prefix, functions=functions)
+
+    def _lines(self, spec: Spec, pins: list[Pin]) -> list[dict[str, Any]]:
+        if spans := self._spans(pins):
+            return lines_of_spans(spec, spans)
+        return [
+            {"name": spec.name, "id": pin.kernel_id, "max_m": self._kept_switch(pin, following)}
+            for pin, following in zip(pins, [*pins[1:], None], strict=True)
+        ]
+
+    def _learn(self, pins: list[Pin], spans: Sequence[Span]) -> None:
+        """A stretch that is already known stays as it is, like a switch."""
+        for ends, (above, up_to) in zip(_ends(pins), pairwise([0, *(pin.m for pin in pins)]), strict=True):
+            self._stretches.setdefault(ends, between(spans, above, up_to))
+
+    def _spans(self, pins: list[Pin]) -> list[Span]:
+        """All or none: `swap` would take a stretch without them for one that lost."""
+        stretches = [self._stretches.get(each, []) for each in _ends(pins)]
+        return [span for each in stretches for span in each] if all(stretches) else []
+
+    def _missing(self, spec: Spec, place: Place) -> tuple[Workload, ...]:
+        return tuple(each for each in spec.workloads if not self._pin(each, place))
+
+    def _held(self, spec: Spec, place: Place) -> list[Pin]:
+        return [pin for each in spec.workloads if (pin := self._pin(each, place))]
 
     def _pin(self, workload: Workload, place: Place) -> Pin | None:
         pins = self._pins.get(workload.id, {}).values()
@@ -79,9 +115,20 @@ class Pinning:
 
     def _pins_of(self, spec: Spec) -> list[list[Pin]]:
         """For each architecture, by rising M."""
-        found = ([pin for each in spec.workloads if (pin := self._pin(each, place))] for place in self._places)
+        found = (self._held(spec, place) for place in self._places)
         return list({pins[0].arch: pins for pins in found}.values())
 
     def _kept_switch(self, pin: Pin, following: Pin | None) -> int | None:
         """Between two kernels that were neighbours, the switch stays where it was: moving it would change bits."""
         return self._switches.get((pin.kernel_id, following.kernel_id)) if following else None
+
+
+def _ends(pins: Sequence[Pin]) -> list[Ends]:
+    ids = [pin.kernel_id for pin in pins]
+    return list(zip([None, *ids], ids, strict=False))
+
+
+def _pin_of_line(client: "Client", line: Line, pins: Sequence[Pin]) -> Pin:
+    if pin := next((pin for pin in pins if pin.kernel_id == line.kernel_id), None):
+        return pin.model_copy(update={"max_m": line.max_m})
+    return Pin(**line.model_dump(), m=client.manifest(line.kernel_id).workload.m, filler=True)

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from gemmsmith.service import blobs
-from gemmsmith.service.bundles.contents import functions_of
+from gemmsmith.service.bundles.contents import functions_of, spans_of
 from gemmsmith.service.bundles.schemas import Bundle, BundleRequest
 from gemmsmith.service.kernels import store
 from gemmsmith.service.web import Db
@@ -19,7 +19,7 @@ def make_bundle(body: BundleRequest, database: Db) -> Bundle:
     """Never starts a job. The archive is kept for good."""
     with database.transaction() as session:
         functions = functions_of(session, body)
-    files = bundle_files(functions, body.prefix)
+    files = bundle_files(functions, body.prefix, spans_of(body))
     archive, index = to_archive(files), Index.model_validate_json(files[INDEX])
     with database.transaction() as session:
         store.mark_served(session, (line.kernel_id for lines in index.functions.values() for line in lines))

@@ -8,6 +8,7 @@ from gemmsmith.service.schemas import Request, Text
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.operand import MAX_SIZE
+from gemmsmith.tuner.span import Span
 
 MAX_KERNELS = 2000
 
@@ -16,6 +17,7 @@ class NamedKernel(Request):
     name: Text
     id: Text
     max_m: int | None = Field(None, ge=1, le=MAX_SIZE, description="Default: as in the dispatch of a job")
+    spans: list[Span] = Field([], max_length=200, description="Those of a job that this line serves")
 
 
 class BundleRequest(Request):

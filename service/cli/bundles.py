@@ -16,6 +16,7 @@ from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors
+from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -69,7 +70,7 @@ def lock(
     elif earlier and earlier.prefix == prefix and pinning.is_current():
         locked = earlier
     else:
-        work, local = list(pinning.missing()), not connection.server
+        work, local = list(pinning.work()), not connection.server
         if work and local and not options.draft and not attached([place for _, place in work]):
             raise InvalidInput("--server", "is needed, since there is no such GPU here; or pin drafts with --draft")
         with connection.open(workers=bool(work)) as client:
@@ -79,6 +80,10 @@ def lock(
                 pinning.add(client, spec, job)
             locked = pinning.finish(client, prefix)
         locked.write(path)
+    for name, function in locked.functions.items():
+        name_losses(name, function.spans, [pin.m for pin in function.dispatch if not pin.filler])
+    if bare := [name for name, each in locked.functions.items() if not each.spans and name not in locked.drafts()]:
+        errors.print(f"These have no spans, which `gemmsmith lock --update` adds: {', '.join(bare)}")
     _report(locked, path, as_json)
 
 
@@ -113,7 +118,7 @@ def fetch(
 
 
 def _check_revocations(client: "Client", locked: Lock, allowed: bool) -> None:
-    names = {pin.kernel_id: name for name, _, pin in locked.pins()}
+    names = {pin.kernel_id: name for name, function in locked.functions.items() for pin in function.dispatch}
     revoked = [manifest for manifest in map(client.manifest, names) if manifest.status == "revoked"]
     for manifest in revoked:
         errors.print(f"{names[manifest.id]} pins {manifest.id}. {manifest.notes[0]}")

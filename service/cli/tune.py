@@ -1,6 +1,7 @@
 """gemmsmith tune"""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gemmsmith.service.bundles.lines import lines_of_job
 from gemmsmith.service.cli.bundles import Prefix, check_bundle
 from gemmsmith.service.cli.imports import ModelOptions
-from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
+from gemmsmith.service.cli.jobs import JobOptions, Submitted, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
+from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.span import between
 
 
 @option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)
@@ -44,25 +48,35 @@ def tune(
 
     with connection.open(workers=True) as client:
         ended = options.run(client, product(specs, places or [{}]), local=local, bundled=bool(out))
-        lines = [(spec.name, line) for spec, job in ended for line in job.dispatch]
-        _print([(name, client.manifest(line.kernel_id), line.max_m) for name, line in lines], as_json)
+        _print(ended, client.manifest, as_json)
         check_succeeded(ended)
         if out:
-            kernels = [{"name": name, "id": line.kernel_id, "max_m": line.max_m} for name, line in lines]
+            kernels = [line for spec, job in ended for line in lines_of_job(spec, job)]
             write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix).sha256), out)
 
 
-def _print(results: list[tuple[str, Manifest, int]], as_json: bool) -> None:
-    if as_json:
-        for name, manifest, max_m in results:
-            print(json.dumps({"name": name, "dispatch_max_m": max_m} | manifest.model_dump(mode="json")))
-    elif results:
-        headings = "name", "M×N×K", "arch", "status", "µs", "cuBLASLt µs", "speedup", "schedule", "id"
-        print_table(headings, (_row(name, manifest) for name, manifest, _ in results))
+def _print(ended: Submitted, manifest_of: Callable[[str], Manifest], as_json: bool) -> None:
+    rows = []
+    for spec, job in ended:
+        above = 0
+        for line in job.dispatch:
+            manifest = manifest_of(line.kernel_id)
+            spans = [span.model_dump() for span in between(job.spans, above, manifest.workload.m)]
+            above = manifest.workload.m
+            if as_json:
+                own = {"name": spec.name, "dispatch_max_m": line.max_m, "spans": spans}
+                print(json.dumps(own | manifest.model_dump(mode="json")))
+            else:
+                rows.append(_row(spec.name, manifest))
+    if rows:
+        print_table(("name", "M×N×K", "arch", "status", "µs", "cuBLASLt µs", "speedup", "schedule", "id"), rows)
+        print_spans((spec.name, job.spans) for spec, job in ended)
+    for spec, job in ended:
+        name_losses(spec.name, job.spans, [workload.m for workload in spec.workloads])
 
 
 def _row(name: str, manifest: Manifest) -> list[str]:
-    w, speedup = manifest.workload, manifest.speedup
+    w = manifest.workload
     return [
         name,
         f"{w.m}×{w.n}×{w.k}",
@@ -70,7 +84,7 @@ def _row(name: str, manifest: Manifest) -> list[str]:
         manifest.status + (", stale" if manifest.stale else ""),
         figure(manifest.time_us),
         figure(manifest.baseline_us),
-        figure(speedup, "{:.2f}×") + (" (cuBLASLt is faster)" if speedup and speedup < 1 else ""),
+        verdict(manifest.speedup),
         manifest.schedule.describe(),
         manifest.id,
     ]

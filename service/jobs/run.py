@@ -5,24 +5,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 
 from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import Database, Unavailable, insert
-from gemmsmith.service.jobs import store
+from gemmsmith.service.database import Database, Unavailable
+from gemmsmith.service.jobs import store, stretches
 from gemmsmith.service.jobs.queue import Offer
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobRequest
-from gemmsmith.service.tables import JobRow, SwitchRow, now
+from gemmsmith.service.tables import JobRow, now
 from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
 from gemmsmith.tuner.manifest import Manifest
 from gemmsmith.tuner.sandbox import ChildLost
 from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.survey import Survey
 from gemmsmith.tuner.trial import Trial
 from gemmsmith.tuner.tuning import Budget, Task, Tuner
 from gemmsmith.tuner.workload import Workload
@@ -85,7 +85,7 @@ class _Run:
             manifests = self._finished(session)
             if len(manifests) < len(self._workloads) or self._unmeasured(session, manifests):
                 return False
-            store.end(session, self.job.id, "succeeded", dispatch=store.dispatch(session, manifests))
+            store.end(session, self.job.id, "succeeded", dispatch=store.surveyed(session, manifests, self.job.gpu))
         return True
 
     def _work(self) -> None:
@@ -95,7 +95,7 @@ class _Run:
             if workload.m not in done:
                 self._tune(self.tuner, workload) if self.tuner else self._draft(workload)
         if self.tuner:
-            self._measure_switches(self.tuner)
+            self._survey(self.tuner)
 
     def _draft(self, workload: Workload) -> None:
         kernel = draft(workload, ARCHS[self.job.arch], self.request.intrinsics)
@@ -133,16 +133,20 @@ class _Run:
             if kernel_id := best.record(session, result, pins, raced=holder):
                 self._keep(session, workload, kernel_id)
 
-    def _measure_switches(self, tuner: Tuner) -> None:
-        with self.database.transaction() as session:
+    def _survey(self, tuner: Tuner) -> None:
+        with self._writing(progress=False) as session:
             manifests = self._finished(session)
-            pairs = self._unmeasured(session, manifests) if len(manifests) == len(self._workloads) else []
+            if len(manifests) < len(self._workloads) or not (pairs := self._unmeasured(session, manifests)):
+                return
+            tuned = {each.id: kernels.load(session, each) for each in manifests}
+            spares = stretches.spares(
+                session, manifests[0], self.request.intrinsics, store.trials(session, self.job.id)
+            )
+        survey = Survey(tuner, list(tuned.values()), spares, self._taken_away)
         for low, high in pairs:
-            with self._writing(progress=False) as session:
-                pair = kernels.load(session, low), kernels.load(session, high)
-            max_m = tuner.switch_point(*pair, self._taken_away)
+            stretch = survey.stretch(tuned[low.id] if low else None, tuned[high.id])
             with self._writing() as session:
-                insert(session, SwitchRow, low_id=low.id, high_id=high.id, max_m=max_m)
+                stretches.save(session, (low, high), tuner.gpu.name, stretch)
 
     @property
     def _workloads(self) -> tuple[Workload, ...]:
@@ -153,9 +157,10 @@ class _Run:
         rows = (kernels.row_of(session, each) for each in store.row_of(session, self.job.id).kernel_ids.values())
         return [kernels.manifest_of(session, row) for row in sorted(rows, key=lambda row: row.m) if not row.revoked_at]
 
-    def _unmeasured(self, session: Session, manifests: list[Manifest]) -> list[tuple[Manifest, Manifest]]:
-        pairs = pairwise(manifests) if self.tuner else ()
-        return [(low, high) for low, high in pairs if best.switch_point(session, low.id, high.id) is None]
+    def _unmeasured(self, session: Session, manifests: list[Manifest]) -> list[stretches.Ends]:
+        pairs = stretches.ends(manifests) if self.tuner else []
+        since = self.job.started_at if self.request.retune else None
+        return [each for each in pairs if not stretches.find(session, each, self.job.gpu, since)]
 
     def _keep(self, session: Session, workload: Workload, kernel_id: str) -> None:
         kernels.mark_served(session, [kernel_id])

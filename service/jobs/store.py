@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import insert, newest_rows
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.jobs import stretches
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
 from gemmsmith.service.tables import JobRow, Json, TrialRow, now
@@ -47,6 +48,7 @@ def present(session: Session, row: JobRow) -> Job:
         | {name: getattr(row, name) for name in own}
         | {
             "progress": progress,
+            "spans": [span for line in row.dispatch for span in line.get("spans", ())],
             "worker": row.worker_id,
             "waiting_for": _waiting_for(session, row),
             "kernel_id": row.dispatch[0]["kernel_id"] if len(row.dispatch) == 1 else None,
@@ -95,6 +97,15 @@ def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:
     limits = [best.switch_point(session, low.id, high.id) or low.workload.m for low, high in pairwise(manifests)]
     limits.append(manifests[-1].max_m)
     return [{"max_m": limit, "kernel_id": each.id} for each, limit in zip(manifests, limits, strict=True)]
+
+
+def surveyed(session: Session, manifests: Sequence[Manifest], gpu: str | None) -> list[Json]:
+    """The dispatch as a job keeps it: with the spans, if every stretch has them."""
+    lines = dispatch(session, manifests)
+    spans = [stretches.find(session, each, gpu) for each in stretches.ends(manifests)]
+    if not all(spans):
+        return lines
+    return [line | {"spans": [span.model_dump() for span in each]} for line, each in zip(lines, spans, strict=True)]
 
 
 def save_trial(session: Session, job_id: str, m: int, trial: Trial) -> None:

@@ -1,6 +1,5 @@
 """Accepts a request: it is answered from the store, joins an open job, or is queued."""
 
-from itertools import pairwise
 from uuid import uuid4
 
 from sqlalchemy import func, select
@@ -8,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import Database
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.jobs import store
+from gemmsmith.service.jobs import store, stretches
 from gemmsmith.service.jobs.queue import LOCK, Queue
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels.store import mark_served
@@ -48,7 +47,7 @@ def submit(database: Database, queue: Queue, request: JobRequest) -> Job:
             return store.present(session, joined)
         if manifests := _already_tuned(session, spec, request, row):
             mark_served(session, (each.id for each in manifests))
-            row.state, row.finished_at, row.dispatch = "succeeded", now(), store.dispatch(session, manifests)
+            row.state, row.finished_at, row.dispatch = "succeeded", now(), store.surveyed(session, manifests, row.gpu)
             row.kernel_ids = {str(each.workload.m): each.id for each in manifests}
         else:
             _check_room(session, database.settings.max_queued)
@@ -68,7 +67,7 @@ def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRo
         if not (manifest := best.settled(session, workload, job.arch, job.gpu, request.intrinsics)):
             return []
         manifests.append(manifest)
-    unmeasured = any(best.switch_point(session, low.id, high.id) is None for low, high in pairwise(manifests))
+    unmeasured = not all(stretches.find(session, each, job.gpu) for each in stretches.ends(manifests))
     return [] if unmeasured and not job.draft and registry.serving(session, job) else manifests
 
 

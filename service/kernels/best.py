@@ -112,9 +112,12 @@ def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[s
 
 def settled(session: Session, workload: Workload, arch: str, gpu: str | None, pins: Sequence[str]) -> Manifest | None:
     """The verified kernel that makes a job needless. One from a pinned search does not answer for all intrinsics."""
-    return find(
-        session, workload, arch, gpu, pins, only=lambda each: gpu in (None, each.gpu) and bool(pins or each.open_search)
-    )
+
+    def answers(each: Candidate) -> bool:
+        searched = each.open_search is not None or bool(each.gpu and each.details["trials"])  # a filler has none
+        return gpu in (None, each.gpu) and bool(searched if pins else each.open_search)
+
+    return find(session, workload, arch, gpu, pins, only=answers)
 
 
 def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:

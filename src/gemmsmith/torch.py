@@ -14,7 +14,7 @@ import torch
 from gemmsmith.tuner import torch_ops
 from gemmsmith.tuner.function import Function, Packed
 from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.torch_ops import Line, Tensor, lines_of
+from gemmsmith.tuner.torch_ops import Tensor, lines_of, spans_of
 from gemmsmith.tuner.workload import Workload
 
 __all__ = ["Operator", "Outcome", "swap", "workloads"]
@@ -85,20 +85,28 @@ def workloads(
 def swap(model: torch.nn.Module, bundle: Mapping[str, Function]) -> list[Outcome]:
     """Makes each linear layer call its function of `bundle`, in place. Logs a warning for those that it leaves alone.
 
-    A layer stays the same object, so its parameters, hooks and tied weights are untouched.
+    A layer hands PyTorch every M that its function lost, or never raced. It stays the same object,
+    so its parameters, hooks and tied weights are untouched.
     """
     by_workload = {lines_of(function)[0].manifest.workload.function_id: function for function in bundle.values()}
-    outcomes = []
+    outcomes, unsurveyed = [], set()
     for name, layer in _linear_layers(model):
         function, reason = _match(layer, by_workload)
         if function:
             layer.__class__, layer.gemmsmith_key = _TunedLinear, torch_ops.register(function)
+            unsurveyed |= {function.name} if _unsurveyed(function) else set()
         elif type(layer) is _TunedLinear:
             layer.__class__ = torch.nn.Linear
             del layer.gemmsmith_key
         outcomes.append(Outcome(name, function is not None, reason))
     for reason, count in Counter(outcome.reason for outcome in outcomes if not outcome.swapped).items():
         _log.warning("gemmsmith left %d of %d linear layers alone: %s", count, len(outcomes), reason)
+    if unsurveyed:
+        _log.warning(
+            "gemmsmith has no spans for %s, which may be slower than PyTorch away from the tuned values of M; "
+            "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
+            ", ".join(sorted(unsurveyed)),
+        )
     return outcomes
 
 
@@ -146,8 +154,14 @@ def _match(layer: torch.nn.Linear, by_workload: Mapping[str, Function]) -> tuple
     function = by_workload.get(workload.function_id)
     if function is None:
         return None, f"the bundle has no kernel for {workload.default_name}"
+    if not _unsurveyed(function):
+        spans = spans_of(function)
+        races = f"{function.name} is {', '.join(_race(span.speedup, span.label) for span in spans)}"
+        if all(span.lost for span in spans):
+            return None, f"cuBLASLt was faster: {races}"
+        return function, f"{races}; PyTorch keeps the values of M that lost or were never raced"
     lines = lines_of(function)
-    races = f"{function.name} is {', '.join(map(_race, lines))}"
+    races = f"{function.name} is {', '.join(_race(line.manifest.speedup, line.manifest.workload.m) for line in lines)}"
     if all(line.slower for line in lines):
         return None, f"cuBLASLt was faster: {races}"
     if any(line.slower for line in lines):
@@ -155,6 +169,10 @@ def _match(layer: torch.nn.Linear, by_workload: Mapping[str, Function]) -> tuple
     return function, races
 
 
-def _race(line: Line) -> str:
-    speedup = line.manifest.speedup
-    return f"{'untimed' if speedup is None else f'{speedup:.2f}× cuBLASLt'} at M = {line.manifest.workload.m}"
+def _unsurveyed(function: Function) -> bool:
+    """Whether it lacks spans on any architecture, as a draft does."""
+    return bool({line.manifest.arch for line in lines_of(function)} - {span.arch for span in spans_of(function)})
+
+
+def _race(speedup: float | None, m: int | str) -> str:
+    return f"{'untimed' if speedup is None else f'{speedup:.2f}× cuBLASLt'} at M = {m}"

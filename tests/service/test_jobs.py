@@ -29,6 +29,9 @@ class Interrupting:
     def __init__(self, tuner, number, interrupt):
         self.gpu, self._tuner, self._number, self._interrupt = tuner.gpu, tuner, number, interrupt
 
+    def __getattr__(self, name):
+        return getattr(self._tuner, name)
+
     def tune(self, task):
         def on_trial(trial):
             task.on_trial(trial)

@@ -28,6 +28,9 @@ class Overtaken:
     def __init__(self, tuner, meanwhile):
         self.gpu, self._tuner, self._meanwhile, self.holders = tuner.gpu, tuner, meanwhile, []
 
+    def __getattr__(self, name):
+        return getattr(self._tuner, name)
+
     def tune(self, task):
         result = self._tuner.tune(task)
         self.holders.append(task.holder and task.holder.manifest.id)

@@ -8,13 +8,18 @@ from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.sources import sources
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.spec import Spec
 
 # A later release would make these untrue. The figures stay, as the record of a race: `swap` goes by them.
 _PASSING = {"stale", "notes"}
 
 
-def bundle_files(functions: Mapping[str, Sequence[Entry]], prefix: str = DEFAULT_PREFIX) -> dict[str, bytes]:
+def bundle_files(
+    functions: Mapping[str, Sequence[Entry]],
+    prefix: str = DEFAULT_PREFIX,
+    spans: Mapping[str, Sequence[Span]] | None = None,
+) -> dict[str, bytes]:
     """Each file's bytes, by its path in the bundle."""
     ordered = {name: _dispatch(name, functions[name]) for name in sorted(functions)}
     by_id = {kernel.manifest.id: kernel for entries in ordered.values() for kernel, _ in entries}
@@ -24,13 +29,28 @@ def bundle_files(functions: Mapping[str, Sequence[Entry]], prefix: str = DEFAULT
         for name, entries in ordered.items()
     }
     files = {path: text.encode() for path, text in sources(ordered, kernels, prefix).items()}
-    files[INDEX] = Index(prefix=prefix, functions=lines).model_dump_json(indent=2).encode() + b"\n"
+    raced = {name: _spans(name, each, lines[name]) for name, each in sorted((spans or {}).items()) if each}
+    index = Index(prefix=prefix, functions=lines, spans=raced)
+    files[INDEX] = index.model_dump_json(indent=2, exclude=None if raced else {"spans"}).encode() + b"\n"
     for kernel in kernels:
         manifest = kernel.manifest.model_dump_json(exclude=_PASSING).encode() + b"\n"
         files.update(
             zip(kernel_paths(kernel.manifest.id), (manifest, kernel.cubin, kernel.source.encode()), strict=True)
         )
     return files | {CHECKSUMS: write_checksums(files)}
+
+
+def _spans(name: str, spans: Sequence[Span], lines: Sequence[Line]) -> list[Span]:
+    """Sorts the spans, and refuses any that speaks of a kernel other than the one that would run."""
+    ordered = sorted(set(spans), key=lambda span: (span.arch, span.min_m))
+    for span in ordered:
+        line = next((line for line in lines if line.arch == span.arch and line.max_m >= span.min_m), None)
+        if not (line and line.kernel_id == span.kernel_id and span.min_m <= span.max_m <= line.max_m):
+            raise InvalidInput("spans", f"{name!r} does not give M = {span.label} to {span.kernel_id}")
+    for low, high in pairwise(ordered):
+        if low.arch == high.arch and low.max_m >= high.min_m:
+            raise InvalidInput("spans", f"{name!r} has two for M = {high.min_m}; keep one of them")
+    return ordered
 
 
 def _dispatch(name: str, entries: Sequence[Entry]) -> list[Entry]:

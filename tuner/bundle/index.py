@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from gemmsmith.tuner.span import Span
+
 FORMAT = 1
 INDEX = "bundle.json"
 CHECKSUMS = "SHA256SUMS"  # of every other file, as `sha256sum --check` reads them
@@ -23,6 +25,7 @@ class Index(BaseModel):
     format: int = FORMAT
     prefix: str
     functions: dict[str, list[Line]]
+    spans: dict[str, list[Span]] = {}  # of the functions that have any
 
 
 def kernel_paths(kernel_id: str) -> tuple[str, str, str]:

@@ -31,7 +31,8 @@ def load(path: str | PathLike[str]) -> Mapping[str, Function]:
             raise damaged(label, f"the cubin of {kernel_id} is not the one in its manifest")
         return Kernel(manifest, cubin, source.decode())
 
+    index = Index.model_validate_json(files[INDEX])
     return {
-        name: Function(name, [Entry(kernel(line.kernel_id), line.max_m) for line in lines])
-        for name, lines in Index.model_validate_json(files[INDEX]).functions.items()
+        name: Function(name, [Entry(kernel(line.kernel_id), line.max_m) for line in lines], index.spans.get(name, ()))
+        for name, lines in index.functions.items()
     }

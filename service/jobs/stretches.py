@@ -1,0 +1,71 @@
+"""The spans from one tuned kernel to the next. They belong to that pair, so every job that has it shares them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service.database import insert
+from gemmsmith.service.kernels import store as kernels
+from gemmsmith.service.schemas import JobTrial
+from gemmsmith.service.tables import Json, KernelRow, MeasurementRow, StretchRow, SwitchRow, now
+from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.space import satisfies
+from gemmsmith.tuner.span import Span
+from gemmsmith.tuner.survey import Stretch
+from gemmsmith.tuner.tuning import tiling
+
+Ends = tuple[Manifest | None, Manifest]  # a function's first stretch has no lower kernel
+
+
+def ends(manifests: Sequence[Manifest]) -> list[Ends]:
+    """Takes a function's tuned kernels, by rising M."""
+    return list(zip([None, *manifests], manifests, strict=False))
+
+
+def find(session: Session, pair: Ends, gpu: str | None, since: datetime | None = None) -> list[Span]:
+    """The latest, from `gpu` if one is given. None stands once one of its kernels is revoked."""
+    query = select(StretchRow).filter_by(**_key(pair), **({"gpu": gpu} if gpu else {}))
+    query = query.where(StretchRow.raced_at >= since) if since else query
+    for row in session.scalars(query.order_by(StretchRow.raced_at.desc())).all():
+        spans = [Span.model_validate(each) for each in row.spans]
+        if not any(kernels.row_of(session, span.kernel_id).revoked_at for span in spans):
+            return spans
+    return []
+
+
+def save(session: Session, pair: Ends, gpu: str, stretch: Stretch) -> None:
+    """A filler gets no title, and leaves alone the figures of a search that found the same kernel."""
+    for filler in stretch.fillers:
+        if not session.get(MeasurementRow, (filler.manifest.id, gpu)):
+            kernels.save(session, filler)
+    kernels.mark_served(session, (span.kernel_id for span in stretch.spans))
+    spans = [span.model_dump() for span in stretch.spans]
+    insert(session, StretchRow, replace=True, **_key(pair), gpu=gpu, spans=spans, raced_at=now())
+    if pair[0]:
+        insert(session, SwitchRow, **_key(pair), max_m=stretch.switch)
+
+
+def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
+    """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was wrong."""
+    of_function = select(KernelRow).filter_by(function_id=tuned.workload.function_id, arch=tuned.arch)
+    stored = [kernels.manifest_of(session, row) for row in session.scalars(of_function).all()]
+    fastest: dict[object, Schedule] = {}
+    for trial in sorted((each for each in trials if each.time_us), key=lambda each: each.time_us or 0):
+        fastest.setdefault((trial.m, tiling(trial.schedule)), trial.schedule)
+    proven = [
+        each.schedule
+        for each in stored
+        if each.status == "verified" and satisfies(each.intrinsics, each.workload, ARCHS[each.arch], pins)
+    ]
+    banned = {each.schedule for each in stored if each.status == "revoked"}
+    banned |= {trial.schedule for trial in trials if trial.outcome != "ok"}
+    return [each for each in [*proven, *fastest.values()] if each not in banned]
+
+
+def _key(pair: Ends) -> Json:
+    low, high = pair
+    return {"low_id": (low or high).id, "high_id": high.id}
