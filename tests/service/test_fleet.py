@@ -63,8 +63,8 @@ def test_field_case_13_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
 
 def test_one_gpu_follows_priority_is_freed_by_a_cancel_and_gives_up_a_job_that_kills_it(fleet):
     fleet.add_api()
-    host = fleet.add_gpu(hangs_at_m=1, kills_worker_at_m=13)
-    stuck = fleet.submit(PLAIN | {"m": 1}, trials=1)
+    host = fleet.add_gpu(hangs_at_m=1000, kills_worker_at_m=13)
+    stuck = fleet.submit(PLAIN | {"m": 1000}, trials=1)
     eventually(lambda: any(map(children, host.workers())), 120)
     priorities = {-1: None, 1: "Stand-in H100", 0: None, 2: None}
     queued = {p: fleet.submit(PLAIN | {"m": 8 + p}, 1, priority=p, gpu=gpu) for p, gpu in priorities.items()}
