@@ -61,7 +61,7 @@ def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Seque
         for each in stored
         if each.status == "verified" and satisfies(each.intrinsics, each.workload, ARCHS[each.arch], pins)
     ]
-    banned = {each.schedule for each in stored if each.status == "revoked"}
+    banned = {each.schedule for each in stored if each.status == "revoked" and not each.stale}
     banned |= {trial.schedule for trial in trials if trial.outcome != "ok"}
     return [each for each in [*proven, *fastest.values()] if each not in banned]
 
