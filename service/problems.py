@@ -13,9 +13,10 @@ from gemmsmith.service.database import Unavailable
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.schemas import Problem
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import TooNew
 
 MEDIA_TYPE = "application/problem+json"
-EXPECTED = (InvalidInput, ServiceError, Unavailable, HTTPException, RequestValidationError)
+EXPECTED = (InvalidInput, ServiceError, TooNew, Unavailable, HTTPException, RequestValidationError)
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ def response(error: Exception) -> Response:
             return problem(
                 503, "the database is out of reach, full or read-only; try again", headers={"Retry-After": "5"}
             )
+        case TooNew():
+            return problem(500, f"the server cannot read its store: {error}")
         case HTTPException():
             return problem(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():

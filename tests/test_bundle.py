@@ -84,8 +84,8 @@ def test_a_newer_format_is_refused_and_a_new_key_is_not(files, tmp_path, which):
         return tmp_path
 
     assert load(with_keys(added="later")).keys() == {"up", "down"}
-    with pytest.raises(InvalidInput, match=r"format 2.*upgrade"):
-        load(with_keys(format=2))
+    with pytest.raises(InvalidInput, match=r"format 3.*upgrade"):
+        load(with_keys(format=3))
 
 
 def test_a_name_reaches_c_only_as_an_identifier(tmp_path):

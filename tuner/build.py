@@ -7,6 +7,7 @@ from dataclasses import asdict
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.candidates import Target
 from gemmsmith.tuner.compiler import FLAGS, compile_source, compiler_version
+from gemmsmith.tuner.formats import format_of
 from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.kernel import Kernel
 from gemmsmith.tuner.launches import Launches
@@ -31,6 +32,7 @@ def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
     )
     sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
     manifest = Manifest(
+        format=format_of(workload),
         id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,

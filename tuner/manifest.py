@@ -1,14 +1,21 @@
 """The manifest: all that a launcher or a person needs to know about a kernel. docs/formats.md is its reference."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    WrapSerializer,
+    field_validator,
+)
 
+from gemmsmith.tuner.formats import FIRST_FORMAT, FORMAT, TooNew, readable, unwritten
 from gemmsmith.tuner.operand import ceil_div
 from gemmsmith.tuner.schedule import Schedule
 from gemmsmith.tuner.workload import Workload
 
-FORMAT = 1
 CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
 Buffer = Literal[
@@ -33,12 +40,19 @@ class Formula(Value):
         return value if self.cap is None else min(value, self.cap)
 
     def __add__(self, other: "Formula") -> "Formula":
-        return Formula(constant=self.constant + other.constant, terms=self.terms + other.terms)
+        if self.cap is None and other.cap is None:
+            return Formula(constant=self.constant + other.constant, terms=self.terms + other.terms)
+        if self.terms and other.terms:
+            raise ValueError("a formula with a cap can take only a constant")
+        varying, shift = (other, self(0)) if other.terms else (self, other(0))
+        cap = None if varying.cap is None else varying.cap + shift
+        return Formula(constant=varying.constant + shift, terms=varying.terms, cap=cap)
 
     def __mul__(self, factor: int) -> "Formula":
-        return Formula(
-            constant=self.constant * factor, terms=tuple((scale * factor, step) for scale, step in self.terms)
-        )
+        if factor < 0:
+            raise ValueError("a formula never falls")
+        terms = tuple((scale * factor, step) for scale, step in self.terms)
+        return Formula(constant=self.constant * factor, terms=terms, cap=self.cap and self.cap * factor)
 
 
 class Word(Value):
@@ -116,12 +130,18 @@ class Measurement(Value):
     certification: int = 1  # the latest that the kernel has passed
 
 
+def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+    """A return type would take the place of Workload's schema in OpenAPI."""
+    left_out = unwritten(workload)
+    return {name: value for name, value in dump(workload).items() if name not in left_out}
+
+
 class Manifest(Value):
-    format: int = FORMAT
+    format: int = FIRST_FORMAT
     id: str
     status: Status = "draft"
     stale: bool = False
-    workload: Workload
+    workload: Annotated[Workload, BeforeValidator(readable), WrapSerializer(_written)]
     schedule: Schedule
     intrinsics: tuple[str, ...]
     arch: str
@@ -140,3 +160,10 @@ class Manifest(Value):
     pack: Pack | None = None
     resources: Resources
     provenance: Provenance
+
+    @field_validator("format")
+    @classmethod
+    def _known(cls, found: int) -> int:
+        if found > FORMAT:
+            raise TooNew(f"a manifest of format {found}")
+        return found

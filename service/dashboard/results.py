@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.schemas import Job
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
+from gemmsmith.tuner.formats import readable
 from gemmsmith.tuner.generator import generator_version
 from gemmsmith.tuner.manifest import Status
 from gemmsmith.tuner.roofline import floor_us, least_bytes
@@ -84,7 +85,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
     copied = ("id", "arch", "best", "created_at", "gpu", "time_us", "baseline", "baseline_us", "speedup")
     return [
         Result(
-            workload=(workload := Workload.model_validate(row.workload)),
+            workload=(workload := Workload.model_validate(readable(row.workload))),
             name=named.get(row.function_id) or workload.default_name,
             schedule=_SCHEDULES.validate_python(row.schedule),
             status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
