@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
 
 from gemmsmith.tuner.bundle.index import Index, Line
 from gemmsmith.tuner.bundle.verify import check_format
 from gemmsmith.tuner.bundle.write import write_file
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import FORMAT, TooNew, readable
 from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.workload import Workload
 
-FORMAT = 1
 DEFAULT_PATH = Path("gemmsmith.lock")
 
 
@@ -25,7 +25,7 @@ class Pin(Line):
 
 
 class LockedFunction(BaseModel):
-    workload: dict[str, Any]  # without m
+    workload: Annotated[dict[str, Any], BeforeValidator(readable)]  # without m
     dispatch: list[Pin]
     spans: list[Span] = []
 
@@ -54,6 +54,8 @@ class Lock(BaseModel):
         check_format(str(path), data, FORMAT)
         try:
             return cls.model_validate_json(data)
+        except TooNew as error:
+            raise InvalidInput(str(path), str(error)) from None
         except ValidationError as error:
             first = error.errors()[0]
             fault = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
@@ -83,7 +85,8 @@ class Lock(BaseModel):
         """Whether the pins are the bundle's, which an edit or a merge may have undone."""
         pinned = {name: function.model_dump()["dispatch"] for name, function in self.functions.items()}
         spans = {name: function.spans for name, function in self.functions.items() if function.spans}
-        return Index.model_validate({"prefix": self.prefix, "functions": pinned, "spans": spans}) == index
+        fields = {"format": self.format, "prefix": self.prefix, "functions": pinned, "spans": spans}
+        return Index.model_validate(fields) == index
 
     def drafts(self) -> list[str]:
         """The names that have any."""

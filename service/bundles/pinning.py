@@ -5,10 +5,11 @@ from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith.service.bundles.lines import lines_of_spans
-from gemmsmith.service.bundles.lock import FORMAT, Lock, LockedFunction, Pin
+from gemmsmith.service.bundles.lock import Lock, LockedFunction, Pin
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import format_of
 from gemmsmith.tuner.span import Span, between
 from gemmsmith.tuner.spec import Spec
 from gemmsmith.tuner.workload import Workload
@@ -83,7 +84,8 @@ class Pinning:
                 dispatch=[_pin_of_line(client, line, pins) for line in bundle.functions[spec.name]],
                 spans=[span for each in by_arch for span in self._spans(each)],
             )
-        return Lock(format=FORMAT, sha256=bundle.sha256, prefix=prefix, functions=functions)
+        workloads = (spec.workloads[0] for spec in self._specs)
+        return Lock(format=format_of(*workloads), sha256=bundle.sha256, prefix=prefix, functions=functions)
 
     def _lines(self, spec: Spec, pins: list[Pin]) -> list[dict[str, Any]]:
         if spans := self._spans(pins):

@@ -7,6 +7,7 @@ from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, Line, kernel_p
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.sources import sources
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import format_of
 from gemmsmith.tuner.kernel import Entry
 from gemmsmith.tuner.span import Span
 from gemmsmith.tuner.spec import Spec
@@ -30,7 +31,8 @@ def bundle_files(
     }
     files = {path: text.encode() for path, text in sources(ordered, kernels, prefix).items()}
     raced = {name: _spans(name, each, lines[name]) for name, each in sorted((spans or {}).items()) if each}
-    index = Index(prefix=prefix, functions=lines, spans=raced)
+    needed = format_of(*(kernel.manifest.workload for kernel in kernels))
+    index = Index(format=needed, prefix=prefix, functions=lines, spans=raced)
     files[INDEX] = index.model_dump_json(indent=2, exclude=None if raced else {"spans"}).encode() + b"\n"
     for kernel in kernels:
         manifest = kernel.manifest.model_dump_json(exclude=_PASSING).encode() + b"\n"

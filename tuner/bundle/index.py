@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from gemmsmith.tuner.formats import FIRST_FORMAT
 from gemmsmith.tuner.span import Span
 
-FORMAT = 1
 INDEX = "bundle.json"
 CHECKSUMS = "SHA256SUMS"  # of every other file, as `sha256sum --check` reads them
 
@@ -22,7 +22,7 @@ class Line(BaseModel):
 
 
 class Index(BaseModel):
-    format: int = FORMAT
+    format: int = FIRST_FORMAT
     prefix: str
     functions: dict[str, list[Line]]
     spans: dict[str, list[Span]] = {}  # of the functions that have any

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from gemmsmith.tuner.bundle.index import INDEX, Index, kernel_paths, sha256
 from gemmsmith.tuner.bundle.verify import check_format, damaged, read_bundle
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import FORMAT, TooNew
 from gemmsmith.tuner.function import Function
 from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest import FORMAT, Manifest
+from gemmsmith.tuner.manifest import Manifest
 
 
 def load(path: str | PathLike[str]) -> Mapping[str, Function]:
@@ -25,6 +27,8 @@ def load(path: str | PathLike[str]) -> Mapping[str, Function]:
         check_format(label, text, FORMAT)
         try:
             manifest = Manifest.model_validate_json(text)
+        except TooNew as error:
+            raise InvalidInput(label, str(error)) from None
         except ValueError:
             raise damaged(label, f"the manifest of {kernel_id} is malformed") from None
         if (manifest.id, manifest.sha256) != (kernel_id, sha256(cubin)):

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gemmsmith.tuner.bundle.archive import from_archive
-from gemmsmith.tuner.bundle.index import CHECKSUMS, FORMAT, INDEX, Index, kernel_paths, read_checksums, sha256
+from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, kernel_paths, read_checksums, sha256
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.formats import FORMAT
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:
