@@ -7,6 +7,7 @@ import pytest
 
 from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
+from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner import generator, launches, source
 from gemmsmith.tuner.generator import generator_version, panel
 
@@ -19,6 +20,7 @@ def edit_kernels(patch, old, new):
 CHANGES = {
     "code": lambda patch: edit_kernels(patch, "threadIdx.x / 32", "threadIdx.x / 64"),
     "assembly": lambda patch: edit_kernels(patch, "griddepcontrol.wait;", "griddepcontrol.wait; // "),
+    "instruction": lambda patch: patch.setattr(generator, "wrapper", lambda each: wrapper(each).replace(".x1", ".x2")),
     "launch": lambda patch: patch.setattr(launches, "REDUCE_THREADS", 128),
     "flags": lambda patch: patch.setattr(generator, "FLAGS", ("--use_fast_math",)),
     "target": lambda patch: patch.setattr(Arch, "compiler_target", "sm_90"),

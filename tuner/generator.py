@@ -1,4 +1,4 @@
-"""The generator's version: a hash of what it makes of a fixed panel of plans.
+"""The generator's version: a hash of what it makes of each intrinsic, and of a fixed panel of plans.
 
 So it follows whatever changes their code, compiler options or launches, and not comments, formatting, or where the
 generator's own files lie. A new skeleton or kernel file needs a plan here.
@@ -12,6 +12,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.catalogue import CATALOGUE
+from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner.compiler import FLAGS
 from gemmsmith.tuner.launches import Launches
 from gemmsmith.tuner.plan import Plan
@@ -60,7 +62,8 @@ _TOKEN = re.compile(r'(?:\s|\\\n|//[^\n]*|/\*.*?\*/)*+("(?:\\.|[^"\\])*"|\w+|.|$
 @cache
 def generator_version() -> str:
     """A kernel that another version made is stale."""
-    return digest([FLAGS, *map(_output, panel())])[:16]
+    wrappers = ["".join(wrapper(CATALOGUE[name]).split()) for name in sorted(CATALOGUE)]
+    return digest([FLAGS, wrappers, *map(_output, panel())])[:16]
 
 
 def panel() -> Iterator[Plan]:
