@@ -23,8 +23,10 @@ def test_the_python_caller_multiplies():
 
 
 @pytest.mark.parametrize("name", ["sparse", "quantised"])
-@pytest.mark.parametrize(("m", "pin"), [(9, "mma*"), (9, "*"), (520, "*")])
+@pytest.mark.parametrize(("m", "pin"), [(9, "mma*"), (9, "wgmma*"), (520, "wgmma*")])
 def test_packed_weights_keep_their_bytes_and_their_meaning(name, m, pin):
+    if pin == "wgmma*" and gpu(0).arch != "sm_90":
+        pytest.skip("wgmma needs sm_90")
     saved = dict(np.load(HERE / f"{name}.npz"))
     data, pack_format = saved.pop("data"), str(saved.pop("pack_format"))
     workload = Workload.parse(gemmsmith.load(BUNDLE)[name].dispatch[0]["manifest"]["workload"] | {"m": m})
