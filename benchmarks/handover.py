@@ -20,7 +20,7 @@ TIMES = 10
 
 def cancel_s(fleet, host):
     """Until the process that holds the GPU, stuck in a call, has gone."""
-    job_id = fleet.submit(PLAIN | {"m": 1}, trials=1)
+    job_id = fleet.submit(PLAIN | {"m": 1000}, trials=1)
     (holder,) = eventually(lambda: [pid for worker in host.workers() for pid in children(worker)])
     time.sleep(1)
     began = time.monotonic()
@@ -39,7 +39,7 @@ def gaps_s(fleet):
 def main():
     with TemporaryDirectory() as scratch, Postgres() as postgres, Fleet(Path(scratch), postgres.database()) as fleet:
         fleet.add_api()
-        host = fleet.add_gpu(hangs_at_m=1)
+        host = fleet.add_gpu(hangs_at_m=1000)
         for name, seconds in (("cancel", [cancel_s(fleet, host) for _ in range(TIMES)]), ("gap", gaps_s(fleet))):
             print(f"{name}: median {median(seconds):.2f} s, longest {max(seconds):.2f} s")
 
