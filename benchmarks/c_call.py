@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.driver import attached_gpus
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime.driver import attached_gpus
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 WORKLOADS = (
     {"m": 16, "n": 4096, "k": 4096, "dtype": "bf16"},

@@ -17,8 +17,8 @@ import torch
 import gemmsmith
 import gemmsmith.torch
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Entry
 
 SMALL = "16x512x512"
 ROUNDS = 25

@@ -27,11 +27,11 @@ from gemmsmith.service.database import Database
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow, TrialRow, now
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.candidates import Target
-from gemmsmith.tuner.manifest import Measurement
-from gemmsmith.tuner.space import build_space
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.tuner.space.candidates import Target
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.space.legal import build_space
+from gemmsmith.tuner.workload.fields import Workload
 
 LIMIT_MS, LIMIT_BYTES = 500, 1_000_000
 REPEATS = 5

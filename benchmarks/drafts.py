@@ -12,9 +12,9 @@ from statistics import geometric_mean
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.space.draft import draft
 
 
 def connection():

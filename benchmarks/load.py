@@ -25,9 +25,9 @@ from gemmsmith.service.database import Database
 from gemmsmith.service.kernels import store
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.manifest import Measurement
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 SIZES = (10_000, 100_000)
 ROUNDS, SECONDS, CONNECTIONS = 9, 2, 64

@@ -10,8 +10,8 @@ import sys
 from drafts import connection
 
 from gemmsmith.service.cli.jobs import follow
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.search.tuning import Tuner
 
 RANGE, PROBES = "1..8192", (3, 24, 100, 700, 3000)
 

@@ -9,9 +9,9 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.tuning import Budget, Task, Tuner
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.workload.fields import Workload
 
 FOLDER = Path(__file__).with_name("recorded")
 # None is in a benchmark set, and the cost model's constants are never set from these timings.

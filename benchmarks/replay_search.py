@@ -16,13 +16,13 @@ from pydantic import TypeAdapter
 from record_search import FOLDER, WORKLOADS
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.cost import estimate_us
-from gemmsmith.tuner.plan import Plan
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.search import Search, distributions
-from gemmsmith.tuner.surrogate import Surrogate
-from gemmsmith.tuner.tuning import DEFAULT_TRIALS
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.search.sampler import Search, distributions
+from gemmsmith.tuner.search.surrogate import Surrogate
+from gemmsmith.tuner.search.tuning import DEFAULT_TRIALS
+from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.workload.fields import Workload
 
 SEEDS = 20
 AHEAD = 16  # proposals that are compiling, and so not yet known, as on 16 cores

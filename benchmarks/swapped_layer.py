@@ -16,7 +16,7 @@ import torch
 
 import gemmsmith
 import gemmsmith.torch
-from gemmsmith.tuner import torch_ops
+from gemmsmith.torch import operators
 
 ROTATION_BYTES = 160 << 20
 CALLS = 24  # in a graph at the least, so that its start and end count for little
@@ -62,7 +62,7 @@ def race(graphs):
 
 
 def server_of(layer, function, m):
-    if not (hasattr(layer, "gemmsmith_key") and torch_ops.choose(layer.gemmsmith_key, 0, m).pays):
+    if not (hasattr(layer, "gemmsmith_key") and operators.choose(layer.gemmsmith_key, 0, m).pays):
         return "PyTorch"
     manifest = next(line["manifest"] for line in function.dispatch if m <= line["max_m"])
     return f"the kernel for M = {manifest['workload']['m']}"

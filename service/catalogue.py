@@ -10,8 +10,8 @@ from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.intrins.ptx import opcode
 from gemmsmith.service.schemas import IntrinsicEntry
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.space import explain
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.space.legal import explain
+from gemmsmith.tuner.workload.fields import Workload
 
 DEFAULT_ARCH = "sm_90"
 

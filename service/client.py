@@ -15,8 +15,8 @@ from gemmsmith.service.imports.schemas import Import
 from gemmsmith.service.schemas import Job, Page, Problem, Worker
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
 
 Answer = TypeVar("Answer", bound=BaseModel)
 Fields = Mapping[str, Any]

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from gemmsmith.service import problems
 from gemmsmith.service.access import scope_of
 from gemmsmith.service.schemas import Problem
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 _PROBLEM = {"description": "A problem", "content": {problems.MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 _DERIVED_DEFAULTS = {

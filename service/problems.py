@@ -13,7 +13,7 @@ from gemmsmith.service.database import Unavailable
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.schemas import Problem
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import TooNew
+from gemmsmith.tuner.manifest.versions import TooNew
 
 MEDIA_TYPE = "application/problem+json"
 EXPECTED = (InvalidInput, ServiceError, TooNew, Unavailable, HTTPException, RequestValidationError)

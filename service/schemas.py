@@ -5,9 +5,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.trial import Outcome
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.measure.trial import Outcome
 
 MAX_SECONDS = 24 * 3600
 MAX_TRIALS = 1_000_000

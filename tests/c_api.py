@@ -11,10 +11,10 @@ from pathlib import Path
 from support import environment
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "cmake"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]

@@ -4,10 +4,10 @@ import random
 from dataclasses import astuple, replace
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.candidates import Target
-from gemmsmith.tuner.compiler import compile_source
-from gemmsmith.tuner.space import build_space
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.space.candidates import Target
+from gemmsmith.tuner.space.legal import build_space
+from gemmsmith.tuner.workload.fields import Workload
 
 LAYOUTS = [f"a_layout={a} b_layout={b}" for a in ("row", "col") for b in ("row", "col")]
 RAGGED = "131x203x275"

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, accumulator_move, fragment_load, matrix_move
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.intrins.ptx import Form, register_type, wrapper
-from gemmsmith.tuner.source import kernel_file
+from gemmsmith.tuner.codegen.source import kernel_file
 
 
 @dataclass

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from postgres import Postgres
 from support import running_server
 
-from gemmsmith.tuner.driver import attached_gpus
+from gemmsmith.tuner.runtime.driver import attached_gpus
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.cost import estimate_us
-from gemmsmith.tuner.driver import Gpu
-from gemmsmith.tuner.plan import Plan
-from gemmsmith.tuner.trial import Race, Verdict
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.measure.trial import Race, Verdict
+from gemmsmith.tuner.runtime.driver import Gpu
+from gemmsmith.tuner.space.cost import estimate_us
 
 
 def stand_in_gpu(name="Stand-in H100", index=0):
@@ -73,7 +73,7 @@ class StandInRig:
 
 
 def stand_in_tuner(gpu, **rig_options):
-    from gemmsmith.tuner.tuning import Tuner  # not at the top, as the rig's own process has no use for Optuna
+    from gemmsmith.tuner.search.tuning import Tuner  # not at the top, as the rig's own process has no use for Optuna
 
     return Tuner(gpu, partial(StandInRig, **rig_options))
 

@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 TYPES = [{"dtype": dtype} for dtype in ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "s8", "u8", "s4", "u4")]
 TYPES += [{"a_dtype": "u8", "b_dtype": "s8"}, {"sparse": "a"}, {"dtype": "s8", "sparse": "b"}]

@@ -4,10 +4,10 @@ import random
 
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.applicability import swaps, why_not
-from gemmsmith.tuner.candidates import Candidates, Target
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.space.applicability import swaps, why_not
+from gemmsmith.tuner.space.candidates import Candidates, Target
+from gemmsmith.tuner.workload.fields import Workload
 
 PAIRS = [(each, each) for each in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]
 PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for a in kind for b in kind]

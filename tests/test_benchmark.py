@@ -6,11 +6,11 @@ from cases import parse
 from stand_in import StandInRig, stand_in_gpu
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.benchmark import measure, summary
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.chart import speedup_chart
-from gemmsmith.tuner.roofline import floor_us, least_bytes
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.bench.chart import speedup_chart
+from gemmsmith.tuner.bench.rows import measure, summary
+from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.roofline import floor_us, least_bytes
 
 
 def test_a_loss_is_summarised_and_drawn_and_a_name_stays_text():

@@ -15,7 +15,7 @@ from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import write_checksums
 from gemmsmith.tuner.bundle.names import symbols
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.manifest.kernel import Entry
 
 
 @pytest.fixture(scope="module")

@@ -26,9 +26,9 @@ from c_api import (
 from gemmsmith import Function
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest import Formula, Launch, Path, TensorMap, Word
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Formula, Launch, Path, TensorMap, Word
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.workload.fields import Workload
 
 BUFFERS = ("a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace")
 ADDRESSES = {name: (index + 1) << 40 for index, name in enumerate(BUFFERS)}

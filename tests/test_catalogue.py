@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gemmsmith.intrins.arch import ARCHS, parse_arch
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
-from gemmsmith.tuner.compiler import compile_source
+from gemmsmith.tuner.codegen.compiler import compile_source
 
 MAPPED = [(name, operand) for name, intrinsic in CATALOGUE.items() for operand in intrinsic.lanes]
 BATCHES = conformance.batches()

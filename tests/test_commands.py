@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import environment, gemmsmith
 
-from gemmsmith.tuner.driver import attached_gpus
+from gemmsmith.tuner.runtime.driver import attached_gpus
 
 no_gpu = pytest.mark.skipif(bool(attached_gpus()), reason="is about a machine with no GPU")
 

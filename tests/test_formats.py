@@ -13,15 +13,15 @@ from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.bundles.lock import Lock
 from gemmsmith.service.tables import KernelRow
-from gemmsmith.tuner import formats
-from gemmsmith.tuner.build import build
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, write_checksums
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.formats import FORMAT, format_of
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.manifest import Formula
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.manifest import versions as formats
+from gemmsmith.tuner.manifest.format import Formula
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.versions import FORMAT, format_of
+from gemmsmith.tuner.workload.fields import Workload
 
 UNKNOWN = [{"twist": "left"}, {"activation": "twisted"}, {"b_dtype": "e0m0"}]
 

@@ -8,8 +8,8 @@ import pytest
 from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.ptx import wrapper
-from gemmsmith.tuner import generator, launches, source
-from gemmsmith.tuner.generator import generator_version, panel
+from gemmsmith.tuner.codegen import generator, launches, source
+from gemmsmith.tuner.codegen.generator import generator_version, panel
 
 
 def edit_kernels(patch, old, new):
@@ -47,5 +47,7 @@ def test_the_panel_is_legal_and_covers_every_kernel_file_and_family():
     assert [plan.fault() for plan in plans] == [None] * len(plans)
     assert {plan.multiply.family for plan in plans} == {each.family for each in MULTIPLIES}
     sources = "".join(map(source.generate, plans))
-    headers = [each for each in files("gemmsmith.tuner").joinpath("kernels").iterdir() if each.name.endswith(".cuh")]
+    headers = [
+        each for each in files("gemmsmith.tuner.codegen").joinpath("kernels").iterdir() if each.name.endswith(".cuh")
+    ]
     assert headers and [each.name for each in headers if each.read_text(encoding="utf-8") not in sources] == []

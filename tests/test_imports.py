@@ -16,8 +16,8 @@ from gemmsmith.service.imports import workload_csv
 from gemmsmith.service.imports.files import read_file
 from gemmsmith.service.imports.rows import Options
 from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 
 def read(text, tp=1, fuse=False, **fields):

@@ -23,10 +23,10 @@ from gemmsmith.service.database import Database
 from gemmsmith.service.kernels import store
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.tables import BestRow
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.driver import attached_gpus
-from gemmsmith.tuner.manifest import Measurement
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.tuner.runtime.driver import attached_gpus
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 MODEL = [EXAMPLE / "config.json", "--fuse", "--m", "16"]
 

@@ -8,9 +8,10 @@ from cases import CASES, ONE_F64_FRAGMENT, parse, varied_schedules, with_chained
 from machine_code import sass, unawaited_sums
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import build, draft
-from gemmsmith.tuner.compiler import compile_source
-from gemmsmith.tuner.source import kernel_file
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.measure.sources import REFERENCE
+from gemmsmith.tuner.space.draft import draft
 
 
 def drafted(case, arch="sm_90"):
@@ -91,5 +92,5 @@ def test_one_compilation_serves_every_m():
 
 
 def test_the_reference_compiles_and_shares_no_file_with_the_kernels():
-    assert "#include" not in kernel_file("reference.cu")
-    assert "entry function 'compare'" in compile_source(kernel_file("reference.cu"), ARCHS["sm_75"]).log
+    assert "#include" not in REFERENCE
+    assert "entry function 'compare'" in compile_source(REFERENCE, ARCHS["sm_75"]).log

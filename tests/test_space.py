@@ -9,10 +9,10 @@ from strategies import workloads
 from gemmsmith import InvalidInput
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES
-from gemmsmith.tuner.candidates import Target
-from gemmsmith.tuner.launches import Launches
-from gemmsmith.tuner.plan import Plan
-from gemmsmith.tuner.space import build_space, check_pins, explain, names_used
+from gemmsmith.tuner.codegen.launches import Launches
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.space.candidates import Target
+from gemmsmith.tuner.space.legal import build_space, check_pins, explain, names_used
 
 
 def space_of(case, arch="sm_90"):

@@ -4,7 +4,7 @@ from typing import get_args
 
 from sweep import random_workload
 
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 
 def test_the_sweep_varies_every_field_and_takes_every_choice():

@@ -9,11 +9,11 @@ from stand_in import stand_in_gpu
 from gemmsmith import Function, GemmsmithError, InvalidInput, Packed
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
@@ -21,8 +21,12 @@ from torch import nn  # noqa: E402
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from gemmsmith.torch import Operator, swap, workloads  # noqa: E402
-from gemmsmith.tuner import torch_ops  # noqa: E402
+from gemmsmith.torch import (  # noqa: E402
+    Operator,
+    operators,
+    swap,
+    workloads,
+)
 
 UP = {"n": 128, "k": 64, "dtype": "bf16", "bias": True}
 
@@ -100,10 +104,10 @@ def test_a_layer_is_left_alone_where_cublaslt_was_faster(caplog):
     [([(9, 16, 1.1), (17, 64, 0.99), (65, 256, 1.0)], [9, 16, 65, 256]), ([], [8, 9, 16, 17, 64, 65, 256, 257])],
 )
 def test_pytorch_keeps_every_m_that_lost_or_was_never_raced_unless_there_are_no_spans(spans, ours, monkeypatch, caplog):
-    monkeypatch.setattr(torch_ops.driver, "gpu", lambda device: stand_in_gpu())
+    monkeypatch.setattr(operators.driver, "gpu", lambda device: stand_in_gpu())
     layer = mlp()[0]
     swap(layer, {"up": function(UP, [1.2, 1.1], spans)})
-    assert [m for m in (8, 9, 16, 17, 64, 65, 256, 257) if torch_ops.choose(layer.gemmsmith_key, 0, m).pays] == ours
+    assert [m for m in (8, 9, 16, 17, 64, 65, 256, 257) if operators.choose(layer.gemmsmith_key, 0, m).pays] == ours
     assert ("has no spans for up" in caplog.text) == (not spans)
 
 

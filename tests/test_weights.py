@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from gemmsmith import InvalidInput, prune, quantise, unpack_awq, unpack_gptq
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.signature import pack_signature
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.runtime.signature import pack_signature
+from gemmsmith.tuner.workload.fields import Workload
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 FORMATS = [("s4", False), ("s4", True), ("u4", True), ("s8", False), ("s8", True), ("u8", True)]

@@ -6,8 +6,8 @@ from hypothesis import given
 from strategies import workloads
 
 from gemmsmith import InvalidInput
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 SIZES = {"m": 16, "n": 32, "k": 64}
 

@@ -13,9 +13,9 @@ from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import best, store
 from gemmsmith.service.workers import registry
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.spec import Spec, merge
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.workload.spec import Spec, merge
 
 
 def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Entry]]:

@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from gemmsmith.service.schemas import Job
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.workload.spec import Spec
 
 
 def lines_of_job(spec: Spec, job: Job) -> list[dict[str, Any]]:

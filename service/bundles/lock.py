@@ -10,9 +10,9 @@ from gemmsmith.tuner.bundle.index import Index, Line
 from gemmsmith.tuner.bundle.verify import check_format
 from gemmsmith.tuner.bundle.write import write_file
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import FORMAT, TooNew, readable
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.manifest.versions import FORMAT, TooNew, readable
+from gemmsmith.tuner.workload.fields import Workload
 
 DEFAULT_PATH = Path("gemmsmith.lock")
 

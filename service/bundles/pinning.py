@@ -9,10 +9,10 @@ from gemmsmith.service.bundles.lock import Lock, LockedFunction, Pin
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import format_of
-from gemmsmith.tuner.span import Span, between
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.span import Span, between
+from gemmsmith.tuner.manifest.versions import format_of
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
     from gemmsmith.service.client import Client

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from gemmsmith.service.schemas import Request, Text
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
-from gemmsmith.tuner.operand import MAX_SIZE
-from gemmsmith.tuner.span import Span
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.workload.operand import MAX_SIZE
 
 MAX_KERNELS = 2000
 

@@ -9,7 +9,7 @@ from gemmsmith.service.cli.jobs import JobOptions, follow
 from gemmsmith.service.cli.options import Connection, Intrinsics, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
 from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.tuner.benchmark import Row, summary
+from gemmsmith.tuner.bench.rows import Row, summary
 from gemmsmith.tuner.errors import GemmsmithError, GpuError
 
 
@@ -24,10 +24,10 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Race the stored kernels afresh on this machine's first GPU. Tunes those that are missing."""
-    from gemmsmith.tuner.benchmark import measure
-    from gemmsmith.tuner.chart import speedup_chart
-    from gemmsmith.tuner.driver import attached_gpus
-    from gemmsmith.tuner.tuning import Tuner
+    from gemmsmith.tuner.bench.chart import speedup_chart
+    from gemmsmith.tuner.bench.rows import measure
+    from gemmsmith.tuner.runtime.driver import attached_gpus
+    from gemmsmith.tuner.search.tuning import Tuner
 
     specs, gpus = read_targets(targets, fields), attached_gpus()
     if not gpus:

@@ -22,7 +22,7 @@ from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
     from gemmsmith.service.client import Client

@@ -8,7 +8,7 @@ import typer
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import print_table
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 _PROBE = {"m": 64, "n": 64, "k": 64}
 
@@ -46,15 +46,15 @@ def doctor(connection: Connection, as_json: Json = False) -> None:
 
 def _compiler() -> str:
     from gemmsmith.intrins.arch import ARCHS
-    from gemmsmith.tuner.build import draft
+    from gemmsmith.tuner.space.draft import draft
 
     return f"{draft(Workload.parse(_PROBE), ARCHS['sm_90']).manifest.provenance.compiler} built a kernel"
 
 
 def _gpus() -> str:
     from gemmsmith.intrins.arch import ARCHS
-    from gemmsmith.tuner.driver import attached_gpus, initialise
-    from gemmsmith.tuner.tuning import Budget, Task, Tuner
+    from gemmsmith.tuner.runtime.driver import attached_gpus, initialise
+    from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
 
     try:
         initialise()

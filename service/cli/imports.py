@@ -10,7 +10,7 @@ from typer import Argument, Option
 from gemmsmith.service.cli.options import Json, option_groups, workload_fields
 from gemmsmith.service.imports import workload_csv
 from gemmsmith.service.imports.targets import read_targets
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.workload.spec import Spec
 
 
 @dataclass(frozen=True)

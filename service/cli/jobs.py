@@ -15,7 +15,7 @@ from gemmsmith.service.cli.options import Intrinsics
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.schemas import OPEN_STATES, Job
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
     from gemmsmith.service.client import Client
@@ -81,7 +81,7 @@ class JobOptions:
 
 def attached(places: Sequence[Place]) -> bool:
     """Whether this machine has a GPU, and one for each place."""
-    from gemmsmith.tuner.driver import attached_gpus
+    from gemmsmith.tuner.runtime.driver import attached_gpus
 
     here = [{"arch": gpu.arch, "gpu": gpu.name} for gpu in attached_gpus()]
     return all(any(place.items() <= each.items() for each in here) for place in places or [{}])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from gemmsmith.service.settings import Settings
-from gemmsmith.tuner.workload import FIELDS, Workload
+from gemmsmith.tuner.workload.fields import FIELDS, Workload
 
 if TYPE_CHECKING:
     from gemmsmith.service.client import Client

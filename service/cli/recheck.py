@@ -17,13 +17,13 @@ from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.serve import migrated
 from gemmsmith.service.settings import Settings
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
 
 if TYPE_CHECKING:
     from gemmsmith.service.workers.ledgers import Ledger
     from gemmsmith.service.workers.recheck import Finding
-    from gemmsmith.tuner.tuning import Tuner
+    from gemmsmith.tuner.search.tuning import Tuner
 
 Subjects = dict[str, Kernel | None]  # by id, with the kernel itself if it came in a bundle
 Tuners = dict[str, "Tuner | None"]  # by architecture; None if other processes own all such GPUs here
@@ -95,7 +95,7 @@ def _bundled(path: Path) -> Iterator[Kernel]:
 def _free_gpus(settings: Settings) -> Iterator[Tuners]:
     """Owns one GPU of each architecture, as a worker would."""
     from gemmsmith.service.workers.processes import owning, usable_gpus
-    from gemmsmith.tuner.tuning import Tuner
+    from gemmsmith.tuner.search.tuning import Tuner
 
     tuners: Tuners = {}
     with ExitStack() as stack:

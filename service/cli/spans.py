@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gemmsmith.service.cli.output import errors, figure, print_table
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.spec import LADDER
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.workload.spec import LADDER
 
 
 def print_spans(functions: Iterable[tuple[str, Sequence[Span]]]) -> None:

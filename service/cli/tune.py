@@ -19,8 +19,8 @@ from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.span import between
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.span import between
 
 
 @option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)

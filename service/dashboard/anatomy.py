@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.service.dashboard.figures import counted
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.operand import ceil_div
-from gemmsmith.tuner.plan import Plan
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.workload.operand import ceil_div
 
 MAX_REGISTERS = 255  # of a thread
 LONGEST, THINNEST = 220, 28  # sides of a picture, in pixels

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmsmith.service.dashboard import results
 from gemmsmith.service.database import Database
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 _FIGURES = ("id", "arch", "gpu", "status", "stale", "best", "time_us", "baseline", "baseline_us", "speedup")
 _CHUNK = 500

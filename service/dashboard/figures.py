@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.service.tables import now
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.workload.fields import Workload
 
 ABSENT = "–"
 

@@ -10,8 +10,8 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.tuning import DEFAULT_TRIALS
-from gemmsmith.tuner.workload import FIELDS, Workload
+from gemmsmith.tuner.search.tuning import DEFAULT_TRIALS
+from gemmsmith.tuner.workload.fields import FIELDS, Workload
 
 _HINTS = {
     "file": "Workload CSV or JSON, a Hugging Face config.json, a TunableOp file, CUTLASS profiler or DeepBench CSV, "

@@ -18,7 +18,7 @@ from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, 
 from gemmsmith.service.tables import BestRow, JobRow, WorkerRow
 from gemmsmith.service.web import Db
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 router = APIRouter(prefix="/jobs", route_class=PageRoute)
 

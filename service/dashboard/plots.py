@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
 from gemmsmith.service.dashboard.results import Result
-from gemmsmith.tuner.roofline import peaks
+from gemmsmith.tuner.workload.roofline import peaks
 
 TERA = 1e12
 

@@ -12,12 +12,12 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.schemas import Job
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.formats import readable
-from gemmsmith.tuner.generator import generator_version
-from gemmsmith.tuner.manifest import Status
-from gemmsmith.tuner.roofline import floor_us, least_bytes
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.manifest.format import Status
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.versions import readable
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.roofline import floor_us, least_bytes
 
 Key = tuple[str, str | None]  # a kernel's id, and a GPU model
 

@@ -6,7 +6,7 @@ from shlex import quote
 from gemmsmith.service.dashboard.results import Result
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 FOLDER = "kernels"
 

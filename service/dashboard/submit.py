@@ -14,10 +14,10 @@ from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.web import Db
 from gemmsmith.service.workers import registry
-from gemmsmith.tuner.applicability import swaps
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.space import explain
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.space.applicability import swaps
+from gemmsmith.tuner.space.legal import explain
+from gemmsmith.tuner.workload.spec import Spec
 
 router = APIRouter(prefix="/submit", route_class=PageRoute)
 

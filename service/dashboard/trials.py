@@ -16,7 +16,7 @@ from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
 from gemmsmith.service.dashboard.results import Result
 from gemmsmith.service.schemas import JobTrial
-from gemmsmith.tuner.schedule import Schedule
+from gemmsmith.tuner.manifest.schedule import Schedule
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -9,7 +9,7 @@ from gemmsmith.service.imports import cublaslt, cutlass, deepbench, huggingface,
 from gemmsmith.service.imports.rows import Fields, LeftOut, Options, Row
 from gemmsmith.service.imports.table import Table
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.spec import Spec, merge
+from gemmsmith.tuner.workload.spec import Spec, merge
 
 MAX_WORKLOADS = 20_000
 

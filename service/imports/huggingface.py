@@ -9,7 +9,7 @@ from gemmsmith.intrins.intrinsic import Layout
 from gemmsmith.service.imports.rows import Options, Row
 from gemmsmith.service.imports.workload_json import JsonObject
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.operand import ceil_div
+from gemmsmith.tuner.workload.operand import ceil_div
 
 
 class Linear(NamedTuple):

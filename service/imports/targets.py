@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmsmith.service.imports.files import Imported, read_file
 from gemmsmith.service.imports.rows import Options
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.spec import Spec, merge
+from gemmsmith.tuner.workload.spec import Spec, merge
 
 _SHAPE = re.compile(r"(-?[\d.,]+)\s*[xX×]\s*(-?\d+)\s*[xX×]\s*(-?\d+)")
 

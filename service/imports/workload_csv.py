@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from gemmsmith.service.imports.rows import Fields, LeftOut, Row
 from gemmsmith.service.imports.table import Cells, Table
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import FIELDS
+from gemmsmith.tuner.workload.fields import FIELDS
+from gemmsmith.tuner.workload.spec import Spec
 
 # A spreadsheet would run a name that starts like a formula, and # starts a comment: both get an apostrophe.
 _FORMULA = r"(?='*[=+@#-])"

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmsmith.service.imports.rows import LeftOut, Row
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload import FIELDS
+from gemmsmith.tuner.workload.fields import FIELDS
 
 _SPACE = re.compile(r"\s*")
 

@@ -17,15 +17,15 @@ from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.tables import JobRow, now
-from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.sandbox import ChildLost
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.survey import Survey
-from gemmsmith.tuner.trial import Trial
-from gemmsmith.tuner.tuning import Budget, Task, Tuner
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.measure.sandbox import ChildLost
+from gemmsmith.tuner.measure.trial import Trial
+from gemmsmith.tuner.search.survey import Survey
+from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 RETRY_S = 1
 

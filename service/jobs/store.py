@@ -16,9 +16,9 @@ from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Pr
 from gemmsmith.service.tables import JobRow, Json, TrialRow, now
 from gemmsmith.service.workers import registry
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.trial import Trial
-from gemmsmith.tuner.tuning import Budget
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.measure.trial import Trial
+from gemmsmith.tuner.search.tuning import Budget
 
 MAX_DEATHS = 5  # with no trial finished between them
 

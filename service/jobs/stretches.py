@@ -11,12 +11,12 @@ from gemmsmith.service.database import insert
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.service.tables import Json, KernelRow, MeasurementRow, StretchRow, SwitchRow, now
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.space import satisfies
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.survey import Stretch
-from gemmsmith.tuner.tuning import tiling
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.search.survey import Stretch
+from gemmsmith.tuner.search.tuning import tiling
+from gemmsmith.tuner.space.legal import satisfies
 
 Ends = tuple[Manifest | None, Manifest]  # a function's first stretch has no lower kernel
 

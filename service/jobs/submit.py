@@ -14,10 +14,10 @@ from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
 from gemmsmith.service.tables import JobRow, now
 from gemmsmith.service.workers import registry
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.space import check_pins
-from gemmsmith.tuner.spec import Spec
-from gemmsmith.tuner.workload import digest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.space.legal import check_pins
+from gemmsmith.tuner.workload.fields import digest
+from gemmsmith.tuner.workload.spec import Spec
 
 
 def submit(database: Database, queue: Queue, request: JobRequest) -> Job:

@@ -13,12 +13,12 @@ from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import store
 from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
-from gemmsmith.tuner.generator import generator_version
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.space import satisfies
-from gemmsmith.tuner.tuning import Result
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.search.tuning import Result
+from gemmsmith.tuner.space.legal import satisfies
+from gemmsmith.tuner.workload.fields import Workload
 
 SEEDS = 6
 

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.database import Database
 from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
 
 _PASSED = func.coalesce(MeasurementRow.details["certification"].as_integer(), 1)
 _OLDER = KernelRow.revoked_at.is_(None) & exists().where(

@@ -18,8 +18,8 @@ from gemmsmith.service.schemas import Page, Revocation, Text
 from gemmsmith.service.tables import KernelRow
 from gemmsmith.service.web import Cursor, Db, Limit, other_parameters, page
 from gemmsmith.service.workers import registry
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.workload.fields import Workload
 
 router = APIRouter(prefix="/v1/kernels", tags=["kernels"])
 

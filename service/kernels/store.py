@@ -10,10 +10,10 @@ from gemmsmith.service import blobs
 from gemmsmith.service.database import Database, insert, newest_rows
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
+from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.generator import generator_version
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
 
 Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
 

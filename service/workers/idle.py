@@ -12,7 +12,7 @@ from gemmsmith.service.database import Unavailable
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
 from gemmsmith.tuner.errors import Cancelled
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.search.tuning import Tuner
 
 QUIET_S = 1.0  # with no job, and the GPU counts as idle
 GRACE_S = 5.0  # that a job waits for a recheck; interrupting one costs the GPU's process

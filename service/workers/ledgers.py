@@ -14,8 +14,8 @@ from gemmsmith.service.kernels import certification, store
 from gemmsmith.service.schemas import JobRequest, Worker
 from gemmsmith.service.tables import KernelRow, MeasurementRow
 from gemmsmith.service.workers import registry
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
 
 RETUNE_PRIORITY = -1  # behind the jobs that someone is waiting for
 

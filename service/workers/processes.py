@@ -17,9 +17,9 @@ from gemmsmith.service.locks import file_lock
 from gemmsmith.service.settings import Settings
 from gemmsmith.service.workers import registry
 from gemmsmith.service.workers.worker import Worker, worker_id
-from gemmsmith.tuner.driver import Gpu, attached_gpus
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.runtime.driver import Gpu, attached_gpus
+from gemmsmith.tuner.search.tuning import Tuner
 
 RESTART_S = 1
 DRAIN_S = 10  # and a worker is killed; its peers then find it silent

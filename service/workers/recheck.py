@@ -8,13 +8,13 @@ from typing import Literal
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.workers.ledgers import Ledger
-from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import CERTIFICATION, Manifest
-from gemmsmith.tuner.sandbox import ChildLost
-from gemmsmith.tuner.trial import Verdict
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.measure.sandbox import ChildLost
+from gemmsmith.tuner.measure.trial import Verdict
+from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.space.draft import draft
 
 _OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)  # as CuPy and the driver spell it
 _FAULT_CHARACTERS = 800  # leaves a reason within what a server accepts

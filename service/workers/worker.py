@@ -18,8 +18,8 @@ from gemmsmith.service.workers import membership
 from gemmsmith.service.workers.idle import IdleRechecks
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.registry import HEARTBEAT_S, SILENT_FOR
-from gemmsmith.tuner.driver import Gpu
-from gemmsmith.tuner.tuning import Tuner
+from gemmsmith.tuner.runtime.driver import Gpu
+from gemmsmith.tuner.search.tuning import Tuner
 
 POLL_S = 0.1  # the longest that a GPU idles between two queued jobs
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from gemmsmith.service.client import Client
     from gemmsmith.tuner.bundle.load import load
     from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-    from gemmsmith.tuner.function import Function, Packed
-    from gemmsmith.tuner.weights import Quantised, prune, quantise, unpack_awq, unpack_gptq
+    from gemmsmith.tuner.runtime.function import Function, Packed
+    from gemmsmith.tuner.runtime.weights import Quantised, prune, quantise, unpack_awq, unpack_gptq
 
 __all__ = [
     "Client",
@@ -29,16 +29,16 @@ __all__ = [
 
 _HOMES = {
     "Client": "service.client",
-    "Function": "tuner.function",
+    "Function": "tuner.runtime.function",
     "GemmsmithError": "tuner.errors",
     "InvalidInput": "tuner.errors",
-    "Packed": "tuner.function",
-    "Quantised": "tuner.weights",
+    "Packed": "tuner.runtime.function",
+    "Quantised": "tuner.runtime.weights",
     "load": "tuner.bundle.load",
-    "prune": "tuner.weights",
-    "quantise": "tuner.weights",
-    "unpack_awq": "tuner.weights",
-    "unpack_gptq": "tuner.weights",
+    "prune": "tuner.runtime.weights",
+    "quantise": "tuner.runtime.weights",
+    "unpack_awq": "tuner.runtime.weights",
+    "unpack_gptq": "tuner.runtime.weights",
 }
 
 

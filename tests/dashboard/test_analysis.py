@@ -11,10 +11,10 @@ from gemmsmith.service.dashboard.anatomy import Anatomy
 from gemmsmith.service.dashboard.intrinsics import LaneMap
 from gemmsmith.service.dashboard.trials import Study, explained
 from gemmsmith.service.schemas import JobTrial
-from gemmsmith.tuner.manifest import Resources
-from gemmsmith.tuner.plan import Plan
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.manifest.format import Resources
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.workload.fields import Workload
 
 WGMMA = Schedule("wgmma_m64n16k16_f16_f16_f32", 16, 128, 64, 16, 64, 4, 8, 8, 8, swap=True, split_k=2, store="direct")
 

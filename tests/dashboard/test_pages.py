@@ -23,10 +23,10 @@ from gemmsmith.service.database import insert
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import store
 from gemmsmith.service.tables import BestRow, JobRow, KernelRow
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.manifest import Measurement
-from gemmsmith.tuner.trial import Trial
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.tuner.measure.trial import Trial
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 OWN = {"Origin": "http://localhost"}
 RACED = Measurement(baseline="cuBLASLt", checks=("stand-in",), driver="stand-in", trials=1, tuning_seconds=1)

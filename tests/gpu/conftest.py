@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from gemmsmith.tuner.sandbox import Sandbox
-from gemmsmith.tuner.tuning import real_rig
+from gemmsmith.tuner.measure.sandbox import Sandbox
+from gemmsmith.tuner.search.tuning import real_rig
 
 
 @pytest.fixture(scope="module")

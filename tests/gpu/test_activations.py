@@ -9,9 +9,9 @@ from cases import parse
 
 from gemmsmith import Function
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 

@@ -4,7 +4,7 @@ import pytest
 from cases import LAYOUTS, parse
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import draft
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +17,7 @@ TWO_PASS = ["64x128x256 dtype=s8 scale=row bias=true", "64x128x256 activation=si
 def harness():
     import cupy
 
-    from gemmsmith.tuner.gpu.harness import Harness
+    from gemmsmith.tuner.measure.harness import Harness
 
     yield Harness(0)
     cupy.cuda.Stream.null.use()
@@ -25,9 +25,9 @@ def harness():
 
 @pytest.mark.parametrize("case", FUSED + TWO_PASS)
 def test_the_baseline_computes_the_workload(case, harness):
-    from gemmsmith.tuner.gpu.baseline import cublaslt_calls, own_two_pass_call, two_pass_calls
-    from gemmsmith.tuner.gpu.case import Case, kinds_for
-    from gemmsmith.tuner.gpu.timing import Rotation
+    from gemmsmith.tuner.measure.baseline import cublaslt_calls, own_two_pass_call, two_pass_calls
+    from gemmsmith.tuner.measure.case import Case, kinds_for
+    from gemmsmith.tuner.measure.timing import Rotation
 
     workload = parse(case)[0]
     sample = Rotation(harness, workload, 1).sets[0]

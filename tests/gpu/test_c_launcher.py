@@ -8,9 +8,9 @@ import pytest
 from c_api import NO_PDL, WORKLOADS, Library, Status, build_example, build_library, kernel_of, run
 from support import gemmsmith
 
-from gemmsmith.tuner import driver
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.launcher import Launcher
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.launcher import Launcher
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,10 @@ from cases import parse, varied_schedules
 
 from gemmsmith import Function, InvalidInput, Packed
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import build, draft
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.kernel import Entry
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -83,7 +84,7 @@ def test_field_case_7_empty_m_and_k(monkeypatch):
     bias, nothing = integers((24,)), (np.zeros((5, 0), np.float16), np.zeros((24, 0), np.float16))
     assert (linear(function("5x24x0"), *nothing) == 0).all()
     assert (linear(function("5x24x0 bias=true"), *nothing, bias=cupy.asarray(bias)) == bias).all()
-    monkeypatch.setattr("gemmsmith.tuner.launcher.PreparedLaunch.__call__", lambda *_: pytest.fail("launched"))
+    monkeypatch.setattr("gemmsmith.tuner.runtime.launcher.PreparedLaunch.__call__", lambda *_: pytest.fail("launched"))
     assert linear(function("64x72x64"), integers((0, 64)), integers((72, 64))).shape == (0, 72)
 
 

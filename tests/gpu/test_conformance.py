@@ -6,9 +6,9 @@ from conformance import batches, source
 from cuda.bindings import driver as cu
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner import driver
-from gemmsmith.tuner.compiler import compile_source
-from gemmsmith.tuner.driver import ok
+from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.driver import ok
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,10 @@ import pytest
 from cases import CASES, ONE_F64_FRAGMENT, parse, varied_schedules, with_chained_f64_sums
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import build, draft
-from gemmsmith.tuner.driver import gpu
+from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 

@@ -10,11 +10,12 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli.serve import migrated
 from gemmsmith.service.kernels import store
 from gemmsmith.service.settings import Settings
-from gemmsmith.tuner.build import build, draft
-from gemmsmith.tuner.driver import attached_gpus
-from gemmsmith.tuner.kernel import Kernel
-from gemmsmith.tuner.manifest import CERTIFICATION, Measurement
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Measurement
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.runtime.driver import attached_gpus
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 
 @pytest.mark.gpu

@@ -7,10 +7,10 @@ from release.recorded import BUNDLE, HERE
 
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.driver import gpu
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")

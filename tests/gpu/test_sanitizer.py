@@ -26,9 +26,9 @@ def run_every_case():
     from cases import parse
 
     from gemmsmith.intrins.arch import ARCHS
-    from gemmsmith.tuner import driver
-    from gemmsmith.tuner.build import draft
-    from gemmsmith.tuner.launcher import Launcher
+    from gemmsmith.tuner.runtime import driver
+    from gemmsmith.tuner.runtime.launcher import Launcher
+    from gemmsmith.tuner.space.draft import draft
 
     cupy.cuda.set_allocator(None)
     arch = ARCHS[driver.gpu(0).arch]

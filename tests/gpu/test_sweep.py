@@ -6,9 +6,10 @@ import pytest
 from sweep import random_schedule, random_workload
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner.build import build, draft
-from gemmsmith.tuner.driver import gpu
+from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 

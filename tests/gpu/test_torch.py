@@ -7,10 +7,10 @@ import pytest
 
 from gemmsmith import Function, GemmsmithError, InvalidInput, prune, quantise
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.tuner import driver
-from gemmsmith.tuner.build import draft
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 

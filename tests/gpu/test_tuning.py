@@ -7,11 +7,11 @@ import pytest
 from cases import parse
 
 from gemmsmith.service.cli.tune import _row
-from gemmsmith.tuner import tuning
-from gemmsmith.tuner.compiler import compile_source
-from gemmsmith.tuner.driver import gpu
+from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.runtime.driver import gpu
+from gemmsmith.tuner.search import tuning
+from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
 
 pytestmark = pytest.mark.gpu
 

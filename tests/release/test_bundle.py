@@ -11,8 +11,8 @@ from release.recorded import BUNDLE, HERE, cut_to
 import gemmsmith
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from release import caller, surface
 from release.recorded import HERE, released
 
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 PROSE = {"title", "description", "summary", "examples", "info", "tags"}
 

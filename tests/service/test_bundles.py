@@ -9,7 +9,7 @@ from in_process import H100, H200, SMALL
 from gemmsmith.service.bundles.figures import frozen
 from gemmsmith.service.kernels import store
 from gemmsmith.tuner.bundle.verify import read_archive
-from gemmsmith.tuner.manifest import Measurement
+from gemmsmith.tuner.manifest.format import Measurement
 
 RACE = Measurement(baseline="cuBLASLt", checks=(), driver="stand-in", trials=1, tuning_seconds=0)
 

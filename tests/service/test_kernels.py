@@ -12,10 +12,10 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service import gc
 from gemmsmith.service.kernels import store
 from gemmsmith.service.tables import BestRow, BlobRow, KernelRow, TrialRow, now
-from gemmsmith.tuner.build import draft
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.manifest import Manifest
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
 
 
 def manifest(api, kernel_id):

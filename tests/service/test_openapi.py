@@ -7,7 +7,7 @@ from in_process import SMALL
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.workload.fields import Workload
 
 
 @pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)  # which refuses more values than SQLite

@@ -25,12 +25,12 @@ from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.service.workers import idle, processes
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
-from gemmsmith.tuner import tuning
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
-from gemmsmith.tuner.manifest import CERTIFICATION
-from gemmsmith.tuner.sandbox import ChildLost
-from gemmsmith.tuner.trial import Verdict
-from gemmsmith.tuner.workload import Workload
+from gemmsmith.tuner.manifest.format import CERTIFICATION
+from gemmsmith.tuner.measure.sandbox import ChildLost
+from gemmsmith.tuner.measure.trial import Verdict
+from gemmsmith.tuner.search import tuning
+from gemmsmith.tuner.workload.fields import Workload
 
 OTHER = SMALL | {"n": 128}
 PASS, CRASH = Verdict(None, ("today's",)), ChildLost("crashed", "illegal address")

@@ -15,8 +15,8 @@ from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.gc import collect
 from gemmsmith.service.tables import StretchRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
-from gemmsmith.tuner.schedule import Schedule
-from gemmsmith.tuner.survey import cells
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.search.survey import cells
 
 WIDE = {"n": 2048, "k": 256, "dtype": "s8"}
 on_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)

@@ -7,10 +7,10 @@ from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, Line, kernel_p
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.sources import sources
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import format_of
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.span import Span
-from gemmsmith.tuner.spec import Spec
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.manifest.versions import format_of
+from gemmsmith.tuner.workload.spec import Spec
 
 # A later release would make these untrue. The figures stay, as the record of a race: `swap` goes by them.
 _PASSING = {"stale", "notes"}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from gemmsmith.tuner.formats import FIRST_FORMAT
-from gemmsmith.tuner.span import Span
+from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.manifest.versions import FIRST_FORMAT
 
 INDEX = "bundle.json"
 CHECKSUMS = "SHA256SUMS"  # of every other file, as `sha256sum --check` reads them

@@ -8,10 +8,10 @@ from pathlib import Path
 from gemmsmith.tuner.bundle.index import INDEX, Index, kernel_paths, sha256
 from gemmsmith.tuner.bundle.verify import check_format, damaged, read_bundle
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import FORMAT, TooNew
-from gemmsmith.tuner.function import Function
-from gemmsmith.tuner.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest import Manifest
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest.versions import FORMAT, TooNew
+from gemmsmith.tuner.runtime.function import Function
 
 
 def load(path: str | PathLike[str]) -> Mapping[str, Function]:

@@ -6,7 +6,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
 from gemmsmith.tuner.bundle.tables import cubin_words, function_table, kernel_table, launches_of
-from gemmsmith.tuner.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 
 _templates = Environment(
     loader=FileSystemLoader(TEMPLATES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True

@@ -6,8 +6,8 @@ from itertools import zip_longest
 from textwrap import indent
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.kernel import Entry
-from gemmsmith.tuner.manifest import Formula, Launch, Manifest, Path, TensorMap, Word
+from gemmsmith.tuner.manifest.format import Formula, Launch, Manifest, Path, TensorMap, Word
+from gemmsmith.tuner.manifest.kernel import Entry
 
 _LINE = 100
 

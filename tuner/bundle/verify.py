@@ -9,7 +9,7 @@ from pathlib import Path
 from gemmsmith.tuner.bundle.archive import from_archive
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, kernel_paths, read_checksums, sha256
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.formats import FORMAT
+from gemmsmith.tuner.manifest.versions import FORMAT
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:

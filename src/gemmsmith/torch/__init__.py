@@ -1,0 +1,178 @@
+"""Tuned kernels in PyTorch models, for inference: eagerly, in CUDA graphs and under torch.compile."""
+
+import csv
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gemmsmith.torch import operators
+from gemmsmith.torch.operators import Tensor, lines_of, spans_of
+from gemmsmith.tuner.runtime.function import Function, Packed
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
+
+__all__ = ["Operator", "Outcome", "swap", "workloads"]
+
+_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+_COLUMNS = ("name", "m", "n", "k", "dtype", "bias")
+_log = logging.getLogger(__name__)
+
+
+class Operator:
+    """A function of a bundle that torch.compile can trace. Make it outside the compiled code."""
+
+    def __init__(self, function: Function) -> None:
+        self._key = operators.register(function)
+
+    def __call__(
+        self,
+        a: Tensor | Packed,
+        b: Tensor | Packed,
+        *,
+        c: Tensor | None = None,
+        bias: Tensor | None = None,
+        alpha: float = 1,
+        beta: float | None = None,
+        a_scale: Tensor | None = None,
+        b_scale: Tensor | None = None,
+    ) -> Tensor:
+        """Returns a new D, computed on the current stream."""
+        pack_format, shape = None, []
+        if isinstance(a, Packed):
+            a, pack_format, shape = a.data, a.pack_format, list(a.shape)
+        elif isinstance(b, Packed):
+            b, pack_format, shape = b.data, b.pack_format, list(b.shape)
+        gemm = torch.ops.gemmsmith.gemm.default if operators.traced() else operators.gemm
+        return gemm(self._key, a, b, c, bias, a_scale, b_scale, alpha, beta, pack_format, shape)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What `swap` did with one layer."""
+
+    layer: str
+    swapped: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.layer or 'the model'}: {'swapped' if self.swapped else 'left alone'}: {self.reason}"
+
+
+def workloads(
+    model: torch.nn.Module, m: int | str | Sequence[int], *, out: str | PathLike[str] | None = None
+) -> list[dict[str, Any]]:
+    """One workload for each kind of linear layer, as `Client.submit` takes it. `out` is a CSV for `gemmsmith tune`."""
+    rows = {}
+    for _, layer in _linear_layers(model):
+        if not _obstacle(layer):
+            spec = Spec.parse(_fields(layer) | {"m": list(m) if isinstance(m, range) else m})
+            values_of_m = ",".join(str(workload.m) for workload in spec.workloads)
+            rows[spec.name] = {"name": spec.name, "m": values_of_m} | _fields(layer)
+    if out is not None:
+        with Path(out).open("w", newline="") as file:
+            writer = csv.DictWriter(file, _COLUMNS)
+            writer.writeheader()
+            writer.writerows(rows.values())
+    return list(rows.values())
+
+
+def swap(model: torch.nn.Module, bundle: Mapping[str, Function]) -> list[Outcome]:
+    """Makes each linear layer call its function of `bundle`, in place. Logs a warning for those that it leaves alone.
+
+    A layer hands PyTorch every M that its function lost, or never raced. It stays the same object,
+    so its parameters, hooks and tied weights are untouched.
+    """
+    by_workload = {lines_of(function)[0].manifest.workload.function_id: function for function in bundle.values()}
+    outcomes, unsurveyed = [], set()
+    for name, layer in _linear_layers(model):
+        function, reason = _match(layer, by_workload)
+        if function:
+            layer.__class__, layer.gemmsmith_key = _TunedLinear, operators.register(function)
+            unsurveyed |= {function.name} if _unsurveyed(function) else set()
+        elif type(layer) is _TunedLinear:
+            layer.__class__ = torch.nn.Linear
+            del layer.gemmsmith_key
+        outcomes.append(Outcome(name, function is not None, reason))
+    for reason, count in Counter(outcome.reason for outcome in outcomes if not outcome.swapped).items():
+        _log.warning("gemmsmith left %d of %d linear layers alone: %s", count, len(outcomes), reason)
+    if unsurveyed:
+        _log.warning(
+            "gemmsmith has no spans for %s, which may be slower than PyTorch away from the tuned values of M; "
+            "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
+            ", ".join(sorted(unsurveyed)),
+        )
+    return outcomes
+
+
+class _TunedLinear(torch.nn.Linear):  # type: ignore[misc]
+    gemmsmith_key: str
+
+    def forward(self, input: Tensor) -> Tensor:
+        linear = torch.ops.gemmsmith.linear.default if operators.traced() else operators.linear
+        return linear(self.gemmsmith_key, input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, gemmsmith={self.gemmsmith_key}"
+
+
+def _linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Linear]]:
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+
+
+def _obstacle(layer: torch.nn.Linear) -> str | None:
+    """Why no kernel can stand in for the layer."""
+    if type(layer) not in (torch.nn.Linear, _TunedLinear):
+        return f"{type(layer).__name__} is a subclass of Linear, and may compute something else"
+    if "forward" in vars(layer):
+        return "its forward method has been replaced"
+    weight = layer.weight
+    if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+        return f"its weight is a {type(weight).__name__}, not a plain tensor"
+    if weight.dtype not in _TYPES:
+        return f"its weight is {weight.dtype}, not one of {', '.join(_TYPES.values())}"
+    if weight.layout != torch.strided or not weight.is_contiguous() or weight.data_ptr() % 16 or not weight.numel():
+        return "its weight is empty, not contiguous, or not aligned to 16 bytes"
+    return None
+
+
+def _fields(layer: torch.nn.Linear) -> dict[str, Any]:
+    n, k = layer.weight.shape
+    return {"n": n, "k": k, "dtype": _TYPES[layer.weight.dtype], "bias": layer.bias is not None}
+
+
+def _match(layer: torch.nn.Linear, by_workload: Mapping[str, Function]) -> tuple[Function | None, str]:
+    """The function that the layer should call, if any, and why."""
+    if obstacle := _obstacle(layer):
+        return None, obstacle
+    workload = Workload.parse(_fields(layer) | {"m": 1})
+    function = by_workload.get(workload.function_id)
+    if function is None:
+        return None, f"the bundle has no kernel for {workload.default_name}"
+    if not _unsurveyed(function):
+        spans = spans_of(function)
+        races = f"{function.name} is {', '.join(_race(span.speedup, span.label) for span in spans)}"
+        if all(span.lost for span in spans):
+            return None, f"cuBLASLt was faster: {races}"
+        return function, f"{races}; PyTorch keeps the values of M that lost or were never raced"
+    lines = lines_of(function)
+    races = f"{function.name} is {', '.join(_race(line.manifest.speedup, line.manifest.workload.m) for line in lines)}"
+    if all(line.slower for line in lines):
+        return None, f"cuBLASLt was faster: {races}"
+    if any(line.slower for line in lines):
+        return function, f"{races}; PyTorch keeps the values of M where cuBLASLt was faster"
+    return function, races
+
+
+def _unsurveyed(function: Function) -> bool:
+    """Whether it lacks spans on any architecture, as a draft does."""
+    return bool({line.manifest.arch for line in lines_of(function)} - {span.arch for span in spans_of(function)})
+
+
+def _race(speedup: float | None, m: int | str) -> str:
+    return f"{'untimed' if speedup is None else f'{speedup:.2f}× cuBLASLt'} at M = {m}"

@@ -1,0 +1,1 @@
+"""Stored kernels against their rivals, as tables and charts."""

@@ -1,0 +1,1 @@
+"""From a schedule to a cubin: the skeletons, their CUDA files, and the compiler."""

@@ -1,0 +1,53 @@
+"""From a schedule to a kernel, with no GPU."""
+
+import hashlib
+from dataclasses import asdict
+
+from gemmsmith.intrins.arch import Arch
+from gemmsmith.tuner.codegen.compiler import FLAGS, compile_source, compiler_version
+from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.launches import Launches
+from gemmsmith.tuner.codegen.plan import Plan, names_used
+from gemmsmith.tuner.codegen.source import generate
+from gemmsmith.tuner.manifest.format import Manifest, Provenance, Resources
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.versions import format_of
+from gemmsmith.tuner.workload.fields import Workload, digest
+
+
+def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
+    """Compiles a legal schedule. The result is a draft until a GPU has verified it."""
+    plan = Plan(workload, arch, schedule)
+    source, launches = generate(plan), Launches(plan)
+    binary = compile_source(source, arch)
+    provenance = Provenance(
+        generator=generator_version(),
+        compiler=compiler_version(),
+        flags=FLAGS,
+        source_sha256=hashlib.sha256(source.encode()).hexdigest(),
+    )
+    sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
+    manifest = Manifest(
+        format=format_of(workload),
+        id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
+        workload=workload,
+        schedule=schedule,
+        intrinsics=tuple(sorted(names_used(plan))),
+        arch=arch.name,
+        sha256=sha256,
+        max_m=workload.max_m,
+        alignment=launches.alignment,
+        workspace_bytes=launches.workspace_bytes,
+        paths=launches.paths,
+        pack_format=plan.x.packing.format if plan.x.packing else None,
+        pack=launches.pack,
+        resources=Resources(
+            registers=plan.rebalanced[1] or binary.registers,
+            spilled_bytes=binary.spilled_bytes,
+            shared_bytes=plan.shared_bytes,
+            threads=plan.threads,
+        ),
+        provenance=provenance,
+    )
+    return Kernel(manifest, binary.cubin, source)

@@ -1,0 +1,169 @@
+"""The manifest: all that a launcher or a person needs to know about a kernel. docs/formats.md is its reference."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    WrapSerializer,
+    field_validator,
+)
+
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, FORMAT, TooNew, readable, unwritten
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import ceil_div
+
+CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
+
+Buffer = Literal[
+    "a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace", "source", "scales", "zeros", "packed", "fault"
+]
+Status = Literal["verified", "draft", "revoked"]
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Formula(Value):
+    """A function of M that never falls: min(cap, constant + the sum over terms of scale * ceil(m / step))."""
+
+    constant: int = 0
+    terms: tuple[tuple[int, int], ...] = ()  # (scale, step)
+    cap: int | None = None
+
+    def __call__(self, m: int) -> int:
+        value = self.constant + sum(scale * ceil_div(m, step) for scale, step in self.terms)
+        return value if self.cap is None else min(value, self.cap)
+
+    def __add__(self, other: "Formula") -> "Formula":
+        if self.cap is None and other.cap is None:
+            return Formula(constant=self.constant + other.constant, terms=self.terms + other.terms)
+        if self.terms and other.terms:
+            raise ValueError("a formula with a cap can take only a constant")
+        varying, shift = (other, self(0)) if other.terms else (self, other(0))
+        cap = None if varying.cap is None else varying.cap + shift
+        return Formula(constant=varying.constant + shift, terms=varying.terms, cap=cap)
+
+    def __mul__(self, factor: int) -> "Formula":
+        if factor < 0:
+            raise ValueError("a formula never falls")
+        terms = tuple((scale * factor, step) for scale, step in self.terms)
+        return Formula(constant=self.constant * factor, terms=terms, cap=self.cap and self.cap * factor)
+
+
+class Word(Value):
+    """Eight bytes of a kernel's argument: `value`, plus the address of `buffer`; or else the call's `scalar`.
+
+    alpha and beta are doubles. The strides, of the source of `pack`, are 64-bit integers that count elements.
+    """
+
+    value: Formula = Formula()
+    buffer: Buffer | None = None
+    scalar: Literal["alpha", "beta", "row_stride", "k_stride"] | None = None
+
+
+class TensorMap(Value):
+    """The arguments of cuTensorMapEncodeTiled, with unit element strides, no interleave and 128-byte L2 promotion."""
+
+    element: Literal["uint8", "uint16", "uint32", "tfloat32"]
+    address: Word
+    dims: tuple[Formula, Formula, Formula]
+    strides: tuple[Formula, Formula]
+    box: tuple[Formula, Formula, Formula]
+    swizzle: Literal[0, 32, 64, 128]
+
+
+class Launch(Value):
+    """The kernel's parameters are each tensor map (128 zero bytes for None), and then one struct of the words."""
+
+    function: str
+    blocks: Formula
+    threads: int
+    cluster: int = 1
+    shared_bytes: int = 0
+    tensor_maps: tuple[TensorMap | None, ...] = ()
+    words: tuple[Word, ...]
+
+
+class Path(Value):
+    """A call takes the first path whose `m_multiple` divides M. The last one's is 1."""
+
+    m_multiple: int
+    launches: tuple[Launch, ...]
+
+
+class Pack(Value):
+    """`fault` is 8 bytes, all ones before the launch; after it, any other value is the first bad row * K + k."""
+
+    operand: Literal["a", "b"]
+    bytes: Formula
+    launch: Launch
+
+
+class Resources(Value):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    threads: int
+
+
+class Provenance(Value):
+    generator: str
+    compiler: str
+    flags: tuple[str, ...]
+    source_sha256: str
+
+
+class Measurement(Value):
+    """How a verified kernel's figures came about."""
+
+    baseline: str | None  # what `baseline_us` timed
+    checks: tuple[str, ...]
+    driver: str
+    trials: int
+    tuning_seconds: float
+    contended: bool = False  # another process was using the GPU
+    certification: int = 1  # the latest that the kernel has passed
+
+
+def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+    """A return type would take the place of Workload's schema in OpenAPI."""
+    left_out = unwritten(workload)
+    return {name: value for name, value in dump(workload).items() if name not in left_out}
+
+
+class Manifest(Value):
+    format: int = FIRST_FORMAT
+    id: str
+    status: Status = "draft"
+    stale: bool = False
+    workload: Annotated[Workload, BeforeValidator(readable), WrapSerializer(_written)]
+    schedule: Schedule
+    intrinsics: tuple[str, ...]
+    arch: str
+    gpu: str | None = None
+    sha256: str
+    time_us: float | None = None
+    baseline_us: float | None = None
+    speedup: float | None = None
+    measurement: Measurement | None = None
+    notes: tuple[str, ...] = ()  # what a person should know before using it
+    max_m: int
+    alignment: dict[str, int]  # bytes, for the address of each buffer that a call must give
+    workspace_bytes: Formula
+    paths: tuple[Path, ...]
+    pack_format: str | None = None
+    pack: Pack | None = None
+    resources: Resources
+    provenance: Provenance
+
+    @field_validator("format")
+    @classmethod
+    def _known(cls, found: int) -> int:
+        if found > FORMAT:
+            raise TooNew(f"a manifest of format {found}")
+        return found

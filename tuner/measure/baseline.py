@@ -1,0 +1,148 @@
+"""What a kernel must beat: the fastest way to do its work without it.
+
+That is tuned cuBLASLt, on the same GEMM or the nearest that it has. An epilogue may also be left to a second kernel,
+after cuBLASLt or after our own plain GEMM, so that fusing takes credit only for what it saves.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from nvmath.bindings.cublasLt import cuBLASLtError
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.measure.cublaslt import Matmul
+from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
+from gemmsmith.tuner.measure.sources import SECOND_PASS
+from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
+from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import ceil_div, round_up
+
+CLOSE = 1.1  # times the best in the heat: near enough to run in the final
+
+Call = Callable[[Arguments], None]
+
+
+@dataclass
+class Baseline:
+    name: str
+    call: Call
+    rotation: Rotation
+
+    def replay(self, harness: Harness, *, spaced: bool, count: int | None = None) -> Replay:
+        return capture(harness, self.call, self.rotation.sets[:count], spaced=spaced)
+
+
+def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kernel: Kernel) -> Baseline | None:
+    """`kernel`, any of ours for this workload, lends its epilogue where a second kernel is needed."""
+    rivals, fused = [], False
+    for whole, name in _stand_ins(workload):
+        operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
+        rivals = [Baseline(name, call, operands) for call in cublaslt_calls(harness, whole, operands.sets[0])]
+        fused = bool(rivals) and whole.activation == "none"  # a bias or a scale costs cuBLASLt less than any pass
+        if not fused and _has_epilogue(whole) and whole.operand("d") == workload.operand("d"):
+            calls = two_pass_calls(harness, whole, operands.sets[0], kernel)
+            rivals += [Baseline(f"{name} and an epilogue kernel", call, operands) for call in calls]
+        if rivals:
+            break
+    if workload.activation != "none" or (_has_epilogue(workload) and not fused):
+        call = own_two_pass_call(harness, workload, kernel)
+        rivals.append(Baseline("our plain kernel and an epilogue kernel", call, rotation))
+    return _fastest(harness, rivals, workload) if rivals else None
+
+
+def cublaslt_calls(harness: Harness, w: Workload, sample: Arguments) -> list[Call]:
+    """A call for each algorithm that runs."""
+    may_use_f16_sums = w.accumulate == "fast" and w.a_dtype == w.out_dtype == "f16"
+    calls: list[Call] = []
+    for f16_sums in {False, may_use_f16_sums}:
+        matmul = Matmul(harness, w, sample, f16_sums=f16_sums)
+        for call in (partial(matmul.run, algorithm) for algorithm in matmul.algorithms):
+            with suppress(cuBLASLtError):  # the heuristic offers some that then refuse
+                call(sample)
+                calls.append(call)
+    return calls
+
+
+def two_pass_calls(harness: Harness, w: Workload, sample: Arguments, kernel: Kernel) -> list[Call]:
+    second = _SecondPass(harness, w, kernel)
+    return [partial(second.after, call) for call in cublaslt_calls(harness, _bare(w), second.first(sample))]
+
+
+def own_two_pass_call(harness: Harness, w: Workload, kernel: Kernel) -> Call:
+    """The plain kernel keeps the fused one's schedule, where D allows it."""
+    bare, arch = _bare(w), ARCHS[kernel.manifest.arch]
+    same_output = bare.operand("d") == w.operand("d")
+    plain = build(bare, arch, kernel.manifest.schedule) if same_output else draft(bare, arch)
+    launcher = Launcher(plain.manifest, plain.cubin, harness.gpu.index)
+    workspace = Buffer(harness, plain.manifest.workspace_bytes(w.m))
+
+    def multiply(arguments: Arguments) -> None:
+        launcher.run(w.m, arguments | {"workspace": workspace.address}, harness.stream)
+
+    return partial(_SecondPass(harness, w, kernel).after, multiply)
+
+
+class _SecondPass:
+    """A kernel's epilogue alone, applied to the product that another call leaves in a buffer."""
+
+    def __init__(self, harness: Harness, w: Workload, kernel: Kernel) -> None:
+        self._harness, self._workload = harness, w
+        self._products = Buffer(harness, _bare(w).operand("d").total_bytes)
+        self._function = harness.load(kernel.source + SECOND_PASS, "second_pass")["second_pass"]
+        widest = kernel.manifest.schedule.d_offset_factor
+        self._run = min(widest, 128 // _bare(w).operand("d").bits) if w.n % widest == 0 else 1
+
+    def first(self, arguments: Arguments) -> Arguments:
+        return {"a": arguments["a"], "b": arguments["b"], "d": self._products.address, "alpha": 1, "beta": 0}
+
+    def after(self, multiply: Call, arguments: Arguments) -> None:
+        w = self._workload
+        multiply(self.first(arguments))
+        optional = (arguments.get(name, 0) for name in ("c", "bias", "a_scale", "b_scale"))
+        output = (arguments["d"], w.operand("d").stride, *optional, self._products.address)
+        words = (w.m, *[0] * 6, *output, arguments["alpha"], arguments["beta"])
+        self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
+
+
+def _has_epilogue(w: Workload) -> bool:
+    return w.bias or w.add_c or w.activation != "none" or w.scale != "none" or w.out_dtype != _bare(w).out_dtype
+
+
+def _bare(w: Workload) -> Workload:
+    """The product alone, packed."""
+    out = "s32" if DTYPES[w.a_dtype].integer and w.out_dtype != "u32" else w.out_dtype
+    plain = {"bias": False, "add_c": False, "activation": "none", "scale": "none"}
+    return w.replace(out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
+
+
+def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
+    """The workload, in types that cuBLASLt has; then the same in its favourite layout and alignment."""
+    a: Type = "s8" if DTYPES[w.a_dtype].integer else w.a_dtype
+    b: Type = a if DTYPES[w.b_dtype].integer else "e4m3" if w.a_dtype == w.b_dtype == "e5m2" else w.b_dtype
+    out = "s32" if w.out_dtype == "u32" else w.out_dtype
+    dense = w.replace(a_dtype=a, b_dtype=b, out_dtype=out, sparse="none", group_size=None, zero_point=False)
+    changes = ["dense"] * (w.sparse != "none") + [b] * ((a, b) != (w.a_dtype, w.b_dtype))
+    yield dense, " ".join([*changes, "cuBLASLt"])
+    if w.k:
+        strides = {
+            field: None for field in Workload.model_fields if field.startswith(("ld", "stride")) or "offset" in field
+        }
+        padded = dense.replace(n=round_up(w.n, 16), k=round_up(w.k, 16), a_layout="row", b_layout="col", **strides)
+        yield padded, " ".join([*changes, "cuBLASLt on padded K-major operands"])
+        yield _bare(padded), " ".join([*changes, "cuBLASLt on padded K-major operands, with no epilogue"])
+
+
+def _fastest(harness: Harness, rivals: list[Baseline], workload: Workload) -> Baseline:
+    count = launch_counts(workload)[0]
+    replays = {index: rival.replay(harness, spaced=False, count=count) for index, rival in enumerate(rivals)}
+    heat = race(harness, replays, 3, levelled=True)
+    close = {index: replays[index] for index, time in heat.items() if time <= CLOSE * min(heat.values())}
+    final = race(harness, close, 11, levelled=True) if len(close) > 1 else heat
+    return rivals[int(min(final, key=final.__getitem__))]

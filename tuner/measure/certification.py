@@ -1,0 +1,107 @@
+"""What a kernel must survive to be called verified: all that a caller can do with it, and not only the tuned call."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.measure.case import Call, Case, kinds_for
+from gemmsmith.tuner.measure.harness import Harness
+from gemmsmith.tuner.measure.trial import Verdict
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.workload.operand import ceil_div, round_up
+
+WAVES = 4  # times that the GPU is filled over
+ROUNDS = 3
+MOST_STREAMS = 32
+MOST_ELEMENTS = 1 << 28  # of an operand, at more rows than the kernel was tuned for
+
+Faults = Iterator[str | None]
+
+
+def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case]) -> Verdict:
+    """`tuned` has a case of each kind, at the M that the kernel was tuned for."""
+    manifest, w = launcher.manifest, tuned[0].workload
+    most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * max(w.n, w.k))))
+    full = WAVES * harness.gpu.multiprocessors * _resident(manifest, harness.gpu.index)
+    odd_rows = sorted({min(m, most) for m in _odd_rows(manifest, w.m)})
+    full_rows = _on_each_path(manifest, min(most, _rows_for(manifest, full)))
+
+    def cases(rows: list[int]) -> Iterator[Case]:
+        return (Case(harness, w.replace(m=m), kind) for m in rows for kind in kinds_for(w))
+
+    faults = chain(
+        (fault for case in tuned for fault in _as_tuned(launcher, case)),
+        (case.fault(launcher) for case in cases(odd_rows)),
+        (fault for case in cases(full_rows) for fault in _crowded(harness, launcher, case, full)),
+    )
+    if fault := next(filter(None, faults), None):
+        return Verdict(fault)
+    checks = (
+        f"{' and '.join(kinds_for(w))} inputs, with poisoned surroundings, at the least promised alignment",
+        f"M = {', '.join(map(str, odd_rows))}",
+        f"the same bits on a full GPU and beside busy streams, at M = {', '.join(map(str, full_rows))}",
+        *["C as D, and beta = 0"] * w.add_c,
+    )
+    return Verdict(None, checks)
+
+
+def _as_tuned(launcher: Launcher, case: Case) -> Faults:
+    yield case.fault(launcher)
+    if case.workload.add_c:
+        yield case.fault(launcher, in_place=True)
+        yield case.fault(launcher, without_c=True)
+
+
+def _crowded(harness: Harness, launcher: Launcher, case: Case, full: int) -> Faults:
+    """Races show when warps compete. Where M cannot fill the GPU, more streams of the same kernel do."""
+    m = case.workload.m
+    yield case.fault(launcher)
+    alone = case.checksum
+
+    def twice(call: Call, overlap: bool, stream: int) -> None:
+        for _ in range(2):
+            launcher.run(m, call.arguments, stream, overlap)
+
+    streams = min(MOST_STREAMS, max(2, ceil_div(full, _blocks(launcher.manifest, m))))
+    calls = [case.call(launcher) for _ in range(streams)]
+    for turn in range(ROUNDS):
+        harness.side_by_side([partial(twice, call, turn != 1) for call in calls])
+        for call in calls:
+            if fault := case.judge(call):
+                yield f"{fault}, beside other streams"
+            if case.checksum != alone:
+                yield f"two runs on the same inputs gave different bits at M = {m}"
+
+
+def _odd_rows(manifest: Manifest, tuned_m: int) -> set[int]:
+    """One row, part of a tile, and the start of a further cluster."""
+    beyond = min(tuned_m, 2048) + max(128, manifest.schedule.block_m * manifest.schedule.cluster_m) + 3
+    return {1, min(tuned_m, 1024) // 2 | 1, beyond | 1, round_up(beyond, 8)}
+
+
+def _on_each_path(manifest: Manifest, limit: int) -> list[int]:
+    """For each path, the largest M up to `limit` that takes it."""
+    multiples = [path.m_multiple for path in manifest.paths]
+    nearby = range(max(1, limit - max(multiples) + 1), limit + 1)
+    return sorted({next(each for each in multiples if m % each == 0): m for m in nearby}.values())
+
+
+def _blocks(manifest: Manifest, m: int) -> int:
+    """The main kernel's work, in blocks: a persistent grid takes the same in turns."""
+    s, w = manifest.schedule, manifest.workload
+    return ceil_div(m, s.block_m) * ceil_div(w.n, s.block_n) * w.batch * s.split_k * s.slices_k
+
+
+def _rows_for(manifest: Manifest, blocks: int) -> int:
+    """An M that makes at least so many blocks, and ends inside a tile."""
+    return ceil_div(blocks, _blocks(manifest, 1)) * manifest.schedule.block_m + 5
+
+
+def _resident(manifest: Manifest, device: int) -> int:
+    """The most blocks that could share a multiprocessor."""
+    threads, shared_bytes = (
+        driver.attribute(device, f"MAX_{each}_PER_MULTIPROCESSOR") for each in ("THREADS", "SHARED_MEMORY")
+    )
+    return min(threads // manifest.resources.threads, shared_bytes // manifest.resources.shared_bytes)

@@ -1,0 +1,210 @@
+"""The child's stream and memory, and the kernels of `kernels/reference.cu`."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import cupy
+from cuda.bindings import driver as cu
+from nvmath.bindings import cublas
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.measure.sources import REFERENCE
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.driver import ok
+from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
+
+POISON = 0xFF
+GUARD_BYTES = 1 << 16
+THREADS = 256
+DISTURBED_CYCLES = 500_000
+
+
+class Pattern(IntEnum):
+    UNIT = 0
+    SMALL = 1
+    RANDOM = 2
+    EXTREME = 3
+    SMALL_POSITIVE = 4
+    RANDOM_POSITIVE = 5
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A batch of strided matrices. Strides count elements, and one of 0 repeats."""
+
+    dtype: Type
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+    address: int = 0
+
+    @classmethod
+    def of(cls, operand: Operand) -> "Matrix":
+        rows, columns = (operand.ld, 1) if operand.layout == "row" else (1, operand.ld)
+        return cls(operand.dtype, (operand.batch, operand.rows, operand.columns), (operand.stride, rows, columns))
+
+    @property
+    def bytes(self) -> int:
+        last = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return DTYPES[self.dtype].bytes(last + 1) if all(self.shape) else 0
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        dtype = DTYPES["f32" if self.dtype == "tf32" else self.dtype]
+        exponent = 0 if dtype.integer else dtype.bits - 1 - dtype.mantissa
+        return self.address, dtype.bits, exponent, dtype.mantissa, dtype.signed, *self.shape, *self.strides
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        batch, rows, columns = self.shape
+        lines, length = (rows, columns) if self.strides[2] <= self.strides[1] else (columns, rows)
+        across = max(1, min(ceil_div(length, 4 * THREADS), 1024))
+        return across, max(1, min(lines * batch, 4096 // across))
+
+
+ABSENT = Matrix("f32", (0, 0, 0), (0, 0, 0))
+
+
+class Findings(NamedTuple):
+    wrong: int
+    stray: int
+    checksum: int
+    batch: int
+    row: int
+    column: int
+    got: float
+    wanted: float
+
+
+_FINDINGS = struct.Struct("QQQqqqdd")
+
+
+class Buffer:
+    """Poisoned memory between poisoned guard bands. It starts `skew` bytes past a well-aligned address."""
+
+    def __init__(self, harness: "Harness", size: int, skew: int = 0) -> None:
+        self.size, self.whole_size = size, round_up(size + 2 * GUARD_BYTES + skew, 16)
+        self._memory = cupy.cuda.alloc(self.whole_size)
+        self.base: int = self._memory.ptr
+        self.address = self.base + GUARD_BYTES + skew
+        harness.set_bytes(self.base, POISON, self.whole_size)
+
+
+class Harness:
+    def __init__(self, index: int) -> None:
+        self.gpu = driver.gpu(index)
+        cupy.cuda.Device(index).use()
+        ok(cu.cuCtxSetCurrent(cu.CUcontext(driver.primary_context(index))))
+        self.cupy_stream = cupy.cuda.Stream(non_blocking=True)
+        self.cupy_stream.use()
+        self.stream: int = self.cupy_stream.ptr
+        self._kernels = self.load(REFERENCE, "fill", "expand", "compare", "disturb", "scan")
+        self._findings = Buffer(self, _FINDINGS.size)
+        self._eviction = Buffer(self, 3 * driver.attribute(index, "L2_CACHE_SIZE"))
+        self._cublas = cublas.create()
+        cublas.set_stream(self._cublas, self.stream)
+
+    def load(self, source: str, *names: str) -> dict[str, Any]:
+        module = ok(cu.cuModuleLoadData(compile_source(source, ARCHS[self.gpu.arch]).cubin))
+        return {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in names}
+
+    def launch(self, function: Any, grid: tuple[int, int], *words: float, stream: int | None = None) -> None:
+        """Passes one struct, of a double for each float and a 64-bit integer for each other word."""
+        packed = struct.pack("".join("d" if isinstance(word, float) else "q" for word in words), *words)
+        argument = ctypes.create_string_buffer(packed)
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        stream = stream or self.stream
+        ok(cu.cuLaunchKernel(function, *grid, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0))
+
+    def set_bytes(self, address: int, value: int, size: int) -> None:
+        if size:
+            ok(cu.cuMemsetD8Async(address, value, size, self.stream))
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        if size:
+            ok(cu.cuMemcpyDtoDAsync(to, source, size, self.stream))
+
+    def synchronise(self) -> None:
+        ok(cu.cuStreamSynchronize(self.stream))
+
+    def free_bytes(self) -> int:
+        return int(cu.cuMemGetInfo()[1] + cupy.get_default_memory_pool().free_bytes())
+
+    def fill(self, matrix: Matrix, *filling: float) -> None:
+        """Takes the other fields of `Filling`."""
+        self.launch(self._kernels["fill"], matrix.grid, *matrix.words, *filling)
+
+    def expand(self, matrix: Matrix, scales: Matrix = ABSENT, zeros: Matrix = ABSENT, group_size: int = 1) -> Buffer:
+        dense = Buffer(self, 8 * matrix.shape[0] * matrix.shape[1] * matrix.shape[2])
+        words = (*matrix.words, *scales.words, *zeros.words, group_size, dense.address)
+        self.launch(self._kernels["expand"], matrix.grid, *words)
+        return dense
+
+    def product(self, a: Buffer, b: Buffer, batch: int, m: int, n: int, k: int) -> Buffer:
+        """Of dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53."""
+        product, one, zero = Buffer(self, 8 * batch * m * n), ctypes.c_double(1), ctypes.c_double(0)
+        self.set_bytes(product.address, 0, product.size)
+        rows, plain = max(1, 2**30 // max(n, k)), cublas.Operation.N
+        for top in range(0, m if k else 0, rows):
+            factors = (b.address, n, k * n, a.address + 8 * top * k, k, m * k)
+            output = (ctypes.addressof(zero), product.address + 8 * top * n, n, m * n)
+            sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
+            cublas.dgemm_strided_batched_64(self._cublas, plain, plain, *sizes, *factors, *output, batch)
+        return product
+
+    def compare(self, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
+        """Takes the fields of `Comparison` between `d` and `findings`. All of `guarded` should then be poison."""
+        self.set_bytes(self._findings.address, 0, _FINDINGS.size)
+        self.launch(self._kernels["compare"], d.grid, *d.words, *words, self._findings.address)
+        for buffer in guarded:
+            self._scan(buffer.base, buffer.whole_size)
+        found = ctypes.create_string_buffer(_FINDINGS.size)
+        ok(cu.cuMemcpyDtoHAsync(ctypes.addressof(found), self._findings.address, _FINDINGS.size, self.stream))
+        self.synchronise()
+        return Findings(*_FINDINGS.unpack(found.raw))
+
+    def side_by_side(self, tasks: Sequence[Callable[[int], None]]) -> None:
+        """Gives each task a stream of its own, beside one that keeps half of the multiprocessors busy.
+
+        They run as the branches of a graph, which starts them together however slowly the host queued them.
+        """
+        streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(len(tasks) + 1)]
+        with self.capturing() as graphs:
+            fork = self.cupy_stream.record()
+            for task, stream in zip([self._disturb, *tasks], streams, strict=True):
+                stream.wait_event(fork)
+                task(stream.ptr)
+                self.cupy_stream.wait_event(stream.record())
+        graphs[0].launch(self.cupy_stream)
+        self.synchronise()
+
+    @contextmanager
+    def capturing(self) -> Iterator[list[Any]]:
+        """Records what is launched. The list then holds its graph."""
+        graphs: list[Any] = []
+        self.cupy_stream.begin_capture()
+        try:
+            yield graphs
+        finally:
+            graphs.append(self.cupy_stream.end_capture())
+
+    def _disturb(self, stream: int) -> None:
+        words = (self._eviction.address, self._eviction.size // 8, DISTURBED_CYCLES, self._findings.address)
+        self.launch(self._kernels["disturb"], (self.gpu.multiprocessors // 2, 1), *words, stream=stream)
+
+    def evict_l2(self) -> None:
+        self._scan(self._eviction.base, self._eviction.whole_size)
+
+    def small_kernel(self) -> None:
+        """An ordinary launch that does next to nothing."""
+        self._scan(self._eviction.base, 16 * THREADS)
+
+    def _scan(self, address: int, size: int) -> None:
+        blocks = min(ceil_div(size, 16 * THREADS), 8 * self.gpu.multiprocessors)
+        self.launch(self._kernels["scan"], (blocks, 1), address, size // 16, self._findings.address)

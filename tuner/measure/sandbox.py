@@ -1,0 +1,109 @@
+"""Runs a Rig in a child process that owns the CUDA context, so that a crash or a hang costs only a respawn."""
+
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Literal
+
+from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
+from gemmsmith.tuner.measure.trial import Rig
+from gemmsmith.tuner.workload.fields import Workload
+
+PATIENCE_S = 600  # for anything but a candidate
+
+
+class ChildLost(GpuError):
+    """The child was killed, or has died. The next call starts another."""
+
+    def __init__(self, outcome: Literal["crashed", "timeout"], detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+
+
+class Sandbox:
+    def __init__(self, make_rig: Callable[[], Rig]) -> None:
+        """`make_rig` is pickled, and called in the child."""
+        self.cancelled: Callable[[], bool] = lambda: False
+        self._make_rig = make_rig
+        self._child: tuple[BaseProcess, Connection] | None = None
+        self._prepared: Workload | None = None
+
+    def start(self) -> Connection:
+        """Returns at once, so that the child can make its context while the first candidates compile."""
+        if not self._child:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(self._make_rig, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._child = process, ours
+        return self._child[1]
+
+    def close(self) -> None:
+        if self._child:
+            process, connection = self._child
+            process.kill()
+            process.join()
+            connection.close()
+        self._child = self._prepared = None
+
+    def prepare(self, workload: Workload) -> None:
+        if self._prepared != workload:
+            self._prepared = None
+            self.call("prepare", workload)
+            self._prepared = workload
+
+    def release(self) -> None:
+        if self._prepared:
+            self._prepared = None
+            self.call("release")
+
+    def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S, **options: object) -> Any:
+        """Calls a method of the Rig."""
+        connection, deadline = self.start(), time.monotonic() + limit_s
+        try:
+            connection.send((method, arguments, options))
+            while not connection.poll(0.1):
+                if self.cancelled():
+                    raise Cancelled("the job was cancelled")
+                if time.monotonic() > deadline:
+                    raise ChildLost("timeout", f"still running after {limit_s:.0f} s")
+            succeeded, result = connection.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            raise ChildLost("crashed", "the process that held the GPU died") from None
+        except BaseException:
+            self.close()
+            raise
+        if succeeded:
+            return result
+        self.close()  # after a fault, a context is good for nothing
+        raise result if isinstance(result, GemmsmithError) else ChildLost("crashed", result)
+
+
+def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
+    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    rig = None
+    while True:
+        try:
+            rig = rig or make_rig()
+            method, arguments, options = connection.recv()
+            connection.send((True, getattr(rig, method)(*arguments, **options)))
+        except EOFError:
+            return
+        except Exception as error:
+            refusal = isinstance(error, GemmsmithError) and not isinstance(error, GpuError)
+            connection.send((False, error if refusal else f"{type(error).__name__}: {error}"))
+            if rig is None:
+                connection.recv()  # so that the caller's request finds a reader
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

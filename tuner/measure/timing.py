@@ -1,0 +1,102 @@
+"""How everything is timed: graphs of launches on cold operands, taking turns in shuffled order."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import truediv
+from statistics import median
+from typing import Any
+
+import cupy
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.measure.harness import Buffer, Harness
+from gemmsmith.tuner.measure.inputs import Inputs
+from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import ceil_div, round_up
+from gemmsmith.tuner.workload.roofline import least_bytes
+
+ROTATION_BYTES = 160 << 20
+MOST_LAUNCHES = 256
+RACE_US = 1000  # of a graph at the least, were the GPU perfect, so that its start and end count for little
+SEARCH_US = 300
+
+Arguments = dict[str, Any]
+
+
+def launch_counts(workload: Workload) -> tuple[int, int]:
+    """Launches in one graph, each on operands of its own: for the search, and for a race."""
+    size = least_bytes(workload)
+    ideal_us = max(workload.operations * max(8, DTYPES[workload.a_dtype].bits) / 12e9, size / 3e6)
+    fewest = 1 if size > 2 << 30 else 2
+    race = min(
+        MOST_LAUNCHES, max(fewest, ceil_div(ROTATION_BYTES, size), min(int(RACE_US / ideal_us), (1 << 30) // size))
+    )
+    return min(race, 32, max(fewest, int(SEARCH_US / ideal_us))), race
+
+
+class Rotation:
+    """Copies of random operands, so that no launch in a graph finds its own in L2."""
+
+    def __init__(self, harness: Harness, workload: Workload, count: int, packer: Launcher | None = None) -> None:
+        inputs, d = Inputs(harness, workload, "random", skewed=False), workload.operand("d")
+        originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
+        originals["d"] = inputs.allocate(d.total_bytes, d.promised_bytes)
+        self.sets: list[Arguments] = [{"alpha": 1.0, "beta": float(workload.add_c)} for _ in range(count)]
+        self._buffers = []
+        for name, original in originals.items():
+            pitch = round_up(original.size + 16, 512)
+            self._buffers.append(copies := Buffer(harness, count * pitch, original.address % 16))
+            for index, arguments in enumerate(self.sets):
+                arguments[name] = copies.address + index * pitch
+                harness.copy(arguments[name], original.address, original.size * (name != "d"))
+
+
+@dataclass
+class Replay:
+    launch: Callable[[], object]
+    count: int
+    keeps: object = None  # alive, for as long as the graph may run
+
+
+def capture(
+    harness: Harness,
+    call: Callable[[Arguments], None],
+    sets: Sequence[Arguments],
+    *,
+    spaced: bool,
+    keeps: object = None,
+) -> Replay:
+    """`spaced` puts a small ordinary kernel before each call, and counts it in the time."""
+    with harness.capturing() as graphs:
+        for arguments in sets:
+            if spaced:
+                harness.small_kernel()
+            call(arguments)
+    graphs[0].upload(harness.cupy_stream)
+    return Replay(lambda: graphs[0].launch(harness.cupy_stream), len(sets), keeps)
+
+
+def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levelled: bool = False) -> dict[Any, float]:
+    """The median microseconds of one call. Clocks drift under load, so any fixed order would favour someone.
+
+    `levelled` first scales each round to the typical one, so that few rounds can choose among many rivals although
+    the clock steps between them. It is for choosing only: reported figures are plain medians.
+    """
+    stream, order, turns = harness.cupy_stream, list(replays), []
+    for _ in range(rounds):
+        random.shuffle(order)
+        for key in order:
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            harness.evict_l2()  # a rival that marks its reads to leave first would otherwise inherit another's lines
+            start.record(stream)
+            replays[key].launch()
+            end.record(stream)
+            turns.append((key, start, end))
+    harness.synchronise()
+    times: dict[Any, list[float]] = {key: [] for key in replays}
+    for key, start, end in turns:
+        times[key].append(1000 * cupy.cuda.get_elapsed_time(start, end) / replays[key].count)
+    levels = [median(each) for each in zip(*times.values(), strict=True)] if levelled else [1.0] * rounds
+    return {key: median(map(truediv, each, levels)) * median(levels) for key, each in times.items()}

@@ -1,0 +1,1 @@
+"""What a deployed program runs: arrays, the driver, the launcher and `Function`."""

@@ -1,0 +1,112 @@
+"""What a call's arrays must look like at one M, and the error for each way that one may not."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.arrays import View, packed_strides
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import Operand, ceil_div
+
+
+@dataclass(frozen=True)
+class Expected:
+    dtypes: tuple[str, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None for any
+    alignment: int
+    flat: bool = False  # dimensions of 1 may be added or left out
+
+    def check(self, name: str, view: View, device: int) -> None:
+        address, shape, strides, dtype, where = view
+        if dtype not in self.dtypes:
+            raise InvalidInput(name, f"has type {dtype}, but the kernel takes {self.dtypes[0]}")
+        if where != device:
+            raise InvalidInput(name, f"is on device {where}, but the other arrays are on device {device}")
+        if shape != self.shape or strides != self.strides:
+            self._check_geometry(name, tuple(shape), strides)
+        if address % self.alignment and prod(shape):
+            remedy = "copy it, or tune with a smaller offset factor"
+            raise InvalidInput(name, f"its address lacks the {self.alignment}-byte alignment of the kernel; {remedy}")
+
+    def _check_geometry(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        if shape != self.shape and not (self.flat and _squeezed(shape) == _squeezed(self.shape)):
+            raise InvalidInput(name, f"has shape {shape}, but the kernel takes {self.shape}")
+        if self.strides is None or not prod(shape):
+            return
+        if _squeezed(shape, strides) != _squeezed(self.shape, self.strides):
+            remedy = "make it contiguous" if self.flat else "pass weight.T for a linear layer, or tune for this layout"
+            raise InvalidInput(name, f"has strides {tuple(strides)}, but the kernel takes {self.strides}; {remedy}")
+
+
+def _squeezed(shape: tuple[int, ...], values: tuple[int, ...] | None = None) -> list[int]:
+    return [value for extent, value in zip(shape, values or shape, strict=True) if extent != 1]
+
+
+def _dtypes(dtype: Type) -> tuple[str, ...]:
+    """CuPy has no FP8, so bytes stand in for it."""
+    return (DTYPES[dtype].array, *(["uint8"] if dtype in FP8_TYPES else []))
+
+
+def _matrix(operand: Operand, alignment: int) -> Expected:
+    length, ld = ceil_div(operand.length, operand.per_byte), operand.ld // operand.per_byte
+    order = 1 if operand.layout == "row" else -1
+    shape, strides = (operand.lines, length)[::order], (ld, 1)[::order]
+    if operand.batch == 1:
+        return Expected(_dtypes(operand.dtype), shape, strides, alignment)
+    stride = operand.stride // operand.per_byte
+    return Expected(_dtypes(operand.dtype), (operand.batch, *shape), (stride, *strides), alignment)
+
+
+def _dense(dtype: Type, *shape: int) -> Expected:
+    return Expected(_dtypes(dtype), shape, packed_strides(shape), DTYPES[dtype].bits // 8, flat=True)
+
+
+def call_signature(w: Workload, m: int) -> dict[str, Expected]:
+    """The arrays that a call takes, but for the packed one."""
+    a, b, d = w.operand("a").at(m), w.operand("b"), w.operand("d").at(m)
+    signature: dict[str, Expected] = {
+        each.name: _matrix(each, each.promised_bytes) for each in (a, b, d) if each.name != w.packed_operand
+    }
+    if w.add_c:
+        signature["c"] = _matrix(d, d.bits // 8)
+    if w.bias:
+        signature["bias"] = _dense(w.out_dtype, w.n)
+    if w.scale != "none":
+        batch = [w.batch] if w.batch > 1 else []
+        for name, extent in (("a_scale", m), ("b_scale", w.n)):
+            signature[name] = _dense("f32", *batch, extent) if w.scale == "row" else _dense("f32")
+    return signature
+
+
+def pack_signature(w: Workload, m: int) -> dict[str, Expected]:
+    assert w.packed_operand
+    operand = w.operand(w.packed_operand).at(m)
+    dtypes = _dtypes(operand.dtype) if operand.bits > 4 else ("int8" if operand.dtype == "s4" else "uint8",)
+    signature = {"values": Expected(dtypes, (operand.rows, operand.columns), None, 1)}
+    if w.group_size:
+        names = ("scales", "zeros") if w.zero_point else ("scales",)
+        signature |= dict.fromkeys(names, _dense(w.a_dtype, ceil_div(w.k, w.group_size), w.n))
+    return signature
+
+
+def workspace_signature(view: View, needed: int) -> Expected:
+    """A dense array of any type will do."""
+    bits = re.search(r"\d+", view.dtype)
+    size = prod(view.shape) * (int(bits[0]) if bits else 8) // 8
+    if size < needed:
+        raise InvalidInput("workspace", f"has {size} bytes, but this call needs {needed}; see workspace_bytes(m)")
+    return Expected((view.dtype,), view.shape, packed_strides(view.shape), 16, flat=True)
+
+
+def check_all(signature: Mapping[str, Expected], views: Mapping[str, View], device: int) -> None:
+    for name in (*views, *signature):
+        if name not in views:
+            raise InvalidInput(name, "is needed by this workload")
+        if name not in signature:
+            raise InvalidInput(name, "is not part of this workload; tune one that has it")
+    for name, view in views.items():
+        signature[name].check(name, view, device)

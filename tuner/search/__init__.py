@@ -1,0 +1,1 @@
+"""Finds the best kernels: Optuna for each M, and the survey between them."""

@@ -1,0 +1,210 @@
+"""Races a function's kernels at the values of M that they were not tuned for, and finds which should serve each.
+
+A stretch runs from one tuned M to the next, and is cut into cells along the ladder. A cell is raced at both ends:
+kernels and the baseline both take longer as M grows, but in steps of their own.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from math import inf
+from typing import NamedTuple
+
+from gemmsmith.intrins.arch import parse_arch
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.errors import Cancelled
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.manifest.span import Span, joined
+from gemmsmith.tuner.measure.sandbox import ChildLost
+from gemmsmith.tuner.measure.trial import Race
+from gemmsmith.tuner.search.tuning import DISPLACES, Tuner
+from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.workload.spec import LADDER
+
+ROUNDS = 7
+DECODE_ROWS = 16  # a function tuned for so few is surveyed from M = 1
+HOPELESS = 1.5  # times the model's best time in a cell: not worth racing there
+SPARES = 4  # raced in one cell
+FAR_BEHIND = 1.1  # times another's time: a kernel gives up a cell even though it beats the baseline
+CLEARLY = 1.03  # a lesser gain may be noise, and is not worth another kernel or another race
+
+
+class Cell(NamedTuple):
+    min_m: int
+    max_m: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    spans: list[Span]
+    fillers: list[Kernel]  # verified, and new to the function
+    switch: int  # the largest M for the lower tuned kernel, in a dispatch that has no fillers
+
+
+@dataclass(frozen=True)
+class _Showing:
+    """A kernel's races in one cell, by rising M."""
+
+    kernel: Kernel
+    times_us: tuple[float, ...]
+    baselines_us: tuple[float | None, ...]
+
+    @property
+    def speedups(self) -> list[float | None]:
+        return [base and round(base / time, 4) for time, base in zip(self.times_us, self.baselines_us, strict=True)]
+
+    @property
+    def worst(self) -> float | None:
+        return min(filter(None, self.speedups), default=None)
+
+    @property
+    def merit(self) -> float:
+        """Higher is better, with a baseline or without."""
+        return self.worst or 1 / sum(self.times_us)
+
+    def displaces(self, other: "_Showing") -> bool:
+        lost = (other.worst or inf) < 1
+        return self.merit > other.merit * (CLEARLY if lost and self.merit >= 1 else FAR_BEHIND)
+
+
+def cells(low: int | None, high: int, *, alone: bool = False) -> list[Cell]:
+    """Of the stretch above `low`, or of the first. `alone` says that the function has no other tuned M."""
+    if low is None:
+        low = 0 if high <= DECODE_ROWS else high // 2
+    cuts = [] if alone and high > DECODE_ROWS else [m for m in LADDER if low < m < high]
+    return [Cell(above + 1, up_to) for above, up_to in pairwise([low, *cuts, high])]
+
+
+class Survey:
+    def __init__(
+        self,
+        tuner: Tuner,
+        tuned: Sequence[Kernel],
+        spares: Iterable[Schedule] = (),
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`spares` were compiled for this function before, and may fill a cell that its kernels serve badly."""
+        self._tuner, self._cancelled, self._alone = tuner, cancelled, len(tuned) == 1
+        self._workload, self._arch = tuned[0].manifest.workload, parse_arch(tuner.gpu.arch)
+        self._verified = list(tuned)
+        self._spares = [] if self._alone and self._workload.m > DECODE_ROWS else list(dict.fromkeys(spares))
+
+    def stretch(self, low: Kernel | None, high: Kernel) -> Stretch:
+        """From just above the M of `low` to that of `high`, which always serves its own."""
+        known, first = len(self._verified), low.manifest.workload.m if low else None
+        neighbours = [low, high] if low else [high]
+        spans: list[Span] = []
+        leads = []  # for each cell, whether `low` beat `high`
+        with self._tuner.working(self._cancelled):
+            for cell in cells(first, high.manifest.workload.m, alone=self._alone):
+                if self._cancelled():
+                    raise Cancelled("the job was cancelled")
+                showings = self._heat(cell, neighbours)
+                spans += self._spans(cell, showings, high)
+                merits = [next((s.merit for s in showings if s.kernel is each), 0) for each in neighbours]
+                leads.append((cell.max_m, DISPLACES * merits[0] > merits[-1]))
+        led = [max_m for max_m, _ in takewhile(lambda lead: lead[1], leads)]
+        switch = min(max(led, default=first or 0), high.manifest.workload.m - 1)
+        return Stretch(joined(spans), self._verified[known:], switch)
+
+    def _heat(self, cell: Cell, neighbours: list[Kernel]) -> list[_Showing]:
+        """Spares run in the same races as the rest, since most of a race's cost is in preparing its M."""
+        verified, spares = self._entrants(cell, neighbours)
+        if spares:
+            try:
+                return self._showings(cell, verified + spares)
+            except ChildLost:  # only a spare is unproven
+                self._drop(spares)
+        return self._showings(cell, verified)
+
+    def _entrants(self, cell: Cell, neighbours: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+        """The verified kernels and the spares that the model gives a chance."""
+
+        def cost(schedule: Schedule) -> float:
+            return sum(self._estimate_us(schedule, m) for m in cell)
+
+        costs = {each.manifest.id: cost(each.manifest.schedule) for each in self._verified}
+        ranked = sorted(self._verified, key=lambda each: costs[each.manifest.id])
+        limit = HOPELESS * min(costs.values())
+        hopeful = [each for each in neighbours + ranked[:2] if costs[each.manifest.id] <= limit]
+        likelier = min(neighbours, key=lambda each: costs[each.manifest.id])
+        own = [each for each in neighbours if each.manifest.workload.m == cell.max_m]
+        verified = {each.manifest.id: each for each in [*own, likelier, *hopeful]}
+
+        workload, taken = self._workload.replace(m=cell.max_m), {each.manifest.schedule for each in self._verified}
+        legal = (each for each in self._spares if each not in taken and not Plan(workload, self._arch, each).fault())
+        chosen = [each for each in sorted(legal, key=cost)[:SPARES] if cost(each) <= limit]
+        pack_format = neighbours[-1].manifest.pack_format
+        spares = [each for each in self._tuner.compiled(workload, chosen) if each.manifest.pack_format == pack_format]
+        return list(verified.values()), spares
+
+    def _showings(self, cell: Cell, kernels: list[Kernel]) -> list[_Showing]:
+        races = [self._race(m, kernels) for m in sorted(set(cell))]
+        baselines = tuple(race.baseline_us for race in races)
+        return [
+            _Showing(kernel, tuple(race.times_us[index] for race in races), baselines)
+            for index, kernel in enumerate(kernels)
+        ]
+
+    def _race(self, m: int, kernels: list[Kernel]) -> Race:
+        """Spaced, because a model has other kernels between its GEMMs."""
+        return self._tuner.race(self._workload.replace(m=m), kernels, ROUNDS, baseline=True, spaced=True)
+
+    def _spans(self, cell: Cell, showings: list[_Showing], high: Kernel) -> Iterator[Span]:
+        own = showings[0] if cell.max_m == high.manifest.workload.m else None
+        if not own:
+            yield self._span(cell, self._choose(showings, None))
+        elif cell.min_m == cell.max_m:
+            yield self._span(cell, own)
+        else:  # a tuned M keeps its own kernel and its own verdict, whatever happens below it
+            below = self._span(cell, self._choose(showings, own))
+            yield below.model_copy(update={"max_m": cell.max_m - 1})
+            yield self._span(Cell(cell.max_m, cell.max_m), _Showing(high, own.times_us[-1:], own.baselines_us[-1:]))
+
+    def _choose(self, showings: list[_Showing], own: _Showing | None) -> _Showing:
+        """The best verified kernel, unless a spare that displaces it passes certification."""
+        verified = {each.manifest.id for each in self._verified}
+        ranked = sorted(showings, key=lambda each: -each.merit)
+        holder = next(each for each in ranked if each.kernel.manifest.id in verified)
+        if own and not holder.displaces(own):
+            holder = own
+        for spare in ranked:
+            if spare.kernel.manifest.id not in verified and spare.displaces(holder):
+                with suppress(ChildLost):
+                    if filler := self._tuner.adopt(spare.kernel):
+                        self._verified.append(filler)
+                        return spare
+                self._drop([spare.kernel])
+        return holder
+
+    def _span(self, cell: Cell, showing: _Showing) -> Span:
+        speedup = showing.worst
+        if speedup and speedup >= 1 and (m := self._weak_point(cell, showing)):
+            race = self._race(m, [showing.kernel])
+            speedup = min(speedup, _Showing(showing.kernel, race.times_us, (race.baseline_us,)).worst or inf)
+        return Span(arch=self._arch.name, **cell._asdict(), kernel_id=showing.kernel.manifest.id, speedup=speedup)
+
+    def _weak_point(self, cell: Cell, showing: _Showing) -> int | None:
+        """Where the kernel starts another wave inside the cell, if it may do clearly worse there than at the ends."""
+        schedule, (first, last) = showing.kernel.manifest.schedule, cell
+        times, (low_us, high_us) = showing.times_us, (showing.baselines_us[0], showing.baselines_us[-1])
+        if not (low_us and high_us):
+            return None
+        scale = times[-1] / self._estimate_us(schedule, last)
+
+        def expected(m: int) -> float:
+            baseline_us = low_us + (high_us - low_us) * (m - first) / (last - first)
+            return baseline_us / min(times[-1], scale * self._estimate_us(schedule, m))
+
+        step = schedule.block_m * schedule.cluster_m
+        starts = range((first - 1) // step * step + step + 1, last, step * max(1, (last - first) // step // 32))
+        weakest = min(starts, key=expected, default=None)
+        return weakest if weakest and expected(weakest) * CLEARLY < showing.merit else None
+
+    def _drop(self, spares: list[Kernel]) -> None:
+        self._spares = [each for each in self._spares if all(each != spare.manifest.schedule for spare in spares)]
+
+    def _estimate_us(self, schedule: Schedule, m: int) -> float:
+        return estimate_us(Plan(self._workload.replace(m=m), self._arch, schedule), self._tuner.gpu.multiprocessors)

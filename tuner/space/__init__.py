@@ -1,0 +1,1 @@
+"""The legal schedules of a workload, in the cost model's order."""

@@ -1,0 +1,47 @@
+"""Which multiplies can serve a workload, and why each of the others cannot."""
+
+from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
+from gemmsmith.tuner.workload.fields import Workload
+
+_WIDENED: dict[Type, Type] = {"s4": "s8", "u4": "u8"}
+
+
+def swaps(multiply: Multiply, workload: Workload) -> list[bool]:
+    """The sides on which `multiply` can take the operands: False for A first, True for B first."""
+    a, b = workload.a_dtype, workload.a_dtype if workload.group_size else workload.b_dtype
+    if multiply.bits == 8 and not multiply.sparse:
+        a, b = _WIDENED.get(a, a), _WIDENED.get(b, b)
+    if packed := workload.packed_operand:
+        allowed = [packed == "b"]  # only the instruction's A side is sparse, or comes from registers
+    else:
+        allowed = [False, True] if multiply.family in ("mma", "wgmma") else [False]
+    return [swap for swap in allowed if (multiply.a, multiply.b) == ((b, a) if swap else (a, b))]
+
+
+def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
+    if intrinsic.exists_on(arch):
+        return None
+    later = "" if intrinsic.family.startswith("wgmma") else " or later"
+    return f"{intrinsic.family} needs sm_{intrinsic.min_arch}{later} for this form, not {arch.name}"
+
+
+def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
+    """The reason that `multiply` cannot serve `workload`, or None if it can."""
+    w = workload
+    if multiply.sparse != (w.sparse != "none"):
+        return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"
+    if not swaps(multiply, w):
+        return f"it multiplies {multiply.a} by {multiply.b}, not {w.a_dtype} by {w.b_dtype}"
+    if reason := why_absent(multiply, arch):
+        return reason
+    if multiply.d == "f16" and (w.accumulate == "exact" or w.group_size):
+        return "f16 sums need accumulate=fast, and unquantised operands"
+    if w.group_size and (multiply.family not in ("mma", "wgmma") or multiply.shape.k != 16):
+        return "quantised weights are unpacked into the fragments of mma m16n8k16 or wgmma"
+    if multiply.family == "wmma" and DTYPES[multiply.a].bits == 4 and (w.a_layout, w.b_layout) != ("row", "col"):
+        return "4-bit wmma needs row-major A and column-major B"
+    if multiply.threads == 128 and w.k == 0:
+        return "TMA cannot address an operand with K = 0"
+    return None

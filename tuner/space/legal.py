@@ -1,0 +1,154 @@
+"""The space of a workload: legal schedules only, ordered by the cost model."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+
+from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
+from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
+from gemmsmith.tuner.codegen.plan import Plan, names_used
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.space.applicability import swaps, why_absent, why_not
+from gemmsmith.tuner.space.candidates import Candidates, Target
+from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import ceil_div
+
+Space = dict[Schedule, float]  # each with the model's time, best first
+
+OUTLINES = 96  # that are expanded into variants
+OUTLINES_OF_A_TILE = 5
+HOPELESS = 2.5  # times the best outline's estimate
+
+
+def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = ()) -> Space:
+    """The schedules to search. `intrinsics` are globs, of which each schedule must use a match."""
+    multiplies, moves = _pinned(workload, target.arch, intrinsics)
+    legal = [
+        (plan, candidates)
+        for candidates in _all_candidates(workload, target, _without_needless_widths(multiplies, workload))
+        for outline in candidates.outlines()
+        for plan in _using(outline, moves)
+    ]
+    snug = [(plan, candidates) for plan, candidates in legal if not _mostly_empty(plan)] or legal
+    outlines = [(estimate_us(plan, target.multiprocessors), plan, candidates) for plan, candidates in snug]
+    outlines.sort(key=lambda entry: entry[0])
+
+    # The model is rough, so no one tile may crowd out the others, and each family near the best keeps a few.
+    space: Space = {}
+    of_tile: Counter[tuple[object, ...]] = Counter()
+    of_family: Counter[str] = Counter()
+    for estimate, outline, candidates in outlines:
+        s, family = outline.schedule, outline.multiply.family
+        tile = (s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong)
+        if estimate > HOPELESS * outlines[0][0]:
+            break
+        if of_tile[tile] < OUTLINES_OF_A_TILE and (of_tile.total() < OUTLINES or of_family[family] < 3):
+            of_tile[tile] += 1
+            of_family[family] += 1
+            for plan in candidates.variants(outline):
+                if not moves or moves & names_used(plan):
+                    space[plan.schedule] = estimate_us(plan, target.multiprocessors)
+    if not space:
+        raise InvalidInput("intrinsics", f"no tiling of {', '.join(intrinsics)} fits this workload; pin another")
+    return dict(sorted(space.items(), key=lambda entry: entry[1]))
+
+
+def check_pins(workload: Workload, arch: Arch, intrinsics: Sequence[str]) -> None:
+    """Raises InvalidInput, with the reason, unless some kernel for `workload` can use one of `intrinsics`."""
+    _pinned(workload, arch, intrinsics)
+
+
+def explain(workload: Workload, arch: Arch) -> dict[str, str | None]:
+    """For each intrinsic, the reason that it does not apply, or None if it does."""
+    reasons = {multiply.name: why_not(multiply, workload, arch) for multiply in MULTIPLIES}
+    usable = [multiply for multiply in MULTIPLIES if not reasons[multiply.name]]
+    used: set[str] = set()
+    for candidates in _all_candidates(workload, Target.typical(arch), usable):
+        if outline := next(candidates.outlines(), None):
+            used.update(*map(names_used, _by_matrices(outline)))
+    return {
+        name: None if name in used else reasons.get(name) or why_absent(intrinsic, arch) or _why_unused(intrinsic)
+        for name, intrinsic in CATALOGUE.items()
+    }
+
+
+def satisfies(used: Sequence[str], workload: Workload, arch: Arch, intrinsics: Sequence[str]) -> bool:
+    """Whether a job pinned to `intrinsics` could have made a kernel that uses the intrinsics named in `used`."""
+    if not intrinsics:
+        return True
+    pinned = matching(intrinsics)
+    multiplies = [each for each in pinned if isinstance(each, Multiply) and not why_not(each, workload, arch)]
+    return any(each.name in used for each in multiplies or pinned)
+
+
+def _why_unused(intrinsic: Intrinsic) -> str:
+    if isinstance(intrinsic, Multiply):
+        return "its tile does not fit in registers with this workload's other needs"
+    return "no kernel for these types and layouts moves such fragments"
+
+
+def _pinned(workload: Workload, arch: Arch, globs: Sequence[str]) -> tuple[list[Multiply], set[str]]:
+    """The multiplies to consider and, if only moves were pinned, those of which a schedule must use one."""
+    usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
+    if not usable:
+        nearest = _nearest_reason([multiply for multiply in MULTIPLIES if multiply.threads < 128], workload, arch)
+        raise InvalidInput("arch", f"nothing on {arch.name} serves this workload: {nearest}")
+    if not globs:
+        return usable, set()
+    for glob in globs:
+        if not matching([glob]):
+            close = get_close_matches(glob, [*{each.family for each in CATALOGUE.values()}, *CATALOGUE], n=1)
+            remedy = f"did you mean {close[0]}?" if close else "`gemmsmith intrinsics` lists them"
+            raise InvalidInput("intrinsics", f"{glob!r} matches no intrinsic; {remedy}")
+    pinned, reasons = matching(globs), explain(workload, arch)
+    applicable = [intrinsic for intrinsic in pinned if not reasons[intrinsic.name]]
+    if not applicable:
+        multiplies = [each for each in pinned if isinstance(each, Multiply)]
+        reason = _nearest_reason(multiplies, workload, arch) if multiplies else reasons[pinned[0].name]
+        raise InvalidInput("intrinsics", f"{', '.join(globs)} cannot apply: {reason}")
+    if multiplies := [each for each in applicable if isinstance(each, Multiply)]:
+        return multiplies, set()
+    return usable, {move.name for move in applicable}
+
+
+def _nearest_reason(multiplies: list[Multiply], workload: Workload, arch: Arch) -> str:
+    """The obstacle to the multiply that comes closest, which tells more than a mismatch of types."""
+    sparse = workload.sparse != "none"
+    nearest = min(multiplies, key=lambda each: (not swaps(each, workload), each.sparse != sparse, each.min_arch))
+    return why_not(nearest, workload, arch) or _why_unused(nearest)
+
+
+def _all_candidates(workload: Workload, target: Target, multiplies: list[Multiply]) -> Iterator[Candidates]:
+    for multiply in multiplies:
+        for swap in swaps(multiply, workload):
+            yield Candidates(workload, target, multiply, swap)
+
+
+def _without_needless_widths(multiplies: list[Multiply], workload: Workload) -> list[Multiply]:
+    """Of wgmma's 32 widths, keeps round ones and those that just cover M or N in a tile or two, if there are such."""
+
+    def wanted(width: int) -> bool:
+        snug = any(0 <= width - ceil_div(extent, parts) < 8 for extent in (workload.m, workload.n) for parts in (1, 2))
+        return snug or (width % 16 == 0 and width < 2 * max(workload.m, workload.n))
+
+    return [each for each in multiplies if each.threads < 128 or wanted(each.shape.n)] or multiplies
+
+
+def _mostly_empty(plan: Plan) -> bool:
+    """Whether a narrower wgmma, or the other way round, would do the same work."""
+    x, y = plan.x, plan.y
+    return plan.warpgroup and (
+        y.block - (8 if y.block <= 32 else 16) >= y.extent or (x.extent <= 32 < y.extent and not x.packing)
+    )
+
+
+def _by_matrices(outline: Plan) -> list[Plan]:
+    return [Plan(outline.workload, outline.arch, replace(outline.schedule, matrices=count)) for count in (4, 2, 1)]
+
+
+def _using(outline: Plan, moves: set[str]) -> list[Plan]:
+    return [plan for plan in _by_matrices(outline) if moves & names_used(plan)][:1] if moves else [outline]

@@ -1,0 +1,1 @@
+"""What is asked for: a workload's fields, operands, arguments and identity."""

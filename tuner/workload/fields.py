@@ -1,0 +1,219 @@
+"""A workload: D = activation(alpha * scales * A B + beta * C + bias), in one normal form."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
+from gemmsmith.intrins.intrinsic import Layout
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand
+
+GROUP_SIZES = (32, 64, 128)
+_KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number")
+    return value
+
+
+def _word(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return {"column": "col"}.get(word, word)
+
+
+Count = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_boolean)]
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE), BeforeValidator(_not_boolean)]
+SpeltType = Annotated[Type, BeforeValidator(lambda value: parse_type(str(value)))]
+Spelt = BeforeValidator(_word)
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+class Workload(BaseModel):
+    """Make one with `parse`. None stands for packed strides, and for an offset factor of 16 bytes' worth."""
+
+    model_config = ConfigDict(frozen=True)
+
+    m: Size
+    n: Size
+    k: Count
+    a_dtype: SpeltType = "f16"
+    b_dtype: SpeltType = "f16"
+    out_dtype: SpeltType = "f16"
+    accumulate: Annotated[Literal["exact", "fast"], Spelt] = "exact"
+    a_layout: Annotated[Layout, Spelt] = "row"
+    b_layout: Annotated[Layout, Spelt] = "col"
+    lda: Count | None = None
+    ldb: Count | None = None
+    ldd: Size | None = None
+    a_offset_factor: Size | None = None
+    b_offset_factor: Size | None = None
+    d_offset_factor: Size | None = None
+    batch: Size = 1
+    stride_a: Count | None = None
+    stride_b: Count | None = None
+    stride_d: Size | None = None
+    bias: Annotated[bool, Spelt] = False
+    add_c: Annotated[bool, Spelt] = False
+    activation: Annotated[Literal["none", "relu", "gelu", "gelu_tanh", "silu"], Spelt] = "none"
+    scale: Annotated[Literal["none", "tensor", "row"], Spelt] = "none"
+    group_size: Size | None = None
+    zero_point: Annotated[bool, Spelt] = False
+    sparse: Annotated[Literal["none", "a", "b"], Spelt] = "none"
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> "Workload":
+        """Checks and normalises fields as users write them: as values or as text, with None or "" for a default."""
+        for key in fields:
+            if key not in cls.model_fields and key != "dtype":
+                close = get_close_matches(str(key), FIELDS, n=1)
+                remedy = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(FIELDS)}"
+                raise InvalidInput(str(key), f"is not a workload field; {remedy}")
+        given = {key: value for key, value in fields.items() if value is not None and str(value).strip()}
+        try:
+            dtype = parse_type(str(given.pop("dtype", "f16")))
+        except ValueError as error:
+            raise InvalidInput("dtype", str(error)) from None
+        try:
+            workload = cls.model_validate({"a_dtype": dtype, "b_dtype": dtype} | given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise InvalidInput(str(first["loc"][0]), "is required" if first["type"] == "missing" else problem) from None
+        if "out_dtype" not in given:
+            workload = workload.replace(out_dtype=workload._default_out_dtype())
+        workload._check_types()
+        workload._check_packing()
+        return workload._with_normal_strides()
+
+    def replace(self, **changes: Any) -> "Workload":
+        """A copy with other values, unchecked."""
+        return self.model_construct(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+
+    def fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults: what `parse` needs to give this workload back."""
+        fields = self.model_dump(exclude_defaults=True) | {"out_dtype": self.out_dtype}
+        if self.out_dtype == self._default_out_dtype():
+            del fields["out_dtype"]
+        return fields
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.fields())[:32]
+
+    @cached_property
+    def function_id(self) -> str:
+        """The identity of the workloads that differ from this one only in M."""
+        return digest(self.fields() | {"m": None})[:32]
+
+    @property
+    def default_name(self) -> str:
+        types = self.a_dtype if self.a_dtype == self.b_dtype else f"{self.a_dtype}_{self.b_dtype}"
+        plain = self.fields().keys() <= {"m", "n", "k", "a_dtype", "b_dtype"}
+        return f"gemm_n{self.n}_k{self.k}_{types}" + ("" if plain else f"_{self.function_id[:8]}")
+
+    @property
+    def operations(self) -> int:
+        """Multiplications and additions, as if dense."""
+        return 2 * self.m * self.n * self.k * self.batch
+
+    @property
+    def packed_operand(self) -> Literal["a", "b"] | None:
+        """The operand that goes through `pack`."""
+        return "b" if self.group_size else None if self.sparse == "none" else self.sparse
+
+    def operand(self, name: Literal["a", "b", "d"]) -> Operand:
+        return self.operands[name]
+
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        m, n, k, batch = self.m, self.n, self.k, self.batch
+        return {
+            "a": Operand("a", self.a_dtype, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
+            "b": Operand("b", self.b_dtype, k, n, self.b_layout, self.ldb, batch, self.stride_b, self.b_offset_factor),
+            "d": Operand("d", self.out_dtype, m, n, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
+        }
+
+    @property
+    def max_m(self) -> int:
+        """The largest M that explicit strides leave room for."""
+        return min(self.operand("a").max_m, self.operand("d").max_m)
+
+    def _default_out_dtype(self) -> Type:
+        a, b = DTYPES[self.a_dtype], DTYPES[self.b_dtype]
+        if self.scale != "none" or self.a_dtype in FP8_TYPES:
+            return "bf16"
+        if a.integer:
+            return "s32" if a.signed or b.signed else "u32"
+        return "f32" if self.a_dtype == "tf32" else self.a_dtype
+
+    def _check_types(self) -> None:
+        a, b, out = self.a_dtype, self.b_dtype, self.out_dtype
+        for field, dtype in (("a_dtype", a), ("b_dtype", b)):
+            if dtype in ("s32", "u32"):
+                raise InvalidInput(field, f"{dtype} is an output type only; integer inputs are s8, u8, s4 or u4")
+        weights = DTYPES[a].bits == 16 and DTYPES[b].integer
+        if weights != bool(self.group_size):
+            problem = f"is needed for {a} times {b}" if weights else f"does not apply to {a} times {b}"
+            raise InvalidInput("group_size", f"{problem}: it goes with f16 or bf16 A and 4- or 8-bit integer B")
+        partners = next((kind for kind in _KINDS if a in kind), (a,))
+        if b not in partners and not weights:
+            raise InvalidInput("b_dtype", f"{a} cannot multiply {b}; use {' or '.join(partners)}")
+        if self.scale != "none" and DTYPES[a].bits > 8:
+            raise InvalidInput("scale", f"applies to FP8 and integer inputs, not {a}; use alpha")
+        outputs: tuple[Type, ...] = ("f64",) if a == "f64" else ("f16", "bf16", "f32")
+        if DTYPES[a].integer and self.scale == "none":
+            outputs = (*dict.fromkeys((self._default_out_dtype(), "s32")), *outputs)
+        if out not in outputs:
+            raise InvalidInput("out_dtype", f"{out} is not supported here; use {', '.join(outputs)}")
+        if DTYPES[out].integer and self.activation not in ("none", "relu"):
+            raise InvalidInput("activation", f"{self.activation} needs a float out_dtype; {out} takes none or relu")
+
+    def _check_packing(self) -> None:
+        if self.group_size and self.group_size not in (*GROUP_SIZES, self.k):
+            raise InvalidInput("group_size", f"should be 32, 64, 128 or all of K ({self.k})")
+        if self.zero_point and not self.group_size:
+            raise InvalidInput("zero_point", "applies to quantised weights; set group_size too")
+        if self.sparse != "none" and (self.group_size or DTYPES[self.a_dtype].bits > 16):
+            raise InvalidInput("sparse", "is supported for f16, bf16, FP8 and integer inputs, without group_size")
+        if packed := self.packed_operand:
+            if self.batch > 1:
+                raise InvalidInput("batch", "must be 1 with sparse or group_size; dense operands can be batched")
+            if self.k == 0:
+                raise InvalidInput("k", "must be at least 1 with sparse or group_size")
+            for field in (f"ld{packed}", f"{packed}_offset_factor"):
+                if getattr(self, field) is not None:
+                    raise InvalidInput(field, "does not apply to a packed operand, as pack takes any strides")
+
+    def _with_normal_strides(self) -> "Workload":
+        """Drops what only restates a default, so that equal workloads have one identity."""
+        changes: dict[str, object] = {}
+        for operand in self.operands.values():
+            name, bits = operand.name, DTYPES[operand.dtype].bits
+            operand.check()
+            if operand.given_ld is not None:
+                restated = operand.ld == operand.packed_ld and not operand.runs_along_m
+                changes[f"ld{name}"] = None if restated else operand.ld
+            if self.batch == 1 or (name == "b" and self.stride_b == operand.lines * operand.ld):
+                changes[f"stride_{name}"] = None
+            factor = operand.promised_bytes * 8 // bits
+            changes[f"{name}_offset_factor"] = None if operand.promised_bytes == 16 else factor
+        if packed := self.packed_operand:
+            changes[f"{packed}_layout"] = type(self).model_fields[f"{packed}_layout"].default
+        return self.replace(**changes)
+
+
+FIELDS = ("name", "m", "n", "k", "dtype", *list(Workload.model_fields)[3:])

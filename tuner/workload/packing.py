@@ -1,0 +1,43 @@
+"""The sizes of packed operands. `kernels/packed.cuh` has their layout."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.workload.fields import GROUP_SIZES, Workload
+from gemmsmith.tuner.workload.operand import ceil_div
+
+UNIT_ROWS = 64
+UNITS_A_STEP = 4  # the most that one step of K may span; each block of rows is padded to a multiple
+
+
+@dataclass(frozen=True)
+class Packing:
+    kind: Literal["sparse", "quantised"]
+    unit_k: int
+    unit_bytes: int
+    units: int  # for each block of rows
+    group: int  # how much of a unit's K shares a scale
+    format: str
+
+    @property
+    def block_bytes(self) -> int:
+        return self.units * self.unit_bytes
+
+
+def packing_of(workload: Workload) -> Packing | None:
+    if not (name := workload.packed_operand):
+        return None
+    dtype = workload.operand(name).dtype
+    bits, shape = DTYPES[dtype].bits, f"k{workload.k}" + (f"-n{workload.n}" if name == "b" else "")
+    kind: Literal["sparse", "quantised"]
+    if workload.group_size:
+        kind, unit_k = "quantised", 128
+        group = workload.group_size if workload.group_size in GROUP_SIZES else unit_k
+        unit_bytes = UNIT_ROWS * (unit_k * bits // 8 + unit_k // group * 2 * (1 + workload.zero_point))
+        details = f"{workload.a_dtype}-g{workload.group_size}{'-zeros' if workload.zero_point else ''}"
+    else:
+        kind, unit_k, group, details = "sparse", 1024 // bits, 0, name
+        unit_bytes = UNIT_ROWS * (64 + (8 if bits == 16 else 16))
+    units = ceil_div(workload.k, unit_k * UNITS_A_STEP) * UNITS_A_STEP
+    return Packing(kind, unit_k, unit_bytes, units, group, f"{kind}1-{dtype}-{details}-{shape}")

@@ -1,0 +1,37 @@
+"""The least time that a GPU's data sheet allows a workload."""
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.packing import UNIT_ROWS, packing_of
+
+# Dense 16-bit tensor operations a second, and bytes a second, of the models on which gemmsmith has been run.
+_DATA_SHEETS = {"NVIDIA H100 80GB HBM3": (989e12, 3.35e12), "NVIDIA H200": (989e12, 4.8e12)}
+_WIDE_OPERATIONS = 67e12  # f32 without tensor cores, and f64 with
+
+
+def least_bytes(workload: Workload) -> int:
+    """Each input read once, and the output written once."""
+    total = 0
+    for operand in workload.operands.values():
+        elements = operand.rows * operand.columns * operand.distinct * (1 + (operand.name == "d" and workload.add_c))
+        if operand.name == workload.packed_operand and (packing := packing_of(workload)):
+            total += elements * packing.unit_bytes // (packing.unit_k * UNIT_ROWS)
+        else:
+            total += DTYPES[operand.dtype].bytes(elements)
+    return total
+
+
+def peaks(gpu: str | None, workload: Workload) -> tuple[float, float] | None:
+    """Operations and bytes a second, if the model is known. Hopper multiplies 4-bit types at the 8-bit rate at best."""
+    if gpu not in _DATA_SHEETS:
+        return None
+    operations, bandwidth = _DATA_SHEETS[gpu]
+    if workload.a_dtype in ("f32", "f64"):
+        return _WIDE_OPERATIONS, bandwidth
+    return operations * 16 / max(8, DTYPES[workload.a_dtype].bits) * (1 + (workload.sparse != "none")), bandwidth
+
+
+def floor_us(gpu: str | None, workload: Workload) -> float | None:
+    if not (rates := peaks(gpu, workload)):
+        return None
+    return 1e6 * max(workload.operations / rates[0], least_bytes(workload) / rates[1])
