@@ -21,12 +21,12 @@ from sqlalchemy import insert
 from support import running_server
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service import blobs
 from gemmsmith.service.dashboard.pages import PAGE_SIZE
-from gemmsmith.service.database import Database
 from gemmsmith.service.schemas import JobRequest
-from gemmsmith.service.settings import Settings
-from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow, TrialRow, now
+from gemmsmith.service.store import blobs
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow, TrialRow, now
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.space.candidates import Target
 from gemmsmith.tuner.space.draft import draft

@@ -20,11 +20,11 @@ from postgres import Postgres, execute
 from sqlalchemy import insert
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service import tokens
-from gemmsmith.service.database import Database
 from gemmsmith.service.kernels import store
-from gemmsmith.service.settings import Settings
-from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload

@@ -2,8 +2,8 @@
 
 from alembic import context
 
-from gemmsmith.service.migration import VERSION_TABLE
-from gemmsmith.service.tables import Base
+from gemmsmith.service.store.migration import VERSION_TABLE
+from gemmsmith.service.store.tables import Base
 
 context.configure(
     connection=context.config.attributes["connection"],

@@ -36,7 +36,7 @@ def postgres():
 @pytest.fixture(scope="session")
 def blank_sqlite(tmp_path_factory):
     from gemmsmith.service.cli.serve import migrated
-    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.store.settings import Settings
 
     database = migrated(Settings.of(tmp_path_factory.mktemp("blank")))
     database.engine.dispose()
@@ -46,7 +46,7 @@ def blank_sqlite(tmp_path_factory):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store_settings(request, tmp_path):
     """Of an empty, migrated database of each kind."""
-    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.store.settings import Settings
 
     if request.param == "postgresql":
         return Settings.of(tmp_path, request.getfixturevalue("postgres").migrated_database())

@@ -7,12 +7,12 @@ from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 from stand_in import stand_in_gpu, stand_in_tuner
 
-from gemmsmith.service import tokens
-from gemmsmith.service.app import create_app
-from gemmsmith.service.database import Database
-from gemmsmith.service.jobs.queue import LOCK, Offer
 from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.tables import JobRow, WorkerRow
+from gemmsmith.service.server.app import create_app
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import LOCK, Offer
+from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
 
 H100, H200 = "Stand-in H100", "Stand-in H200"

@@ -54,7 +54,7 @@ class Postgres:
     @cached_property
     def _template(self):
         from gemmsmith.service.cli.serve import migrated
-        from gemmsmith.service.settings import Settings
+        from gemmsmith.service.store.settings import Settings
 
         engine = migrated(Settings.of(self._folder, self.database())).engine
         engine.dispose()

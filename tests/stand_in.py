@@ -80,7 +80,7 @@ def stand_in_tuner(gpu, **rig_options):
 
 def _work(name, index, rig_options):
     from gemmsmith.service.cli.serve import become_a_service, migrated
-    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.store.settings import Settings
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()

@@ -11,8 +11,8 @@ from sqlalchemy import select
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.bundles.lock import Lock
-from gemmsmith.service.tables import KernelRow
+from gemmsmith.service.client.lock import Lock
+from gemmsmith.service.store.tables import KernelRow
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, write_checksums
 from gemmsmith.tuner.bundle.write import write_folder

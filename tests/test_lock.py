@@ -16,13 +16,13 @@ from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service import client as client_module
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.bundles import fetch
-from gemmsmith.service.database import Database
+from gemmsmith.service.client import rest as client_module
 from gemmsmith.service.kernels import store
-from gemmsmith.service.settings import Settings
-from gemmsmith.service.tables import BestRow
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.store.tables import BestRow
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.runtime.driver import attached_gpus
 from gemmsmith.tuner.space.draft import draft

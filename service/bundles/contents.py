@@ -11,7 +11,7 @@ from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import best, store
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span

@@ -3,7 +3,7 @@
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.tables import KernelRow
+from gemmsmith.service.store.tables import KernelRow
 from gemmsmith.tuner.manifest.format import Manifest
 
 _FIGURES = {"gpu", "time_us", "baseline_us", "speedup", "measurement"}

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from gemmsmith.service import blobs
 from gemmsmith.service.bundles.contents import functions_of, spans_of
 from gemmsmith.service.bundles.schemas import Bundle, BundleRequest
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.kernels import store
-from gemmsmith.service.web import Db
+from gemmsmith.service.store import blobs
 from gemmsmith.tuner.bundle.archive import to_archive
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import INDEX, Index

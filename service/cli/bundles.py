@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 from platformdirs import user_cache_path
 from typer import Argument, Option
 
-from gemmsmith.service.bundles.cache import Cache
-from gemmsmith.service.bundles.lock import DEFAULT_PATH, Lock
-from gemmsmith.service.bundles.pinning import Pinning, Place
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.spans import name_losses
+from gemmsmith.service.client.cache import Cache
+from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
+from gemmsmith.service.client.pinning import Pinning, Place
 from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -25,7 +25,7 @@ from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
+    from gemmsmith.service.client.rest import Client
 
 LockPath = Annotated[Path, Option("--lock", help="The lock file")]
 Prefix = Annotated[str | None, Option(help="Of the bundle's C names and files", show_default=DEFAULT_PREFIX)]

@@ -17,7 +17,7 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Delete old trials, and kernels that lost their race. Never one that was served or bundled."""
-    from gemmsmith.service.gc import collect
+    from gemmsmith.service.store.gc import collect
 
     collected = collect(migrated(storage.settings()), datetime.now(UTC) - timedelta(days))
     summary = f"Deleted {collected.trials} trials and {collected.kernels} kernels."

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
-from gemmsmith.service.bundles.pinning import Place
 from gemmsmith.service.cli.options import Intrinsics
 from gemmsmith.service.cli.output import errors
+from gemmsmith.service.client.pinning import Place
 from gemmsmith.service.schemas import OPEN_STATES, Job
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
+    from gemmsmith.service.client.rest import Client
 
 Submitted = list[tuple[Spec, Job]]
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.tuner.workload.fields import FIELDS, Workload
 
 if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
+    from gemmsmith.service.client.rest import Client
 
 Command = Callable[..., None]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line")]
@@ -38,10 +38,10 @@ class Connection(Storage):
     def open(self, *, workers: bool) -> "AbstractContextManager[Client]":
         """Without a server, runs the service here for as long as the client is open."""
         if self.server:
-            from gemmsmith.service.client import Client
+            from gemmsmith.service.client.rest import Client
 
             return Client(self.server, self.token)
-        from gemmsmith.service.embedded import embedded
+        from gemmsmith.service.server.embedded import embedded
 
         return embedded(self.settings(), workers=workers)
 

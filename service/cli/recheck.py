@@ -15,7 +15,7 @@ from typer import Argument, Exit
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.serve import migrated
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -55,8 +55,9 @@ def recheck(
 
 @contextmanager
 def _ledger(connection: Connection) -> Iterator["Ledger"]:
-    from gemmsmith.service.jobs.queue import Queue
-    from gemmsmith.service.workers.ledgers import DatabaseLedger, ServerLedger
+    from gemmsmith.service.client.ledger import ServerLedger
+    from gemmsmith.service.store.queue import Queue
+    from gemmsmith.service.workers.ledgers import DatabaseLedger
 
     if connection.server:
         with connection.open(workers=False) as client:

@@ -10,10 +10,10 @@ from typer import Option
 
 from gemmsmith.service import logs
 from gemmsmith.service.cli.options import Storage, option_groups
-from gemmsmith.service.settings import MAX_QUEUED, Settings
+from gemmsmith.service.store.settings import MAX_QUEUED, Settings
 
 if TYPE_CHECKING:
-    from gemmsmith.service.database import Database
+    from gemmsmith.service.store.database import Database
 
 
 @option_groups(storage=Storage)
@@ -26,7 +26,7 @@ def serve(
     max_queued: Annotated[int, Option(min=1, help="Refuse new jobs while this many are queued")] = MAX_QUEUED,
 ) -> None:
     """Serve the API and the dashboard, with a worker for each attached GPU. Migrates the database first."""
-    from gemmsmith.service.server import Server
+    from gemmsmith.service.server.run import Server
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
@@ -54,7 +54,7 @@ def migrate(storage: Storage) -> None:
 
 
 def migrated(settings: Settings) -> "Database":
-    from gemmsmith.service.database import Database
+    from gemmsmith.service.store.database import Database
 
     database = Database(settings)
     database.migrate()

@@ -24,7 +24,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a token and print it, once. From the first on, every request needs one."""
-    from gemmsmith.service import tokens
+    from gemmsmith.service.store import tokens
 
     with migrated(storage.settings()).transaction(lock="tokens") as session:
         secret = tokens.create(session, name, scope)
@@ -36,7 +36,7 @@ def create(
 @option_groups(storage=Storage)
 def list_(storage: Storage, as_json: Json = False) -> None:
     """List the tokens, without their secrets."""
-    from gemmsmith.service import tokens
+    from gemmsmith.service.store import tokens
 
     with migrated(storage.settings()).transaction() as session:
         entries = tokens.listing(session)
@@ -51,7 +51,7 @@ def list_(storage: Storage, as_json: Json = False) -> None:
 @option_groups(storage=Storage)
 def revoke(name: Name, storage: Storage) -> None:
     """Revoke a token. Every server refuses it from its next request."""
-    from gemmsmith.service import tokens
+    from gemmsmith.service.store import tokens
 
     with migrated(storage.settings()).transaction() as session:
         tokens.revoke(session, name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gemmsmith.service.dashboard import results
-from gemmsmith.service.database import Database
+from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.workload.fields import Workload
 
 _FIGURES = ("id", "arch", "gpu", "status", "stale", "best", "time_us", "baseline", "baseline_us", "speedup")

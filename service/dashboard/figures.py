@@ -9,7 +9,7 @@ from typing import Any
 from markupsafe import Markup
 
 from gemmsmith.intrins.catalogue import MULTIPLY
-from gemmsmith.service.tables import now
+from gemmsmith.service.store.tables import now
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -12,11 +12,11 @@ from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.pages import PageNumber, PageRoute, Sheet, redirect, render
 from gemmsmith.service.dashboard.trials import Study
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
-from gemmsmith.service.tables import BestRow, JobRow, WorkerRow
-from gemmsmith.service.web import Db
+from gemmsmith.service.store.tables import BestRow, JobRow, WorkerRow
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -5,14 +5,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Form, Request, Response
 from sqlalchemy import select
 
-from gemmsmith.service import access, blobs
 from gemmsmith.service.dashboard import results, snippets
 from gemmsmith.service.dashboard.anatomy import Anatomy
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, redirect, render
+from gemmsmith.service.http import access
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.kernels import store
 from gemmsmith.service.schemas import Revocation, Text
-from gemmsmith.service.tables import JobRow, KernelRow
-from gemmsmith.service.web import Db
+from gemmsmith.service.store import blobs
+from gemmsmith.service.store.tables import JobRow, KernelRow
 
 router = APIRouter(prefix="/kernels/{kernel_id}", route_class=PageRoute)
 

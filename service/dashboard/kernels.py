@@ -11,8 +11,8 @@ from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.service.dashboard import export, plots, results
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, render
 from gemmsmith.service.dashboard.selection import Selection
-from gemmsmith.service.tables import BestRow
-from gemmsmith.service.web import Db
+from gemmsmith.service.http.web import Db
+from gemmsmith.service.store.tables import BestRow
 
 router = APIRouter(route_class=PageRoute)
 

@@ -13,10 +13,10 @@ from sqlalchemy.orm import Session
 from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.pages import PageRoute, render
 from gemmsmith.service.dashboard.selection import Selection
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.tables import BestRow, JobRow, MeasurementRow
-from gemmsmith.service.web import Db
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.tables import BestRow, JobRow, MeasurementRow
 
 router = APIRouter(route_class=PageRoute)
 

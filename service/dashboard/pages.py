@@ -11,9 +11,9 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from pydantic import StringConstraints
 
-from gemmsmith.service import access, problems
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.errors import Forbidden, Unauthenticated
+from gemmsmith.service.http import access, problems
 from gemmsmith.service.schemas import Problem
 
 if TYPE_CHECKING:

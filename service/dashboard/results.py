@@ -11,7 +11,7 @@ from sqlalchemy import Select, exists, func, select, tuple_
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.schemas import Job
-from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
+from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Status
 from gemmsmith.tuner.manifest.schedule import Schedule

@@ -13,7 +13,7 @@ from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.pages import Filter
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.tables import JobRow, KernelRow, MeasurementRow
+from gemmsmith.service.store.tables import JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.generator import generator_version
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.

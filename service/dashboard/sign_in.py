@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Query, Request, Response
 
-from gemmsmith.service import access
 from gemmsmith.service.dashboard.pages import OpenRoute, redirect, render
+from gemmsmith.service.http import access
 
 router = APIRouter(route_class=OpenRoute)
 

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Depends, Request, Response
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.service.dashboard import form
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render, varied
-from gemmsmith.service.database import Database
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs.submit import submit
-from gemmsmith.service.web import Db
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.space.applicability import swaps
 from gemmsmith.tuner.space.legal import explain

@@ -10,11 +10,11 @@ from gemmsmith.service.dashboard import form
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render
 from gemmsmith.service.dashboard.submit import Posted, attached_gpus
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.imports.files import Imported, read_file
 from gemmsmith.service.imports.rows import Options
 from gemmsmith.service.jobs.submit import submit
-from gemmsmith.service.web import Db
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
 from gemmsmith.tuner.errors import InvalidInput
 
 router = APIRouter(prefix="/submit/file", route_class=PageRoute)

@@ -9,13 +9,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy import select
 
-from gemmsmith.service.batching import Batcher
-from gemmsmith.service.database import Database
+from gemmsmith.service.http.web import Cursor, Db, Limit, page
 from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Page, State, Text
-from gemmsmith.service.tables import JobRow
-from gemmsmith.service.web import Cursor, Db, Limit, page
+from gemmsmith.service.store.batching import Batcher
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import JobRow
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

@@ -10,13 +10,13 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import Database, Unavailable
 from gemmsmith.service.jobs import store, stretches
-from gemmsmith.service.jobs.queue import Offer
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobRequest
-from gemmsmith.service.tables import JobRow, now
+from gemmsmith.service.store.database import Database, Unavailable
+from gemmsmith.service.store.queue import Offer
+from gemmsmith.service.store.tables import JobRow, now
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.sandbox import ChildLost

@@ -8,13 +8,13 @@ from itertools import pairwise
 from sqlalchemy import ColumnElement, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import insert, newest_rows
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.jobs import stretches
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
-from gemmsmith.service.tables import JobRow, Json, TrialRow, now
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import insert, newest_rows
+from gemmsmith.service.store.tables import JobRow, Json, TrialRow, now
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.trial import Trial

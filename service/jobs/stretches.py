@@ -7,10 +7,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import insert
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobTrial
-from gemmsmith.service.tables import Json, KernelRow, MeasurementRow, StretchRow, SwitchRow, now
+from gemmsmith.service.store.database import insert
+from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, StretchRow, SwitchRow, now
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.span import Span

@@ -5,15 +5,15 @@ from uuid import uuid4
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import Database
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store, stretches
-from gemmsmith.service.jobs.queue import LOCK, Queue
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
-from gemmsmith.service.tables import JobRow, now
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import LOCK, Queue
+from gemmsmith.service.store.tables import JobRow, now
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.space.legal import check_pins
 from gemmsmith.tuner.workload.fields import digest

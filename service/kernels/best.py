@@ -9,10 +9,10 @@ from sqlalchemy import ARRAY, Connection, Text, and_, any_, bindparam, cast, fun
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import store
-from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
+from gemmsmith.service.store.database import insert
+from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule

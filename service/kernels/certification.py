@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import Database
-from gemmsmith.service.tables import BestRow, KernelRow, MeasurementRow
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
 
 _PASSED = func.coalesce(MeasurementRow.details["certification"].as_integer(), 1)

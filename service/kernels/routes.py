@@ -8,16 +8,16 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
-from gemmsmith.service import access, blobs
-from gemmsmith.service.batching import Batcher
 from gemmsmith.service.catalogue import checked_arch
-from gemmsmith.service.database import Database
+from gemmsmith.service.http import access
+from gemmsmith.service.http.openapi import workload_query
+from gemmsmith.service.http.web import Cursor, Db, Limit, other_parameters, page
 from gemmsmith.service.kernels import best, store
-from gemmsmith.service.openapi import workload_query
 from gemmsmith.service.schemas import Page, Revocation, Text
-from gemmsmith.service.tables import KernelRow
-from gemmsmith.service.web import Cursor, Db, Limit, other_parameters, page
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import blobs, registry
+from gemmsmith.service.store.batching import Batcher
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import KernelRow
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.workload.fields import Workload
 

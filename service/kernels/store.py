@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import Row, delete, select, update
 from sqlalchemy.orm import Session
 
-from gemmsmith.service import blobs
-from gemmsmith.service.database import Database, insert, newest_rows
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.tables import BestRow, Json, KernelRow, MeasurementRow, now
+from gemmsmith.service.store import blobs
+from gemmsmith.service.store.database import Database, insert, newest_rows
+from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from gemmsmith.service.database import Unavailable
+from gemmsmith.service.store.database import Unavailable
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
 from gemmsmith.tuner.errors import Cancelled

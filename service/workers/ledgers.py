@@ -1,20 +1,18 @@
-"""Where a recheck finds its kernels and records its findings: in a database, or through a server."""
+"""Where a recheck finds its kernels and records its findings."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from sqlalchemy import select
 
-from gemmsmith.service.client import Client
-from gemmsmith.service.database import Database
-from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.jobs.queue import Queue
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.kernels import certification, store
 from gemmsmith.service.schemas import JobRequest, Worker
-from gemmsmith.service.tables import KernelRow, MeasurementRow
-from gemmsmith.service.workers import registry
-from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.store.tables import KernelRow, MeasurementRow
+from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
 
 RETUNE_PRIORITY = -1  # behind the jobs that someone is waiting for
@@ -70,48 +68,11 @@ class DatabaseLedger:
     def retune(self, manifest: Manifest) -> list[str]:
         with self._database.transaction() as session:
             timed_on = session.scalars(select(MeasurementRow.gpu).filter_by(kernel_id=manifest.id)).all()
-            requests = _retunes(manifest, timed_on, registry.alive(session))
+            requests = retunes(manifest, timed_on, registry.alive(session))
         return [submit(self._database, self._queue, request).id for request in requests]
 
 
-class ServerLedger:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def older(self) -> list[str]:
-        return [
-            each.id
-            for each in self._client.manifests()
-            if each.status == "verified" and each.measurement and each.measurement.certification < CERTIFICATION
-        ]
-
-    def manifest(self, kernel_id: str) -> Manifest | None:
-        try:
-            return self._client.manifest(kernel_id)
-        except ServiceError as error:
-            if error.status != 404:
-                raise
-            return None
-
-    def kernel(self, manifest: Manifest) -> Kernel:
-        return self._client.kernel(manifest)
-
-    def with_cubin_of(self, manifest: Manifest) -> list[Manifest]:
-        stored = self._client.manifests(arch=manifest.arch)
-        return [each for each in stored if each.sha256 == manifest.sha256 and each.status != "revoked"]
-
-    def record_pass(self, manifest: Manifest, checks: Sequence[str]) -> None:
-        """A server takes nobody's word that a kernel is right, but its own workers'."""
-
-    def revoke(self, kernel_id: str, reason: str) -> None:
-        self._client.revoke(kernel_id, reason)
-
-    def retune(self, manifest: Manifest) -> list[str]:
-        requests = _retunes(manifest, filter(None, [manifest.gpu]), self._client.workers())
-        return [self._client.submit(**request.model_dump()).id for request in requests]
-
-
-def _retunes(manifest: Manifest, timed_on: Iterable[str], workers: Iterable[Worker]) -> list[JobRequest]:
+def retunes(manifest: Manifest, timed_on: Iterable[str], workers: Iterable[Worker]) -> list[JobRequest]:
     """One for each of its models of GPU that has a worker, or else one for any GPU of its architecture."""
     models: Sequence[str | None] = sorted(set(timed_on).intersection(worker.gpu for worker in workers))
     fields = manifest.workload.fields()

@@ -6,9 +6,9 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.jobs import store
-from gemmsmith.service.jobs.queue import Queue
-from gemmsmith.service.tables import JobRow, WorkerRow
-from gemmsmith.service.workers.registry import SILENT_FOR, clock
+from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.store.registry import SILENT_FOR, clock
+from gemmsmith.service.store.tables import JobRow, WorkerRow
 
 log = logging.getLogger(__name__)
 

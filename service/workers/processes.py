@@ -12,10 +12,10 @@ from multiprocessing.process import BaseProcess
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service import logs
-from gemmsmith.service.database import Database, Unavailable
-from gemmsmith.service.locks import file_lock
-from gemmsmith.service.settings import Settings
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database, Unavailable
+from gemmsmith.service.store.locks import file_lock
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.workers.worker import Worker, worker_id
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu, attached_gpus

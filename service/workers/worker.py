@@ -9,15 +9,15 @@ from contextlib import nullcontext
 from dbos import DBOS, DBOSPortableJSONSerializer
 from sqlalchemy import select
 
-from gemmsmith.service.database import Database, Unavailable
-from gemmsmith.service.jobs import queue
-from gemmsmith.service.jobs.queue import Offer, Queue
 from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.tables import JobRow, WorkerRow
+from gemmsmith.service.store import queue
+from gemmsmith.service.store.database import Database, Unavailable
+from gemmsmith.service.store.queue import Offer, Queue
+from gemmsmith.service.store.registry import HEARTBEAT_S, SILENT_FOR
+from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.service.workers.idle import IdleRechecks
 from gemmsmith.service.workers.ledgers import DatabaseLedger
-from gemmsmith.service.workers.registry import HEARTBEAT_S, SILENT_FOR
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.tuning import Tuner
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
+    from gemmsmith.service.client.rest import Client
     from gemmsmith.tuner.bundle.load import load
     from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
     from gemmsmith.tuner.runtime.function import Function, Packed
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Client": "service.client",
+    "Client": "service.client.rest",
     "Function": "tuner.runtime.function",
     "GemmsmithError": "tuner.errors",
     "InvalidInput": "tuner.errors",

@@ -13,9 +13,9 @@ from fleet import Host
 from playwright.sync_api import expect, sync_playwright
 from support import eventually, running_server
 
-from gemmsmith.service import tokens
-from gemmsmith.service.database import Database
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.settings import Settings
 
 PATIENCE_MS = 60_000
 NAME = "=<img src=x onerror=alert(1)> 'q\"kv'"

@@ -17,12 +17,12 @@ from sqlalchemy import update
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE
-from gemmsmith.service import access
 from gemmsmith.service.dashboard import kernels as kernels_page
-from gemmsmith.service.database import insert
+from gemmsmith.service.http import access
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import store
-from gemmsmith.service.tables import BestRow, JobRow, KernelRow
+from gemmsmith.service.store.database import insert
+from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.measure.trial import Trial
 from gemmsmith.tuner.space.draft import draft

@@ -9,7 +9,7 @@ from support import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli.serve import migrated
 from gemmsmith.service.kernels import store
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Measurement
 from gemmsmith.tuner.manifest.kernel import Kernel

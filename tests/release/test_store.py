@@ -17,9 +17,9 @@ from sqlalchemy import inspect, text
 from typer.testing import CliRunner
 
 import gemmsmith
-from gemmsmith.service import migration
 from gemmsmith.service.cli import app
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store import migration
+from gemmsmith.service.store.settings import Settings
 
 
 def command(settings, *arguments):

@@ -8,8 +8,9 @@ from fastapi.routing import iter_route_contexts
 from in_process import problem, serving
 from support import gemmsmith
 
-from gemmsmith.service import access, tokens
-from gemmsmith.service.access import Policy
+from gemmsmith.service.http import access
+from gemmsmith.service.http.access import Policy
+from gemmsmith.service.store import tokens
 
 either_database = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 

@@ -15,12 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, text
 from support import gemmsmith
 
-from gemmsmith.service import tokens
-from gemmsmith.service.database import Database, Unavailable
 from gemmsmith.service.logs import JsonFormatter
-from gemmsmith.service.server import Server
-from gemmsmith.service.settings import Settings
-from gemmsmith.service.tables import Base, JobRow
+from gemmsmith.service.server.run import Server
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.database import Database, Unavailable
+from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.store.tables import Base, JobRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 

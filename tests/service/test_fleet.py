@@ -16,7 +16,7 @@ from in_process import serving
 from postgres import execute, program
 from support import COMMAND, environment, eventually, gemmsmith
 
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.store.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PLAIN = {"m": 64, "n": 64, "k": 64, "dtype": "f32"}  # quick to compile

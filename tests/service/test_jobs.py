@@ -9,9 +9,9 @@ from in_process import H100, H200, SLOW, SMALL, problem, serving
 from sqlalchemy import text
 
 from gemmsmith.service.jobs import store
-from gemmsmith.service.jobs.queue import LOCK, Offer
 from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.tables import JobRow, KernelRow, SwitchRow
+from gemmsmith.service.store.queue import LOCK, Offer
+from gemmsmith.service.store.tables import JobRow, KernelRow, SwitchRow
 from gemmsmith.service.workers import membership
 
 

@@ -9,9 +9,9 @@ import pytest
 from in_process import H100, H200, SLOW, SMALL, problem
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service import gc
 from gemmsmith.service.kernels import store
-from gemmsmith.service.tables import BestRow, BlobRow, KernelRow, TrialRow, now
+from gemmsmith.service.store import gc
+from gemmsmith.service.store.tables import BestRow, BlobRow, KernelRow, TrialRow, now
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.space.draft import draft

@@ -18,10 +18,10 @@ from typer.testing import CliRunner
 
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
-from gemmsmith.service.client import Client
-from gemmsmith.service.database import Unavailable
+from gemmsmith.service.client.rest import Client
 from gemmsmith.service.kernels import best, store
-from gemmsmith.service.tables import BestRow, JobRow, KernelRow, MeasurementRow
+from gemmsmith.service.store.database import Unavailable
+from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.service.workers import idle, processes
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck

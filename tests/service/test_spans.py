@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from gemmsmith import Client, GemmsmithError, load
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
-from gemmsmith.service.gc import collect
-from gemmsmith.service.tables import StretchRow, now
+from gemmsmith.service.store.gc import collect
+from gemmsmith.service.store.tables import StretchRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.search.survey import cells

@@ -5,7 +5,7 @@ from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith.service.bundles.lines import lines_of_spans
-from gemmsmith.service.bundles.lock import Lock, LockedFunction, Pin
+from gemmsmith.service.client.lock import Lock, LockedFunction, Pin
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
@@ -15,7 +15,7 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
-    from gemmsmith.service.client import Client
+    from gemmsmith.service.client.rest import Client
 
 Place = Mapping[str, str]  # an `arch`, a `gpu`, both, or neither for the server's choice
 Ends = tuple[str | None, str]  # the ids of the kernels around a stretch; the first has no lower one

@@ -14,11 +14,11 @@ from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gemmsmith.service.database import Database
 from gemmsmith.service.kernels import certification
 from gemmsmith.service.schemas import State
-from gemmsmith.service.tables import JobRow, KernelRow, now
-from gemmsmith.service.workers import registry
+from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import JobRow, KernelRow, now
 
 _PROCESS = CollectorRegistry()
 ProcessCollector(registry=_PROCESS)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import Database
-from gemmsmith.service.jobs.queue import Queue
-from gemmsmith.service.tables import BestRow, BlobRow, JobRow, KernelRow, TrialRow
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.store.tables import BestRow, BlobRow, JobRow, KernelRow, TrialRow
 
 BATCH = 200  # jobs or kernels in a transaction, so that workers never wait long
 

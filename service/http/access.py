@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from fastapi import Request
 from starlette import types
 
-from gemmsmith.service import problems, tokens
-from gemmsmith.service.batching import Batcher
-from gemmsmith.service.database import Database
 from gemmsmith.service.errors import Forbidden, Unauthenticated
+from gemmsmith.service.http import problems
 from gemmsmith.service.schemas import Scope
-from gemmsmith.service.tokens import Caller
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.batching import Batcher
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tokens import Caller
 
 COOKIE = "gemmsmith_token"
 LOCAL = Caller("local", "admin")  # anyone on this host, while no token has been made

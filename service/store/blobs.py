@@ -5,9 +5,9 @@ import hashlib
 from fastapi import Request, Response
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import insert
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.tables import BlobRow
+from gemmsmith.service.store.database import insert
+from gemmsmith.service.store.tables import BlobRow
 
 
 def put(session: Session, data: bytes) -> str:

@@ -6,10 +6,11 @@ from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import select
 
-from gemmsmith.service import catalogue, metrics
+from gemmsmith.service import catalogue
+from gemmsmith.service.http.web import Db, other_parameters
 from gemmsmith.service.schemas import IntrinsicEntry, Page, Text, Worker
-from gemmsmith.service.web import Db, other_parameters
-from gemmsmith.service.workers import registry
+from gemmsmith.service.server import metrics
+from gemmsmith.service.store import registry
 
 router = APIRouter(tags=["overview"])
 

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.service.catalogue import DEFAULT_ARCH, checked_arch
 from gemmsmith.service.schemas import Worker
-from gemmsmith.service.tables import JobRow, UtcDateTime, WorkerRow
+from gemmsmith.service.store.tables import JobRow, UtcDateTime, WorkerRow
 from gemmsmith.tuner.errors import InvalidInput
 
 HEARTBEAT_S = 2

@@ -7,10 +7,10 @@ import socket
 
 import uvicorn
 
-from gemmsmith.service import tokens
-from gemmsmith.service.access import Policy
-from gemmsmith.service.app import create_app
-from gemmsmith.service.database import Database
+from gemmsmith.service.http.access import Policy
+from gemmsmith.service.server.app import create_app
+from gemmsmith.service.store import tokens
+from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 DRAIN_S = 15

@@ -2,15 +2,17 @@
 
 from fastapi import FastAPI
 
-from gemmsmith.service import access, blob_routes, limits, metrics, openapi, overview_routes, problems
 from gemmsmith.service.bundles import routes as bundle_routes
 from gemmsmith.service.dashboard import routes as dashboard
-from gemmsmith.service.database import Database
+from gemmsmith.service.http import access, limits, openapi, problems
+from gemmsmith.service.http.web import BareGet
 from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
-from gemmsmith.service.jobs.queue import Queue
+from gemmsmith.service.kernels import blob_routes
 from gemmsmith.service.kernels import routes as kernel_routes
-from gemmsmith.service.web import BareGet
+from gemmsmith.service.server import metrics, overview_routes
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import Queue
 
 
 def create_app(database: Database, policy: access.Policy | None = None) -> FastAPI:

@@ -9,11 +9,11 @@ from tempfile import TemporaryDirectory
 import httpx
 import uvicorn
 
-from gemmsmith.service.access import Policy
-from gemmsmith.service.app import create_app
-from gemmsmith.service.client import Client
-from gemmsmith.service.database import Database
-from gemmsmith.service.settings import Settings
+from gemmsmith.service.client.rest import Client
+from gemmsmith.service.http.access import Policy
+from gemmsmith.service.server.app import create_app
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.workers.processes import local_workers
 
 

@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import or_, select
 
-from gemmsmith.service import blobs
+from gemmsmith.service.http.web import Db
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Text
-from gemmsmith.service.tables import KernelRow
-from gemmsmith.service.web import Db
+from gemmsmith.service.store import blobs
+from gemmsmith.service.store.tables import KernelRow
 
 router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 

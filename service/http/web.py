@@ -7,8 +7,8 @@ from fastapi import Depends, Query, Request, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gemmsmith.service.database import Database
 from gemmsmith.service.schemas import Page, Text
+from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.errors import InvalidInput
 
 Item = TypeVar("Item")

@@ -11,10 +11,10 @@ from sqlalchemy import Connection, create_engine, event, exc, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
-from gemmsmith.service import migration
-from gemmsmith.service.locks import file_lock
-from gemmsmith.service.settings import URL_FORMS, Settings
-from gemmsmith.service.tables import Base, JobRow, KernelRow
+from gemmsmith.service.store import migration
+from gemmsmith.service.store.locks import file_lock
+from gemmsmith.service.store.settings import URL_FORMS, Settings
+from gemmsmith.service.store.tables import Base, JobRow, KernelRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 # A host that vanishes must not hold a request, or one of its transactions a lock, for long.

@@ -9,9 +9,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from gemmsmith.service.database import Unavailable
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.schemas import Problem
+from gemmsmith.service.store.database import Unavailable
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.versions import TooNew
 

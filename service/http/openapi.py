@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from gemmsmith.service import problems
-from gemmsmith.service.access import scope_of
+from gemmsmith.service.http import problems
+from gemmsmith.service.http.access import scope_of
 from gemmsmith.service.schemas import Problem
 from gemmsmith.tuner.workload.fields import Workload
 

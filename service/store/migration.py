@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, column, delete, inspect, select, table, text
 
-from gemmsmith.service.tables import Base
+from gemmsmith.service.store.tables import Base
 from gemmsmith.tuner.errors import GemmsmithError
 
 SCRIPTS = "gemmsmith:migrations"

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.schemas import Scope
-from gemmsmith.service.tables import TokenRow, now
+from gemmsmith.service.store.tables import TokenRow, now
 from gemmsmith.tuner.errors import InvalidInput
 
 SCOPES: tuple[Scope, ...] = get_args(Scope)  # each includes those before it

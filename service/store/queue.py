@@ -13,9 +13,9 @@ from dbos import DBOSClient, DBOSPortableJSONSerializer
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.database import Database
-from gemmsmith.service.tables import JobRow, WorkerRow
-from gemmsmith.service.workers.registry import serves
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.registry import serves
+from gemmsmith.service.store.tables import JobRow, WorkerRow
 
 WORKFLOW = "run_job"
 APPLICATION_VERSION = "1"  # changing it would strand the jobs that are queued
