@@ -18,9 +18,11 @@ def random_workload(seed):
     """Draws until the fields go together."""
     draw = random.Random(seed)
     a, b = draw.choice(PAIRS)
+    if experts := draw.random() < 0.25:
+        a = b = draw.choice(["f16", "bf16"])
     while True:
         try:
-            return Workload.parse(_fields(draw, a, b))
+            return Workload.parse(_fields(draw, a, b, experts))
         except InvalidInput:
             continue
 
@@ -38,7 +40,7 @@ def random_schedule(workload, arch, seed):
             return draw.choice(variants).schedule
 
 
-def _fields(draw, a, b):
+def _fields(draw, a, b, experts):
     def sometimes(chance, *values):
         return draw.choice(values) if draw.random() < chance else None
 
@@ -61,16 +63,24 @@ def _fields(draw, a, b):
         "batch": sometimes(0.2, 2, 3, 7),
         "bias": sometimes(0.4, True),
         "add_c": sometimes(0.25, True),
-        "activation": sometimes(0.4, "relu", "gelu", "gelu_tanh", "silu"),
+        "activation": sometimes(0.4, "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"),
         "scale": sometimes(0.4, "tensor", "row"),
         "group_size": draw.choice([32, 64, 128, k]) if quantised else None,
         "zero_point": sometimes(0.5, True) if quantised else None,
         "sparse": sometimes(0.2, "a", "b"),
+        "gate": sometimes(0.25, "halves", "interleaved"),
     }
+    if experts:
+        top_k = sometimes(0.5, 1, 2, 3, 8)
+        fields |= dict.fromkeys(("a_layout", "batch", "add_c", "scale", "sparse"))
+        fields |= {"groups": draw.choice([2, 5, 8, 33, 128]), "top_k": top_k, "n": n % 1024 or n, "k": k % 1024 or k}
+        fields["gate"] = sometimes(0.8 if top_k else 0.3, "halves", "interleaved")
+    n, k = fields["n"], fields["k"]
+    columns = 2 * n if fields["gate"] else n
     shapes = {
         "a": (k, m) if fields["a_layout"] else (m, k),
-        "b": (k, n) if fields["b_layout"] else (n, k),
-        "d": (m, n),
+        "b": (k, columns) if fields["b_layout"] else (columns, k),
+        "d": (m, k if fields.get("top_k") else n),
     }
     for name, (lines, length) in shapes.items():
         ld = fields[f"ld{name}"] = sometimes(0.25, length + 1, length + 2, length + 8, length // 64 * 64 + 512)

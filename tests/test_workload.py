@@ -32,6 +32,7 @@ def test_field_case_14_every_field_is_part_of_the_identity():
     changes += [
         {"b_dtype": "s4", "group_size": size, "zero_point": zero} for size in (32, 64) for zero in (False, True)
     ]
+    changes += [{"gate": "halves"}, {"gate": "interleaved"}, {"groups": 2}, {"groups": 2, "top_k": 2}]
     assert {"a_dtype", *(name for change in changes for name in change)} >= Workload.model_fields.keys()
     assert len({workload(**change).id for change in [{}, *changes]}) == len(changes) + 1
 

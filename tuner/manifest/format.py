@@ -90,9 +90,10 @@ class Launch(Value):
 
 
 class Path(Value):
-    """A call takes the first path whose `m_multiple` divides M. The last one's is 1."""
+    """A call takes the first path that takes its M. The last takes any."""
 
     m_multiple: int
+    max_m: int | None = None
     launches: tuple[Launch, ...]
 
 

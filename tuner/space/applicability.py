@@ -30,6 +30,8 @@ def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
 def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     """The reason that `multiply` cannot serve `workload`, or None if it can."""
     w = workload
+    if w.gate != "none" or w.groups > 1:
+        return "no kernel has a gate or groups yet"
     if multiply.sparse != (w.sparse != "none"):
         return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"
     if not swaps(multiply, w):

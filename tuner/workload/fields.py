@@ -12,9 +12,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
 from gemmsmith.intrins.intrinsic import Layout
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand
+from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
 
 GROUP_SIZES = (32, 64, 128)
+MAX_GROUPS = 1024  # a kernel keeps 8 bytes for each in shared memory
+MAX_TOP_K = 64
 _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 
 
@@ -68,11 +70,14 @@ class Workload(BaseModel):
     stride_d: Size | None = None
     bias: Annotated[bool, Spelt] = False
     add_c: Annotated[bool, Spelt] = False
-    activation: Annotated[Literal["none", "relu", "gelu", "gelu_tanh", "silu"], Spelt] = "none"
+    activation: Annotated[Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"], Spelt] = "none"
     scale: Annotated[Literal["none", "tensor", "row"], Spelt] = "none"
     group_size: Size | None = None
     zero_point: Annotated[bool, Spelt] = False
     sparse: Annotated[Literal["none", "a", "b"], Spelt] = "none"
+    gate: Annotated[Literal["none", "halves", "interleaved"], Spelt] = "none"
+    groups: Annotated[int, Field(ge=1, le=MAX_GROUPS), BeforeValidator(_not_boolean)] = 1
+    top_k: Annotated[int, Field(ge=1, le=MAX_TOP_K), BeforeValidator(_not_boolean)] | None = None
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Workload":
@@ -97,6 +102,8 @@ class Workload(BaseModel):
             workload = workload.replace(out_dtype=workload._default_out_dtype())
         workload._check_types()
         workload._check_packing()
+        workload._check_gate()
+        workload._check_groups()
         return workload._with_normal_strides()
 
     def replace(self, **changes: Any) -> "Workload":
@@ -128,7 +135,28 @@ class Workload(BaseModel):
     @property
     def operations(self) -> int:
         """Multiplications and additions, as if dense."""
-        return 2 * self.m * self.n * self.k * self.batch
+        return sum(2 * each.m * each.b_columns * each.k * each.batch for each in self.gemms)
+
+    @property
+    def b_columns(self) -> int:
+        return self.n if self.gate == "none" else 2 * self.n
+
+    @property
+    def gemms(self) -> tuple["Workload", ...]:
+        """Itself or, for a layer of experts, its two grouped GEMMs."""
+        return (self.up, self.down) if self.top_k else (self,)
+
+    @cached_property
+    def up(self) -> "Workload":
+        """A layer's first GEMM, with a row for each token and expert. It writes to aligned workspace."""
+        pairs = self.m * (self.top_k or 1)
+        return self.replace(m=pairs, top_k=None, ldd=round_up(self.n, 8), d_offset_factor=None)
+
+    @cached_property
+    def down(self) -> "Workload":
+        """Its second, which reads that, and writes what is then weighted and summed."""
+        plain = {"gate": "none", "activation": "none", "a_offset_factor": None}
+        return self.up.replace(n=self.k, k=self.n, lda=self.up.ldd, ldd=round_up(self.k, 8), **plain)
 
     @property
     def packed_operand(self) -> Literal["a", "b"] | None:
@@ -140,17 +168,18 @@ class Workload(BaseModel):
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        m, n, k, batch = self.m, self.n, self.k, self.batch
+        m, k, batch = self.m, self.k, self.batch
+        n, each_b, width = self.b_columns, batch * self.groups, k if self.top_k else self.n
         return {
             "a": Operand("a", self.a_dtype, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
-            "b": Operand("b", self.b_dtype, k, n, self.b_layout, self.ldb, batch, self.stride_b, self.b_offset_factor),
-            "d": Operand("d", self.out_dtype, m, n, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
+            "b": Operand("b", self.b_dtype, k, n, self.b_layout, self.ldb, each_b, self.stride_b, self.b_offset_factor),
+            "d": Operand("d", self.out_dtype, m, width, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
         }
 
     @property
     def max_m(self) -> int:
         """The largest M that explicit strides leave room for."""
-        return min(self.operand("a").max_m, self.operand("d").max_m)
+        return min(self.operand("a").max_m, self.operand("d").max_m, MAX_SIZE // (self.top_k or 1))
 
     def _default_out_dtype(self) -> Type:
         a, b = DTYPES[self.a_dtype], DTYPES[self.b_dtype]
@@ -197,6 +226,34 @@ class Workload(BaseModel):
             for field in (f"ld{packed}", f"{packed}_offset_factor"):
                 if getattr(self, field) is not None:
                     raise InvalidInput(field, "does not apply to a packed operand, as pack takes any strides")
+
+    def _check_gate(self) -> None:
+        if self.gate == "none":
+            if self.activation == "swiglu_oai":
+                raise InvalidInput("activation", "swiglu_oai needs a gate; gpt-oss's is interleaved")
+        elif DTYPES[self.out_dtype].integer:
+            raise InvalidInput("gate", f"needs a float out_dtype, not {self.out_dtype}")
+        elif self.add_c:
+            raise InvalidInput("add_c", "is not supported with a gate")
+        elif self.b_columns > MAX_SIZE:
+            raise InvalidInput("n", f"should be at most {MAX_SIZE // 2} with a gate, which doubles B's columns")
+
+    def _check_groups(self) -> None:
+        if self.groups == 1:
+            if self.top_k:
+                raise InvalidInput("top_k", "needs groups: the number of experts, at least 2")
+            return
+        if self.a_dtype not in ("f16", "bf16") or self.b_dtype != self.a_dtype:
+            raise InvalidInput("groups", f"is supported for f16 and bf16, not {self.a_dtype} times {self.b_dtype}")
+        fixed = ["a_layout", "batch", "stride_b", "add_c", "sparse", *(["ldb"] if self.top_k else [])]
+        if given := [name for name in fixed if getattr(self, name) != type(self).model_fields[name].default]:
+            raise InvalidInput(given[0], f"is not supported with {'top_k' if self.top_k else 'groups'}; leave it out")
+        if self.k == 0:
+            raise InvalidInput("k", "must be at least 1 with groups")
+        if self.top_k and self.out_dtype != self.a_dtype:
+            raise InvalidInput("out_dtype", f"must be A's type, {self.a_dtype}, with top_k")
+        if self.m > self.max_m:
+            raise InvalidInput("m", f"times top_k should be at most {MAX_SIZE}")
 
     def _with_normal_strides(self) -> "Workload":
         """Drops what only restates a default, so that equal workloads have one identity."""
