@@ -34,7 +34,7 @@ def drafted(case, arch="sm_90"):
         ("512x512x512 a_dtype=u8 b_dtype=s8 pin=dp4a", "sm_90", r"IDP\.4A\.U8\.S8"),
         ("256x256x256 dtype=f64 a_layout=col b_layout=row", "sm_80", r"DMMA"),
         ("256x256x256 dtype=f32", "sm_90", r"FFMA"),
-        ("4x768x2048", "sm_90", r"H(G?)MMA"),  # field case 1
+        ("4x768x2048", "sm_90", r"H(G?)MMA"),
         ("17x33x65", "sm_80", r"HMMA"),
     ],
 )

@@ -63,7 +63,7 @@ def test_tma_never_stores_a_row_that_ends_inside_16_bytes():
     assert "tma" not in {plan.schedule.store for plan in space_of("1000x1003x136 ldd=1008")}
 
 
-def test_field_case_8_f16_sums_must_be_asked_for():
+def test_f16_sums_must_be_asked_for():
     assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma")} == {"f32"}
     assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma accumulate=fast")} == {"f16", "f32"}
 

@@ -29,7 +29,7 @@ def tune(rig=None, trials=5, **task):
     return result, {trial.schedule: trial for trial in seen}
 
 
-def test_field_cases_9_and_10_each_bad_candidate_costs_one_trial():
+def test_each_bad_candidate_costs_one_trial():
     bad = {"wrong": SEEDS[:1], "crashes": SEEDS[1:2], "hangs": SEEDS[2:3], "wrong_at_odd_m": SEEDS[3:4]}
     result, trials = tune(bad)
     assert [trials[each].outcome for each in SEEDS] == ["wrong", "crashed", "timeout", "wrong", "ok"]

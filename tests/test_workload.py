@@ -21,7 +21,7 @@ def test_identities_never_change():
     assert workload(dtype="s8", lda=80, bias=True).id == "96450af23e7ac0c815692fd95d01f89e"
 
 
-def test_field_case_14_every_field_is_part_of_the_identity():
+def test_every_field_is_part_of_the_identity():
     changes = [{"m": 17}, {"n": 33}, {"k": 65}, {"dtype": "bf16"}, {"out_dtype": "f32"}, {"accumulate": "fast"}]
     changes += [{"a_layout": "col"}, {"b_layout": "row"}, {"lda": 72}, {"ldb": 72}, {"ldd": 40}, {"batch": 2}]
     changes += [{f"{name}_offset_factor": 1} for name in "abd"] + [

@@ -34,7 +34,7 @@ def product(a, weight):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(4, 768, 2048), (17, 33, 65)])
-def test_field_case_1_small_and_odd_shapes_use_tensor_cores_unpadded(m, n, k):
+def test_small_and_odd_shapes_use_tensor_cores_unpadded(m, n, k):
     f, a, weight = function(f"{m}x{n}x{k}"), integers((m, k)), integers((n, k))
     assert "mma" in f.dispatch[0]["manifest"]["schedule"]["intrinsic"]
     assert (linear(f, a, weight) == product(a, weight)).all()
@@ -42,13 +42,13 @@ def test_field_case_1_small_and_odd_shapes_use_tensor_cores_unpadded(m, n, k):
 
 @pytest.mark.parametrize("k", [3, 16, 33])
 @pytest.mark.parametrize("pin", ["dp4a", "mma", "*"])
-def test_field_case_2_short_s8_sums_are_exact(k, pin):
+def test_short_s8_sums_are_exact(k, pin):
     a, weight = integers((9, k), np.int8, -128, 127), integers((21, k), np.int8, -128, 127)
     assert (linear(function(f"9x21x{k} dtype=s8 pin={pin}"), a, weight) == product(a, weight)).all()
 
 
 @pytest.mark.parametrize("pin", ["wmma_m8n8k32*", "mma*s4*", "*"])
-def test_field_case_3_s4_ones(pin):
+def test_a_4_bit_product_of_ones_counts_every_k(pin):
     d = linear(
         function(f"2x32x16 dtype=s4 pin={pin}"), np.full((2, 8), 0x11, np.uint8), np.full((32, 8), 0x11, np.uint8)
     )
@@ -56,14 +56,14 @@ def test_field_case_3_s4_ones(pin):
 
 
 @pytest.mark.parametrize("pin", ["mma", "*"])
-def test_field_case_4_nan_in_the_padding_stays_there(pin):
+def test_nan_in_the_padding_stays_there(pin):
     a, weight, stored = integers((81, 64)), integers((48, 64)), np.full((64, 128), np.nan, np.float16)
     stored[:, :81] = a.T
     d = function(f"81x48x64 a_layout=col lda=128 pin={pin}")(cupy.asarray(stored).T[:81], cupy.asarray(weight).T)
     assert (d.get() == product(a, weight)).all()
 
 
-def test_field_case_5_a_misaligned_pointer_is_right_or_refused():
+def test_a_misaligned_pointer_is_right_or_refused():
     a, weight = integers((64, 64)), integers((72, 64))
     shifted = cupy.asarray(np.concatenate([a[0, :1], a.ravel()]))[1:].reshape(64, 64)
     assert (function("64x72x64 a_offset_factor=1")(shifted, cupy.asarray(weight).T).get() == product(a, weight)).all()
@@ -72,7 +72,7 @@ def test_field_case_5_a_misaligned_pointer_is_right_or_refused():
 
 
 @pytest.mark.parametrize("pin", ["mma", "*"])
-def test_field_case_6_more_than_2_to_the_31_outputs(pin):
+def test_the_last_of_more_than_2_to_the_31_outputs_is_right(pin):
     a, weight = integers((16768, 16)), integers((128256, 16))
     d = function(f"16768x128256x16 pin={pin}")(cupy.asarray(a), cupy.asarray(weight).T)
     assert (d[-2:].get() == product(a[-2:], weight)).all()
@@ -80,7 +80,7 @@ def test_field_case_6_more_than_2_to_the_31_outputs(pin):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
-def test_field_case_7_empty_m_and_k(monkeypatch):
+def test_no_rows_launch_nothing_and_an_empty_k_gives_the_bias(monkeypatch):
     bias, nothing = integers((24,)), (np.zeros((5, 0), np.float16), np.zeros((24, 0), np.float16))
     assert (linear(function("5x24x0"), *nothing) == 0).all()
     assert (linear(function("5x24x0 bias=true"), *nothing, bias=cupy.asarray(bias)) == bias).all()
@@ -88,7 +88,7 @@ def test_field_case_7_empty_m_and_k(monkeypatch):
     assert linear(function("64x72x64"), integers((0, 64)), integers((72, 64))).shape == (0, 72)
 
 
-def test_field_case_8_sums_are_f32_by_default():
+def test_sums_are_f32_by_default():
     assert (linear(function("16x16x4096"), *[np.ones((16, 4096), np.float16)] * 2) == 4096).all()
 
 

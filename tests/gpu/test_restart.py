@@ -8,7 +8,7 @@ TRIALS = 24
 
 
 @pytest.mark.gpu
-def test_field_case_13_a_restart_keeps_the_finished_trials_and_the_job_goes_on(tmp_path):
+def test_a_restart_keeps_the_finished_trials_and_the_job_goes_on(tmp_path):
     with Fleet(tmp_path, f"sqlite:///{tmp_path}/gemmsmith.db") as fleet:
         server = fleet.add_api(["serve"])
         job_id = fleet.submit({"m": 512, "n": 1024, "k": 1024, "dtype": "f16"}, TRIALS, arch=None)

@@ -30,7 +30,7 @@ def tuner():
         yield tuner
 
 
-def test_field_cases_9_and_10_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
+def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
     pending, trials, real_build = [None, *SABOTAGE, None], [], tuning.build
     sabotaged = {}
 
@@ -48,7 +48,7 @@ def test_field_cases_9_and_10_a_bad_candidate_costs_one_trial(tuner, monkeypatch
     assert sabotaged[result.kernel.manifest.schedule] is None
 
 
-def test_field_case_11_figures_reproduce(tuner):
+def test_a_stored_speedup_reproduces(tuner):
     workload = parse("512x4096x4096 dtype=bf16")[0]
     kernel = tuner.tune(Task(workload, budget=Budget(trials=8))).kernel
     races = [tuner.race(workload, [kernel] * 4, baseline=True) for _ in range(3)]
@@ -58,7 +58,7 @@ def test_field_case_11_figures_reproduce(tuner):
     )
 
 
-def test_field_case_12_a_sparse_kernel_that_loses_says_so(tuner):
+def test_a_sparse_kernel_that_loses_says_so(tuner):
     manifest = tuner.tune(Task(*parse("256x256x8192 sparse=b dtype=s4"), Budget(trials=2))).kernel.manifest
     assert manifest.measurement.baseline == "dense s8 cuBLASLt"
     assert manifest.speedup == pytest.approx(manifest.baseline_us / manifest.time_us, rel=0.01)

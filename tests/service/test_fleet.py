@@ -32,7 +32,7 @@ def test_a_short_fault_run_loses_nothing(postgres, tmp_path):
     assert fault_run(tmp_path, postgres, jobs=25, workers=2, kills=4, seed=0, seconds_a_trial=0.1)["blobs"] > 0
 
 
-def test_field_case_13_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
+def test_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
     def more_trials(than):
         trials = eventually(lambda: len(found := fleet.trials(job_id)) > len(than) and found, 120)
         assert trials[: len(than)] == than

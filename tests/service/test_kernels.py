@@ -76,7 +76,7 @@ def test_a_lookup_refuses_what_it_does_not_know(api):
         assert problem(api.best(**{field: value}), 422)["field"] == field
 
 
-def test_field_case_14_a_changed_generator_marks_old_kernels_stale_and_still_serves_them(api, monkeypatch):
+def test_a_changed_generator_marks_old_kernels_stale_and_still_serves_them(api, monkeypatch):
     kernel_id = api.tune()["kernel_id"]
     monkeypatch.setattr(store, "generator_version", lambda: "that of the next release")
     best = api.best().json()
@@ -84,21 +84,21 @@ def test_field_case_14_a_changed_generator_marks_old_kernels_stale_and_still_ser
     assert "older generator" in best["notes"][0]
 
 
-def test_field_case_16_a_miss_names_what_was_asked_for_and_what_is_stored(api):
+def test_a_miss_names_what_was_asked_for_and_what_is_stored(api):
     api.tune()
     assert "on sm_86: it is stored for sm_90" in problem(api.best(arch="sm_86"), 404)["detail"]
     assert "it is stored for m = 64" in problem(api.best(m=65), 404)["detail"]
     assert len(api.http.get("/v1/jobs").json()["items"]) == 1
 
 
-def test_field_case_17_a_slower_retune_changes_nothing(api):
+def test_a_slower_retune_changes_nothing(api):
     holder = api.tune()["kernel_id"]
     slower = manifest(api, api.tune(intrinsics=SLOW, retune=True)["kernel_id"])
     assert api.best().json()["id"] == holder
     assert slower["time_us"] > api.best().json()["time_us"]
 
 
-def test_field_case_17_a_kernel_from_another_model_is_served_and_labelled(api):
+def test_a_kernel_from_another_model_is_served_and_labelled(api):
     from_h100 = api.tune()["kernel_id"]
     served = api.best(arch="sm_90", gpu=H200).json()
     assert (served["id"], served["gpu"], served["notes"]) == (from_h100, H100, [f"Measured on {H100}, not on {H200}."])
