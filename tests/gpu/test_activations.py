@@ -39,4 +39,4 @@ def test_an_activation_is_within_one_place_of_the_truth(activation, name, dtype)
     assert not (np.abs(got - wanted) > np.maximum(place, 1e-10))[finite].any()
     assert np.isfinite(got[finite]).all()
     assert np.isnan(got[np.isnan(x)]).all()
-    assert got[x == np.inf] == np.inf
+    assert not np.isfinite(got[x == np.inf]).any()

@@ -81,7 +81,7 @@ class Case:
         buffers["d"] = self.inputs.allocate(d.total_bytes, d.promised_bytes)
         buffers["workspace"] = self.inputs.allocate(launcher.manifest.workspace_bytes(w.m) if launcher else 0, 16)
         addresses = {name: buffer.address for name, buffer in buffers.items()}
-        return Call(addresses | {"alpha": alpha, "beta": beta * w.add_c}, buffers)
+        return Call(addresses | {"alpha": alpha, "beta": beta if w.add_c else 0.0}, buffers)
 
     def judge(self, call: Call) -> str | None:
         """Says what was wrong with a call that has run, and leaves its D and workspace poisoned for another run."""

@@ -15,19 +15,16 @@ DEVICE double times_sigmoid(double value, double of) { return value / (1 + exp(-
 
 template <class T> DEVICE T gelu(T value) { return T(0.5) * value * erfc(value * T(-0.70710678118654752)); }
 
-// For a 16-bit D, in a third of erfc's instructions: max(x, 0) - |x| P(-|x|), with a minimax fit of log2 P. The normal
-// distribution P is then within 2^-21, and within 2^-12 of itself up to |x| = 6, past which 1 + erf is 0 in f32.
+// For a 16-bit D, in nine instructions: max(x, 0) - |x| P(-|x|), with a minimax fit of log2 P. The normal distribution
+// P is then within 2^-21, and within 2^-12 of itself up to |x| = 6, past which 1 + erf is 0 in f32. Saturating costs
+// nothing, and drops the highest terms where they would turn the fit upward.
 DEVICE float gelu_for_16_bits(float value) {
-  constexpr float FIT[] = {2.941874300e-5f,  -7.183834678e-4f, 7.852707058e-3f, -5.298864469e-2f,
-                           -4.591081738e-1f, -1.151098728f,    -1.000001192f};
-  float size = fabsf(value), tail = FIT[0];
-  if constexpr (__CUDA_ARCH__ >= 800)
-    asm("min.NaN.f32 %0, %0, 13.5;" : "+f"(size));
-  else
-    size = size > 13.5f ? 13.5f : size;
-  UNROLL for (u32 i = 1; i < 7; i++) tail = fmaf(tail, size, FIT[i]);
+  const float x = fabsf(value);
+  const float highest =
+      __saturatef(((-2.941874300e-5f * x + 7.183834678e-4f) * x - 7.852707058e-3f) * x + 0.0529886447f);
+  float tail = ((-highest * x - 0.4591081738f) * x - 1.151098728f) * x - 1.000001192f;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
-  return fmaf(-size, tail, fmaxf(value, 0));
+  return fmaxf(value, 0) - x * tail;
 }
 
 template <class T> DEVICE T activate(T value) {
