@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from gemmsmith.tuner.bundle.tables import INPUTS
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.arguments import ARGUMENTS
 
 DEFAULT_PREFIX = "gemmsmith"
 TEMPLATES = Path(__file__).with_name("templates")
@@ -36,4 +38,6 @@ def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
 
 @cache
 def _launcher_words() -> frozenset[str]:
-    return frozenset(word for path in TEMPLATES.glob("*.h*") for word in re.findall(r"\w+", path.read_text()))
+    written = (word for path in TEMPLATES.glob("*.h*") for word in re.findall(r"\w+", path.read_text()))
+    flags = (f"GEMMSMITH_{each.alternative.flag}" for each in ARGUMENTS if each.alternative)
+    return frozenset([*written, *flags, *INPUTS, "INPUT_COUNT", "NO_INPUT"])

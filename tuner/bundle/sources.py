@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
-from gemmsmith.tuner.bundle.tables import cubin_words, function_table, kernel_table, launches_of
+from gemmsmith.tuner.bundle.tables import INPUTS, argument_table, cubin_words, function_table, kernel_table
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
+from gemmsmith.tuner.workload.arguments import ARGUMENTS
 
 _templates = Environment(
     loader=FileSystemLoader(TEMPLATES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -15,10 +17,15 @@ _templates = Environment(
 
 def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel], prefix: str) -> dict[str, str]:
     variables = {kernel.manifest.id: f"kernel{index}" for index, kernel in enumerate(kernels)}
-    launches = [launch for kernel in kernels for launch in launches_of(kernel.manifest)]
+    launches = [launch for kernel in kernels for launch in kernel.manifest.launches]
     values = {
         "prefix": prefix,
         "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
+        "arguments": ARGUMENTS,
+        "first_extras": FIRST_EXTRAS,
+        "later_extras": LATER_EXTRAS,
+        "inputs": INPUTS,
+        "argument_table": argument_table(),
         "max_tensor_maps": max(1, *(len(launch.tensor_maps) for launch in launches)),
         "max_words": max(len(launch.words) for launch in launches),
         "kernels": [

@@ -4,17 +4,28 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from textwrap import indent
+from typing import get_args
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.manifest.format import Formula, Launch, Manifest, Path, TensorMap, Word
+from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Path, Scalar, TensorMap, Word
 from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.workload.arguments import ARGUMENTS
 
+INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *get_args(Scalar))]
 _LINE = 100
 
 
-def launches_of(manifest: Manifest) -> list[Launch]:
-    packs = [manifest.pack.launch] if manifest.pack else []
-    return [*(launch for path in manifest.paths for launch in path.launches), *packs]
+def argument_table() -> str:
+    return _braces(
+        _struct(
+            offset=f"offsetof(gemmsmith_args, {each.name})",
+            input=_input(each.name),
+            needed=str(each.needed).lower(),
+            flag=each.alternative and f"GEMMSMITH_{each.alternative.flag}",
+            other_alignment=each.alternative and each.alternative.element_bytes,
+        )
+        for each in ARGUMENTS
+    )
 
 
 def cubin_words(cubin: bytes) -> str:
@@ -24,9 +35,7 @@ def cubin_words(cubin: bytes) -> str:
 
 
 def kernel_table(manifest: Manifest, cubin: str) -> str:
-    shared_bytes: dict[str, int] = {}
-    for launch in launches_of(manifest):
-        shared_bytes[launch.function] = max(launch.shared_bytes, shared_bytes.get(launch.function, 0))
+    shared_bytes = manifest.symbols
     symbols = list(shared_bytes)
     alignment = manifest.alignment | _pack_alignment(manifest)
     return _struct(
@@ -67,7 +76,8 @@ def _pack_alignment(manifest: Manifest) -> dict[str, int]:
 
 def _path(path: Path, symbols: list[str]) -> str:
     launches = (_launch(launch, symbols) for launch in path.launches)
-    return _struct(m_multiple=path.m_multiple, **_array("launches", "Launch", launches))
+    max_m = "INT64_MAX" if path.max_m is None else path.max_m
+    return _struct(m_multiple=path.m_multiple, max_m=max_m, **_array("launches", "Launch", launches))
 
 
 def _launch(launch: Launch, symbols: list[str]) -> str:

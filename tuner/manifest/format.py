@@ -1,11 +1,12 @@
 """The manifest: all that a launcher or a person needs to know about a kernel. docs/formats.md is its reference."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     SerializerFunctionWrapHandler,
     WrapSerializer,
     field_validator,
@@ -13,14 +14,18 @@ from pydantic import (
 
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, FORMAT, TooNew, readable, unwritten
+from gemmsmith.tuner.workload.arguments import ARGUMENTS
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 
 CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
-Buffer = Literal[
-    "a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace", "source", "scales", "zeros", "packed", "fault"
-]
+BUFFERS = (*(each.name for each in ARGUMENTS), "workspace", "source", "scales", "zeros", "packed", "fault")
+Scalar = Literal["alpha", "beta", "types", "row_stride", "k_stride"]
+if TYPE_CHECKING:
+    Buffer = str
+else:
+    Buffer = Literal[BUFFERS]
 Status = Literal["verified", "draft", "revoked"]
 
 
@@ -58,12 +63,13 @@ class Formula(Value):
 class Word(Value):
     """Eight bytes of a kernel's argument: `value`, plus the address of `buffer`; or else the call's `scalar`.
 
-    alpha and beta are doubles. The strides, of the source of `pack`, are 64-bit integers that count elements.
+    alpha and beta are doubles, and the rest 64-bit integers. `types` has the bit of each argument that comes in its
+    alternative type. The strides, of the source of `pack`, count elements.
     """
 
     value: Formula = Formula()
     buffer: Buffer | None = None
-    scalar: Literal["alpha", "beta", "row_stride", "k_stride"] | None = None
+    scalar: Scalar | None = None
 
 
 class TensorMap(Value):
@@ -93,7 +99,7 @@ class Path(Value):
     """A call takes the first path that takes its M. The last takes any."""
 
     m_multiple: int
-    max_m: int | None = None
+    max_m: int | None = Field(default=None, exclude_if=lambda value: value is None)
     launches: tuple[Launch, ...]
 
 
@@ -161,6 +167,24 @@ class Manifest(Value):
     pack: Pack | None = None
     resources: Resources
     provenance: Provenance
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Of every path, and of `pack`."""
+        packs = [self.pack.launch] if self.pack else []
+        return [*(launch for path in self.paths for launch in path.launches), *packs]
+
+    @property
+    def symbols(self) -> dict[str, int]:
+        """The most shared memory that each function is launched with."""
+        launches = self.launches
+        return {
+            name: max(each.shared_bytes for each in launches if each.function == name)
+            for name in dict.fromkeys(launch.function for launch in launches)
+        }
+
+    def path(self, m: int) -> Path:
+        return next(each for each in self.paths if m % each.m_multiple == 0 and (each.max_m is None or m <= each.max_m))
 
     @field_validator("format")
     @classmethod

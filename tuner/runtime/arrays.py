@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from math import prod
 from typing import Any, NamedTuple
 
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.arguments import packed_strides
 
 
 class View(NamedTuple):
@@ -151,10 +151,6 @@ def stream_handle(stream: Any) -> int:
 class _Handle(int):
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, int(self)
-
-
-def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 class _DLTensor(ctypes.Structure):

@@ -14,7 +14,16 @@ from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import Library, View, libraries_of, library_of, stream_handle, view_of
 from gemmsmith.tuner.runtime.launcher import Launcher
-from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, pack_signature, workspace_signature
+from gemmsmith.tuner.runtime.signature import (
+    Expected,
+    call_signature,
+    check_all,
+    check_keywords,
+    pack_signature,
+    with_extras,
+    workspace_signature,
+)
+from gemmsmith.tuner.workload.arguments import EXTRAS
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,10 @@ class _Call(NamedTuple):
     alignments: list[int]
     allocate: Callable[[], Any] | None  # D, if the call gives no `out`
     own_workspace_bytes: int
+    types: int
 
     def run(self, arguments: dict[str, Any], out: Any, stream: int, stream_was_given: bool, pdl: bool) -> Any:
-        launcher, library, m, _, allocate, own_workspace_bytes = self
+        launcher, library, m, _, allocate, own_workspace_bytes, arguments["types"] = self
         if allocate and stream_was_given:
             with library.on_stream(stream, launcher.device):
                 out = allocate()
@@ -53,6 +63,7 @@ class _Call(NamedTuple):
 
 
 _REMEMBERED_FORMS = 4096
+_ABSENT = {each.name: 0 for each in EXTRAS if not each.needed}
 # Graphs may hold a kernel for as long as the process lives, so none is unloaded, and each is loaded once.
 _launchers: dict[tuple[str, int], Launcher] = {}
 
@@ -98,15 +109,12 @@ class Function:
         b: Any,
         *,
         out: Any = None,
-        c: Any = None,
-        bias: Any = None,
         alpha: float = 1,
         beta: float | None = None,
-        a_scale: Any = None,
-        b_scale: Any = None,
         workspace: Any = None,
         stream: Any = None,
         pdl: bool = True,
+        **extras: Any,
     ) -> Any:
         """Returns D, or `out`. `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off."""
         # A call is checked once for each form that its arrays take. What is left to do each time is written out flat.
@@ -115,12 +123,13 @@ class Function:
             arrays, packed = self._unwrapped(a, b)
         if out is not None:
             arrays["out"] = out
-        if not (c is bias is a_scale is b_scale is workspace is None):
-            others = {"c": c, "bias": bias, "a_scale": a_scale, "b_scale": b_scale, "workspace": workspace}
-            arrays |= {name: array for name, array in others.items() if array is not None}
+        check_keywords(extras)
+        arrays |= {name: array for name, array in (*extras.items(), ("workspace", workspace)) if array is not None}
+        c = extras.get("c")
         if alpha != 1 or beta is not None:
             self._check_scalars(alpha, beta, c)
-        arguments: dict[str, Any] = {"alpha": alpha, "beta": c is not None if beta is None else beta, "c": 0}
+        arguments: dict[str, Any] = {"alpha": alpha, "beta": c is not None if beta is None else beta}
+        arguments |= _ABSENT
 
         library, reader = libraries_of(*map(type, arrays.values()))
         handle = library.current_stream(b if self._packed == "a" else a) if stream is None else stream_handle(stream)
@@ -135,6 +144,8 @@ class Function:
             return call.run(arguments, out, handle, stream is not None, pdl)
         with driver.current(call.launcher.device):
             return call.run(arguments, out, handle, stream is not None, pdl)
+
+    with_extras(__call__)
 
     def pack(self, values: Any, *, scales: Any = None, zeros: Any = None, stream: Any = None) -> Packed:
         """Packs the sparse or quantised operand, given with any strides and one value to an element. Waits for it."""
@@ -195,7 +206,7 @@ class Function:
     ) -> _Call:
         views = {name: view_of(name, array, stream) for name, array in arrays.items()}
         device, m = views["a"].device, packed[1] if packed and self._packed == "a" else self._rows(views)
-        launcher, signature = self._launcher(device, m), call_signature(self._workload, m)
+        launcher, signature = self._launcher(device, m), call_signature(self._workload, m, views)
         manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
         if packed and manifest.pack:
             if packed[0] != manifest.pack_format:
@@ -204,8 +215,6 @@ class Function:
             signature[manifest.pack.operand] = Expected(("uint8",), (manifest.pack.bytes(m),), (1,), 16)
         if "workspace" in views:
             signature["workspace"] = workspace_signature(views["workspace"], needed)
-        if "c" not in views:
-            signature.pop("c", None)
         check_all(signature | ({"out": d} if "out" in views else {}), views, device)
 
         alignments = [signature.get(name, d).alignment if prod(view.shape) else 1 for name, view in views.items()]
@@ -213,7 +222,13 @@ class Function:
         if len(self._checked) >= _REMEMBERED_FORMS:
             self._checked.clear()
         self._checked[key] = call = _Call(
-            launcher, library, m, alignments, allocate, 0 if "workspace" in views else needed
+            launcher,
+            library,
+            m,
+            alignments,
+            allocate,
+            0 if "workspace" in views else needed,
+            sum(each.type_bit for each in signature.values()),
         )
         return call
 

@@ -27,28 +27,27 @@ class Launcher:
         if gpu.arch != manifest.arch:
             raise InvalidInput("arch", f"the kernel is for {manifest.arch}, but {gpu.name} is {gpu.arch}")
         self.manifest, self.device = manifest, device
-        launches = [launch for path in manifest.paths for launch in path.launches]
-        launches += [manifest.pack.launch] if manifest.pack else []
         with driver.outside_capture():
             self._module = ok(cu.cuModuleLoadData(cubin))
-            self._functions = {launch.function: self._function(launch) for launch in launches}
+            self._functions = {name: self._function(name, size) for name, size in manifest.symbols.items()}
         self._lock = threading.Lock()
         self._prepared = lru_cache(maxsize=4096)(self._prepare)
 
-    def _function(self, launch: Launch) -> Any:
-        function = ok(cu.cuModuleGetFunction(self._module, launch.function.encode()))
+    def _function(self, name: str, shared_bytes: int) -> Any:
+        function = ok(cu.cuModuleGetFunction(self._module, name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        ok(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+        ok(cu.cuFuncSetAttribute(function, limit, shared_bytes))
         return function
 
     def _prepare(self, m: int, overlap: bool) -> list["PreparedLaunch"]:
-        path = next(path for path in self.manifest.paths if m % path.m_multiple == 0)
+        path = self.manifest.path(m)
         overlap = overlap and int(self.manifest.arch[3:]) >= 90
         return [PreparedLaunch(launch, self._functions[launch.function], m, overlap) for launch in path.launches]
 
     def run(self, m: int, arguments: Arguments, stream: int, overlap: bool = True) -> None:
         """Trusts its arguments. `overlap` is programmatic dependent launch."""
         if m:
+            arguments = {"types": 0, **arguments}
             with self._lock:
                 for launch in self._prepared(m, overlap):
                     launch(arguments, stream)

@@ -1,15 +1,20 @@
 """What a call's arrays must look like at one M, and the error for each way that one may not."""
 
+import inspect
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.runtime.arrays import View, packed_strides
+from gemmsmith.tuner.runtime.arrays import View
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, Array, dense, packed_strides
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.operand import Operand, ceil_div
+from gemmsmith.tuner.workload.operand import ceil_div
+
+EXTRA_NAMES = tuple(each.name for each in EXTRAS)
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,12 @@ class Expected:
     strides: tuple[int, ...] | None  # None for any
     alignment: int
     flat: bool = False  # dimensions of 1 may be added or left out
+    type_bit: int = 0  # of the call's `types`
 
     def check(self, name: str, view: View, device: int) -> None:
         address, shape, strides, dtype, where = view
         if dtype not in self.dtypes:
-            raise InvalidInput(name, f"has type {dtype}, but the kernel takes {self.dtypes[0]}")
+            raise InvalidInput(name, f"has type {dtype}, but the kernel takes {' or '.join(self.dtypes)}")
         if where != device:
             raise InvalidInput(name, f"is on device {where}, but the other arrays are on device {device}")
         if shape != self.shape or strides != self.strides:
@@ -51,35 +57,37 @@ def _dtypes(dtype: Type) -> tuple[str, ...]:
     return (DTYPES[dtype].array, *(["uint8"] if dtype in FP8_TYPES else []))
 
 
-def _matrix(operand: Operand, alignment: int) -> Expected:
-    length, ld = ceil_div(operand.length, operand.per_byte), operand.ld // operand.per_byte
-    order = 1 if operand.layout == "row" else -1
-    shape, strides = (operand.lines, length)[::order], (ld, 1)[::order]
-    if operand.batch == 1:
-        return Expected(_dtypes(operand.dtype), shape, strides, alignment)
-    stride = operand.stride // operand.per_byte
-    return Expected(_dtypes(operand.dtype), (operand.batch, *shape), (stride, *strides), alignment)
+def _expected(array: Array) -> Expected:
+    return Expected(_dtypes(array.dtype), array.shape, array.strides, array.alignment, array.flat)
 
 
-def _dense(dtype: Type, *shape: int) -> Expected:
-    return Expected(_dtypes(dtype), shape, packed_strides(shape), DTYPES[dtype].bits // 8, flat=True)
-
-
-def call_signature(w: Workload, m: int) -> dict[str, Expected]:
-    """The arrays that a call takes, but for the packed one."""
-    a, b, d = w.operand("a").at(m), w.operand("b"), w.operand("d").at(m)
-    signature: dict[str, Expected] = {
-        each.name: _matrix(each, each.promised_bytes) for each in (a, b, d) if each.name != w.packed_operand
-    }
-    if w.add_c:
-        signature["c"] = _matrix(d, d.bits // 8)
-    if w.bias:
-        signature["bias"] = _dense(w.out_dtype, w.n)
-    if w.scale != "none":
-        batch = [w.batch] if w.batch > 1 else []
-        for name, extent in (("a_scale", m), ("b_scale", w.n)):
-            signature[name] = _dense("f32", *batch, extent) if w.scale == "row" else _dense("f32")
+def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, Expected]:
+    """The arrays that a call takes, but for the packed one. `views` decide among those with a choice."""
+    signature, w = {}, w.replace(m=m)
+    for each in ARGUMENTS:
+        view = views.get(each.name)
+        if each.applies(w) and each.name != w.packed_operand and (view or each.needed):
+            expected = _expected(each.array(w))
+            if other := each.alternative:
+                expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
+                if view and view.dtype == other.dtype(w):
+                    expected = replace(expected, alignment=other.element_bytes, type_bit=other.bit)
+            signature[each.name] = expected
     return signature
+
+
+def with_extras(function: Callable[..., Any]) -> None:
+    """Shows each optional argument in the signature of a function that takes them as `**extras`."""
+    stated = inspect.signature(function)
+    *parameters, _ = stated.parameters.values()
+    parameters += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in EXTRA_NAMES)
+    vars(function)["__signature__"] = stated.replace(parameters=parameters)
+
+
+def check_keywords(extras: Iterable[str]) -> None:
+    for name in extras:
+        if name not in EXTRA_NAMES:
+            raise TypeError(f"unexpected keyword argument {name!r}; the optional arrays are {', '.join(EXTRA_NAMES)}")
 
 
 def pack_signature(w: Workload, m: int) -> dict[str, Expected]:
@@ -89,7 +97,7 @@ def pack_signature(w: Workload, m: int) -> dict[str, Expected]:
     signature = {"values": Expected(dtypes, (operand.rows, operand.columns), None, 1)}
     if w.group_size:
         names = ("scales", "zeros") if w.zero_point else ("scales",)
-        signature |= dict.fromkeys(names, _dense(w.a_dtype, ceil_div(w.k, w.group_size), w.n))
+        signature |= dict.fromkeys(names, _expected(dense(w.a_dtype, ceil_div(w.k, w.group_size), w.b_columns)))
     return signature
 
 

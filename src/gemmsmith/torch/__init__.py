@@ -14,6 +14,7 @@ import torch
 from gemmsmith.torch import operators
 from gemmsmith.torch.operators import Tensor, lines_of, spans_of
 from gemmsmith.tuner.runtime.function import Function, Packed
+from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -35,21 +36,22 @@ class Operator:
         a: Tensor | Packed,
         b: Tensor | Packed,
         *,
-        c: Tensor | None = None,
-        bias: Tensor | None = None,
         alpha: float = 1,
         beta: float | None = None,
-        a_scale: Tensor | None = None,
-        b_scale: Tensor | None = None,
+        **extras: Tensor | None,
     ) -> Tensor:
         """Returns a new D, computed on the current stream."""
+        check_keywords(extras)
         pack_format, shape = None, []
         if isinstance(a, Packed):
             a, pack_format, shape = a.data, a.pack_format, list(a.shape)
         elif isinstance(b, Packed):
             b, pack_format, shape = b.data, b.pack_format, list(b.shape)
         gemm = torch.ops.gemmsmith.gemm.default if operators.traced() else operators.gemm
-        return gemm(self._key, a, b, c, bias, a_scale, b_scale, alpha, beta, pack_format, shape)
+        given = extras | {"alpha": alpha, "beta": beta, "pack_format": pack_format, "packed_shape": shape}
+        return gemm(self._key, a, b, *[given.get(name) for name in operators.GEMM_OPTIONS])
+
+    with_extras(__call__)
 
 
 @dataclass(frozen=True)

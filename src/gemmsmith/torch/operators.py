@@ -9,15 +9,28 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.function import Function, Packed
-from gemmsmith.tuner.runtime.signature import call_signature
+from gemmsmith.tuner.runtime.signature import EXTRA_NAMES
+from gemmsmith.tuner.workload.arguments import matrix
 from gemmsmith.tuner.workload.fields import Workload, digest
 
 Tensor = Any  # PyTorch is optional, so types are checked without it
+
+# The schema of `gemm` after its operands. Exported programs give these by position.
+GEMM_OPTIONS = {
+    **{each.name: "Tensor? {}" for each in FIRST_EXTRAS},
+    "alpha": "float {}",
+    "beta": "float? {}",
+    "pack_format": "str? {}",
+    "packed_shape": "SymInt[] {}",
+    **{each.name: "Tensor? {}=None" for each in LATER_EXTRAS},
+}
 
 
 class Line(NamedTuple):
@@ -61,27 +74,15 @@ def traced() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
-def gemm(
-    key: str,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    a_scale: Tensor | None,
-    b_scale: Tensor | None,
-    alpha: float,
-    beta: float | None,
-    pack_format: str | None,
-    packed_shape: list[int],
-) -> Tensor:
-    _refuse_gradients(a, b, c, bias, a_scale, b_scale)
+def gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
+    options, pack_format, packed_shape = _options(a, b, values)
     w = _workload(key)
     function, _, size = choose(key, a.get_device(), _rows(w, a, packed_shape))
     workspace = a.new_empty(size, dtype=torch.uint8) if size else None
     if pack_format:
         shape = packed_shape[0], packed_shape[1]
         a, b = (Packed(a, pack_format, shape), b) if w.packed_operand == "a" else (a, Packed(b, pack_format, shape))
-    return function(a, b, c=c, bias=bias, a_scale=a_scale, b_scale=b_scale, alpha=alpha, beta=beta, workspace=workspace)
+    return function(a, b, workspace=workspace, **options)
 
 
 def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -99,12 +100,17 @@ def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return d if len(shape) == 2 else d.view(*shape[:-1], d.shape[1])
 
 
-def _fake_gemm(key: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    *tensors, _alpha, _beta, _pack_format, packed_shape = rest
-    _refuse_gradients(a, b, *tensors)
-    w = _workload(key)
-    d = call_signature(w, _rows(w, a, packed_shape))["d"]
-    return a.new_empty_strided(d.shape, d.strides, dtype=getattr(torch, d.dtypes[0]))
+def _fake_gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
+    w, (_, _, packed_shape) = _workload(key), _options(a, b, values)
+    d = matrix(w.operand("d").at(_rows(w, a, packed_shape)))
+    return a.new_empty_strided(d.shape, d.strides, dtype=getattr(torch, DTYPES[d.dtype].array))
+
+
+def _options(a: Tensor, b: Tensor, values: tuple[Any, ...]) -> tuple[dict[str, Any], str | None, list[int]]:
+    """The function's keywords, and the packed operand's format and shape. The dispatcher drops trailing defaults."""
+    options = {name: value for name, value in zip(GEMM_OPTIONS, values, strict=False) if value is not None}
+    _refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
+    return options, options.pop("pack_format", None), options.pop("packed_shape")
 
 
 def _fake_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -160,11 +166,8 @@ def choose(key: str, device: int, m: int) -> Choice:
 # torch.library.custom_op would put several Python wrappers around every call that a compiled graph makes.
 _library = torch.library.Library("gemmsmith", "DEF")
 _library.define("linear(str key, Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.define(
-    "gemm(str key, Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? a_scale, Tensor? b_scale, "
-    "float alpha, float? beta, str? pack_format, SymInt[] packed_shape) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides,),
-)
+_declared = ", ".join(form.format(name) for name, form in GEMM_OPTIONS.items())
+_library.define(f"gemm(str key, Tensor a, Tensor b, {_declared}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
 for _real, _fake in ((linear, _fake_linear), (gemm, _fake_gemm)):
     _library.impl(_real.__name__, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmsmith::{_real.__name__}", _fake, lib=_library)

@@ -143,68 +143,65 @@ static bool understood(const void *given, size_t least, void *copy, size_t known
   return true;
 }
 
-static gemmsmith_status check_buffer(const Kernel *kernel, const Inputs inputs, Input buffer, bool needed) {
-  const unsigned alignment = kernel->alignment[buffer];
-  if (!inputs[buffer]) return needed ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
+/* `alignment` is 0 for a buffer that the workload lacks. */
+static gemmsmith_status check_address(uint64_t address, unsigned alignment, bool needed) {
+  if (!address) return needed && alignment ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
   if (!alignment) return GEMMSMITH_INVALID_ARGUMENT;
-  return inputs[buffer] % alignment ? GEMMSMITH_MISALIGNED : GEMMSMITH_SUCCESS;
+  return address % alignment ? GEMMSMITH_MISALIGNED : GEMMSMITH_SUCCESS;
 }
 
-static gemmsmith_status check_call(const Function *function, const Kernel *kernel, const gemmsmith_args *args,
-                                   const Inputs inputs) {
+/* Puts each pointer in `inputs`, and the flags of their types in INPUT_TYPES. */
+static gemmsmith_status read_arguments(const Function *function, const Kernel *kernel, const gemmsmith_args *args,
+                                       Inputs inputs) {
+  for (size_t i = 0; i < sizeof ARGUMENTS / sizeof *ARGUMENTS; i++) {
+    const Argument *each = &ARGUMENTS[i];
+    const void *pointer;
+    memcpy(&pointer, (const char *)args + each->offset, sizeof pointer);
+    inputs[each->input] = (uintptr_t)pointer;
+    unsigned alignment = kernel->alignment[each->input];
+    if (alignment && args->flags & each->flag) {
+      inputs[INPUT_TYPES] |= each->flag;
+      alignment = each->other_alignment;
+    }
+    const bool empty = function->k == 0 && (each->input == INPUT_A || each->input == INPUT_B);
+    TRY(check_address(inputs[each->input], alignment, each->needed && !empty));
+  }
+  return args->flags & ~(inputs[INPUT_TYPES] | GEMMSMITH_NO_PDL) ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
+}
+
+static gemmsmith_status check_call(const Function *function, const Kernel *kernel, const gemmsmith_args *args) {
   const bool adds_c = args->beta != 0;
+  if (adds_c && !args->c) return GEMMSMITH_INVALID_ARGUMENT;
   if (function->integer && (args->alpha != 1 || (adds_c && args->beta != 1))) return GEMMSMITH_INVALID_ARGUMENT;
   if (args->pack_format && strcmp(args->pack_format, function->pack_format)) return GEMMSMITH_WRONG_PACK_FORMAT;
-  TRY(check_buffer(kernel, inputs, INPUT_A, function->k > 0));
-  TRY(check_buffer(kernel, inputs, INPUT_B, function->k > 0));
-  TRY(check_buffer(kernel, inputs, INPUT_D, true));
   /* Other tiles would still be reading what one had overwritten. */
   if (function->k > 0 && (args->d == args->a || args->d == args->b)) return GEMMSMITH_INVALID_ARGUMENT;
-  TRY(check_buffer(kernel, inputs, INPUT_C, adds_c));
-  for (Input each = INPUT_BIAS; each < INPUT_WORKSPACE; each++) {
-    TRY(check_buffer(kernel, inputs, each, kernel->alignment[each] > 0));
-  }
   const uint64_t needed = (uint64_t)evaluate(&kernel->workspace_bytes, args->m);
   if (!needed) return GEMMSMITH_SUCCESS;
   if (!args->workspace || args->workspace_bytes < needed) return GEMMSMITH_WORKSPACE_TOO_SMALL;
-  return check_buffer(kernel, inputs, INPUT_WORKSPACE, true);
+  return check_address((uintptr_t)args->workspace, kernel->alignment[INPUT_WORKSPACE], true);
 }
 
 static gemmsmith_status call(const Function *function, const gemmsmith_args *given) {
   gemmsmith_args whole;
   const gemmsmith_args *args = &whole;
-  if (!understood(given, FIRST_ARGS_BYTES, &whole, sizeof whole) || args->flags & ~(uint64_t)GEMMSMITH_NO_PDL) {
-    return GEMMSMITH_INVALID_ARGUMENT;
-  }
+  if (!understood(given, FIRST_ARGS_BYTES, &whole, sizeof whole)) return GEMMSMITH_INVALID_ARGUMENT;
   Context context;
   Kernel *kernel;
   TRY(current_context(args->stream, &context));
   TRY(choose(function, context, args->m, &kernel));
   if (args->m == 0) return GEMMSMITH_SUCCESS;
 
-  Inputs inputs = {
-      [INPUT_A] = (uintptr_t)args->a,
-      [INPUT_B] = (uintptr_t)args->b,
-      [INPUT_D] = (uintptr_t)args->d,
-      [INPUT_C] = (uintptr_t)args->c,
-      [INPUT_BIAS] = (uintptr_t)args->bias,
-      [INPUT_A_SCALE] = (uintptr_t)args->a_scale,
-      [INPUT_B_SCALE] = (uintptr_t)args->b_scale,
-      [INPUT_OFFSETS] = (uintptr_t)args->offsets,
-      [INPUT_IDS] = (uintptr_t)args->ids,
-      [INPUT_WEIGHTS] = (uintptr_t)args->weights,
-      [INPUT_DOWN] = (uintptr_t)args->down,
-      [INPUT_DOWN_BIAS] = (uintptr_t)args->down_bias,
-      [INPUT_WORKSPACE] = (uintptr_t)args->workspace,
-  };
+  Inputs inputs = {[INPUT_WORKSPACE] = (uintptr_t)args->workspace};
   memcpy(&inputs[INPUT_ALPHA], &args->alpha, sizeof args->alpha);
   memcpy(&inputs[INPUT_BETA], &args->beta, sizeof args->beta);
-  TRY(check_call(function, kernel, args, inputs));
+  TRY(read_arguments(function, kernel, args, inputs));
+  TRY(check_call(function, kernel, args));
 
   const Module *module;
   TRY(module_of(kernel, context, &module));
   const Path *path = kernel->paths;
-  while (args->m % path->m_multiple) path++;
+  while (args->m % path->m_multiple || args->m > path->max_m) path++;
   const bool pdl = kernel->arch >= 90 && !(args->flags & GEMMSMITH_NO_PDL);
   for (int i = 0; i < path->launches_count; i++) {
     TRY(run(&path->launches[i], module, args->m, inputs, args->stream, pdl));

@@ -1,32 +1,13 @@
 /* Manifests, as constant tables. Each struct mirrors the object of its name in a kernel's JSON file. */
 
-/* Where a word gets an address or a scalar from. */
-typedef enum {
-  NO_INPUT,
-  INPUT_A,
-  INPUT_B,
-  INPUT_D,
-  INPUT_C,
-  INPUT_BIAS,
-  INPUT_A_SCALE,
-  INPUT_B_SCALE,
-  INPUT_OFFSETS,
-  INPUT_IDS,
-  INPUT_WEIGHTS,
-  INPUT_DOWN,
-  INPUT_DOWN_BIAS,
-  INPUT_WORKSPACE,
-  INPUT_SOURCE,
-  INPUT_SCALES,
-  INPUT_ZEROS,
-  INPUT_PACKED,
-  INPUT_FAULT,
-  INPUT_ALPHA,
-  INPUT_BETA,
-  INPUT_ROW_STRIDE,
-  INPUT_K_STRIDE,
-  INPUT_COUNT
-} Input;
+/* A pointer of gemmsmith_args. */
+typedef struct {
+  size_t offset;
+  Input input;
+  bool needed;              /* by every call of a workload that has it */
+  uint64_t flag;            /* that gives it its other type, or 0 */
+  unsigned other_alignment; /* of that type */
+} Argument;
 
 typedef struct {
   int64_t scale, step;
@@ -63,7 +44,7 @@ typedef struct {
 } Launch;
 
 typedef struct {
-  int64_t m_multiple;
+  int64_t m_multiple, max_m;
   const Launch *launches;
   int launches_count;
 } Path;

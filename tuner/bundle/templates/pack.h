@@ -37,7 +37,7 @@ static gemmsmith_status pack(const Function *function, gemmsmith_pack_args *give
   const bool strides_unset = !args->row_stride && !args->column_stride;
   if (strides_unset || args->packed_bytes < bytes_packed(function, m)) return GEMMSMITH_INVALID_ARGUMENT;
   for (Input each = INPUT_SOURCE; each <= INPUT_PACKED; each++) {
-    TRY(check_buffer(kernel, inputs, each, kernel->alignment[each] > 0));
+    TRY(check_address(inputs[each], kernel->alignment[each], true));
   }
 
   const Module *module;
