@@ -28,12 +28,30 @@ ARCHS = {
         Arch(75, 64 * KIB, 40),
         Arch(80, 163 * KIB, 108),
         Arch(86, 99 * KIB, 84),
+        Arch(87, 163 * KIB, 16),
         Arch(89, 99 * KIB, 128),
         Arch(90, 227 * KIB, 132),
         Arch(100, 227 * KIB, 148),
+        Arch(103, 227 * KIB, 148),
+        Arch(110, 227 * KIB, 20),
         Arch(120, 99 * KIB, 170),
+        Arch(121, 99 * KIB, 48),
     )
 }
+
+
+# sm_90's cubins are built for sm_90a, and CUDA promises nothing between Tegra's Orin and any other GPU.
+ISOLATED = (87, 90)
+
+
+def compatible_archs(device: str) -> list[str]:
+    """Those whose cubins run on a GPU of `device`, nearest first: of its major version, and no higher a minor one.
+
+    `device` need not be in ARCHS. A kernel must also fit its shared memory, which a later GPU may have less of.
+    """
+    number = int(device.removeprefix("sm_"))
+    earlier = () if number in ISOLATED else reversed(range(number // 10 * 10, number))
+    return [name for each in (number, *(n for n in earlier if n not in ISOLATED)) if (name := f"sm_{each}") in ARCHS]
 
 
 def parse_arch(text: str) -> Arch:
