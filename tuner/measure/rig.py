@@ -12,6 +12,7 @@ from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.baseline import Baseline, tune_baseline
 from gemmsmith.tuner.measure.case import Case, kinds_for
 from gemmsmith.tuner.measure.certification import certify
+from gemmsmith.tuner.measure.contention import Watch
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
 from gemmsmith.tuner.measure.trial import Peers, Race, Verdict
@@ -95,7 +96,7 @@ class CudaRig:
         spaced: bool = False,
         peers: Peers | None = None,
     ) -> Race:
-        prepared, contended = self._prepared, self._contended()
+        prepared = self._prepared
         with ExitStack() as stack:
             launchers = [stack.enter_context(self._loaded(kernel)) for kernel in kernels]
             replays: dict[int | str, Replay] = {
@@ -107,17 +108,15 @@ class CudaRig:
                 replays[rival.name] = rival.replay(self.harness, spaced=spaced)
             if peers:
                 replays.update(peers(self.harness, prepared.workload, prepared.race_launches).items())
+            watch = Watch(self._nvml)
             times = race(self.harness, replays, rounds, levelled=not baseline)
         return Race(
             times_us=tuple(times.pop(index) for index in range(len(kernels))),
             baseline_us=times.pop(rival.name) if rival else None,
             baseline=rival.name if rival else None,
             peers_us=times,
-            contended=contended or self._contended(),
+            contended=watch.contended(patient=baseline and not spaced),  # only such a race's figures are stored
         )
-
-    def _contended(self) -> bool:
-        return len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._nvml)) > 1
 
     @contextmanager
     def _loaded(self, kernel: Kernel) -> Iterator[Launcher]:
