@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 from stand_in import stand_in_gpu, stand_in_tuner
@@ -18,6 +19,9 @@ from gemmsmith.service.workers import membership
 H100, H200 = "Stand-in H100", "Stand-in H200"
 SMALL = {"m": 64, "n": 64, "k": 256, "dtype": "s8"}
 SLOW = ["*dp4a*"]  # no tensor cores, so any open search beats it
+
+on_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+on_postgresql = pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
 
 
 class Tuners(ExitStack):

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.database import Database, insert, newest_rows
+from gemmsmith.service.store.database import Database, insert, newest_rows, share
 from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow, now
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
@@ -82,8 +82,20 @@ def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest
         workload_id = row_of(session, kernel_id).workload_id
     with database.transaction(lock=workload_id) as session:  # or a search that is ending could give it the title
         session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
-        session.execute(delete(BestRow).filter_by(kernel_id=kernel_id))
-        return manifest_of(session, row_of(session, kernel_id))
+        row = row_of(session, kernel_id)
+        for gpu in session.scalars(delete(BestRow).filter_by(kernel_id=kernel_id).returning(BestRow.gpu)).all():
+            _pass_title_on(session, row, gpu)
+        return manifest_of(session, row)
+
+
+def _pass_title_on(session: Session, revoked: KernelRow, gpu: str) -> None:
+    """To the fastest that is left, with a clean timing if any has one. It does not make a new search needless."""
+    share(session, blobs.LOCK)
+    place = {"workload_id": revoked.workload_id, "arch": revoked.arch}
+    left = select(MeasurementRow).filter_by(gpu=gpu).join(KernelRow).filter_by(**place, revoked_at=None)
+    if heir := min(session.scalars(left), key=lambda each: (each.details["contended"], each.time_us), default=None):
+        session.add(BestRow(**place, gpu=gpu, kernel_id=heir.kernel_id, open_search=False))
+        mark_served(session, [heir.kernel_id])
 
 
 def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Manifest:

@@ -9,6 +9,8 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BlobRow
 
+LOCK = "blobs"  # `gc` holds it while it deletes kernels and blobs; whoever stores either, or refers to one, shares it
+
 
 def put(session: Session, data: bytes) -> str:
     sha256 = hashlib.sha256(data).hexdigest()

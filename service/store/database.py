@@ -76,6 +76,9 @@ class Database:
                 self._lock(session, "schema")
                 migration.upgrade(connection)
             DBOS.migrate(self.settings.database_url)
+            if self._sqlite:
+                with self.transaction("schema") as session:
+                    migration.make_portable(session.connection())
 
 
 @contextmanager
@@ -106,6 +109,12 @@ def _cause(error: Exception) -> str:
 def _configure_sqlite(connection: Any, _record: object) -> None:
     for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")
+
+
+def share(session: Session, lock: str) -> None:
+    """Keeps out a transaction with this `lock` until the session ends, but not others that share it."""
+    if session.get_bind().dialect.name != "sqlite":  # whose writers take turns anyway
+        session.execute(select(func.pg_advisory_xact_lock_shared(zlib.crc32(lock.encode()))))
 
 
 def insert(session: Session, table: type[Base], *, replace: bool = False, **values: object) -> None:

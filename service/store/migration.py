@@ -16,6 +16,10 @@ VERSION_TABLE = "gemmsmith_version"
 _SHARED = table("alembic_version", column("version_num"))
 _FIRST_TABLES = {"best", "blobs", "jobs", "kernels", "measurements", "switches", "tokens", "trials", "workers"}
 
+# DBOS gives its tables this default where SQLite is 3.42 or later. An older one evaluates it to NULL.
+_NEWER_CLOCK = "unixepoch('subsec') * 1000"
+_ANY_CLOCK = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
+
 
 def upgrade(connection: Connection) -> None:
     """In the caller's transaction. On SQLite foreign keys must be off, or rebuilding a table deletes its children."""
@@ -35,6 +39,17 @@ def upgrade(connection: Connection) -> None:
         command.upgrade(config, "head")
         if connection.dialect.name == "sqlite":
             _check_foreign_keys(connection)
+
+
+def make_portable(connection: Connection) -> None:
+    """Lets any SQLite use a file that a newer one made, by the procedure that its manual gives to change a default."""
+    clocks = {"newer": _NEWER_CLOCK, "any": _ANY_CLOCK}
+    if connection.scalar(text("SELECT count(*) FROM sqlite_master WHERE instr(sql, :newer)"), clocks):
+        version = connection.scalar(text("PRAGMA schema_version"))
+        connection.execute(text("PRAGMA writable_schema = ON"))
+        connection.execute(text("UPDATE sqlite_master SET sql = replace(sql, :newer, :any)"), clocks)
+        connection.execute(text(f"PRAGMA schema_version = {version + 1}"))
+        connection.execute(text("PRAGMA writable_schema = RESET"))
 
 
 def _take_shared_revision(connection: Connection, known: set[str]) -> str | None:

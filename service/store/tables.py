@@ -50,6 +50,15 @@ class BlobRow(Base):
     data: Mapped[bytes]
 
 
+class BundleRow(Base):
+    """What an archive holds, from which it can be made again. The first release recorded none."""
+
+    __tablename__ = "bundles"
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256", ondelete="CASCADE"), primary_key=True)
+    contents: Mapped[Json]  # its bundle.json
+    borrowed_at: Mapped[datetime | None] = mapped_column(index=True)  # set while only anonymous callers have made it
+
+
 class KernelRow(Base):
     """A compiled kernel. It is a draft until it has a measurement."""
 
@@ -157,6 +166,14 @@ class JobRow(Base):
     finished_at: Mapped[datetime | None]
 
 
+class WaiterRow(Base):
+    """A command with no server that waits for a job. A job that has none outlives whoever asked for it."""
+
+    __tablename__ = "waiters"
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    command: Mapped[str] = mapped_column(primary_key=True)
+
+
 class TrialRow(Base):
     __tablename__ = "trials"
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
@@ -176,6 +193,7 @@ class WorkerRow(Base):
     gpu: Mapped[str | None]  # None for a worker that compiles drafts
     arch: Mapped[str | None]
     heartbeat_at: Mapped[datetime]  # by the database's clock
+    fault: Mapped[str | None]  # why it cannot work
 
 
 class TokenRow(Base):

@@ -4,9 +4,13 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from in_process import H100, H200, SLOW, SMALL, problem
+from sqlalchemy import text
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.kernels import store
@@ -167,6 +171,27 @@ def test_a_revoked_kernel_says_who_and_why_and_is_never_best_again(api):
     assert api.http.get(f"/v1/kernels/{revoked}/binary").status_code == 200
     assert "revoked" in problem(api.best(allow_draft=True), 404)["detail"]
     assert api.tune()["kernel_id"] == api.best().json()["id"] != revoked
+
+
+def test_the_runner_up_takes_the_title_of_a_revoked_kernel_until_a_new_search(api):
+    runner_up, revoked = api.tune(intrinsics=SLOW)["kernel_id"], api.tune()["kernel_id"]
+    store.revoke(api.database, revoked, "ops", "wrong")
+    with api.database.transaction() as session:
+        assert [(row.kernel_id, row.gpu) for row in session.query(BestRow)] == [(runner_up, H100)]
+    assert api.best().json()["id"] == runner_up
+    assert api.submit().status_code == 202
+
+    with api.database.transaction() as session:  # as a release that left the title empty stored it
+        for undoing in (
+            "DELETE FROM best",
+            "DROP TABLE bundles",
+            "DROP TABLE waiters",
+            "ALTER TABLE workers DROP fault",
+        ):
+            session.execute(text(undoing))
+        with Operations.context(MigrationContext.configure(session.connection())):
+            import_module("gemmsmith.migrations.versions.0003_trust").upgrade()
+        assert [(row.kernel_id, row.gpu) for row in session.query(BestRow)] == [(runner_up, H100)]
 
 
 def test_gc_takes_old_trials_and_losers_but_nothing_that_was_given_out(api):
