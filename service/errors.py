@@ -26,3 +26,11 @@ class Forbidden(ServiceError):
 class NotFound(ServiceError):
     def __init__(self, detail: str) -> None:
         super().__init__(404, detail)
+
+
+def explanation(error: Exception) -> str:
+    """Text that any database can store. That of an unexpected error is its type and first line."""
+    text = str(error)
+    if not isinstance(error, GemmsmithError):
+        text = f"{type(error).__name__}: {text}".splitlines()[0].removesuffix(": ")
+    return text.replace("\0", "").encode(errors="backslashreplace").decode()

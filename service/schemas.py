@@ -114,6 +114,7 @@ class Worker(BaseModel):
     arch: str | None
     job_id: str | None
     heartbeat_at: datetime
+    fault: str | None = Field(None, description="Why it cannot work. Its host keeps starting it again")
 
 
 class IntrinsicEntry(BaseModel):

@@ -64,6 +64,8 @@ def _waiting_for(session: Session, row: JobRow) -> str | None:
     kind = "a worker that compiles drafts" if row.draft else f"a worker with a GPU of {row.gpu or row.arch}"
     if registry.serving(session, row):
         return f"its turn on {kind}"
+    if faulty := next((worker for worker in registry.alive(session) if registry.serves(worker, row)), None):
+        return f"{kind}, and none is running; {faulty.id} cannot work: {faulty.fault}"
     attached = sorted({f"{worker.gpu} ({worker.arch})" for worker in registry.alive(session) if worker.gpu})
     return f"{kind}, and none is running" + (f"; the workers have {', '.join(attached)}" if attached else "")
 

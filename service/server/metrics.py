@@ -15,7 +15,7 @@ from sqlalchemy import func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemmsmith.service.kernels import certification
-from gemmsmith.service.schemas import State
+from gemmsmith.service.schemas import State, Worker
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import JobRow, KernelRow, now
@@ -77,7 +77,7 @@ class _Installation(Collector):
             oldest = session.scalar(select(func.min(JobRow.created_at)).where(JobRow.state == "queued"))
             kernels = session.execute(select(KernelRow.arch, func.count()).group_by(KernelRow.arch)).all()
             older = certification.older_by_arch(session)
-            workers = Counter((w.gpu or "none", "busy" if w.job_id else "idle") for w in registry.alive(session))
+            workers = Counter((w.gpu or "none", _state(w)) for w in registry.alive(session))
         yield _gauge("jobs", "Jobs", ["state"], {(state,): states.get(state, 0) for state in get_args(State)})
         yield _gauge("kernels", "Stored kernels", ["arch"], {(arch,): count for arch, count in kernels})
         due: dict[tuple[str, ...], float] = {(arch,): older.get(arch, 0) for arch, _ in kernels}
@@ -85,6 +85,10 @@ class _Installation(Collector):
         yield _gauge("workers", "Live workers", ["gpu", "state"], dict(workers.items()))
         age = (now() - oldest).total_seconds() if oldest else 0
         yield _gauge("oldest_queued_seconds", "Age of the oldest queued job", [], {(): age})
+
+
+def _state(worker: Worker) -> str:
+    return "faulty" if worker.fault else "busy" if worker.job_id else "idle"
 
 
 def _gauge(name: str, meaning: str, labels: list[str], values: dict[tuple[str, ...], float]) -> GaugeMetricFamily:

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from sqlalchemy import select
 
 from gemmsmith.service import catalogue
 from gemmsmith.service.http.web import Db, other_parameters
@@ -37,6 +36,9 @@ def get_metrics(database: Db) -> Response:
 
 @router.get("/healthz")
 def health(database: Db) -> dict[str, str]:
+    """A worker's fault leaves the answer 200, or a load balancer would drop every server for it."""
     with database.transaction() as session:
-        session.execute(select(1))
+        workers = registry.alive(session)
+    if faulty := sum(bool(worker.fault) for worker in workers):
+        return {"status": "degraded", "detail": f"{faulty} of {len(workers)} workers cannot work; /v1/workers says why"}
     return {"status": "ok"}

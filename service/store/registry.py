@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import func, select, type_coerce
+from sqlalchemy import ColumnElement, func, select, type_coerce
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import Arch
@@ -13,6 +13,7 @@ from gemmsmith.tuner.errors import InvalidInput
 
 HEARTBEAT_S = 2
 SILENT_FOR = timedelta(seconds=10)  # and a worker counts as dead
+FAULT_SHOWN_FOR = timedelta(seconds=60)  # longer than a restart takes, so that a fault that repeats never flickers
 
 
 def clock(session: Session) -> datetime:
@@ -20,14 +21,18 @@ def clock(session: Session) -> datetime:
     return session.scalars(select(type_coerce(func.now(), UtcDateTime))).one()
 
 
+def heard_from(session: Session) -> ColumnElement[bool]:
+    now, beat = clock(session), WorkerRow.heartbeat_at
+    return (beat > now - SILENT_FOR) | (WorkerRow.fault.is_not(None) & (beat > now - FAULT_SHOWN_FOR))
+
+
 def alive(session: Session) -> list[Worker]:
-    """Read once in a session, however many jobs it presents."""
+    """Includes those with a `fault`. Read once in a session, however many jobs it presents."""
     if "workers" not in session.info:
         running = dict(session.execute(select(JobRow.worker_id, JobRow.id).filter_by(state="running")).all())
-        query = select(WorkerRow).where(WorkerRow.heartbeat_at > clock(session) - SILENT_FOR).order_by(WorkerRow.id)
+        query = select(WorkerRow).where(heard_from(session)).order_by(WorkerRow.id)
         session.info["workers"] = [
-            Worker(id=r.id, host=r.host, gpu=r.gpu, arch=r.arch, job_id=running.get(r.id), heartbeat_at=r.heartbeat_at)
-            for r in session.scalars(query)
+            Worker.model_validate(vars(row) | {"job_id": running.get(row.id)}) for row in session.scalars(query)
         ]
     return list(session.info["workers"])
 
@@ -37,7 +42,7 @@ def serves(worker: Worker | WorkerRow, job: JobRow) -> bool:
 
 
 def serving(session: Session, job: JobRow) -> list[Worker]:
-    return [worker for worker in alive(session) if serves(worker, job)]
+    return [worker for worker in alive(session) if serves(worker, job) and not worker.fault]
 
 
 def resolve_arch(session: Session, arch: str | None, gpu: str | None, *, default: bool) -> Arch:

@@ -7,16 +7,22 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.jobs import store
 from gemmsmith.service.store.queue import Queue
-from gemmsmith.service.store.registry import SILENT_FOR, clock
+from gemmsmith.service.store.registry import SILENT_FOR, clock, heard_from
 from gemmsmith.service.store.tables import JobRow, WorkerRow
 
 log = logging.getLogger(__name__)
 
 
-def join(session: Session, queue: Queue, worker: WorkerRow) -> None:
+def join(session: Session, queue: Queue, worker: WorkerRow, fault: str | None = None) -> None:
     queue.open(session, worker)
-    worker.heartbeat_at = clock(session)
+    worker.heartbeat_at, worker.fault = clock(session), fault
     session.merge(worker)
+
+
+def fail(session: Session, queue: Queue, worker: WorkerRow, fault: str) -> None:
+    """The last act of a worker that cannot go on. It stays listed, with its fault, until it next joins."""
+    join(session, queue, worker, fault)
+    release(session, queue, worker.id, death=f"failed: {fault}")
 
 
 def beat(session: Session, worker_id: str) -> bool:
@@ -32,7 +38,7 @@ def leave(session: Session, queue: Queue, worker_id: str) -> None:
 
 def silent(session: Session) -> set[str]:
     """The workers that have stopped beating, and those that hold a job without being registered."""
-    beating = select(WorkerRow.id).where(WorkerRow.heartbeat_at > clock(session) - SILENT_FOR)
+    beating = select(WorkerRow.id).where(heard_from(session))
     holders = select(JobRow.worker_id).filter_by(state="running")
     return {
         *session.scalars(select(WorkerRow.id).where(WorkerRow.id.not_in(beating))),

@@ -16,7 +16,7 @@ from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database, Unavailable
 from gemmsmith.service.store.locks import file_lock
 from gemmsmith.service.store.settings import Settings
-from gemmsmith.service.workers.worker import Worker, worker_id
+from gemmsmith.service.workers.worker import Worker, report_fault, worker_id
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu, attached_gpus
 from gemmsmith.tuner.search.tuning import Tuner
@@ -66,9 +66,7 @@ def local_workers(
     try:
         for gpu in gpus:
             start(gpu, "stopped without warning")
-        while not _all_alive(database, {worker_id(gpu) for gpu in gpus}):
-            if any(process.exitcode is not None for process in processes.values()):
-                raise GemmsmithError("a worker failed to start; `gemmsmith doctor` may say why")
+        while not all(_has_started(database, gpu, process) for gpu, process in processes.items()):
             time.sleep(0.05)
         supervisor.start()
         yield
@@ -79,9 +77,15 @@ def local_workers(
         _drain(list(processes.values()))
 
 
-def _all_alive(database: Database, identities: set[str]) -> bool:
+def _has_started(database: Database, gpu: Gpu | None, process: BaseProcess) -> bool:
+    """Or another process of its identity has. Raises if there is no point in waiting."""
+    exited = process.exitcode is not None
     with database.transaction() as session:
-        return identities <= {worker.id for worker in registry.alive(session)}
+        listed = next((each for each in registry.alive(session) if each.id == worker_id(gpu)), None)
+    if exited:
+        fault = (listed and listed.fault) or "it failed to start; `gemmsmith doctor` may say why"
+        raise GemmsmithError(f"the worker {worker_id(gpu)} cannot work: {fault}")
+    return bool(listed and not listed.fault)
 
 
 def _drain(processes: list[BaseProcess]) -> None:
@@ -97,14 +101,15 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logs.configure(log_level)
-    status, stop = 1, threading.Event()
+    status, stop, database = 1, threading.Event(), Database(settings)
     with owning(settings, gpu):  # a second of this identity waits here as a spare
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())  # `set` is not reentrant
         try:
-            Worker(Database(settings), make_tuner(gpu) if gpu else None, stop).run(last_death)
+            Worker(database, make_tuner(gpu) if gpu else None, stop).run(last_death)
             status = 0
         except Exception as error:
             log.error("%s", error, exc_info=not isinstance(error, Unavailable), extra={"worker": worker_id(gpu)})
+            report_fault(database, gpu, error)
         finally:
             os._exit(status)  # without joining the thread of a job; the GPU's child process follows
 

@@ -1,0 +1,54 @@
+"""Workers that cannot work, and stores that move between machines."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+from in_process import H100, on_sqlite
+from sqlalchemy import text
+
+from gemmsmith.service.jobs import store
+from gemmsmith.service.store.queue import LOCK
+from gemmsmith.service.store.tables import WorkerRow
+from gemmsmith.service.workers import membership
+from gemmsmith.service.workers.processes import local_workers
+from gemmsmith.tuner.errors import GemmsmithError
+
+
+def test_a_worker_that_cannot_work_shows_everywhere_until_it_can(api):
+    api.register()
+    job_id = api.submit().json()["id"]
+    with api.database.transaction(LOCK) as session:
+        store.change(session, job_id, state="running", worker_id="worker")
+        membership.fail(session, api.queue, WorkerRow(id="worker", host="test", gpu=H100, arch="sm_90"), "no room")
+    assert [each["fault"] for each in api.http.get("/v1/workers").json()["items"]] == ["no room"]
+    assert api.http.get("/healthz").json() == {
+        "status": "degraded",
+        "detail": "1 of 1 workers cannot work; /v1/workers says why",
+    }
+    assert f'gemmsmith_workers{{gpu="{H100}",state="faulty"}} 1.0' in api.http.get("/metrics").text
+    assert api.job(job_id)["waiting_for"].endswith("none is running; worker cannot work: no room")
+
+    api.register()
+    assert api.http.get("/healthz").json() == {"status": "ok"}
+    assert api.job(job_id)["waiting_for"].startswith("its turn")
+
+
+@on_sqlite
+def test_a_worker_that_cannot_take_jobs_never_passes_for_idle(api):
+    with api.database.transaction() as session:
+        session.execute(text("DROP TABLE application_versions"))
+    with pytest.raises(GemmsmithError, match=r"cannot work: .*no such table"), local_workers(api.database, [None]):
+        pass
+    assert api.http.get("/healthz").json()["status"] == "degraded"
+
+
+@on_sqlite
+def test_a_store_from_a_newer_sqlite_works_on_an_older_one(api):
+    with closing(sqlite3.connect(api.database.engine.url.database)) as newer:
+        newer.execute("CREATE TABLE made_there (at INTEGER NOT NULL DEFAULT (unixepoch('subsec') * 1000))")
+    api.database.migrate()
+    with api.database.transaction() as session:
+        assert not session.scalar(text("SELECT count(*) FROM sqlite_master WHERE sql LIKE '%subsec%'"))
+        stamp = session.scalar(text("INSERT INTO made_there DEFAULT VALUES RETURNING at"))
+        assert stamp == pytest.approx(1000 * int(session.scalar(text("SELECT strftime('%s')"))), abs=60_000)
