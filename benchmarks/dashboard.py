@@ -27,8 +27,8 @@ from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow, TrialRow, now
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.format import Measurement
-from gemmsmith.tuner.space.candidates import Target
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload

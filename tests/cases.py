@@ -5,7 +5,7 @@ from dataclasses import astuple, replace
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.compiler import compile_source
-from gemmsmith.tuner.space.candidates import Target
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -4,9 +4,10 @@ import random
 
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.space.applicability import swaps, why_not
-from gemmsmith.tuner.space.candidates import Candidates, Target
+from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.workload.fields import Workload
 
 PAIRS = [(each, each) for each in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]

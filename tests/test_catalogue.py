@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmsmith.intrins.arch import ARCHS, parse_arch
-from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
+from gemmsmith.intrins.catalogue import CATALOGUE, matching
 from gemmsmith.tuner.codegen.compiler import compile_source
 
 MAPPED = [(name, operand) for name, intrinsic in CATALOGUE.items() for operand in intrinsic.lanes]
@@ -36,15 +36,19 @@ def test_known_places(name, operand, thread, element, place):
     assert CATALOGUE[name].lanes[operand].place(thread, element) == place
 
 
-@given(st.sampled_from(MULTIPLIES), st.sampled_from(["row", "col"]), st.sampled_from(["row", "col"]))
-def test_an_offset_factor_is_the_innermost_extent_in_memory(multiply, a_layout, b_layout):
-    m, n, k = multiply.shape
-    stored = {
-        "a": (m, k)[:: 1 if a_layout == "row" else -1],
-        "b": (k, n)[:: 1 if b_layout == "row" else -1],
-        "d": (m, n),
-    }
-    assert multiply.offset_factors_for(a_layout, b_layout) == {name: shape[-1] for name, shape in stored.items()}
+@pytest.mark.parametrize(
+    ("name", "layouts", "factors"),
+    [
+        ("wmma_m32n8k16_f16_f16_f32", ("row", "col"), (16, 16, 8)),
+        ("wmma_m32n8k16_f16_f16_f32", ("col", "row"), (32, 8, 8)),
+        ("wmma_m8n32k16_s8_s8_s32", ("col", "col"), (8, 16, 32)),
+        ("mma_m16n8k32_s8_s8_s32", ("row", "row"), (32, 8, 8)),
+        ("wgmma_m64n24k16_bf16_bf16_f32", ("col", "row"), (64, 24, 24)),
+        ("dp4a_s8_s8_s32", ("row", "col"), (4, 4, 1)),
+    ],
+)
+def test_an_offset_factor_is_the_innermost_extent_in_memory(name, layouts, factors):
+    assert CATALOGUE[name].offset_factors_for(*layouts) == dict(zip("abd", factors, strict=True))
 
 
 def test_offset_factors_do_not_follow_the_element_width():

@@ -10,6 +10,8 @@ from machine_code import sass, unawaited_sums
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.codegen.generator import panel
+from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.measure.sources import REFERENCE
 from gemmsmith.tuner.space.draft import draft
 
@@ -91,6 +93,10 @@ def test_one_compilation_serves_every_m():
     assert large.manifest.id != small.manifest.id
 
 
-def test_the_reference_compiles_and_shares_no_file_with_the_kernels():
-    assert "#include" not in REFERENCE
+def test_the_reference_compiles_alone_and_borrows_no_line_from_the_kernels():
+    def statements(source):
+        return {"".join(line.partition("//")[0].split()) for line in source.splitlines()}
+
     assert "entry function 'compare'" in compile_source(REFERENCE, ARCHS["sm_75"]).log
+    shared = statements(REFERENCE) & statements("".join(map(generate, panel())))
+    assert {line for line in shared if len(line) > 30} == set()

@@ -11,8 +11,8 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES
 from gemmsmith.tuner.codegen.launches import Launches
 from gemmsmith.tuner.codegen.plan import Plan
-from gemmsmith.tuner.space.candidates import Target
-from gemmsmith.tuner.space.legal import build_space, check_pins, explain, names_used
+from gemmsmith.tuner.codegen.target import Target
+from gemmsmith.tuner.space.legal import build_space, check_pins, explain
 
 
 def space_of(case, arch="sm_90"):
@@ -27,9 +27,9 @@ def test_every_schedule_is_legal_at_any_m(workload, arch, m):
     for schedule in islice(space, 0, None, 1 + len(space) // 8):
         plan = Plan(workload, ARCHS[arch], schedule)
         factors, launches = plan.multiply.offset_factors, Launches(plan)
-        assert schedule.block_k % factors["a"] == plan.y.warp % factors["d"] == 0
-        assert plan.shared_bytes <= ARCHS[arch].shared_bytes
-        for side in (plan.a, plan.b):
+        assert schedule.block_k % factors["a"] == plan.main.y.warp % factors["d"] == 0
+        assert plan.main.shared_bytes <= ARCHS[arch].shared_bytes
+        for side in (plan.main.a, plan.main.b):
             assert side.repacked or side.packing or side.width <= side.operand.aligned_bytes
         for launch in next(path for path in launches.paths if m % path.m_multiple == 0).launches:
             assert 0 < launch.blocks(m) < 2**31
@@ -41,7 +41,7 @@ def test_every_schedule_is_legal_at_any_m(workload, arch, m):
 
 
 def test_a_misaligned_operand_is_both_copied_narrowly_and_repacked():
-    choices = {(plan.schedule.b_offset_factor, plan.b.repacked) for plan in space_of("35x8457x4096 b_layout=row")}
+    choices = {(plan.schedule.b_offset_factor, plan.main.b.repacked) for plan in space_of("35x8457x4096 b_layout=row")}
     assert choices == {(1, False), (8, True)}
 
 
@@ -71,7 +71,7 @@ def test_f16_sums_must_be_asked_for():
 @pytest.mark.parametrize("pin", ["ldmatrix_x1", "stmatrix_x2_trans", "wmma_store*", "wgmma_m64n8k16*", "mma_m16n8k8*"])
 def test_every_schedule_honours_a_pin(pin):
     plans = space_of(f"512x512x512 pin={pin}")
-    assert all(any(name.startswith(pin.rstrip("*")) for name in names_used(plan)) for plan in plans)
+    assert all(any(name.startswith(pin.rstrip("*")) for name in plan.intrinsics) for plan in plans)
 
 
 @pytest.mark.parametrize(

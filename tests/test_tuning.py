@@ -10,11 +10,11 @@ from stand_in import StandInRig, stand_in_gpu
 from gemmsmith import GemmsmithError
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import Cancelled
 from gemmsmith.tuner.measure.trial import Trial
 from gemmsmith.tuner.search.sampler import Search
 from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
-from gemmsmith.tuner.space.candidates import Target
 from gemmsmith.tuner.space.legal import build_space
 
 WORKLOAD = parse("16x512x512")[0]

@@ -8,10 +8,10 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.service.dashboard.figures import counted
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.target import MAX_REGISTERS
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.workload.operand import ceil_div
 
-MAX_REGISTERS = 255  # of a thread
 LONGEST, THINNEST = 220, 28  # sides of a picture, in pixels
 
 _STORES = {
@@ -70,8 +70,8 @@ class Spending:
 class Anatomy:
     def __init__(self, manifest: Manifest) -> None:
         self._resources = manifest.resources
-        self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule)
-        self._member = "warpgroup" if self._plan.warpgroup else "warp"
+        self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule).main
+        self._member = self._plan.TEAMMATE
 
     def levels(self) -> list[Level]:
         plan, s = self._plan, self._plan.schedule
@@ -123,8 +123,7 @@ class Anatomy:
     def _loading(self) -> Iterator[str]:
         plan, s = self._plan, self._plan.schedule
         layout = f"padded by {s.padding} bytes a row" if s.padding else "swizzled"
-        how = "TMA fills" if plan.warpgroup else f"Copies of {plan.a.width} bytes of A and {plan.b.width} of B fill"
-        yield f"{how} a ring of {s.stages} stages in shared memory, {layout}."
+        yield f"{plan.loading} a ring of {s.stages} stages in shared memory, {layout}."
         for name, side, factor in (("A", plan.a, s.a_offset_factor), ("B", plan.b, s.b_offset_factor)):
             if side.repacked:
                 yield f"{name} is first repacked in workspace, to an offset factor of {factor}; the time includes that."

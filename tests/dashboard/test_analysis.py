@@ -41,7 +41,7 @@ def test_importance_is_not_earned_by_having_many_values():
 
 def test_a_swapped_schedule_is_drawn_in_the_rows_and_columns_of_d():
     workload = Workload.parse({"m": 9, "n": 1000, "k": 512})
-    shared = Plan(workload, ARCHS["sm_90"], WGMMA).shared_bytes
+    shared = Plan(workload, ARCHS["sm_90"], WGMMA).main.shared_bytes
     resources = Resources(registers=40, spilled_bytes=0, shared_bytes=shared, threads=288)
     anatomy = Anatomy(SimpleNamespace(workload=workload, arch="sm_90", schedule=WGMMA, resources=resources))
     assert [(level.counts, level.part) for level in anatomy.levels()] == [

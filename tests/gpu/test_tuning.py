@@ -59,10 +59,11 @@ def test_a_stored_speedup_reproduces(tuner):
 
 
 def test_a_sparse_kernel_that_loses_says_so(tuner):
-    manifest = tuner.tune(Task(*parse("256x256x8192 sparse=b dtype=s4"), Budget(trials=2))).kernel.manifest
+    manifest = tuner.tune(Task(*parse("1024x1024x8192 sparse=b dtype=s4"), Budget(trials=2))).kernel.manifest
     assert manifest.measurement.baseline == "dense s8 cuBLASLt"
     assert manifest.speedup == pytest.approx(manifest.baseline_us / manifest.time_us, rel=0.01)
-    assert ("cuBLASLt is faster" in " ".join(_row("f", manifest))) == (manifest.speedup < 1)
+    assert manifest.speedup < 1  # Hopper only emulates 4-bit mma.sp
+    assert "cuBLASLt is faster" in " ".join(_row("f", manifest))
 
 
 def test_a_workload_too_large_for_the_gpu_gives_both_sizes(tuner):

@@ -7,7 +7,7 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, compile_source, compiler_version
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.codegen.launches import Launches
-from gemmsmith.tuner.codegen.plan import Plan, names_used
+from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.format import Manifest, Provenance, Resources
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -33,20 +33,20 @@ def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
         id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,
-        intrinsics=tuple(sorted(names_used(plan))),
+        intrinsics=tuple(sorted(plan.intrinsics)),
         arch=arch.name,
         sha256=sha256,
         max_m=workload.max_m,
         alignment=launches.alignment,
         workspace_bytes=launches.workspace_bytes,
         paths=launches.paths,
-        pack_format=plan.x.packing.format if plan.x.packing else None,
+        pack_format=plan.main.x.packing.format if plan.main.x.packing else None,
         pack=launches.pack,
         resources=Resources(
-            registers=plan.rebalanced[1] or binary.registers,
+            registers=plan.main.granted_registers or binary.registers,
             spilled_bytes=binary.spilled_bytes,
-            shared_bytes=plan.shared_bytes,
-            threads=plan.threads,
+            shared_bytes=plan.main.shared_bytes,
+            threads=plan.main.threads,
         ),
         provenance=provenance,
     )

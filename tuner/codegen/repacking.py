@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import gcd
 
-from gemmsmith.tuner.codegen.plan import Side
+from gemmsmith.tuner.codegen.side import Side
 
 REPACK_THREADS = 256
 PITCH_BYTES = 128  # of the copy: whole cache lines

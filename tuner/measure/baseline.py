@@ -14,6 +14,7 @@ from nvmath.bindings.cublasLt import cuBLASLtError
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.call import MEMBERS, call_words
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.cublaslt import Matmul
 from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
@@ -105,9 +106,8 @@ class _SecondPass:
     def after(self, multiply: Call, arguments: Arguments) -> None:
         w = self._workload
         multiply(self.first(arguments))
-        optional = (arguments.get(name, 0) for name in ("c", "bias", "a_scale", "b_scale"))
-        output = (arguments["d"], w.operand("d").stride, *optional, self._products.address)
-        words = (w.m, *[0] * 6, *output, arguments["alpha"], arguments["beta"])
+        given = {name: value for name, value in arguments.items() if name in MEMBERS}
+        words = call_words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
         self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
 
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from gemmsmith.intrins.arch import parse_arch
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import CompileError
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Measurement
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -21,7 +22,6 @@ from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
 from gemmsmith.tuner.measure.trial import Race, Rig, Trial, Verdict
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.sampler import Search
-from gemmsmith.tuner.space.candidates import Target
 from gemmsmith.tuner.space.legal import Space, build_space
 from gemmsmith.tuner.workload.fields import Workload
 

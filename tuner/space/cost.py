@@ -1,118 +1,105 @@
 """A model of a plan's time, which orders the space and chooses drafts. It is never reported as a timing.
 
-The rates are an H100's. Other cards scale them roughly alike, and only the order matters.
+The GPU's own rates are in `codegen.rates`. The constants here were fitted to the order of timed schedules.
 """
 
-from gemmsmith.tuner.codegen.plan import Plan, Side, usable_multiprocessors
+from gemmsmith.tuner.codegen import rates
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.rates import bound_by
+from gemmsmith.tuner.codegen.side import Side
+from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.codegen.target import usable_multiprocessors
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.packing import UNIT_ROWS
 
-CYCLES_PER_US = 1800
-POWERED_BITS_PER_US = 6.5e9  # multiplies times their width: the clock falls rather than let the tensor cores pass this
-DRAM_BYTES_PER_US = 3.05e6
-L2_BYTES_PER_US = 15e6  # with the merging of neighbours' requests for one tile
-L2_BYTES = 30e6  # what stays there while tiles stream through
-INGEST_BYTES_PER_CYCLE = 72  # from L2 into one multiprocessor
-SHARED_BYTES_PER_CYCLE = 128
-LATENCY_US = 1.0  # of a load from DRAM, under load
-LAUNCH_US = 1.2
+STEP_CYCLES = 12  # of barriers and loop, in each step of K
+PAGE_MISS_BYTES = 6  # what starting a run costs DRAM, so that longer runs are cheaper
+TRAFFIC_POWER = 0.04  # the share of the time for moving bytes that slows the clock as well
+HIDDEN, HIDDEN_BY_PINGPONG = 0.4, 0.95  # the share of a tile's end that the next tile hides
+CROWDED_US = 0.3  # when the next launch finds no room to start early
+EXTRA_LAUNCH_US = 2 * rates.LAUNCH_US  # a second kernel drains the GPU, and fills it again
+SLICE_US = 0.02  # for `reduce` to add one more
+
+# The end of a tile.
+TMA_STORE_BYTES_PER_CYCLE = 40
+STAGED_STORES_PER_CYCLE, STAGED_BYTES_PER_CYCLE = 8, 32
+DIRECT_BYTES_PER_CYCLE, TRANSPOSED_BYTES_PER_CYCLE = 12, 6
+ACTIVATIONS_PER_CYCLE = 8
+SPLIT_CYCLES, SPLIT_CYCLES_EACH, SPLIT_BYTES_PER_CYCLE = 300, 80, 24  # to sum over a cluster
+MULTICAST_US = 0.4  # for the blocks of a cluster to meet
 
 
 def estimate_us(plan: Plan, multiprocessors: int) -> float:
-    s, w = plan.schedule, plan.workload
-    usable = usable_multiprocessors(multiprocessors, plan.cluster)
-    rounds = ceil_div(plan.tiles, usable)
-    together = min(rounds, plan.resident)
-    steps = ceil_div(plan.steps, s.split_k * s.slices_k)
+    return sum(_gemm_us(gemm, multiprocessors) for gemm in plan.gemms)
 
-    step_bytes = sum(side.tile_bytes * min(1, side.extent / side.block) for side in (plan.x, plan.y))
-    step_cycles = _softmax(8, _multiply_cycles(plan, together), step_bytes / INGEST_BYTES_PER_CYCLE) + 12
-    buffered = together * (s.stages - 1.5 if plan.warpgroup else s.stages - 1 if plan.asynchronous else 0.5)
-    main_loop = rounds * steps * _softmax(6, step_cycles / CYCLES_PER_US, LATENCY_US / buffered)
 
-    inputs = sum(_bytes(plan, side) for side in (plan.a, plan.b))
-    outputs = w.m * w.n * w.batch * (plan.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * plan.sum_bytes)
-    l2 = (_bytes(plan, plan.x) * plan.y.clusters + _bytes(plan, plan.y) * plan.x.clusters + outputs) / L2_BYTES_PER_US
-    missed = _bytes_missing_l2(plan, usable * together) if inputs > L2_BYTES else 0
-    run_bytes = s.block_k * plan.multiply.bits / 8  # longer runs stay longer in one page of DRAM
-    dram = (max(inputs, missed) * (1 + 6 / run_bytes) + outputs) / DRAM_BYTES_PER_US
-    issued = plan.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, plan.multiply.bits)
-    power = issued / POWERED_BITS_PER_US / (1.6 if plan.multiply.sparse else 1)
-    time = _softmax(10, main_loop, dram, l2, power) + 0.04 * (l2 + dram)  # moving bytes takes power too
+def _gemm_us(gemm: Skeleton, multiprocessors: int) -> float:
+    s, w = gemm.schedule, gemm.workload
+    usable = usable_multiprocessors(multiprocessors, gemm.cluster)
+    rounds = ceil_div(gemm.tiles, usable)
+    together = min(rounds, gemm.resident)
+    steps = ceil_div(gemm.steps, s.split_k * s.slices_k)
+    main_loop = rounds * steps * _step_us(gemm, together)
 
-    hidden = 0.95 if s.pingpong else 0.4
-    time += _tile_end_us(plan) * (1 + (rounds - 1) * (1 - hidden)) + LAUNCH_US
-    if plan.resident == 1 and 2 * plan.tiles > multiprocessors:
-        time += 0.3  # the next launch finds no room to start early
+    outputs = w.m * w.n * w.batch * (gemm.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * gemm.sum_bytes)
+    through_l2 = _bytes(gemm, gemm.x) * gemm.y.clusters + _bytes(gemm, gemm.y) * gemm.x.clusters + outputs
+    l2 = through_l2 / rates.L2_BYTES_PER_US
+    dram = (_dram_bytes(gemm, usable * together) + outputs) / rates.DRAM_BYTES_PER_US
+    issued = gemm.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, gemm.multiply.bits)
+    power = issued / rates.POWERED_BITS_PER_US / (rates.WGMMA_SPARSE_GAIN if gemm.multiply.sparse else 1)
+    time = rates.LAUNCH_US + bound_by(main_loop, dram, l2, power, sharpness=10) + TRAFFIC_POWER * (l2 + dram)
+
+    time += _tile_end_us(gemm) * (1 + (rounds - 1) * (1 - (HIDDEN_BY_PINGPONG if s.pingpong else HIDDEN)))
+    if gemm.resident == 1 and 2 * gemm.tiles > multiprocessors:
+        time += CROWDED_US
     if s.slices_k > 1:
-        time += 2 * LAUNCH_US + outputs / L2_BYTES_PER_US + 0.02 * s.slices_k
-    if repacked := sum(_bytes(plan, side) for side in (plan.a, plan.b) if side.repacked):
-        time += 2 * LAUNCH_US + 2 * repacked / DRAM_BYTES_PER_US
+        time += EXTRA_LAUNCH_US + outputs / rates.L2_BYTES_PER_US + SLICE_US * s.slices_k
+    if repacked := sum(_bytes(gemm, side) for side in (gemm.a, gemm.b) if side.repacked):
+        time += EXTRA_LAUNCH_US + 2 * repacked / rates.DRAM_BYTES_PER_US
     return time
 
 
-def _softmax(power: int, *terms: float) -> float:
-    """Limits that are close hurt each other."""
-    return float(sum(term**power for term in terms) ** (1 / power))
+def _step_us(gemm: Skeleton, together: int) -> float:
+    """One step of K on one multiprocessor: its arithmetic, its loads, or their latency."""
+    loaded = sum(side.tile_bytes * min(1, side.extent / side.block) for side in (gemm.x, gemm.y))
+    cycles = bound_by(gemm.step_cycles(together), loaded / rates.INGEST_BYTES_PER_CYCLE, sharpness=8) + STEP_CYCLES
+    return bound_by(cycles / rates.CYCLES_PER_US, rates.LATENCY_US / (together * gemm.stages_in_flight), sharpness=6)
 
 
-def _bytes(plan: Plan, side: Side) -> float:
-    per_element = side.packing.unit_bytes / side.packing.unit_k / 64 if side.packing else side.bits / 8
-    return side.extent * plan.workload.k * plan.workload.batch * per_element
+def _bytes(gemm: Skeleton, side: Side) -> float:
+    per_element = side.packing.unit_bytes / side.packing.unit_k / UNIT_ROWS if side.packing else side.bits / 8
+    return side.extent * gemm.workload.k * gemm.workload.batch * per_element
 
 
-def _bytes_missing_l2(plan: Plan, blocks: int) -> float:
+def _dram_bytes(gemm: Skeleton, blocks: int) -> float:
+    inputs = _bytes(gemm, gemm.a) + _bytes(gemm, gemm.b)
+    read = max(inputs, _bytes_missing_l2(gemm, blocks)) if inputs > rates.L2_BYTES else inputs
+    return read * (1 + PAGE_MISS_BYTES / (gemm.schedule.block_k * gemm.multiply.bits / 8))
+
+
+def _bytes_missing_l2(gemm: Skeleton, blocks: int) -> float:
     """Each band reads all of Y, and reads its part of X again for each wave unless that part stays in L2."""
-    x, y = plan.x, plan.y
-    height = min(plan.schedule.band, x.clusters)
-    band_bytes = _bytes(plan, x) / plan.workload.batch * height / x.clusters
-    waves = max(1, height * y.clusters * plan.cluster / blocks)
-    bands = x.clusters / height if _bytes(plan, y) / plan.workload.batch > L2_BYTES / 2 else 1
-    return _bytes(plan, x) * (waves if band_bytes > L2_BYTES / 2 else 1) + _bytes(plan, y) * bands
+    x, y, room = gemm.x, gemm.y, rates.L2_BYTES / 2
+    height = min(gemm.schedule.band, x.clusters)
+    band_bytes = _bytes(gemm, x) / gemm.workload.batch * height / x.clusters
+    waves = max(1, height * y.clusters * gemm.cluster / blocks)
+    bands = x.clusters / height if _bytes(gemm, y) / gemm.workload.batch > room else 1
+    return _bytes(gemm, x) * (waves if band_bytes > room else 1) + _bytes(gemm, y) * bands
 
 
-def _multiply_cycles(plan: Plan, together: int) -> float:
-    """One step of one block, bound by the multipliers or by shared memory."""
-    multiply, x, y, depth = plan.multiply, plan.x, plan.y, plan.schedule.block_k
-    products = x.block * y.block * depth
-    quantised = x.block * depth / 40 if plan.workload.group_size else 0
-    if plan.warpgroup:
-        arithmetic = products * multiply.bits / 32768 / (1.6 if multiply.sparse else 1)
-        reads = (x.tile_bytes + x.block // 64 * y.block * depth * multiply.bits / 8) / SHARED_BYTES_PER_CYCLE
-        busy, groups = _softmax(8, arithmetic, reads, quantised), plan.team * together
-        if not plan.batch_k:
-            return busy * (1.02 if groups == 1 else 1)
-        stalls = (
-            depth / plan.batch_k * (100 + (y.block * x.warp / 128 if plan.promote else 0)) + 2 * quantised / plan.team
-        )
-        return _softmax(4, busy, (busy / plan.team + stalls) / together)
-
-    if multiply.threads == 1:
-        rate = 110.0 if multiply.a == "f32" else 64 * multiply.shape.k
-    elif multiply.bits == 64:
-        rate = 128 if multiply.shape.m == 16 else 64
-    elif multiply.bits == 4 and plan.arch.number >= 90:
-        rate = 100
-    else:
-        full = min(1, multiply.shape.k * multiply.bits / (512 if multiply.sparse else 256) * multiply.shape.m / 16)
-        rate = 21000 / multiply.bits * (1.5 if multiply.sparse else 1) * (1 + 2 * full) / 3
-        rate *= 0.85 if multiply.family == "wmma" else 1
-    reads = plan.team * (x.warp + y.warp) * depth * multiply.bits / 8 * (4 if multiply.threads == 1 else 1)
-    reads = reads * (1 + 1 / plan.schedule.matrices) / 1.25 + x.tile_bytes + y.tile_bytes
-    copies = sum(side.tile_bytes / side.width / 32 * (2 if side.width >= 4 else 3) for side in (x, y))
-    idle = 1 + 1 / (plan.team * together) + 3 * (plan.team * together < 4)
-    return _softmax(3, products / rate, reads / SHARED_BYTES_PER_CYCLE + copies, quantised) * idle + 40 / together
-
-
-def _tile_end_us(plan: Plan) -> float:
+def _tile_end_us(gemm: Skeleton) -> float:
     """From a tile's last multiply to the next tile's first."""
-    s, w = plan.schedule, plan.workload
+    s, w = gemm.schedule, gemm.workload
     outputs = min(s.block_m, w.m) * min(s.block_n, w.n)
-    run = min(16, s.d_offset_factor * plan.out_bytes)
-    per_cycle = {"tma": 40, "staged": min(32, 8 * run), "direct": 6 if s.swap else 12}[s.store]
-    cycles = outputs * plan.out_bytes / per_cycle / s.split_k + outputs / 8 * (w.activation not in ("none", "relu"))
+    bytes_per_cycle = {
+        "tma": TMA_STORE_BYTES_PER_CYCLE,
+        "staged": min(STAGED_BYTES_PER_CYCLE, STAGED_STORES_PER_CYCLE * s.d_offset_factor * gemm.out_bytes),
+        "direct": TRANSPOSED_BYTES_PER_CYCLE if s.swap else DIRECT_BYTES_PER_CYCLE,
+    }[s.store]
+    cycles = gemm.handover_cycles + outputs * gemm.out_bytes / bytes_per_cycle / s.split_k
+    if w.activation not in ("none", "relu"):
+        cycles += outputs / ACTIVATIONS_PER_CYCLE
     if s.split_k > 1:
-        cycles += 300 + 80 * s.split_k + s.block_m * s.block_n * 4 * (s.split_k - 1) / s.split_k / 24
-    if s.store != "direct":
-        cycles += 60 * plan.y.block // plan.chunk * ceil_div(plan.x.warp, 64)
-    refill = 0 if plan.warpgroup or plan.resident > 1 else LATENCY_US
-    return cycles / CYCLES_PER_US + refill + 0.4 * (plan.cluster > s.split_k)
+        sent = s.block_m * s.block_n * gemm.sum_bytes * (s.split_k - 1) / s.split_k
+        cycles += SPLIT_CYCLES + SPLIT_CYCLES_EACH * s.split_k + sent / SPLIT_BYTES_PER_CYCLE
+    return cycles / rates.CYCLES_PER_US + MULTICAST_US * (gemm.cluster > s.split_k)

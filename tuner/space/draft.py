@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.kernel import Kernel
-from gemmsmith.tuner.space.candidates import Target
 from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -8,14 +8,14 @@ from difflib import get_close_matches
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
-from gemmsmith.tuner.codegen.plan import Plan, names_used
+from gemmsmith.tuner.codegen.plan import Plan, skeleton_for
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.space.applicability import swaps, why_absent, why_not
-from gemmsmith.tuner.space.candidates import Candidates, Target
+from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.operand import ceil_div
 
 Space = dict[Schedule, float]  # each with the model's time, best first
 
@@ -29,11 +29,11 @@ def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = 
     multiplies, moves = _pinned(workload, target.arch, intrinsics)
     legal = [
         (plan, candidates)
-        for candidates in _all_candidates(workload, target, _without_needless_widths(multiplies, workload))
+        for candidates in _all_candidates(workload, target, _worth_trying(multiplies, workload))
         for outline in candidates.outlines()
         for plan in _using(outline, moves)
     ]
-    snug = [(plan, candidates) for plan, candidates in legal if not _mostly_empty(plan)] or legal
+    snug = [(plan, candidates) for plan, candidates in legal if not plan.main.mostly_empty] or legal
     outlines = [(estimate_us(plan, target.multiprocessors), plan, candidates) for plan, candidates in snug]
     outlines.sort(key=lambda entry: entry[0])
 
@@ -50,7 +50,7 @@ def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = 
             of_tile[tile] += 1
             of_family[family] += 1
             for plan in candidates.variants(outline):
-                if not moves or moves & names_used(plan):
+                if not moves or moves & plan.intrinsics:
                     space[plan.schedule] = estimate_us(plan, target.multiprocessors)
     if not space:
         raise InvalidInput("intrinsics", f"no tiling of {', '.join(intrinsics)} fits this workload; pin another")
@@ -69,7 +69,7 @@ def explain(workload: Workload, arch: Arch) -> dict[str, str | None]:
     used: set[str] = set()
     for candidates in _all_candidates(workload, Target.typical(arch), usable):
         if outline := next(candidates.outlines(), None):
-            used.update(*map(names_used, _by_matrices(outline)))
+            used.update(*(plan.intrinsics for plan in _by_matrices(outline)))
     return {
         name: None if name in used else reasons.get(name) or why_absent(intrinsic, arch) or _why_unused(intrinsic)
         for name, intrinsic in CATALOGUE.items()
@@ -95,7 +95,7 @@ def _pinned(workload: Workload, arch: Arch, globs: Sequence[str]) -> tuple[list[
     """The multiplies to consider and, if only moves were pinned, those of which a schedule must use one."""
     usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     if not usable:
-        nearest = _nearest_reason([multiply for multiply in MULTIPLIES if multiply.threads < 128], workload, arch)
+        nearest = _nearest_reason(list(MULTIPLIES), workload, arch)
         raise InvalidInput("arch", f"nothing on {arch.name} serves this workload: {nearest}")
     if not globs:
         return usable, set()
@@ -128,22 +128,8 @@ def _all_candidates(workload: Workload, target: Target, multiplies: list[Multipl
             yield Candidates(workload, target, multiply, swap)
 
 
-def _without_needless_widths(multiplies: list[Multiply], workload: Workload) -> list[Multiply]:
-    """Of wgmma's 32 widths, keeps round ones and those that just cover M or N in a tile or two, if there are such."""
-
-    def wanted(width: int) -> bool:
-        snug = any(0 <= width - ceil_div(extent, parts) < 8 for extent in (workload.m, workload.n) for parts in (1, 2))
-        return snug or (width % 16 == 0 and width < 2 * max(workload.m, workload.n))
-
-    return [each for each in multiplies if each.threads < 128 or wanted(each.shape.n)] or multiplies
-
-
-def _mostly_empty(plan: Plan) -> bool:
-    """Whether a narrower wgmma, or the other way round, would do the same work."""
-    x, y = plan.x, plan.y
-    return plan.warpgroup and (
-        y.block - (8 if y.block <= 32 else 16) >= y.extent or (x.extent <= 32 < y.extent and not x.packing)
-    )
+def _worth_trying(multiplies: list[Multiply], workload: Workload) -> list[Multiply]:
+    return [each for each in multiplies if skeleton_for(each).worth_trying(each, workload)] or multiplies
 
 
 def _by_matrices(outline: Plan) -> list[Plan]:
@@ -151,4 +137,4 @@ def _by_matrices(outline: Plan) -> list[Plan]:
 
 
 def _using(outline: Plan, moves: set[str]) -> list[Plan]:
-    return [plan for plan in _by_matrices(outline) if moves & names_used(plan)][:1] if moves else [outline]
+    return [plan for plan in _by_matrices(outline) if moves & plan.intrinsics][:1] if moves else [outline]

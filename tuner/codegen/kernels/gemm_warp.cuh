@@ -21,10 +21,11 @@ DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y)
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __grid_constant__ Call call) {
   constexpr u32 WARPS_X = X::BLOCK / WARP_X, RING_BYTES = STAGES * STAGE_BYTES;
-  const Tile tile = Tiling(call).tile(blockIdx.x);
+  const Tiling tiling(call);
+  const Tile tile = tiling.tile(blockIdx.x);
   const Place warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
-  auto x = make_loader<X>(call.x, tile, tile.x, call.extent_x());
-  auto y = make_loader<Y>(call.y, tile, tile.y, call.extent_y());
+  auto x = make_loader<X>(call.x, tile, tile.x, tiling.extent_x);
+  auto y = make_loader<Y>(call.y, tile, tile.y, tiling.extent_y);
   Core core;
   wait_for_previous_kernel();
 

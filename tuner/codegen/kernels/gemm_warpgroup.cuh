@@ -1,9 +1,9 @@
-// Hopper's kernel. One thread feeds a ring of stages by TMA, and GROUPS warpgroups multiply them with wgmma.
+// Hopper's kernel. One thread feeds a ring of stages by TMA, and CONSUMERS warpgroups multiply them with wgmma.
 //
 // The groups divide each tile along X or, with PINGPONG, take whole tiles in turn, so that one's epilogue hides behind
 // the other's main loop. Blocks never wait for any outside their cluster, so no other stream can starve them.
 
-constexpr u32 TEAM = PINGPONG ? 1 : GROUPS; // the groups that share a tile
+constexpr u32 TEAM = PINGPONG ? 1 : CONSUMERS; // the groups that share a tile
 
 struct Block {
   const Call &call;
@@ -25,8 +25,8 @@ struct Block {
   }
 
   DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map) const {
-    const TmaLoader<X, CLUSTER_Y, CLUSTER_X> x(x_map, call.x, call.extent_x(), rank);
-    const TmaLoader<Y, CLUSTER_X, 1> y(y_map, call.y, call.extent_y(), rank);
+    const TmaLoader<X, CLUSTER_Y, CLUSTER_X> x(x_map, call.x, tiling.extent_x, rank);
+    const TmaLoader<Y, CLUSTER_X, 1> y(y_map, call.y, tiling.extent_y, rank);
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
@@ -83,13 +83,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap y_map,
          const __grid_constant__ TensorMap d_map, const __grid_constant__ Call call) {
   const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
-  if (warp == GROUPS * 4 && elected()) {
+  if (warp == CONSUMERS * 4 && elected()) {
     if (X::PACKING == Packing::none) prefetch(x_map);
     prefetch(y_map);
     if (STORE == Store::tma) prefetch(d_map);
   }
-  if (warp < GROUPS * 4 && elected()) {
-    UNROLL for (u32 first = 0; first < STAGES; first += GROUPS * 4) {
+  if (warp < CONSUMERS * 4 && elected()) {
+    UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
       if (first + warp >= STAGES) break;
       Ring{first + warp}.full().init(1);
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
@@ -106,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   else
     __syncthreads();
 
-  if (warp >= GROUPS * 4) {
+  if (warp >= CONSUMERS * 4) {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     wait_for_previous_kernel();
-    if (warp == GROUPS * 4 && elected()) block.produce(x_map, y_map);
+    if (warp == CONSUMERS * 4 && elected()) block.produce(x_map, y_map);
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_previous_kernel();

@@ -1,7 +1,7 @@
 // The ways from a warpgroup's sums to D. Four registers make a fragment of 8 columns: two pairs, 8 rows apart.
 
 constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
-constexpr u32 TURN_BARRIER = 1 + GROUPS; // after one named barrier for each group
+constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 
 DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, u32 x, u32 y, u32 fragment) {
   constexpr u32 RUN = SWAP ? 1 : least(D_RUN, 2u);
@@ -111,7 +111,7 @@ template <class Value, class StoreMatrices> struct Staging {
 
   DEVICE void store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
     const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
-    if (!PERSISTENT) named_sync(TURN_BARRIER, GROUPS * 128);
+    if (!PERSISTENT) named_sync(TURN_BARRIER, CONSUMERS * 128);
     UNROLL for (u32 r = 0; r < ROWS; r++) {
       UNROLL for (u32 column = 0; column < Y::BLOCK; column += CHUNK, turn = (turn + 1) % BUFFERS) {
         const u32 chunk = STAGING_OFFSET + (group * BUFFERS + turn) * LINES * WIDTH;

@@ -1,26 +1,6 @@
-// One call, and how it divides into tiles.
+// How a call divides into tiles.
 //
 // Kernels multiply X by Y transposed, where X feeds the instruction's A side. X is A and Y is B, unless SWAP.
-
-struct Source {
-  const char *data;
-  i64 pitch, batch_stride; // in bytes
-};
-
-// Never __restrict__: see wait_for_previous_kernel.
-struct Call {
-  i64 m;
-  Source x, y;
-  Out *d;
-  i64 d_batch_stride;
-  const Out *c, *bias;
-  const float *a_scale, *b_scale;
-  Sum *partials; // [slice][batch][m][n]
-  double alpha, beta;
-
-  DEVICE u32 extent_x() const { return SWAP ? N : u32(m); }
-  DEVICE u32 extent_y() const { return SWAP ? u32(m) : N; }
-};
 
 constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
 
@@ -36,8 +16,8 @@ struct Tiling {
   u32 extent_x, extent_y, along_x, along_y;
 
   DEVICE explicit Tiling(const Call &call)
-      : extent_x(call.extent_x()), extent_y(call.extent_y()), along_x(ceil_div(extent_x, X::BLOCK * CLUSTER_X)),
-        along_y(ceil_div(extent_y, Y::BLOCK * CLUSTER_Y)) {}
+      : extent_x(SWAP ? N : u32(call.m)), extent_y(SWAP ? u32(call.m) : N),
+        along_x(ceil_div(extent_x, X::BLOCK * CLUSTER_X)), along_y(ceil_div(extent_y, Y::BLOCK * CLUSTER_Y)) {}
 
   DEVICE u32 count() const { return along_x * along_y * BATCH * SLICES; }
 

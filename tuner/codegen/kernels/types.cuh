@@ -21,6 +21,12 @@ struct Place {
   u32 row, column;
 };
 
+// Where a kernel finds an operand.
+struct Source {
+  const char *data;
+  i64 pitch, batch_stride; // in bytes
+};
+
 // Moves as one load or store, of up to 16 bytes.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector {
   T at[COUNT];

@@ -1,0 +1,52 @@
+"""An operand as the main loop sees it. X feeds the instruction's A side, and Y its B side."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith.tuner.workload.operand import Operand, ceil_div
+from gemmsmith.tuner.workload.packing import Packing
+
+SWIZZLE_BYTES = 128
+
+
+class Panels(NamedTuple):
+    """How a dense tile lies in shared memory, in bytes: its lines are cut into panels, side by side."""
+
+    width: int
+    line_stride: int
+    stride: int
+
+
+NO_PANELS = Panels(0, 0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    operand: Operand
+    extent: int  # M or N
+    block: int
+    warp: int
+    cluster: int  # blocks of a cluster along this side
+    bits: int
+    tile_bytes: int
+    k_major: bool = True
+    width: int = 16  # bytes of each copy
+    packing: Packing | None = None
+    repacked: bool = False  # at the tuned M
+    lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
+    line_bytes: int = 0
+    panels: Panels = NO_PANELS
+
+    @property
+    def clusters(self) -> int:
+        return ceil_div(self.extent, self.block * self.cluster)
+
+    @property
+    def quantised(self) -> bool:
+        return self.packing is not None and self.packing.kind == "quantised"
+
+
+def must_repack(operand: Operand, bits: int) -> bool:
+    """Whether an instruction on elements of `bits` cannot read this operand where it lies, at any alignment."""
+    ends_in_half_a_byte = operand.bits == 4 and operand.length % 2 == 1
+    return operand.bits != bits or (bits != 16 and not operand.k_major) or ends_in_half_a_byte

@@ -1,0 +1,310 @@
+"""Hopper's skeleton, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import product
+from typing import Literal
+
+from gemmsmith.intrins.arch import KIB
+from gemmsmith.intrins.catalogue import matrix_move
+from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
+from gemmsmith.intrins.ptx import Form
+from gemmsmith.tuner.codegen import rates
+from gemmsmith.tuner.codegen.constants import Constants
+from gemmsmith.tuner.codegen.matrix import Matrix
+from gemmsmith.tuner.codegen.outline import Outliner
+from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side
+from gemmsmith.tuner.codegen.skeleton import Change, Skeleton
+from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
+from gemmsmith.tuner.manifest.format import Formula, TensorMap
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import Operand, ceil_div
+
+# Along X: the block's rows, each warpgroup's, and whether two groups take tiles in turn.
+ROWS = [(64, 64, False), (128, 64, False), (192, 64, False), (256, 128, False), (256, 64, False)]
+ROWS += [(64, 64, True), (128, 128, True)]
+CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
+MOST_STAGES = 16
+BAND_ROWS = 2048
+LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
+FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
+
+# What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
+REBALANCED = {2: [(40, 232), (24, 240)], 3: [(32, 160)], 4: [(24, 112)]}
+
+# Fitted.
+BATCH_WAIT_CYCLES = 100  # from a batch's last instruction to the next one's first
+STAGING_CYCLES = 60  # for each chunk of D
+LONE_GROUP = 1.02  # times the cycles, with no other group to fill the gaps between steps
+
+_ELEMENTS: dict[int, Literal["uint8", "uint16", "uint32"]] = {8: "uint8", 16: "uint16", 32: "uint32"}
+_SWIZZLES: dict[int, Literal[32, 64, 128]] = {32: 32, 64: 64, 128: 128}
+
+
+class Warpgroup(Skeleton):
+    TILE_ALIGNMENT = 1024  # a swizzled tile's pattern starts at such an address
+    TEAMMATE = "warpgroup"
+
+    # The schedules that it allows.
+
+    @staticmethod
+    def runs(multiply: Multiply) -> bool:
+        return multiply.threads == 128
+
+    @staticmethod
+    def why_not(workload: Workload) -> str | None:
+        return "TMA cannot address an operand with K = 0" if workload.k == 0 else None
+
+    @staticmethod
+    def worth_trying(multiply: Multiply, workload: Workload) -> bool:
+        """Of wgmma's 32 widths: round ones, and those that just cover M or N in a tile or two."""
+        width, extents = multiply.shape.n, (workload.m, workload.n)
+        snug = any(0 <= width - ceil_div(extent, parts) < 8 for extent in extents for parts in (1, 2))
+        return snug or (width % 16 == 0 and width < 2 * max(extents))
+
+    @staticmethod
+    def depths(multiply: Multiply) -> list[int]:
+        return [rows * SWIZZLE_BYTES * 8 // multiply.bits for rows in (1, 2, 4, 8)]
+
+    @staticmethod
+    def outlines(outliner: Outliner) -> Iterator[Schedule]:
+        (extent_x, extent_y), width, w = outliner.extents, outliner.multiply.shape.n, outliner.workload
+        chip, d = outliner.target.multiprocessors, w.operand("d")
+        aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes a row's last 16 bytes whole
+        for (rows, group_rows, pingpong), cluster in product(ROWS, CLUSTERS):
+            along_x, along_y = ceil_div(extent_x, rows), ceil_div(extent_y, width)
+            tiles, sharers = along_x * along_y * w.batch, cluster[0] * cluster[1]
+            if rows >= extent_x + 64 or along_x < cluster[0] or along_y < cluster[1] or (pingpong and tiles <= chip):
+                continue
+            if (rows, group_rows) == (256, 64) and not w.packed_operand:
+                continue  # four groups pay only when they unpack, and so wait, in turn
+            if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.group_size:
+                continue  # the tile that multicast would share is next to nothing
+            splits = [(1, slices) for slices in outliner.slices(tiles, (1, 2)) if slices > MAX_CLUSTER or slices == 1]
+            most = chip * (4 if width <= 32 else 1)
+            splits += [(split, 1) for split in range(2, MAX_CLUSTER // sharers + 1) if tiles * split <= most]
+            cluster_m, cluster_n = cluster[:: -1 if outliner.swap else 1]
+            for split, slices in splits:
+                if pingpong and split * slices > 1:
+                    continue
+                yield outliner.schedule(
+                    (rows, width),
+                    (group_rows, width),
+                    store="direct" if split * slices > 1 else "tma" if aligned else "staged",
+                    cluster_m=cluster_m,
+                    cluster_n=cluster_n,
+                    split_k=split,
+                    slices_k=slices,
+                    band=max(1, BAND_ROWS // (rows * cluster[0])),
+                    blocks=chip if split == 1 and tiles * slices > chip else 0,
+                    pingpong=pingpong,
+                    stream_b=(along_y if outliner.swap else along_x) <= cluster_m,
+                    stream_d=aligned and d.total_bytes > LARGE_OUTPUT_BYTES,
+                )
+
+    def changes(self) -> Iterator[Change]:
+        s = self.schedule
+        if s.stream_b:
+            yield {"stream_b": False}
+        if self.x.block == 128 and not s.pingpong:
+            yield {"warp_n" if s.swap else "warp_m": 128}
+        if s.store != "direct" and min(s.block_m, s.block_n) <= 32:
+            yield {"store": "direct"}
+
+    def useful_stages(self, rounds: int, resident: int) -> range:
+        s = self.schedule
+        steps = ceil_div(self.steps, s.split_k * s.slices_k) * (rounds if s.split_k == 1 else 1)
+        most = min(MOST_STAGES, max(2, steps))
+        return range(min(3, most), most + 1)
+
+    @property
+    def mostly_empty(self) -> bool:
+        """Whether a narrower wgmma, or the other way round, would do the same work."""
+        x, y = self.x, self.y
+        return y.block - (8 if y.block <= 32 else 16) >= y.extent or (x.extent <= 32 < y.extent and not x.packing)
+
+    def _own_fault(self) -> str | None:
+        s = self.schedule
+        if (s.pingpong and not s.blocks) or (s.split_k > 1 and s.blocks):
+            return "ping-pong needs a persistent grid, and a split K cannot have one"
+        if self.cluster > MAX_CLUSTER:
+            return "the cluster is too large"
+        if self.multiply.registers("d") + 32 > even_share(self.threads):
+            return "one instruction needs more registers than a thread has before setmaxnreg, which ptxas refuses"
+        for side, copies in ((self.x, self.y.cluster), (self.y, self.x.cluster)):
+            if side.lines % (8 * copies) or side.lines > 256 * copies:
+                return "a block's part of a tile is no TMA box of whole swizzle patterns"
+        return None
+
+    # Their resources.
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.schedule.pingpong else self.team
+
+    @property
+    def threads(self) -> int:
+        return self.consumers * 128 + (128 if self.granted_registers else 32)  # setmaxnreg takes whole warpgroups
+
+    @cached_property
+    def registers(self) -> int:
+        w, operands = self.workload, self.y.block // 2 if self.promote else 0
+        if self.x.packing:
+            operands += self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (4 if self.x.quantised else 1) + 16
+        fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none"
+        return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
+
+    @cached_property
+    def _rebalanced(self) -> tuple[int, int]:
+        """Zeros where an even share will do."""
+        if self.registers <= even_share(self.consumers * 128 + 32):
+            return 0, 0
+        choices = REBALANCED.get(self.consumers, [(0, 0)])
+        return next((each for each in choices if self.registers <= each[1]), choices[-1])
+
+    @property
+    def granted_registers(self) -> int:
+        return self._rebalanced[1]
+
+    @property
+    def _batch_k(self) -> int:
+        """How much of K a warpgroup multiplies before it must wait for the result; 0 if it need not."""
+        if self.promote:
+            return 128
+        if self.x.quantised:
+            return 128 if self._sum_registers + self.x.warp // 2 <= 160 else 64
+        return self.schedule.block_k if self.x.packing else 0
+
+    def shared_bytes_with(self, stages: int) -> int:
+        return self._buffer_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
+
+    def _buffer_bytes(self, stages: int) -> int:
+        ring, staging = stages * self.stage_bytes, self._staging_bytes(stages)
+        return max(ring, staging) if self._stages_over_ring else ring + staging
+
+    @property
+    def _stages_over_ring(self) -> bool:
+        """Whether the ring is spent by the time that the sums go out, so that they may take its place."""
+        return not self.schedule.blocks and self.schedule.split_k == 1
+
+    def _staging_bytes(self, stages: int) -> int:
+        s = self.schedule
+        if s.split_k > 1:
+            fragments = self.x.warp // 64 * self.y.block // 8
+            return self.consumers * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * FRAGMENT_BYTES
+        if s.store == "direct":
+            return 0
+        outputs = self.consumers * 2 * 64 * self._chunk_with(stages) if s.blocks else self.x.block * self.y.block
+        return outputs * self.out_bytes
+
+    def _chunk_with(self, stages: int) -> int:
+        """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
+        chunk = min(self.y.block & -self.y.block, SWIZZLE_BYTES // self.out_bytes)
+        needed = stages * self.stage_bytes + self.consumers * 2 * 64 * chunk * self.out_bytes + KIB
+        halved = self.schedule.blocks and chunk * self.out_bytes == SWIZZLE_BYTES and needed > self.arch.shared_bytes
+        return chunk // 2 if halved else chunk
+
+    @property
+    def _chunk(self) -> int:
+        return self._chunk_with(self.schedule.stages)
+
+    def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:
+        return Panels(width=SWIZZLE_BYTES, line_stride=SWIZZLE_BYTES, stride=lines * SWIZZLE_BYTES)
+
+    # Their cost.
+
+    def step_cycles(self, together: int) -> float:
+        multiply, x, y, depth = self.multiply, self.x, self.y, self.schedule.block_k
+        arithmetic = x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
+        arithmetic /= rates.WGMMA_SPARSE_GAIN if multiply.sparse else 1
+        reads = (x.tile_bytes + x.block // 64 * y.block * depth * multiply.bits / 8) / rates.SHARED_BYTES_PER_CYCLE
+        busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
+        if not self._batch_k:
+            return busy * (LONE_GROUP if self.team * together == 1 else 1)
+        promoting = y.block * x.warp / 128 if self.promote else 0  # an addition for each of a thread's sums
+        stalls = depth / self._batch_k * (BATCH_WAIT_CYCLES + promoting) + 2 * self._dequantising_cycles / self.team
+        return rates.bound_by(busy, (busy / self.team + stalls) / together, sharpness=4)
+
+    @property
+    def stages_in_flight(self) -> float:
+        """A stage is released only once the next has been issued."""
+        return self.schedule.stages - 1.5
+
+    @property
+    def handover_cycles(self) -> float:
+        if self.schedule.store == "direct":
+            return 0
+        return STAGING_CYCLES * self.y.block // self._chunk * (self.x.warp // 64)
+
+    # Their source and launch.
+
+    @property
+    def files(self) -> list[str]:
+        return ["hopper", "tma_loader", "core_wgmma", "store_wgmma", "gemm_warpgroup"]
+
+    @cached_property
+    def intrinsics(self) -> dict[str, Intrinsic]:
+        s = self.schedule
+        if s.store == "direct" or self.out_bytes != 2:
+            return {"Multiply": self.multiply}
+        store = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
+        return {"Multiply": self.multiply, "StoreMatrices": store}
+
+    @property
+    def form(self) -> Form:
+        return Form(self.x.k_major, self.y.k_major, a_in_registers=self.x.quantised)
+
+    @property
+    def loading(self) -> str:
+        return "TMA fills"
+
+    def constants(self) -> Constants:
+        s = self.schedule
+        return {
+            "CONSUMERS": self.consumers,
+            "PINGPONG": s.pingpong,
+            "PRODUCER_REGISTERS": self._rebalanced[0],
+            "CONSUMER_REGISTERS": self._rebalanced[1],
+            "BATCH_K": self._batch_k,
+            "STORE": f"Store::{s.store}",
+            "CHUNK": self._chunk,
+            "PERSISTENT": s.blocks > 0,
+            "STREAM_D": s.stream_d,
+            "STAGING_OFFSET": 0 if self._stages_over_ring else s.stages * self.stage_bytes,
+            "BARRIERS_OFFSET": self._buffer_bytes(s.stages),
+        }
+
+    def side_constants(self, side: Side) -> Constants:
+        # A last tile may overlap its neighbour if it keeps D's alignment, and if C, which may be D, is not read.
+        aligned = side is self.a or side.extent % self.schedule.d_offset_factor == 0
+        return {
+            "SLIDES": side.k_major and not side.packing and aligned and not self.workload.add_c,
+            "STREAMED": self.schedule.stream_b and side is self.b,
+            "BATCHED": side.operand.distinct > 1,
+        }
+
+    def tensor_maps(self, x: Matrix, y: Matrix, d: Matrix) -> tuple[TensorMap | None, ...]:
+        maps = [
+            None if side.packing else _map(matrix, side.operand, side.bits, SWIZZLE_BYTES, side.lines // copies)
+            for side, matrix, copies in ((self.x, x, self.y.cluster), (self.y, y, self.x.cluster))
+        ]
+        if self.schedule.store != "tma":
+            return (*maps, None)
+        lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
+        return (*maps, _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines))
+
+
+def _map(matrix: Matrix, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:
+    """A box has no more rows than a K-major matrix: see TmaLoader."""
+    lines = Formula(constant=box_lines)
+    if operand.name != "d" and (operand.k_major or bits != 16):
+        lines = matrix.lines.units().model_copy(update={"cap": box_lines})
+    return TensorMap(
+        element="tfloat32" if operand.dtype == "tf32" else _ELEMENTS[bits],  # which rounds as it loads
+        address=matrix.address,
+        dims=(matrix.length.units(), matrix.lines.units(), Formula(constant=operand.distinct)),
+        strides=(matrix.pitch, matrix.batch_stride if operand.distinct > 1 else matrix.pitch),
+        box=(Formula(constant=box_bytes * 8 // bits), lines, Formula(constant=1)),
+        swizzle=_SWIZZLES.get(box_bytes, 0),
+    )
