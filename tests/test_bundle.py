@@ -1,20 +1,27 @@
 """A bundle's files: their names, their bytes, and what `load` refuses."""
 
+import errno
+import gzip
 import io
 import json
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from c_api import kernel_of
 
-from gemmsmith import InvalidInput, load
+from gemmsmith import GemmsmithError, InvalidInput, load
 from gemmsmith.tuner.bundle.archive import to_archive
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import write_checksums
 from gemmsmith.tuner.bundle.names import symbols
-from gemmsmith.tuner.bundle.write import write_folder
+from gemmsmith.tuner.bundle.verify import read_bundle
+from gemmsmith.tuner.bundle.write import write_bundle, write_folder
 from gemmsmith.tuner.manifest.kernel import Entry
 
 
@@ -138,3 +145,83 @@ def test_writing_replaces_only_a_bundles_own_files(functions, files, tmp_path):
     write_folder(other := bundle_files({"up": functions["up"]}, "net"), tmp_path)
     assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()} == {*other, "notes.txt"}
     assert (tmp_path / "kernels" / f"{kernel_of('fused').manifest.id}.cubin").stat().st_ino == unchanged.st_ino
+
+
+def resummed(files):
+    rest = {path: data for path, data in files.items() if path != "SHA256SUMS"}
+    return rest | {"SHA256SUMS": write_checksums(rest)}
+
+
+def held(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("suffix", [".cubin", ".cu"])
+def test_a_file_that_was_damaged_before_it_was_summed_is_never_written(files, tmp_path, suffix):
+    path = next(path for path in files if path.endswith(suffix))
+    with pytest.raises(InvalidInput, match="is not the one in its manifest"):
+        write_bundle(to_archive(resummed(files | {path: files[path] + b"\xff"})), tmp_path)
+    assert held(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("which", "text"),
+    [
+        ("bundle.json", '{"prefix": "p", "functions": {"up": []}}'),
+        ("bundle.json", "[" * 100_000),
+        ("kernels/", "[" * 100_000),
+        ("kernels/", '{"workload": 1}'),
+        ("kernels/", "[]"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_malformed_bundle_is_called_damaged(files, tmp_path, which, text):
+    path = next(path for path in files if path.startswith(which) and path.endswith(".json"))
+    (tmp_path / "b.tgz").write_bytes(to_archive(resummed(files | {path: text.encode()})))
+    with pytest.raises(InvalidInput, match=r"damaged.*malformed"):
+        load(tmp_path / "b.tgz")
+
+
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
+def test_an_archive_that_expands_past_the_limit_is_refused_unread(tmp_path, kind):
+    member = tarfile.TarInfo("bundle.json")
+    member.type, member.size = kind, 3 << 30
+    (tmp_path / "b.tgz").write_bytes(gzip.compress(member.tobuf(tarfile.GNU_FORMAT) + bytes(4096)))
+    with pytest.raises(InvalidInput, match="limit of 2 GiB"):
+        load(tmp_path / "b.tgz")
+
+
+def test_different_bundles_written_at_once_leave_one_whole_and_readers_see_no_mixture(functions, files, tmp_path):
+    bundles = [files, bundle_files({"up": functions["up"]}), bundle_files({"down": functions["down"]}, "net")]
+    write_folder(files, tmp_path)
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(5):
+            writes = [pool.submit(write_folder, bundles[index % 3], tmp_path) for index in range(16)]
+            assert read_bundle(tmp_path) in bundles
+            assert [each.result() for each in writes] == [None] * 16
+            assert held(tmp_path) in bundles
+
+
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+def test_a_write_that_fails_anywhere_leaves_a_folder_that_the_next_one_takes(functions, files, tmp_path, step):
+    other, real = bundle_files({"up": functions["up"]}), getattr(Path, step)
+    for allowed in range(len(files)):
+        calls = count()
+
+        def failing(*arguments, calls=calls, allowed=allowed):
+            if next(calls) >= allowed:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*arguments)
+
+        with patch.object(Path, step, failing), pytest.raises(GemmsmithError, match="No space left"):
+            write_folder(files, folder := tmp_path / str(allowed))
+        write_folder(other, folder)
+        assert held(folder) == other
+
+
+def test_writing_a_bundle_again_mends_any_of_its_files(files, tmp_path):
+    for path in files:
+        write_folder(files, tmp_path)
+        (tmp_path / path).write_bytes(b"")
+    write_folder(files, tmp_path)
+    assert held(tmp_path) == files

@@ -5,12 +5,12 @@ from functools import cache
 from os import PathLike
 from pathlib import Path
 
-from gemmsmith.tuner.bundle.index import INDEX, Index, kernel_paths, sha256
-from gemmsmith.tuner.bundle.verify import check_format, damaged, read_bundle
+from gemmsmith.tuner.bundle.index import INDEX, Index, kernel_paths
+from gemmsmith.tuner.bundle.verify import damaged, read_bundle
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest.versions import FORMAT, TooNew
+from gemmsmith.tuner.manifest.versions import TooNew
 from gemmsmith.tuner.runtime.function import Function
 
 
@@ -24,16 +24,13 @@ def load(path: str | PathLike[str]) -> Mapping[str, Function]:
     @cache
     def kernel(kernel_id: str) -> Kernel:
         text, cubin, source = (files[each] for each in kernel_paths(kernel_id))
-        check_format(label, text, FORMAT)
         try:
             manifest = Manifest.model_validate_json(text)
         except TooNew as error:
             raise InvalidInput(label, str(error)) from None
         except ValueError:
             raise damaged(label, f"the manifest of {kernel_id} is malformed") from None
-        if (manifest.id, manifest.sha256) != (kernel_id, sha256(cubin)):
-            raise damaged(label, f"the cubin of {kernel_id} is not the one in its manifest")
-        return Kernel(manifest, cubin, source.decode())
+        return Kernel(manifest, cubin, source.decode(errors="replace"))
 
     index = Index.model_validate_json(files[INDEX])
     return {

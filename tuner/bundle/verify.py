@@ -7,27 +7,37 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gemmsmith.tuner.bundle.archive import from_archive
+from gemmsmith.tuner.bundle.folders import turn
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, kernel_paths, read_checksums, sha256
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.versions import FORMAT
+
+_MALFORMED = ValueError, LookupError, TypeError, RecursionError  # from parsing any JSON, and looking into it
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:
     """From a folder or an archive."""
     try:
         if path.is_dir():
-            return _verified(str(path), lambda name: (path / name).read_bytes() if (path / name).is_file() else None)
+            with turn(path, writing=False):
+                return _verified(str(path), lambda name: each.read_bytes() if (each := path / name).is_file() else None)
         return read_archive(str(path), path.read_bytes())
     except OSError as error:
         raise InvalidInput(str(path), f"cannot be read as a bundle: {error.strerror}") from None
 
 
 def read_archive(label: str, data: bytes) -> dict[str, bytes]:
+    return _verified(label, unpack(label, data).get)
+
+
+def unpack(label: str, data: bytes) -> dict[str, bytes]:
+    """An archive's files, which are not checked."""
     try:
-        files = from_archive(data)
-    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        return from_archive(data)
+    except InvalidInput as error:
+        raise InvalidInput(label, error.problem) from None
+    except (OSError, EOFError, ValueError, zlib.error, tarfile.TarError) as error:
         raise damaged(label, f"it is not a whole .tar.gz ({error})") from None
-    return _verified(label, files.get)
 
 
 def damaged(label: str, fault: str) -> InvalidInput:
@@ -38,7 +48,7 @@ def check_format(label: str, data: bytes, known: int) -> None:
     """Comes before any other check of a JSON file, since a newer format may change all the rest."""
     try:
         found = json.loads(data)["format"]
-    except (ValueError, LookupError, TypeError):
+    except _MALFORMED:
         return
     if isinstance(found, int) and found > known:
         raise InvalidInput(label, f"has format {found}, newer than the {known} that this gemmsmith reads; upgrade it")
@@ -57,7 +67,24 @@ def _verified(label: str, read: Callable[[str], bytes | None]) -> dict[str, byte
         functions = Index.model_validate_json(files[INDEX]).functions
     except (KeyError, ValueError):
         raise damaged(label, f"{INDEX} is malformed, or {CHECKSUMS} lacks it") from None
-    needed = {path for lines in functions.values() for line in lines for path in kernel_paths(line.kernel_id)}
-    if unlisted := needed - files.keys():
-        raise damaged(label, f"{CHECKSUMS} lacks {min(unlisted)}")
+    if not all(functions.values()):
+        raise damaged(label, f"{INDEX} is malformed, since a function has no kernel")
+    for kernel_id in sorted({line.kernel_id for lines in functions.values() for line in lines}):
+        if unlisted := set(kernel_paths(kernel_id)) - files.keys():
+            raise damaged(label, f"{CHECKSUMS} lacks {min(unlisted)}")
+        _check_kernel(label, kernel_id, *(files[path] for path in kernel_paths(kernel_id)))
     return files
+
+
+def _check_kernel(label: str, kernel_id: str, manifest: bytes, cubin: bytes, source: bytes) -> None:
+    """The sums were taken when the bundle was made, but a manifest's hashes when its kernel was compiled."""
+    check_format(label, manifest, FORMAT)
+    try:
+        fields = json.loads(manifest)
+        named, of_source = (fields["id"], fields["sha256"]), fields["provenance"]["source_sha256"]
+    except _MALFORMED:
+        raise damaged(label, f"the manifest of {kernel_id} is malformed") from None
+    if named != (kernel_id, sha256(cubin)):
+        raise damaged(label, f"the cubin of {kernel_id} is not the one in its manifest")
+    if of_source != sha256(source):
+        raise damaged(label, f"the source of {kernel_id} is not the one in its manifest")
