@@ -12,6 +12,7 @@ from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import best, store
 from gemmsmith.service.store import registry
+from gemmsmith.tuner.bundle.index import Index
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
@@ -33,6 +34,18 @@ def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Ent
     for (name, _), lines in dispatches.items():
         functions[name] += _entries(session, lines)
     return functions
+
+
+def functions_in(session: Session, index: Index) -> dict[str, list[Entry]]:
+    """Those of a bundle that was made before, whose kernels may have been revoked since."""
+    kernels = {}
+    for kernel_id in sorted({line.kernel_id for lines in index.functions.values() for line in lines}):
+        manifest = store.manifest_of(session, store.row_of(session, kernel_id))
+        unrevoked = manifest.model_copy(update={"status": "verified" if manifest.measurement else "draft"})
+        kernels[kernel_id] = store.load(session, frozen(session, unrevoked))
+    return {
+        name: [Entry(kernels[line.kernel_id], line.max_m) for line in lines] for name, lines in index.functions.items()
+    }
 
 
 def spans_of(request: BundleRequest) -> dict[str, list[Span]]:

@@ -35,3 +35,4 @@ class Bundle(BaseModel):
     url: str = Field(description="Of the archive, relative to the server")
     bytes: int
     functions: dict[str, list[Line]]
+    temporary: bool = Field(False, description="Only callers with no token have made it, so download it now")

@@ -1,12 +1,14 @@
 """gemmsmith doctor"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import typer
 
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import print_table
+from gemmsmith.service.cli.serve import migrated
+from gemmsmith.service.schemas import Worker
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -15,17 +17,12 @@ _PROBE = {"m": 64, "n": 64, "k": 64}
 
 @option_groups(connection=Connection)
 def doctor(connection: Connection, as_json: Json = False) -> None:
-    """Check the compiler, the store or server, and each GPU. Having no GPU is not a failure."""
-
-    def store() -> str:
-        with connection.open(workers=False) as client:
-            return (
-                f"{connection.server or connection.settings().data_dir}, with {len(client.workers())} workers running"
-            )
-
+    """Check the compiler, each GPU, and the server or all of the store, which it mends. Having no GPU is no failure."""
     checks: dict[str, Callable[[], str]] = {
         "compiler": _compiler,
-        "server" if connection.server else "store": store,
+        "server" if connection.server else "store": lambda: (
+            _server(connection) if connection.server else _store(connection)
+        ),
         "gpu": _gpus,
     }
     results = []
@@ -42,6 +39,31 @@ def doctor(connection: Connection, as_json: Json = False) -> None:
             ("check", "result", "detail"), ([name, "ok" if ok else "FAILED", text] for name, ok, text in results)
         )
     raise typer.Exit(0 if all(passed for _, passed, _ in results) else 1)
+
+
+def _server(connection: Connection) -> str:
+    with connection.open(workers=False) as client:
+        return f"{connection.server}, with {_working(client.workers())}"
+
+
+def _store(connection: Connection) -> str:
+    from gemmsmith.service.server.audit import audit
+    from gemmsmith.service.store import registry
+
+    database = migrated(connection.settings())
+    found = audit(database)
+    if found.unreadable:
+        raise GemmsmithError(f"the manifests of {', '.join(found.unreadable)} are damaged; restore a backup")
+    if found.damaged:
+        raise GemmsmithError(f"{len(found.damaged)} of {found.blobs} blobs are damaged: {'; '.join(found.damaged)}")
+    with database.transaction() as session:
+        return f"{database.settings.data_dir}, with {_working(registry.alive(session))} and {found.blobs} blobs checked"
+
+
+def _working(workers: Sequence[Worker]) -> str:
+    if faults := [f"{each.id} on {each.host} cannot work: {each.fault}" for each in workers if each.fault]:
+        raise GemmsmithError("; ".join(faults))
+    return f"{len(workers)} workers running"
 
 
 def _compiler() -> str:

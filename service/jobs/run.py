@@ -14,6 +14,7 @@ from gemmsmith.service.jobs import store, stretches
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobRequest
+from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database, Unavailable
 from gemmsmith.service.store.queue import Offer
 from gemmsmith.service.store.tables import JobRow, now
@@ -69,6 +70,9 @@ class _Run:
                 except ChildLost as error:  # outside a trial, so perhaps through no fault of the job
                     with self._writing(progress=False) as session:
                         store.count_death(session, store.row_of(session, self.job.id), str(error))
+                except Damaged as error:  # a stored kernel, which the job must now do without
+                    log.warning("%s", error, extra={"job": self.job.id})
+                    kernels.revoke_owners(self.database, error.sha256)
         except Cancelled:
             log.info("job given up", extra={"job": self.job.id})
         except Unavailable:

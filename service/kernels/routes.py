@@ -12,7 +12,7 @@ from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.http import access
 from gemmsmith.service.http.openapi import workload_query
 from gemmsmith.service.http.web import Cursor, Db, Limit, other_parameters, page
-from gemmsmith.service.kernels import best, store
+from gemmsmith.service.kernels import best, rebuild, store
 from gemmsmith.service.schemas import Page, Revocation, Text
 from gemmsmith.service.store import blobs, registry
 from gemmsmith.service.store.batching import Batcher
@@ -97,13 +97,15 @@ def get_kernel(kernel_id: Text, database: Db, gpu: Text | None = None) -> Manife
 @router.get("/{kernel_id}/binary", response_class=Response)
 def get_binary(kernel_id: Text, request: Request, database: Db) -> Response:
     with database.transaction() as session:
-        return blobs.respond(request, session, _served(session, kernel_id).cubin_sha256)
+        sha256 = _served(session, kernel_id).cubin_sha256
+        return blobs.respond(request, sha256, rebuild.read(session, sha256))
 
 
 @router.get("/{kernel_id}/source", response_class=Response)
 def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
     with database.transaction() as session:
-        return blobs.respond(request, session, _served(session, kernel_id).source_sha256, "text/plain")
+        sha256 = _served(session, kernel_id).source_sha256
+        return blobs.respond(request, sha256, rebuild.read(session, sha256), "text/plain")
 
 
 @router.post("/{kernel_id}/revoke")

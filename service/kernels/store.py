@@ -7,6 +7,7 @@ from sqlalchemy import Row, delete, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import rebuild
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database, insert, newest_rows, share
 from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow, now
@@ -88,6 +89,17 @@ def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest
         return manifest_of(session, row)
 
 
+def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
+    """Of a cubin or source that cannot be made again. Gives them as they were."""
+    with database.transaction() as session:
+        rows = session.scalars(select(KernelRow).filter_by(revoked_at=None).where(rebuild.owns(damaged_sha256))).all()
+        owners = [manifest_of(session, row) for row in rows]
+    for each in owners:
+        part = "cubin" if each.sha256 == damaged_sha256 else "source"
+        revoke(database, each.id, "gemmsmith", f"its {part} is damaged in the store, and cannot be made again")
+    return owners
+
+
 def _pass_title_on(session: Session, revoked: KernelRow, gpu: str) -> None:
     """To the fastest that is left, with a clean timing if any has one. It does not make a new search needless."""
     share(session, blobs.LOCK)
@@ -140,7 +152,7 @@ def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | Non
 
 def load(session: Session, manifest: Manifest) -> Kernel:
     row = row_of(session, manifest.id)
-    return Kernel(manifest, blobs.get(session, row.cubin_sha256), blobs.get(session, row.source_sha256).decode())
+    return Kernel(manifest, rebuild.read(session, row.cubin_sha256), rebuild.read(session, row.source_sha256).decode())
 
 
 def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Manifest]:

@@ -1,18 +1,20 @@
 """The web application."""
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
+from gemmsmith.service.bundles import blob_routes
 from gemmsmith.service.bundles import routes as bundle_routes
 from gemmsmith.service.dashboard import routes as dashboard
 from gemmsmith.service.http import access, limits, openapi, problems
 from gemmsmith.service.http.web import BareGet
 from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
-from gemmsmith.service.kernels import blob_routes
 from gemmsmith.service.kernels import routes as kernel_routes
 from gemmsmith.service.server import metrics, overview_routes
+from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.workers.ledgers import DatabaseLedger
 
 
 def create_app(database: Database, policy: access.Policy | None = None) -> FastAPI:
@@ -23,6 +25,7 @@ def create_app(database: Database, policy: access.Policy | None = None) -> FastA
     app.state.open_jobs = job_routes.openness_reader(database)
     app.state.stopping = lambda: False
     problems.install(app)
+    app.add_exception_handler(Damaged, _retire)
     app.add_middleware(limits.BodyLimit)
     app.add_middleware(access.Gate, database, policy or access.Policy())
     app.add_middleware(metrics.Observer)
@@ -36,3 +39,10 @@ def create_app(database: Database, policy: access.Policy | None = None) -> FastA
     app.include_router(overview_routes.router)
     dashboard.install(app)
     return app
+
+
+def _retire(request: Request, error: Exception) -> Response:
+    """The kernels that need a lost blob make way for new ones."""
+    assert isinstance(error, Damaged)
+    DatabaseLedger(request.app.state.database, request.app.state.queue).retire(error.sha256)
+    return problems.response(error)

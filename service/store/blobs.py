@@ -3,29 +3,43 @@
 import hashlib
 
 from fastapi import Request, Response
+from sqlalchemy import LargeBinary, cast, select, update
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.errors import NotFound
-from gemmsmith.service.store.database import insert
+from gemmsmith.service.errors import NotFound, ServiceError
+from gemmsmith.service.store.database import insert, share
 from gemmsmith.service.store.tables import BlobRow
 
 LOCK = "blobs"  # `gc` holds it while it deletes kernels and blobs; whoever stores either, or refers to one, shares it
 
 
+class Damaged(ServiceError):
+    def __init__(self, sha256: str) -> None:
+        remedy = "tune again, or run `gemmsmith lock --update`"
+        super().__init__(500, f"the blob {sha256} is damaged in the store, and cannot be made again; {remedy}")
+        self.sha256 = sha256
+
+
 def put(session: Session, data: bytes) -> str:
+    """Mends a damaged copy."""
     sha256 = hashlib.sha256(data).hexdigest()
+    share(session, LOCK)
     insert(session, BlobRow, sha256=sha256, data=data)
+    session.execute(update(BlobRow).filter_by(sha256=sha256).where(BlobRow.data != data).values(data=data))
     return sha256
 
 
 def get(session: Session, sha256: str) -> bytes:
-    if not (row := session.get(BlobRow, sha256)):
+    """Only ever the bytes that have this hash."""
+    # In SQLite, damage can change a value's type too.
+    if (data := session.scalar(select(cast(BlobRow.data, LargeBinary)).where(BlobRow.sha256 == sha256))) is None:
         raise NotFound(f"no blob has the hash {sha256}")
-    return row.data
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise Damaged(sha256)
+    return data
 
 
-def respond(request: Request, session: Session, sha256: str, media_type: str = "application/octet-stream") -> Response:
-    data = get(session, sha256)
+def respond(request: Request, sha256: str, data: bytes, media_type: str = "application/octet-stream") -> Response:
     headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, max-age=31536000, immutable"}
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return Response(status_code=304, headers=headers)

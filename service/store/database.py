@@ -1,5 +1,6 @@
 """The connection to the store."""
 
+import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from sqlalchemy import Connection, create_engine, event, exc, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
+from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.store import migration
 from gemmsmith.service.store.locks import file_lock
 from gemmsmith.service.store.settings import URL_FORMS, Settings
@@ -29,6 +31,11 @@ _READ_ONLY = "25006"  # the SQLSTATE of a write to a standby, or to a hosted dat
 
 class Unavailable(GemmsmithError):
     """The database is out of reach, full, read-only or too busy. Trying again is safe."""
+
+
+class Corrupt(ServiceError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(500, f"the SQLite file is damaged ({cause}); restore a backup, or use a new data folder")
 
 
 class Database:
@@ -65,6 +72,13 @@ class Database:
         with _outages(), self._reader.connect() as connection:
             yield connection
 
+    def check_file(self) -> None:
+        """Reads every page of a SQLite file. PostgreSQL has no such check that every role may run."""
+        if self._sqlite:
+            with self.reading() as connection:
+                if (verdict := connection.scalar(text("PRAGMA integrity_check(1)"))) != "ok":
+                    raise Corrupt(" ".join(str(verdict).split()))
+
     def migrate(self) -> None:
         """Processes that start together take turns, so the first migrates and the rest find it done."""
         with file_lock(self.settings.data_dir / "migration.lock"), _refusals():  # DBOS does not lock SQLite
@@ -88,6 +102,8 @@ def _outages() -> Iterator[None]:
     except (exc.OperationalError, exc.TimeoutError) as error:
         raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
     except exc.DBAPIError as error:
+        if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise Corrupt(_cause(error)) from error
         if error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _READ_ONLY:
             raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
         raise

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
+from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
-from gemmsmith.service.store.tables import BestRow, BlobRow, JobRow, KernelRow, TrialRow
+from gemmsmith.service.store.tables import BestRow, BlobRow, BundleRow, JobRow, KernelRow, TrialRow
 
 BATCH = 200  # jobs or kernels in a transaction, so that workers never wait long
 
@@ -20,17 +21,18 @@ class Collected(NamedTuple):
 
 
 def collect(database: Database, before: datetime) -> Collected:
-    """Safe beside running servers and workers. Jobs themselves, and bundles, are kept."""
+    """Safe beside running servers and workers. Jobs themselves are kept, and so are the bundles of known callers."""
 
     def in_batches(remove: Callable[[Session, datetime], int]) -> int:
         total = 0
         while True:
-            with database.transaction() as session:
+            with database.transaction(blobs.LOCK) as session:
                 if not (removed := remove(session, before)):
                     return total
             total += removed
 
     collected = Collected(in_batches(_old_trials), in_batches(_losers))
+    in_batches(_borrowed_bundles)
     Queue(database).forget(before)
     return collected
 
@@ -41,10 +43,16 @@ def _old_trials(session: Session, before: datetime) -> int:
     return len(session.execute(removal.returning(TrialRow.number)).all())
 
 
+def _borrowed_bundles(session: Session, before: datetime) -> int:
+    old = select(BundleRow.sha256).where(BundleRow.borrowed_at < before).limit(BATCH)
+    return len(session.execute(delete(BlobRow).where(BlobRow.sha256.in_(old)).returning(BlobRow.sha256)).all())
+
+
 def _losers(session: Session, before: datetime) -> int:
     """A revoked kernel stays, since its row is what keeps its schedule from being tried again."""
     unwanted = ~KernelRow.served, KernelRow.revoked_at.is_(None), ~exists().where(BestRow.kernel_id == KernelRow.id)
-    ids = session.scalars(select(KernelRow.id).where(KernelRow.created_at < before, *unwanted).limit(BATCH)).all()
+    old = select(KernelRow.id).where(KernelRow.created_at < before, *unwanted).limit(BATCH)
+    ids = session.scalars(old.with_for_update(skip_locked=True)).all()  # whoever holds one may be waiting for us
     removal = delete(KernelRow).where(KernelRow.id.in_(ids), *unwanted)  # again: one may have just been served
     removed = session.execute(removal.returning(KernelRow.cubin_sha256, KernelRow.source_sha256)).all()
     unshared = (~exists().where(each == BlobRow.sha256) for each in (KernelRow.cubin_sha256, KernelRow.source_sha256))

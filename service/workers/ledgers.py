@@ -1,14 +1,17 @@
 """Where a recheck finds its kernels and records its findings."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from sqlalchemy import select
 
+from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.kernels import certification, store
 from gemmsmith.service.schemas import JobRequest, Worker
 from gemmsmith.service.store import registry
+from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
@@ -51,8 +54,21 @@ class DatabaseLedger:
             return store.manifest_of(session, row) if row else None
 
     def kernel(self, manifest: Manifest) -> Kernel:
-        with self._database.transaction() as session:
-            return store.load(session, manifest)
+        try:
+            with self._database.transaction() as session:
+                return store.load(session, manifest)
+        except Damaged as error:
+            self.retire(error.sha256)
+            raise
+
+    def retire(self, damaged_sha256: str) -> list[str]:
+        """Revokes the kernels that need a lost blob, queues their retunes, and gives their ids."""
+        owners = store.revoke_owners(self._database, damaged_sha256)
+        for each in owners:
+            if each.status == "verified":
+                with suppress(ServiceError):  # the queue is full; the next request for it starts a search
+                    self.retune(each)
+        return [each.id for each in owners]
 
     def with_cubin_of(self, manifest: Manifest) -> list[Manifest]:
         with self._database.transaction() as session:

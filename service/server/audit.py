@@ -1,0 +1,94 @@
+"""Reads the whole store, and mends the damage that nobody has come across yet."""
+
+from dataclasses import dataclass, field
+
+from sqlalchemy import Text, cast, select
+
+from gemmsmith.service.bundles import store as bundles
+from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import rebuild
+from gemmsmith.service.store import blobs
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.store.tables import BlobRow, KernelRow
+from gemmsmith.service.workers.ledgers import DatabaseLedger
+from gemmsmith.tuner.bundle.verify import read_archive
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.manifest.format import Manifest
+
+PAGE = 1000  # manifests in a transaction
+GZIP = b"\x1f\x8b"
+
+
+@dataclass
+class Audit:
+    blobs: int = 0
+    damaged: list[str] = field(default_factory=list)  # what became of each such blob
+    unreadable: list[str] = field(default_factory=list)  # the ids of kernels whose manifests are damaged
+
+
+def audit(database: Database) -> Audit:
+    """Safe beside running servers and workers."""
+    database.check_file()
+    found = Audit(unreadable=_unreadable(database))
+    with database.transaction() as session:
+        archives = session.scalars(select(BlobRow.sha256).where(rebuild.IS_ARCHIVE)).all()
+        parts = session.scalars(select(KernelRow.cubin_sha256).union(select(KernelRow.source_sha256))).all()
+    found.blobs = len(parts) + len(archives)
+    if not found.unreadable:  # mending needs them
+        found.damaged += filter(None, (_check_part(database, each) for each in parts))
+        found.damaged += filter(None, (_check_archive(database, each) for each in archives))
+    return found
+
+
+def _unreadable(database: Database) -> list[str]:
+    query = select(KernelRow.id, KernelRow.cubin_sha256, cast(KernelRow.manifest, Text)).order_by(KernelRow.id)
+    unreadable: list[str] = []
+    last = ""
+    while True:
+        with database.transaction() as session:
+            if not (rows := session.execute(query.where(KernelRow.id > last).limit(PAGE)).all()):
+                return unreadable
+        unreadable += [kernel_id for kernel_id, cubin, text in rows if _identity(text) != (kernel_id, cubin)]
+        last = rows[-1].id
+
+
+def _identity(text: str) -> tuple[str, str] | None:
+    try:
+        manifest = Manifest.model_validate_json(text)
+    except ValueError:
+        return None
+    return manifest.id, manifest.sha256
+
+
+def _check_part(database: Database, digest: str) -> str | None:
+    """Says what became of a damaged cubin or source. One that only revoked kernels need is left as it is."""
+    try:
+        with database.transaction() as session:
+            try:
+                blobs.get(session, digest)
+                return None
+            except (blobs.Damaged, NotFound):
+                rebuild.read(session, digest)
+                return f"made {digest} again"
+    except NotFound:  # it has just been collected
+        return None
+    except blobs.Damaged:
+        revoked = DatabaseLedger(database, Queue(database)).retire(digest)
+        return f"revoked {', '.join(revoked)}, to be tuned again" if revoked else None
+
+
+def _check_archive(database: Database, digest: str) -> str | None:
+    try:
+        with database.transaction() as session:
+            try:
+                if (data := blobs.get(session, digest)).startswith(GZIP):  # or it is a leftover that nothing needs
+                    read_archive(digest, data)
+                return None
+            except blobs.Damaged:
+                bundles.read(session, digest)
+                return f"made {digest} again"
+    except NotFound:
+        return None
+    except (blobs.Damaged, InvalidInput):
+        return f"lost the bundle {digest}, so a lock that pins it needs a backup or `gemmsmith lock --update`"
