@@ -20,13 +20,11 @@ from gemmsmith.service.store.tables import Base, JobRow, KernelRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 # A host that vanishes must not hold a request, or one of its transactions a lock, for long.
-_POSTGRESQL = {
-    "connect_timeout": 5,
-    "tcp_user_timeout": 10_000,
-    "keepalives_idle": 10,
-    "options": "-c idle_in_transaction_session_timeout=60s",
-}
+_POSTGRESQL = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
+# Not among libpq's `options`, which PgBouncer refuses, and which would replace the user's own.
+_IDLE_LIMIT = text("SET LOCAL idle_in_transaction_session_timeout = '60s'")
 _READ_ONLY = "25006"  # the SQLSTATE of a write to a standby, or to a hosted database whose disk is full
+_LOST_STATEMENT = "26000", "42P05"  # a prepared statement is unknown, or its name is taken
 
 
 class Unavailable(GemmsmithError):
@@ -56,6 +54,8 @@ class Database:
     def transaction(self, lock: str | None = None) -> Iterator[Session]:
         """Commits if the block ends well, and otherwise stores nothing. Those with the same `lock` take turns."""
         with _outages(), self._sessions.begin() as session:
+            if not self._sqlite:
+                session.execute(_IDLE_LIMIT)
             if lock:
                 self._lock(session, lock)
             yield session
@@ -100,10 +100,14 @@ def _outages() -> Iterator[None]:
     try:
         yield
     except (exc.OperationalError, exc.TimeoutError) as error:
-        raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
+        hint = "; is a gemmsmith process stopped, as by Ctrl-Z?" * (_cause(error) == "database is locked")
+        raise Unavailable(f"the database is unavailable: {_cause(error)}{hint}") from error
     except exc.DBAPIError as error:
         if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise Corrupt(_cause(error)) from error
+        if getattr(error.orig, "sqlstate", None) in _LOST_STATEMENT:
+            remedy = "set its pool_mode to session, or max_prepared_statements above 0"
+            raise ServiceError(500, f"a pooler such as PgBouncer has lost a prepared statement; {remedy}") from error
         if error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _READ_ONLY:
             raise Unavailable(f"the database is unavailable: {_cause(error)}") from error
         raise

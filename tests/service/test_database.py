@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from in_process import H100, SMALL, problem
+from in_process import H100, SMALL, on_postgresql, problem
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, text
 from support import gemmsmith
@@ -162,3 +162,24 @@ def test_a_standby_or_a_transaction_that_timed_out_is_an_outage_and_not_a_failur
 
     with pytest.raises(Unavailable):
         write()
+
+
+@pytest.mark.parametrize("given", ["url", "variable"])
+def test_libpqs_options_are_the_users_own(postgres, tmp_path, monkeypatch, given):
+    """A pooler such as PgBouncer refuses a connection that has any."""
+    url = postgres.database()
+    if given == "url":
+        url += "?options=-csearch_path%3Dteam"
+    else:
+        monkeypatch.setenv("PGOPTIONS", "-csearch_path=team")
+    database = Database(Settings.of(tmp_path, url))
+    with database.transaction() as session:
+        assert session.connection().connection.driver_connection.info.options == "-csearch_path=team"
+        assert session.scalar(text("SHOW idle_in_transaction_session_timeout")) == "1min"
+    database.engine.dispose()
+
+
+@on_postgresql
+def test_a_pooler_that_loses_prepared_statements_is_named(api):
+    with pytest.raises(GemmsmithError, match="PgBouncer"), api.database.transaction() as session:
+        session.execute(text("EXECUTE prepared_on_another_connection"))
