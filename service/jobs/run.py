@@ -5,11 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
+from pydantic import ValidationError
 from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service.catalogue import checked_arch
+from gemmsmith.service.errors import explanation
 from gemmsmith.service.jobs import store, stretches
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
@@ -18,7 +22,7 @@ from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database, Unavailable
 from gemmsmith.service.store.queue import Offer
 from gemmsmith.service.store.tables import JobRow, now
-from gemmsmith.tuner.errors import Cancelled, GemmsmithError
+from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Trial
@@ -48,7 +52,7 @@ def run_job(database: Database, offer: Offer, worker_id: str, tuner: Tuner | Non
                     return False
                 row = store.row_of(session, offer.job_id)
             log.info("job started", extra={"job": row.id, "worker": worker_id})
-            _Run(database, row, JobRequest.model_validate(row.request), tuner).finish()
+            _Run(database, row, tuner).finish()
             return True
         except Unavailable as error:
             log.warning("%s", error, extra={"job": offer.job_id})
@@ -59,8 +63,23 @@ def run_job(database: Database, offer: Offer, worker_id: str, tuner: Tuner | Non
 class _Run:
     database: Database
     job: JobRow
-    request: JobRequest
     tuner: Tuner | None
+
+    @cached_property
+    def request(self) -> JobRequest:
+        """The server accepted it, so what is refused here comes from another release."""
+        try:
+            request = JobRequest.model_validate(self.job.request)
+            Spec.parse(request.workload)
+            checked_arch(self.job.arch)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except InvalidInput as error:
+            fault = str(error)
+        else:
+            return request
+        raise GemmsmithError(f"the worker {self.job.worker_id} cannot read this request; upgrade it ({fault})")
 
     def finish(self) -> None:
         try:
@@ -81,7 +100,7 @@ class _Run:
             if not isinstance(error, GemmsmithError):
                 log.exception("unexpected error", extra={"job": self.job.id})
             with self.database.transaction() as session:
-                store.end(session, self.job.id, "failed", self._ours, error=str(error) or type(error).__name__)
+                store.end(session, self.job.id, "failed", self._ours, error=explanation(error))
 
     def _conclude(self) -> bool:
         """Ends the job if nothing is left to do, which a revocation can change at any time."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
 
+from pydantic import ValidationError
 from sqlalchemy import ColumnElement, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
@@ -32,8 +33,8 @@ def row_of(session: Session, job_id: str) -> JobRow:
 
 
 def present(session: Session, row: JobRow) -> Job:
-    request = JobRequest.model_validate(row.request)
-    m = request.workload["m"]
+    request = _readable_part(row.request)
+    m = request.workload.get("m")
     workloads = len(m) if isinstance(m, list) else 1
     each = 0 if row.draft else Budget(**request.budget.model_dump()).trial_limit
     progress = Progress(
@@ -54,6 +55,14 @@ def present(session: Session, row: JobRow) -> Job:
             "kernel_id": row.dispatch[0]["kernel_id"] if len(row.dispatch) == 1 else None,
         }
     )
+
+
+def _readable_part(stored: Json) -> JobRequest:
+    """A newer server may share the database, and a job of its own must not break every list."""
+    try:
+        return JobRequest.model_validate(stored, extra="ignore")
+    except ValidationError:
+        return JobRequest.model_validate({key: stored[key] for key in ("workload", "arch", "gpu", "draft")})
 
 
 def _waiting_for(session: Session, row: JobRow) -> str | None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from in_process import H100, H200, SLOW, SMALL, problem, serving
+from in_process import H100, H200, SLOW, SMALL, on_sqlite, problem, serving
 from sqlalchemy import text
 
 from gemmsmith.service.jobs import store
@@ -208,6 +208,26 @@ def test_a_job_that_keeps_killing_the_process_that_holds_the_gpu_fails(api, monk
     monkeypatch.setattr(store, "MAX_DEATHS", 2)
     job = api.run(api.submit().json()["id"], api.tuners.of(dies_in_races=True))
     assert job["error"] == "died 2 times in a row; the last time, the process that held the GPU died"
+
+
+@pytest.mark.parametrize("newer", [{"later": 1}, {"budget": {"later": 1}}, {"workload": SMALL | {"later": 1}}])
+@on_sqlite
+def test_a_request_from_a_newer_server_fails_with_the_reason_and_is_still_listed(api, newer):
+    job_id = api.submit().json()["id"]
+    with api.database.transaction() as session:
+        row = session.get(JobRow, job_id)
+        row.request = row.request | newer
+    job = api.run(job_id)
+    assert (job["state"], api.http.get("/v1/jobs").json()["items"]) == ("failed", [job])
+    assert "later" in job["error"] and "upgrade" in job["error"]
+
+
+def test_any_error_can_be_stored_as_a_jobs_reason(api):
+    def fail():
+        raise RuntimeError("a\0b\udcff")
+
+    job = api.run(api.submit().json()["id"], Interrupting(api.tuners.of(), 0, fail))
+    assert (job["state"], job["error"]) == ("failed", r"RuntimeError: ab\udcff")
 
 
 def test_a_full_queue_refuses_new_work_but_still_lets_callers_join(store_settings):
