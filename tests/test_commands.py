@@ -1,11 +1,15 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from support import environment, gemmsmith
+from typer.testing import CliRunner
 
+from gemmsmith.service.cli import app
+from gemmsmith.tuner.manifest.versions import FORMAT
 from gemmsmith.tuner.runtime.driver import attached_gpus
 
 no_gpu = pytest.mark.skipif(bool(attached_gpus()), reason="is about a machine with no GPU")
@@ -63,3 +67,9 @@ def test_the_wheel_makes_a_draft_outside_the_checkout(tmp_path):
     (manifest,) = lines(result)
     assert (manifest["status"], manifest["arch"], manifest["time_us"]) == ("draft", "sm_90", None)
     assert "drafts" in result.stderr
+
+
+def test_version_names_the_release_and_its_formats():
+    result = CliRunner().invoke(app, ["--version"])
+    assert result.exit_code == 0
+    assert result.stdout.startswith(f"gemmsmith {version('gemmsmith')}\n") and f"1 to {FORMAT}" in result.stdout

@@ -1,10 +1,12 @@
 """The command line. A command imports what is slow to load only when it runs."""
 
+import signal
 import sys
+from typing import Annotated
 
 import typer
 
-from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, recheck, serve, token, tune
+from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, queue, recheck, serve, token, tune
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 app = typer.Typer(help="Tune GEMM kernels, and serve them.", no_args_is_help=True, add_completion=False)
@@ -13,6 +15,7 @@ app.command()(tune.tune)
 app.command("import")(imports.import_)
 app.command()(bundles.lock)
 app.command()(bundles.fetch)
+app.command()(queue.jobs)
 app.command()(intrinsics.intrinsics)
 app.command()(bench.bench)
 app.command()(recheck.recheck)
@@ -23,8 +26,31 @@ app.command()(gc.gc)
 app.command()(serve.migrate)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, FORMAT
+
+        print(f"gemmsmith {version('gemmsmith')}")
+        print(f"manifests, bundles and locks: reads formats {FIRST_FORMAT} to {FORMAT}; writes the lowest that fits")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and its formats")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     """Exits with 0, 1 for a failure, or 2 for bad input."""
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(each) == signal.SIG_DFL:  # which it is not under nohup
+            signal.signal(each, lambda number, _: sys.exit(128 + number))  # unwinds, as Ctrl-C does
     try:
         app(prog_name="gemmsmith")
     except GemmsmithError as error:

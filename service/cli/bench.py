@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmsmith.service.cli.jobs import JobOptions, follow
+from gemmsmith.service.cli.jobs import JobOptions
 from gemmsmith.service.cli.options import Connection, Intrinsics, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
 from gemmsmith.service.imports.targets import read_targets
@@ -33,8 +33,8 @@ def bench(
     if not gpus:
         raise GpuError("bench needs a GPU on this machine; `gemmsmith doctor` checks the set-up")
     with connection.open(workers=True) as client:
-        options = JobOptions(intrinsic, arch=[gpus[0].arch])
-        jobs = follow(client, [job for _, job in options.submit(client, specs, cancel_on_error=not connection.server)])
+        work = [(spec, {"arch": gpus[0].arch}) for spec in specs]
+        jobs = [job for _, job in JobOptions(intrinsic).run(client, work, bundled=False)]
         if failed := [job for job in jobs if job.state != "succeeded"]:
             raise GemmsmithError(f"{failed[0].name} could not be tuned: {failed[0].error or failed[0].state}")
         kernels = [

@@ -17,6 +17,7 @@ from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.service.client.cache import Cache
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
 from gemmsmith.service.client.pinning import Pinning, Place
+from gemmsmith.service.errors import ServiceError
 from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -74,7 +75,7 @@ def lock(
         if work and local and not options.draft and not attached([place for _, place in work]):
             raise InvalidInput("--server", "is needed, since there is no such GPU here; or pin drafts with --draft")
         with connection.open(workers=bool(work)) as client:
-            ended = options.run(client, work, local=local, bundled=True, timeout_s=timeout)
+            ended = options.run(client, work, bundled=True, timeout_s=timeout)
             check_succeeded(ended)
             for spec, job in ended:
                 pinning.add(client, spec, job)
@@ -103,8 +104,14 @@ def fetch(
     archive = cache.get(locked.sha256)
     if not offline:
         with connection.open(workers=False) as client:
-            archive = archive or client.blob(locked.sha256)
-            _check_revocations(client, locked, allow_revoked)
+            try:
+                archive = archive or client.blob(locked.sha256)
+                _check_revocations(client, locked, allow_revoked)
+            except ServiceError as error:
+                if error.status != 404 or connection.server:
+                    raise
+                fault = f"or GEMMSMITH_SERVER is needed, since this machine's own store lacks what {path} pins"
+                raise InvalidInput("--server", fault) from None
         try:
             cache.put(archive)
         except GemmsmithError as error:

@@ -1,10 +1,9 @@
 """Submits jobs and follows them, for the commands that tune."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
 
 Submitted = list[tuple[Spec, Job]]
+Timeout = Annotated[float | None, Option(min=0, help="Seconds to wait for tuning, and for a server that falters")]
 
 
 @dataclass(frozen=True)
@@ -41,42 +41,29 @@ class JobOptions:
         gpus = [{"gpu": name} for name in dict.fromkeys(self.gpu or ())]
         return [archs[0] | gpu for gpu in gpus] if gpus and len(archs) == 1 else [*archs, *gpus]
 
-    def submit(self, client: "Client", specs: Sequence[Spec], *, cancel_on_error: bool) -> Submitted:
-        """A job for each function in each place."""
-        return self._submit(client, product(specs, self.places() or [{}]), cancel_on_error)
-
     def run(
-        self,
-        client: "Client",
-        work: Iterable[tuple[Spec, Place]],
-        *,
-        local: bool,
-        bundled: bool,
-        timeout_s: float | None = None,
+        self, client: "Client", work: Iterable[tuple[Spec, Place]], *, bundled: bool, timeout_s: float | None = None
     ) -> Submitted:
         """Returns the jobs as they ended. If it gives up, jobs on a server go on, since others may have joined them."""
-        submitted = self._submit(client, work, local)
-        with _cancelling(client, submitted, local):
-            if bundled:
-                _refuse_shared_arch([job for _, job in submitted])
-            jobs = follow(client, [job for _, job in submitted], timeout_s, [spec.name for spec, _ in submitted])
-        return [(spec, job) for (spec, _), job in zip(submitted, jobs, strict=True)]
+        began, tell = time.monotonic(), cache(errors.print)  # each message once
+        client.keep_trying(timeout_s, lambda failure: tell(f"Waiting for the server: {failure}"))
+        submitted = [(spec, self._submit(client, spec, place)) for spec, place in work]
+        jobs, names = [job for _, job in submitted], [spec.name for spec, _ in submitted]
+        if bundled:
+            _refuse_shared_arch(jobs)
+        ended = follow(client, jobs, timeout_s, names, began)
+        return [(spec, job) for (spec, _), job in zip(submitted, ended, strict=True)]
 
-    def _submit(self, client: "Client", work: Iterable[tuple[Spec, Place]], cancel_on_error: bool) -> Submitted:
-        submitted: Submitted = []
-        with _cancelling(client, submitted, cancel_on_error):
-            for spec, place in work:
-                job = client.submit(
-                    spec.fields(),
-                    arch=place.get("arch"),
-                    gpu=place.get("gpu"),
-                    intrinsics=self.intrinsic or (),
-                    budget={"trials": self.trials, "seconds": self.seconds},
-                    draft=self.draft,
-                    retune=self.retune,
-                )
-                submitted.append((spec, job))
-        return submitted
+    def _submit(self, client: "Client", spec: Spec, place: Place) -> Job:
+        return client.submit(
+            spec.fields(),
+            arch=place.get("arch"),
+            gpu=place.get("gpu"),
+            intrinsics=self.intrinsic or (),
+            budget={"trials": self.trials, "seconds": self.seconds},
+            draft=self.draft,
+            retune=self.retune,
+        )
 
 
 def attached(places: Sequence[Place]) -> bool:
@@ -93,10 +80,14 @@ def check_succeeded(ended: Submitted) -> None:
 
 
 def follow(
-    client: "Client", jobs: Sequence[Job], timeout_s: float | None = None, names: Sequence[str] = ()
+    client: "Client",
+    jobs: Sequence[Job],
+    timeout_s: float | None = None,
+    names: Sequence[str] = (),
+    began: float | None = None,
 ) -> list[Job]:
     """Shows progress until every job has ended, and returns them as they ended. A joined job has another's name."""
-    began, ended, told = time.monotonic(), [], set()
+    began, ended, told = began or time.monotonic(), [], set()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         bar = progress.add_task("")
@@ -104,7 +95,7 @@ def follow(
             name = names[index] if names else job.name
             label = f"{index + 1}/{len(jobs)} {name}"
             while job.state in OPEN_STATES:
-                if job.waiting_for and "none is running" in job.waiting_for and job.waiting_for not in told:
+                if job.waiting_for and not job.waiting_for.startswith("its turn") and job.waiting_for not in told:
                     told.add(job.waiting_for)
                     errors.print(f"{name} is waiting for {job.waiting_for}")
                 done, planned = job.progress.trials_done, job.progress.trials_planned or None
@@ -122,14 +113,3 @@ def _refuse_shared_arch(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if gpus.setdefault(job.arch, job.gpu) != job.gpu:
             raise InvalidInput("--gpu", f"a bundle picks kernels by architecture, so name only one GPU of {job.arch}")
-
-
-@contextmanager
-def _cancelling(client: "Client", submitted: Submitted, enabled: bool) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        with suppress(GemmsmithError):
-            for _, job in submitted if enabled else ():
-                client.cancel(job.id)
-        raise

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from gemmsmith.service.bundles.lines import lines_of_job
 from gemmsmith.service.cli.bundles import Prefix, check_bundle
 from gemmsmith.service.cli.imports import ModelOptions
-from gemmsmith.service.cli.jobs import JobOptions, Submitted, attached, check_succeeded
+from gemmsmith.service.cli.jobs import JobOptions, Submitted, Timeout, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
 from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
@@ -32,6 +32,7 @@ def tune(
     connection: Connection,
     out: Annotated[Path | None, Option(help="Write a bundle: a folder, or a file named *.tar.gz")] = None,
     prefix: Prefix = None,
+    timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Tune shapes or files of workloads, store the winners and print them."""
@@ -47,7 +48,7 @@ def tune(
         options = replace(options, draft=True)
 
     with connection.open(workers=True) as client:
-        ended = options.run(client, product(specs, places or [{}]), local=local, bundled=bool(out))
+        ended = options.run(client, product(specs, places or [{}]), bundled=bool(out), timeout_s=timeout)
         _print(ended, client.manifest, as_json)
         check_succeeded(ended)
         if out:

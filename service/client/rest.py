@@ -2,7 +2,11 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from math import inf
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -12,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from gemmsmith.service.bundles.schemas import Bundle
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.schemas import Import
-from gemmsmith.service.schemas import Job, Page, Problem, Worker
+from gemmsmith.service.schemas import Job, Page, Problem, State, Worker
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
@@ -22,6 +26,8 @@ Answer = TypeVar("Answer", bound=BaseModel)
 Fields = Mapping[str, Any]
 
 _PAUSES_S = (0.25, 0.75, 2)  # before each retry; every request here is safe to repeat
+_LONGEST_PAUSE_S = 60  # a longer Retry-After fails the request, unless the client is to keep trying
+_LONGEST_WAIT_S = 3600
 _PASSING_STATUSES = (429, 502, 503, 504)
 _TIMEOUT_S = 120
 
@@ -29,7 +35,7 @@ _TIMEOUT_S = 120
 class Client:
     """Raises InvalidInput for a request that the server refuses as such, and GemmsmithError for any other failure.
 
-    A request that fails on the way, or finds the server busy, is tried three more times.
+    A request that fails on the way, or finds the server busy, is tried three more times, as Retry-After allows.
     """
 
     def __init__(self, server: str, token: str | None = None, *, transport: httpx.BaseTransport | None = None) -> None:
@@ -43,6 +49,9 @@ class Client:
             timeout=httpx.Timeout(_TIMEOUT_S, connect=5),
         )
         self._server = self._http.base_url.netloc.decode()
+        self._answered = False
+        self._deadline: float | None = None
+        self._on_wait: Callable[[GemmsmithError], None]
 
     def __enter__(self) -> Self:
         return self
@@ -52,6 +61,12 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+
+    def keep_trying(
+        self, seconds: float | None = None, on_wait: Callable[[GemmsmithError], None] = lambda failure: None
+    ) -> None:
+        """Waits out a busy or lost server, for `seconds` from now or for ever. Not one that has never answered."""
+        self._deadline, self._on_wait = inf if seconds is None else time.monotonic() + seconds, on_wait
 
     def submit(
         self,
@@ -73,6 +88,10 @@ class Client:
     def job(self, job_id: str, wait: float = 0) -> Job:
         """Answers when the job ends, or after `wait` seconds."""
         return self._ask(Job, "GET", _path("jobs", job_id), params={"wait": wait}, timeout=_TIMEOUT_S + wait)
+
+    def jobs(self, *, state: State | None = None) -> Iterator[Job]:
+        """Newest first."""
+        return self._pages(Page[Job], "/v1/jobs", state=state)
 
     def cancel(self, job_id: str) -> Job:
         return self._ask(Job, "DELETE", _path("jobs", job_id))
@@ -102,12 +121,7 @@ class Client:
 
     def manifests(self, *, arch: str | None = None) -> Iterator[Manifest]:
         """Of every stored kernel, newest first."""
-        cursor = None
-        while True:
-            page = self._ask(Page[Manifest], "GET", "/v1/kernels", params=_query({"arch": arch, "cursor": cursor}))
-            yield from page.items
-            if not (cursor := page.next):
-                return
+        return self._pages(Page[Manifest], "/v1/kernels", arch=arch)
 
     def revoke(self, kernel_id: str, reason: str) -> Manifest:
         """Needs the scope admin."""
@@ -134,6 +148,14 @@ class Client:
         """Checked against its hash."""
         return self._request("GET", _path("blobs", sha256), sha256)
 
+    def _pages(self, kind: type[Page[Answer]], path: str, **filters: object) -> Iterator[Answer]:
+        cursor = None
+        while True:
+            page = self._ask(kind, "GET", path, params=_query(filters | {"cursor": cursor}))
+            yield from page.items
+            if not (cursor := page.next):
+                return
+
     def _ask(self, answer: type[Answer], method: str, path: str, **options: Any) -> Answer:
         try:
             return answer.model_validate_json(self._request(method, path, **options))
@@ -141,22 +163,33 @@ class Client:
             raise GemmsmithError(f"{self._server} does not answer {path} as a gemmsmith server does") from None
 
     def _request(self, method: str, path: str, sha256: str | None = None, **options: Any) -> bytes:
-        for pause in (0, *_PAUSES_S):
-            time.sleep(pause)
+        failures = 0
+        while True:
+            asked_s, passing = 0.0, True
             try:
                 response = self._http.request(method, path, **options)
             except httpx.HTTPError as error:
                 failure = GemmsmithError(f"cannot reach {self._server}: {error}")
-                continue
-            if not response.is_success:
-                failure = self._refusal(response)
-                if response.status_code not in _PASSING_STATUSES:
-                    break
-            elif sha256 and hashlib.sha256(response.content).hexdigest() != sha256:
-                failure = GemmsmithError(f"the download of {sha256} does not match its hash")
             else:
-                return response.content
-        raise failure
+                self._answered = True
+                if not response.is_success:
+                    failure, asked_s = self._refusal(response), _retry_after_s(response)
+                    if response.status_code not in _PASSING_STATUSES:
+                        raise failure
+                elif sha256 and hashlib.sha256(response.content).hexdigest() != sha256:
+                    failure, passing = GemmsmithError(f"the download of {sha256} does not match its hash"), False
+                else:
+                    return response.content
+            pause_s = max(asked_s, _PAUSES_S[min(failures, len(_PAUSES_S) - 1)])
+            if passing and self._answered and self._deadline is not None:
+                if (left_s := self._deadline - time.monotonic()) <= 0:
+                    raise failure
+                self._on_wait(failure)
+                pause_s = min(pause_s, left_s, _LONGEST_WAIT_S)
+            elif failures >= len(_PAUSES_S) or pause_s > _LONGEST_PAUSE_S:
+                raise failure
+            failures += 1
+            time.sleep(pause_s)
 
     def _refusal(self, response: httpx.Response) -> GemmsmithError:
         try:
@@ -166,6 +199,15 @@ class Client:
         if problem.field:
             return InvalidInput(problem.field, problem.detail.removeprefix(f"{problem.field}: "))
         return ServiceError(response.status_code, problem.detail)
+
+
+def _retry_after_s(response: httpx.Response) -> float:
+    """The header has a number of seconds, or a date."""
+    if (text := response.headers.get("Retry-After", "")).isdecimal():
+        return float(text)
+    with suppress(ValueError, TypeError):
+        return (parsedate_to_datetime(text) - datetime.now(UTC)).total_seconds()
+    return 0
 
 
 def _checked_url(server: str) -> httpx.URL:

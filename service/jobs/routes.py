@@ -37,7 +37,7 @@ def openness_reader(database: Database) -> Batcher[str, bool]:
 @router.post("", status_code=202, responses={200: {"model": Job, "description": "Already tuned"}})
 def submit_job(body: JobRequest, request: Request, response: Response, database: Db) -> Job:
     """The same request joins the open job."""
-    job = submit(database, request.app.state.queue, body)
+    job = submit(database, request.app.state.queue, body, request.app.state.command)
     response.status_code = 202 if job.state in OPEN_STATES else 200
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job

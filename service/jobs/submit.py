@@ -6,21 +6,22 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.jobs import store, stretches
+from gemmsmith.service.jobs import store, stretches, waiters
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import LOCK, Queue
-from gemmsmith.service.store.tables import JobRow, now
+from gemmsmith.service.store.tables import JobRow, WaiterRow, now
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.space.legal import check_pins
 from gemmsmith.tuner.workload.fields import digest
 from gemmsmith.tuner.workload.spec import Spec
 
 
-def submit(database: Database, queue: Queue, request: JobRequest) -> Job:
+def submit(database: Database, queue: Queue, request: JobRequest, command: str | None = None) -> Job:
+    """With the id of a `command`, the job may end when that does."""
     spec = Spec.parse(request.workload)
     with database.transaction() as session:
         arch = registry.resolve_arch(session, request.arch, request.gpu, default=request.draft)
@@ -40,6 +41,7 @@ def submit(database: Database, queue: Queue, request: JobRequest) -> Job:
 
     with database.transaction(LOCK) as session:
         if joined := session.scalar(select(JobRow).filter_by(open_key=key).with_for_update()):
+            waiters.join(session, joined.id, command)
             if joined.priority < request.priority:
                 joined.priority = request.priority
                 if joined.state == "queued":
@@ -56,6 +58,8 @@ def submit(database: Database, queue: Queue, request: JobRequest) -> Job:
         session.flush()
         if row.state == "queued":
             queue.offer(session, row)
+            if command:
+                session.add(WaiterRow(job_id=row.id, command=command))
         return store.present(session, row)
 
 

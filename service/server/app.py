@@ -17,10 +17,10 @@ from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 
 
-def create_app(database: Database, policy: access.Policy | None = None) -> FastAPI:
-    """Expects a migrated database."""
+def create_app(database: Database, policy: access.Policy | None = None, command: str | None = None) -> FastAPI:
+    """Expects a migrated database. `command` is the id of the one that it serves, if it runs inside one."""
     app = openapi.Application()
-    app.state.database, app.state.queue = database, Queue(database)
+    app.state.database, app.state.queue, app.state.command = database, Queue(database), command
     app.state.candidates = kernel_routes.candidate_reader(database)
     app.state.open_jobs = job_routes.openness_reader(database)
     app.state.stopping = lambda: False

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service import logs
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database, Unavailable
-from gemmsmith.service.store.locks import file_lock
+from gemmsmith.service.store.locks import file_lock, stopped_holder
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.workers.worker import Worker, report_fault, worker_id
 from gemmsmith.tuner.errors import GemmsmithError
@@ -36,7 +37,11 @@ def usable_gpus() -> list[Gpu]:
 
 def owning(settings: Settings, gpu: Gpu | None, *, wait: bool = True) -> AbstractContextManager[None]:
     """One process at a time uses a GPU, among those with the same data folder."""
-    return file_lock(settings.data_dir / f"{worker_id(gpu)}.lock", wait=wait)
+    return file_lock(_lock_path(settings, gpu), wait=wait)
+
+
+def _lock_path(settings: Settings, gpu: Gpu | None) -> Path:
+    return settings.data_dir / f"{worker_id(gpu)}.lock"
 
 
 @contextmanager
@@ -85,6 +90,8 @@ def _has_started(database: Database, gpu: Gpu | None, process: BaseProcess) -> b
     if exited:
         fault = (listed and listed.fault) or "it failed to start; `gemmsmith doctor` may say why"
         raise GemmsmithError(f"the worker {worker_id(gpu)} cannot work: {fault}")
+    if not listed and (stopped := stopped_holder(_lock_path(database.settings, gpu))):
+        raise GemmsmithError(stopped)
     return bool(listed and not listed.fault)
 
 
