@@ -37,6 +37,13 @@ def test_each_bad_candidate_costs_one_trial():
     assert (result.kernel.manifest.schedule, result.kernel.manifest.status) == (SEEDS[4], "verified")
 
 
+def test_the_next_candidates_get_their_turn_when_every_finalist_fails_certification():
+    history = [Trial(n, each, "ok", 1 + n) for n, each in enumerate(SEEDS)]  # so far apart that three are finalists
+    result, trials = tune({"wrong_at_odd_m": SEEDS[:4]}, history=history)
+    assert result.kernel.manifest.schedule == SEEDS[4]
+    assert {each: trial.outcome for each, trial in trials.items()} == dict.fromkeys(SEEDS[:4], "wrong")
+
+
 def test_with_no_right_candidate_there_is_no_kernel():
     with pytest.raises(GemmsmithError, match=r"none of 2 candidates could be verified.*wrong on purpose"):
         tune({"wrong": SEEDS}, trials=2)

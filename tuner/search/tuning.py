@@ -213,14 +213,8 @@ class Tuner:
 
     def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
         """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
-        best = _finalists(_finished(trials))
         faults = [trial.detail for trial in trials if trial.detail]
-        kernels = list(self._compilers.map(lambda each: build(task.workload, self._target.arch, each.schedule), best))
-        times = tuple(trial.time_us or 0 for trial in best)
-        if len(kernels) > 1:
-            with suppress(ChildLost):  # certification will find which finalist it was
-                times = self.race(task.workload, kernels, FINAL_ROUNDS).times_us
-        for _, trial, kernel in sorted(zip(times, best, kernels, strict=True), key=lambda entry: entry[0]):
+        for trial, kernel in self._ranked(task.workload, _finished(trials)):
             try:
                 verdict = self._certify(kernel)
             except ChildLost as error:
@@ -230,6 +224,18 @@ class Tuner:
             faults.append(verdict.fault)
             task.on_trial(replace(trial, outcome="wrong", time_us=None, detail=verdict.fault))
         raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
+
+    def _ranked(self, workload: Workload, left: list[Trial]) -> Iterator[tuple[Trial, Kernel]]:
+        """The finalists, in the order of their race. If none will do, those of the candidates that are left."""
+        while best := _finalists(left):
+            kernels = list(self._compilers.map(lambda each: build(workload, self._target.arch, each.schedule), best))
+            times = tuple(trial.time_us or 0 for trial in best)
+            if len(kernels) > 1:
+                with suppress(ChildLost):  # certification will find which finalist it was
+                    times = self.race(workload, kernels, FINAL_ROUNDS).times_us
+            for place in sorted(range(len(best)), key=times.__getitem__):
+                yield best[place], kernels[place]
+            left = [trial for trial in left if trial not in best]
 
     def _measurement(self, race: Race, checks: tuple[str, ...], trials: int, began: float) -> Measurement:
         return Measurement(
