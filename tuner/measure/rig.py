@@ -55,7 +55,10 @@ class CudaRig:
     def __init__(self, index: int) -> None:
         self.harness = Harness(index)
         pynvml.nvmlInit()
-        self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.harness.gpu.uuid}")
+        try:
+            self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.harness.gpu.uuid}")
+        except pynvml.NVMLError:  # under MIG, the driver gives the instance's UUID, which NVML spells otherwise
+            self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self.harness.gpu.uuid}")
         self._prepared: _Prepared
 
     def driver(self) -> str:
