@@ -15,15 +15,16 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${GEMMSMITH_LOCK
 file(READ "${GEMMSMITH_LOCK}" lock)
 string(JSON sha256 GET "${lock}" sha256)
 if(DEFINED ENV{GEMMSMITH_TOKEN})
-  set(authorization HTTP_HEADER "Authorization: Bearer $ENV{GEMMSMITH_TOKEN}")
+  set(authorization HTTPHEADER "Authorization: Bearer $ENV{GEMMSMITH_TOKEN}")
 endif()
 
+# FetchContent would unpack a file:// mirror's blob where it lies, and fail since it has no suffix.
+set(archive "${CMAKE_CURRENT_BINARY_DIR}/${sha256}.tar.gz")
+if(NOT FETCHCONTENT_SOURCE_DIR_KERNELS)
+  file(DOWNLOAD "${GEMMSMITH_SERVER}/v1/blobs/${sha256}" "${archive}" EXPECTED_HASH SHA256=${sha256} ${authorization})
+endif()
 include(FetchContent)
-FetchContent_Declare(kernels
-  URL "${GEMMSMITH_SERVER}/v1/blobs/${sha256}"
-  URL_HASH SHA256=${sha256}
-  DOWNLOAD_NAME kernels.tar.gz
-  ${authorization})
+FetchContent_Declare(kernels URL "${archive}")
 FetchContent_MakeAvailable(kernels)
 
 find_package(Threads REQUIRED)
