@@ -1,9 +1,11 @@
 """The catalogue of intrinsics, as users see it."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from gemmsmith.intrins.arch import Arch, parse_arch
+from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs, parse_arch
 from gemmsmith.intrins.catalogue import CATALOGUE, matching
 from gemmsmith.intrins.dtype import parse_type
 from gemmsmith.intrins.intrinsic import Multiply
@@ -21,6 +23,14 @@ def checked_arch(text: str) -> Arch:
         return parse_arch(text)
     except ValueError as error:
         raise InvalidInput("arch", str(error)) from None
+
+
+def checked_device(text: str) -> Arch:
+    """Also one that nothing is built for but that runs an earlier one's kernels, with its family's least memory."""
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.strip().lower())
+    if match and (name := f"sm_{match[1]}{match[2]}") not in ARCHS and (runs := compatible_archs(name)):
+        return replace(min((ARCHS[each] for each in runs), key=lambda each: each.shared_bytes), number=int(name[3:]))
+    return checked_arch(text)
 
 
 def entries(fields: Mapping[str, Any], arch: str | None = None, globs: Sequence[str] = ()) -> list[IntrinsicEntry]:

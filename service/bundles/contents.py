@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from sqlalchemy.orm import Session
 
+from gemmsmith.intrins.arch import Arch, compatible_archs
 from gemmsmith.service.bundles.figures import frozen
 from gemmsmith.service.bundles.schemas import MAX_KERNELS, BundleRequest, NamedKernel
-from gemmsmith.service.catalogue import checked_arch
+from gemmsmith.service.catalogue import checked_device
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import best, store
@@ -16,6 +17,7 @@ from gemmsmith.tuner.bundle.index import Index
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec, merge
 
 
@@ -71,7 +73,7 @@ def _entries(session: Session, lines: Sequence[tuple[Kernel, int | None]]) -> It
 
 
 def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
-    archs = [checked_arch(each) for each in request.arch] or [registry.resolve_arch(session, None, None, default=True)]
+    archs = list(map(checked_device, request.arch)) or [registry.resolve_arch(session, None, None, default=True)]
     specs, count = [], 0
     for fields in request.workloads:
         specs.append(Spec.parse(fields))
@@ -79,9 +81,21 @@ def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
         if count > MAX_KERNELS:
             raise InvalidInput("workloads", f"need more than the limit of {MAX_KERNELS} kernels in one bundle")
     for spec in merge(specs):
-        for arch in archs:
-            for workload in spec.workloads:
-                if not (manifest := best.find(session, workload, arch.name, allow_draft=request.allow_draft)):
-                    miss = best.miss(session, workload, arch.name, ())
-                    raise ServiceError(miss.status, f"{spec.name} at m = {workload.m}: {miss}")
-                yield NamedKernel(name=spec.name, id=manifest.id)
+        for device in archs:
+            yield from (NamedKernel(name=spec.name, id=each) for each in _serving(session, spec, device, request))
+
+
+def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest) -> list[str]:
+    """A kernel for each M, all of the nearest architecture that has them, since a launcher keeps to one."""
+    stored = best.candidates(session.connection(), [each.id for each in spec.workloads])
+
+    def chosen(workload: Workload, arch: str) -> best.Candidate | None:
+        able = (each for each in stored[workload.id] if each.arch == arch and best.fits(each, device))
+        return best.choose(able, workload, arch, None, (), request.allow_draft)
+
+    for arch in compatible_archs(device.name):
+        if len(ids := [each.id for w in spec.workloads if (each := chosen(w, arch))]) == len(spec.workloads):
+            return ids
+    missing = next(each for each in spec.workloads if not chosen(each, device.name))
+    miss = best.miss(session, missing, device.name, ())
+    raise ServiceError(miss.status, f"{spec.name} at m = {missing.m}: {miss}")

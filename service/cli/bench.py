@@ -24,12 +24,12 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Race the stored kernels afresh on this machine's first GPU. Tunes those that are missing."""
+    from gemmsmith.service.workers.processes import usable_gpus
     from gemmsmith.tuner.bench.chart import speedup_chart
     from gemmsmith.tuner.bench.rows import measure
-    from gemmsmith.tuner.runtime.driver import attached_gpus
     from gemmsmith.tuner.search.tuning import Tuner
 
-    specs, gpus = read_targets(targets, fields), attached_gpus()
+    specs, gpus = read_targets(targets, fields), usable_gpus()
     if not gpus:
         raise GpuError("bench needs a GPU on this machine; `gemmsmith doctor` checks the set-up")
     with connection.open(workers=True) as client:

@@ -74,7 +74,8 @@ def _compiler() -> str:
 
 
 def _gpus() -> str:
-    from gemmsmith.intrins.arch import ARCHS
+    from gemmsmith.intrins.arch import ARCHS, compatible_archs
+    from gemmsmith.service.workers.processes import usable_gpus
     from gemmsmith.tuner.runtime.driver import attached_gpus, initialise
     from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
 
@@ -83,8 +84,9 @@ def _gpus() -> str:
     except GemmsmithError as error:
         return f"none ({error}): drafts, serving and fetching work, but measuring does not"
     for gpu in attached_gpus():
-        if gpu.arch not in ARCHS:
+        if not compatible_archs(gpu.arch):
             raise GemmsmithError(f"{gpu.name} is {gpu.arch}; the supported architectures are {', '.join(ARCHS)}")
+    for gpu in usable_gpus():
         with Tuner(gpu) as tuner:
             tuner.tune(Task(Workload.parse(_PROBE), budget=Budget(trials=1)))
     return "verified a kernel on " + ", ".join(f"{gpu.name} ({gpu.arch})" for gpu in attached_gpus())

@@ -68,9 +68,9 @@ class JobOptions:
 
 def attached(places: Sequence[Place]) -> bool:
     """Whether this machine has a GPU, and one for each place."""
-    from gemmsmith.tuner.runtime.driver import attached_gpus
+    from gemmsmith.service.workers.processes import usable_gpus
 
-    here = [{"arch": gpu.arch, "gpu": gpu.name} for gpu in attached_gpus()]
+    here = [{"arch": gpu.arch, "gpu": gpu.name} for gpu in usable_gpus()]
     return all(any(place.items() <= each.items() for each in here) for place in places or [{}])
 
 

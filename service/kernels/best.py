@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from sqlalchemy import ARRAY, Connection, Text, and_, any_, bindparam, cast, func, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import store
 from gemmsmith.service.store.database import insert
@@ -69,10 +69,35 @@ def choose(
     return min(able, key=rank, default=None)
 
 
-def document(candidate: Candidate, gpu: str | None) -> str:
+def choose_for(
+    device: Arch,
+    among: Sequence[Candidate],
+    workload: Workload,
+    gpu: str | None,
+    pins: Sequence[str],
+    allow_draft: bool,
+) -> Candidate | None:
+    """Of the device's own architecture if there is one, and otherwise of the nearest whose kernels run on it."""
+    for arch in compatible_archs(device.name):
+        able = (each for each in among if each.arch == arch and fits(each, device))
+        if chosen := choose(able, workload, arch, gpu, pins, allow_draft):
+            return chosen
+    return None
+
+
+def fits(candidate: Candidate, device: Arch) -> bool:
+    """A later GPU may have less shared memory than the one that a kernel was built for."""
+    if candidate.arch == device.name:
+        return True
+    return max(Manifest.model_validate_json(candidate.manifest).symbols.values()) <= device.shared_bytes
+
+
+def document(candidate: Candidate, gpu: str | None, device: str | None = None) -> str:
     """The manifest, as JSON."""
-    figures = to_json(store.figures(candidate, candidate if candidate.gpu else None, gpu)).decode()
-    return f"{candidate.manifest[:-1]},{figures[1:]}"
+    figures = store.figures(candidate, candidate if candidate.gpu else None, gpu)
+    if device not in (None, candidate.arch):
+        figures["notes"].append(f"Built for {candidate.arch}, and never run or timed on {device}.")
+    return f"{candidate.manifest[:-1]},{to_json(figures).decode()[1:]}"
 
 
 def find(
@@ -103,6 +128,8 @@ def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[s
         instead = "all that are stored are revoked"
     elif exact:
         instead = f"it is stored for {', '.join(sorted({row.arch for row in exact}))}"
+        if any(row.arch in compatible_archs(arch) for row in exact):
+            instead += ", but as a draft, revoked, with other intrinsics or with too much shared memory"
     elif rows:
         instead = f"it is stored for m = {', '.join(map(str, sorted({row.m for row in rows})))}"
     else:

@@ -8,7 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.catalogue import checked_arch
+from gemmsmith.intrins.arch import ARCHS, Arch
+from gemmsmith.service.catalogue import checked_arch, checked_device
 from gemmsmith.service.http import access
 from gemmsmith.service.http.openapi import workload_query
 from gemmsmith.service.http.web import Cursor, Db, Limit, other_parameters, page
@@ -45,11 +46,12 @@ async def get_best(request: Request) -> Response:
     # Every build asks this, so a hit stays on the event loop, and skips FastAPI's parsing and serialising.
     workload, wanted = _read_query(request)
     among: list[best.Candidate] = await request.app.state.candidates.get(workload.id)
-    arch = checked_arch(wanted.arch).name if wanted.arch else _stored_arch(among, wanted)
-    chosen = arch and best.choose(among, workload, arch, wanted.gpu, wanted.intrinsic, wanted.allow_draft)
-    if not (chosen and chosen.served):
-        chosen = await run_in_threadpool(_choose_or_explain, request.app.state.database, among, workload, arch, wanted)
-    return Response(best.document(chosen, wanted.gpu), media_type="application/json")
+    device = checked_device(wanted.arch) if wanted.arch else _stored_arch(among, wanted)
+    chosen = device and best.choose_for(device, among, workload, wanted.gpu, wanted.intrinsic, wanted.allow_draft)
+    if not (device and chosen and chosen.served):
+        database = request.app.state.database
+        device, chosen = await run_in_threadpool(_choose_or_explain, database, among, workload, device, wanted)
+    return Response(best.document(chosen, wanted.gpu, device.name), media_type="application/json")
 
 
 def _read_query(request: Request) -> tuple[Workload, _Wanted]:
@@ -62,21 +64,21 @@ def _read_query(request: Request) -> tuple[Workload, _Wanted]:
     return Workload.parse(fields), wanted
 
 
-def _stored_arch(among: list[best.Candidate], wanted: _Wanted) -> str | None:
+def _stored_arch(among: list[best.Candidate], wanted: _Wanted) -> Arch | None:
     """The one that the stored kernels imply. A model's measurements tell its architecture when no worker has it."""
     archs = {each.arch for each in among if wanted.gpu in (None, each.gpu)}
-    return archs.pop() if len(archs) == 1 else None
+    return ARCHS.get(archs.pop()) if len(archs) == 1 else None
 
 
 def _choose_or_explain(
-    database: Database, among: list[best.Candidate], workload: Workload, arch: str | None, wanted: _Wanted
-) -> best.Candidate:
+    database: Database, among: list[best.Candidate], workload: Workload, device: Arch | None, wanted: _Wanted
+) -> tuple[Arch, best.Candidate]:
     with database.transaction() as session:
-        arch = arch or registry.resolve_arch(session, None, wanted.gpu, default=True).name
-        if not (chosen := best.choose(among, workload, arch, wanted.gpu, wanted.intrinsic, wanted.allow_draft)):
-            raise best.miss(session, workload, arch, wanted.intrinsic)
+        device = device or registry.resolve_arch(session, None, wanted.gpu, default=True)
+        if not (chosen := best.choose_for(device, among, workload, wanted.gpu, wanted.intrinsic, wanted.allow_draft)):
+            raise best.miss(session, workload, device.name, wanted.intrinsic)
         store.mark_served(session, [chosen.id])
-        return chosen
+        return device, chosen
 
 
 @router.get("")

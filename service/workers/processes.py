@@ -8,10 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.service import logs
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database, Unavailable
@@ -31,8 +32,8 @@ log = logging.getLogger(__name__)
 
 
 def usable_gpus() -> list[Gpu]:
-    """The driver shows only those in CUDA_VISIBLE_DEVICES."""
-    return [gpu for gpu in attached_gpus() if gpu.arch in ARCHS]
+    """Each with the nearest architecture that is built for. The driver shows only those in CUDA_VISIBLE_DEVICES."""
+    return [replace(gpu, arch=archs[0]) for gpu in attached_gpus() if (archs := compatible_archs(gpu.arch))]
 
 
 def owning(settings: Settings, gpu: Gpu | None, *, wait: bool = True) -> AbstractContextManager[None]:

@@ -2,15 +2,17 @@
 
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from in_process import H100, on_sqlite
 from sqlalchemy import text
+from stand_in import stand_in_gpu
 
 from gemmsmith.service.jobs import store
 from gemmsmith.service.store.queue import LOCK
 from gemmsmith.service.store.tables import WorkerRow
-from gemmsmith.service.workers import membership
+from gemmsmith.service.workers import membership, processes
 from gemmsmith.service.workers.processes import local_workers
 from gemmsmith.tuner.errors import GemmsmithError
 
@@ -52,3 +54,9 @@ def test_a_store_from_a_newer_sqlite_works_on_an_older_one(api):
         assert not session.scalar(text("SELECT count(*) FROM sqlite_master WHERE sql LIKE '%subsec%'"))
         stamp = session.scalar(text("INSERT INTO made_there DEFAULT VALUES RETURNING at"))
         assert stamp == pytest.approx(1000 * int(session.scalar(text("SELECT strftime('%s')"))), abs=60_000)
+
+
+def test_a_gpu_that_nothing_is_built_for_works_as_the_nearest_architecture_that_runs_on_it(monkeypatch):
+    attached = [replace(stand_in_gpu(), arch=arch) for arch in ("sm_70", "sm_88", "sm_90", "sm_107", "sm_130")]
+    monkeypatch.setattr(processes, "attached_gpus", lambda: attached)
+    assert [gpu.arch for gpu in processes.usable_gpus()] == ["sm_86", "sm_90", "sm_103"]

@@ -9,7 +9,7 @@ from importlib import import_module
 import pytest
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from in_process import H100, H200, SLOW, SMALL, problem
+from in_process import H100, H200, SLOW, SMALL, on_sqlite, problem
 from sqlalchemy import text
 
 from gemmsmith.intrins.arch import ARCHS
@@ -17,7 +17,7 @@ from gemmsmith.service.kernels import store
 from gemmsmith.service.store import gc
 from gemmsmith.service.store.tables import BestRow, BlobRow, KernelRow, TrialRow, now
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.format import Manifest, Measurement
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -119,6 +119,35 @@ def test_a_model_that_no_worker_has_now_gets_the_kernel_of_its_own_architecture(
     with api.database.transaction() as session:
         store.save(session, older)
     assert [api.best(gpu=gpu).json()["arch"] for gpu in ("A100", H100)] == ["sm_80", "sm_90"]
+
+
+@on_sqlite
+def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
+    measurement = Measurement(baseline="cuBLASLt", checks=(), driver="stand-in", trials=1, tuning_seconds=0)
+
+    def store_for(arch, time_us, m=64, shared_bytes=None):
+        kernel = draft(Workload.parse(SMALL), ARCHS[arch], SLOW)
+        fields = kernel.manifest.model_dump(mode="json")
+        fields["workload"]["m"], fields["id"] = m, f"{arch}-{m}"
+        fields["paths"][0]["launches"][0]["shared_bytes"] = shared_bytes or 1024
+        kernel = replace(kernel, manifest=Manifest.model_validate(fields))
+        with api.database.transaction() as session:
+            store.save(session, kernel.labelled(gpu=f"a GPU of {arch}", time_us=time_us, measurement=measurement))
+
+    def bundled(*archs):
+        return api.http.post("/v1/bundles", json={"workloads": [SMALL | {"name": "f"}], "arch": archs})
+
+    store_for("sm_80", 1)
+    assert api.best(arch="sm_89").json()["notes"] == ["Built for sm_80, and never run or timed on sm_89."]
+    assert [line["arch"] for line in bundled("sm_86", "sm_89").json()["functions"]["f"]] == ["sm_80"]
+    assert api.submit(arch="sm_89", intrinsics=SLOW).status_code == 202
+    store_for("sm_86", 2)
+    served = [api.best(arch=arch).json().get("arch") for arch in ("sm_75", "sm_80", "sm_86", "sm_87", "8.8", "sm_89")]
+    assert served == [None, "sm_80", "sm_86", None, "sm_86", "sm_86"]
+
+    store_for("sm_80", 1, m=65, shared_bytes=100 << 10)
+    assert api.best(m=65, arch="sm_80").status_code == 200
+    assert "shared memory" in problem(api.best(m=65, arch="sm_86"), 404)["detail"]
 
 
 def test_a_revocation_during_the_end_of_a_search_leaves_the_kernel_no_title(api):
