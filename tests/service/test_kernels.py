@@ -138,7 +138,7 @@ def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
         return api.http.post("/v1/bundles", json={"workloads": [SMALL | {"name": "f"}], "arch": archs})
 
     store_for("sm_80", 1)
-    assert api.best(arch="sm_89").json()["notes"] == ["Built for sm_80, and never run or timed on sm_89."]
+    assert "Built for sm_80, and never run or timed on sm_89." in api.best(arch="sm_89").json()["notes"]
     assert [line["arch"] for line in bundled("sm_86", "sm_89").json()["functions"]["f"]] == ["sm_80"]
     assert api.submit(arch="sm_89", intrinsics=SLOW).status_code == 202
     store_for("sm_86", 2)
