@@ -25,7 +25,7 @@ WORKLOADS = (
 
 def measure(workload, arch):
     kernel, m = draft(workload, arch), workload.m
-    launches = next(path.launches for path in kernel.manifest.paths if m % path.m_multiple == 0)
+    launches = kernel.manifest.path(m).launches
     maps = sum(each is not None for launch in launches for each in launch.tensor_maps)
     size = max(workload.operand(name).total_bytes for name in "abd")
     with tempfile.TemporaryDirectory() as folder:

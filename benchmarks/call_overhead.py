@@ -4,6 +4,7 @@ python benchmarks/call_overhead.py [BUNDLE] [--name FUNCTION]
 """
 
 import argparse
+import itertools
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,14 @@ import gemmsmith.torch
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime import tensor_maps
 
+# Ours, PyTorch's own, and the most that the one should take of the other's time.
+GOALS = (
+    ("function, PyTorch, out=", "torch.nn.functional.linear", 0.5),
+    ("swapped layer, [m, k]", "torch.nn.Linear, [m, k]", 0.6),
+    ("swapped layer, [1, m, k]", "torch.nn.Linear, [1, m, k]", 0.6),
+)
 SMALL = "16x512x512"
 ROUNDS = 25
 CALLS = 100  # too few to fill the driver's queue, so that no call waits for the GPU
@@ -37,6 +45,15 @@ def untimed(function):
     return gemmsmith.Function(function.name, entries)
 
 
+def shifted(count, *tensors):
+    """Sets of tensors like these, each 128 elements further into memory than the one before."""
+    stores = [each.new_zeros(each.numel() + 128 * count) for each in tensors]
+    return [
+        [store.as_strided(each.shape, each.stride(), 128 * index) for each, store in zip(tensors, stores, strict=True)]
+        for index in range(count)
+    ]
+
+
 def ways_to_call(function, w):
     name = DTYPES[w.a_dtype].array
     if DTYPES[w.a_dtype].bits < 16:
@@ -51,8 +68,19 @@ def ways_to_call(function, w):
     a, weight, d = (torch.zeros(shape, dtype=dtype, device="cuda") for shape in shapes)
     cupy_a, cupy_weight, cupy_d = (cupy.zeros(shape, getattr(ml_dtypes, name, name)) for shape in shapes)
     b, cupy_b, tokens = weight.T, cupy_weight.T, a[None]
+    # As the layers of a model do; then more addresses than the launcher remembers; then two values of M in turn.
+    recurring, unseen = (itertools.cycle(shifted(count, a, b, d)) for count in (32, 3 * tensor_maps.SLOTS))
+    alternating = itertools.cycle([(a, b, d), (a[1:], b, d[1:])] if w.m > 1 else [(a, b, d)])
+
+    def with_next(operands):
+        a, b, d = next(operands)
+        function(a, b, out=d)
+
     return {
         "function, PyTorch, out=": lambda: function(a, b, out=d),
+        "  32 sets of addresses": lambda: with_next(recurring),
+        "  new addresses every call": lambda: with_next(unseen),
+        "  another M every call": lambda: with_next(alternating),
         "function, PyTorch": lambda: function(a, b),
         "function, CuPy, out=": lambda: function(cupy_a, cupy_b, out=cupy_d),
         "function, CuPy": lambda: function(cupy_a, cupy_b),
@@ -79,12 +107,17 @@ def report(function):
     manifest = Manifest.model_validate(function.dispatch[0]["manifest"])
     w, calls = manifest.workload, ways_to_call(function, manifest.workload)
     rounds = [[host_microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
-    launches = next(len(path.launches) for path in manifest.paths if w.m % path.m_multiple == 0)
+    launches = manifest.path(w.m).launches
     print(f"{torch.cuda.get_device_name()}, {w.m}×{w.n}×{w.k} {w.a_dtype}, PyTorch {torch.__version__}")
-    print(f"launches a call: {launches}; workspace: {manifest.workspace_bytes(w.m)} bytes")
+    maps = sum(each is not None for launch in launches for each in launch.tensor_maps)
+    print(f"launches a call: {len(launches)}; tensor maps: {maps}; workspace: {manifest.workspace_bytes(w.m)} bytes")
     print(f"{'host µs a call':28}{'median':>8}{'least':>8}")
+    medians = {}
     for label, times in zip(calls, zip(*rounds, strict=True), strict=True):
-        print(f"{label:28}{statistics.median(times):8.1f}{min(times):8.1f}")
+        medians[label] = statistics.median(times)
+        print(f"{label:28}{medians[label]:8.1f}{min(times):8.1f}")
+    for ours, theirs, goal in GOALS:
+        print(f"{ours} takes {medians[ours] / medians[theirs]:.2f}× the time of {theirs}; the goal is {goal}×")
 
 
 def main():

@@ -17,6 +17,7 @@ import torch
 import gemmsmith
 import gemmsmith.torch
 from gemmsmith.torch import operators
+from gemmsmith.tuner.runtime.function import calls_of
 
 ROTATION_BYTES = 160 << 20
 CALLS = 24  # in a graph at the least, so that its start and end count for little
@@ -64,8 +65,7 @@ def race(graphs):
 def server_of(layer, function, m):
     if not (hasattr(layer, "gemmsmith_key") and operators.choose(layer.gemmsmith_key, 0, m).pays):
         return "PyTorch"
-    manifest = next(line["manifest"] for line in function.dispatch if m <= line["max_m"])
-    return f"the kernel for M = {manifest['workload']['m']}"
+    return f"the kernel for M = {calls_of(function).launcher(0, m).manifest.workload.m}"
 
 
 def main():

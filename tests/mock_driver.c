@@ -23,13 +23,15 @@ struct CUfunc_st {
   int shared_bytes;
 };
 
-/* What a test sets and reads. Device 0 is sm_90, device 1 sm_80, device 2 sm_90 and device 3 sm_86. */
-int init_result, launch_result, load_result, loads, allocations;
+/* What a test sets and reads. ARCHS has each device's architecture. */
+int init_result, launch_result, load_result, loads, allocations, encodings, version = CUDA_VERSION;
 void (*on_launch)(const void *image, const char *name, const uint64_t *config, void **parameters);
 
-static const int ARCHS[] = {90, 80, 90, 86};
-static struct CUctx_st contexts[] = {{0, 1}, {1, 2}, {2, 3}, {3, 4}};
-static __thread CUcontext current;
+static const int ARCHS[] = {90, 80, 90, 86, 87, 89, 103, 121};
+static const int SHARED_KIB[] = {227, 163, 227, 99, 163, 99, 227, 99};
+static struct CUctx_st contexts[] = {{0, 1}, {1, 2}, {2, 3}, {3, 4}, {4, 5}, {5, 6}, {6, 7}, {7, 8}};
+static __thread CUcontext current, pushed[8];
+static __thread int depth;
 static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 void use_device(int device) { current = device < 0 ? NULL : &contexts[device]; }
@@ -42,6 +44,12 @@ void reset_device(void) { current->id += 100; }
 CUresult cuInit(unsigned flags) { return init_result; }
 CUresult cuCtxGetCurrent(CUcontext *context) { GIVE(*context = current); }
 CUresult cuCtxSetCurrent(CUcontext context) { GIVE(current = context); }
+CUresult cuCtxPushCurrent(CUcontext context) { GIVE((pushed[depth++] = current, current = context)); }
+CUresult cuCtxPopCurrent(CUcontext *context) { GIVE((*context = current, current = pushed[--depth])); }
+CUresult cuDriverGetVersion(int *found) { GIVE(*found = version); }
+CUresult cuDeviceGetCount(int *count) { GIVE(*count = sizeof ARCHS / sizeof *ARCHS); }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { GIVE(snprintf(name, size, "Mock %d", device)); }
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) { GIVE(*uuid = (CUuuid){{device}}); }
 CUresult cuCtxGetDevice(CUdevice *device) { GIVE(*device = current->device); }
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { GIVE(*id = context->id); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { GIVE(*context = &contexts[device]); }
@@ -51,6 +59,18 @@ CUresult cuStreamSynchronize(CUstream stream) { return CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule module) { GIVE(free(module)); }
 CUresult cuMemAlloc(CUdeviceptr *at, size_t size) { GIVE((allocations++, *at = (uintptr_t)malloc(size))); }
 CUresult cuMemAllocAsync(CUdeviceptr *at, size_t size, CUstream stream) { return cuMemAlloc(at, size); }
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
+  REQUIRE(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED && properties->location.id == current->device);
+  GIVE(*pool = (CUmemoryPool)current);
+}
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+  REQUIRE(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && *(uint64_t *)value > 0);
+  return CUDA_SUCCESS;
+}
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *at, size_t size, CUmemoryPool pool, CUstream stream) {
+  REQUIRE(pool == (CUmemoryPool)current);
+  return cuMemAlloc(at, size);
+}
 CUresult cuMemFreeAsync(CUdeviceptr at, CUstream stream) { GIVE((allocations--, free((void *)at))); }
 CUresult cuMemsetD8Async(CUdeviceptr at, unsigned char byte, size_t n, CUstream s) {
   GIVE(memset((void *)at, byte, n));
@@ -62,6 +82,8 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr at, const void *from, size_t n, CUstream 
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) GIVE(*value = ARCHS[device] / 10);
+  if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) GIVE(*value = SHARED_KIB[device] * 1024);
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) GIVE(*value = 132);
   REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   GIVE(*value = ARCHS[device] % 10);
 }
@@ -82,7 +104,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   *function = malloc(sizeof **function);
-  GIVE((**function = (struct CUfunc_st){module, name, 0}));
+  GIVE((**function = (struct CUfunc_st){module, strdup(name), 0}));
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
@@ -106,11 +128,18 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   REQUIRE(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   *map = (CUtensorMap){{0, (uintptr_t)address, dims[0], dims[1], dims[2], strides[0], strides[1], box[0], box[1],
                         box[2], swizzles[swizzle]}};
+  encodings++;
   GIVE(memcpy(map, elements[type], 8));
 }
 
+CUresult cuTensorMapReplaceAddress(CUtensorMap *map, void *address) {
+  REQUIRE((uintptr_t)map % 64 == 0 && map->opaque[0]);
+  encodings++;
+  GIVE(map->opaque[1] = (uintptr_t)address);
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
-  REQUIRE(function->module->context == current->id && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && !extra);
+  REQUIRE(current && function->module->context == current->id && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && !extra);
   REQUIRE(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1);
   REQUIRE((int)config->sharedMemBytes <= function->shared_bytes);
   uint64_t cluster = 1, pdl = 0;

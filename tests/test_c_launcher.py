@@ -1,12 +1,9 @@
 """The C launcher against a mock driver: what it passes must be what the manifest prescribes."""
 
 import ctypes
-import random
-import shutil
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import get_args
 
 import pytest
 from c_api import (
@@ -14,77 +11,33 @@ from c_api import (
     STRICT,
     WORKLOADS,
     Args,
-    Library,
     Status,
     build,
-    build_library,
     build_mock_driver,
     kernel_of,
     run,
+)
+from mock_gpu import (
+    BUFFERS,
+    OTHER_SM_90,
+    SM_80,
+    SM_90,
+    SM_121,
+    STREAM,
+    MockedLibrary,
+    build_redirected,
+    invented,
+    prescribed,
 )
 
 from gemmsmith import Function
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.manifest.format import Formula, Launch, Path, TensorMap, Word
-from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.manifest.format import Formula
+from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.workload.fields import Workload
 
-BUFFERS = ("a", "b", "d", "c", "bias", "a_scale", "b_scale", "workspace")
 ADDRESSES = {name: (index + 1) << 40 for index, name in enumerate(BUFFERS)}
-STREAM = 0x5000
-SM_90, SM_80, OTHER_SM_90, SM_86 = range(4)  # the mock's devices
-
-# The launcher opens the mock in place of libcuda.so.1, which leaves the rest of this process as it is.
-REDIRECT = """
-#include <string.h>
-void *__real_dlopen(const char *, int);
-const char *driver_path = "absent";
-void *__wrap_dlopen(const char *name, int mode) {
-  return strcmp(name, "libcuda.so.1") ? 0 : __real_dlopen(driver_path, mode);
-}
-"""
-
-
-def invented(seed, arch="sm_90", **fields):
-    """A kernel with random launches, which use all that a manifest can say whatever today's schedules do."""
-    rng = random.Random(seed)
-
-    def formula():
-        terms = tuple((rng.randint(1, 500), rng.choice([1, 3, 64])) for _ in range(rng.randint(0, 3)))
-        return Formula(constant=rng.randint(1, 99), terms=terms, cap=rng.choice([None, None, 132]))
-
-    def word():
-        addressed = Word(buffer=rng.choice(BUFFERS), value=formula() * (1 << 20))
-        return rng.choice([Word(), Word(value=formula()), addressed, Word(scalar=rng.choice(["alpha", "beta"]))])
-
-    def tensor_map():
-        return TensorMap(
-            element=rng.choice(get_args(TensorMap.model_fields["element"].annotation)),
-            swizzle=rng.choice(get_args(TensorMap.model_fields["swizzle"].annotation)),
-            address=Word(buffer=rng.choice(BUFFERS), value=formula()),
-            **{name: [formula() for _ in range(count)] for name, count in (("dims", 3), ("strides", 2), ("box", 3))},
-        )
-
-    def launch():
-        return Launch(
-            function=rng.choice(["gemm", "repack", "reduce"]),
-            blocks=formula(),
-            threads=rng.choice([128, 384]),
-            cluster=rng.choice([1, 2, 8]),
-            shared_bytes=rng.choice([0, 1024, 200_000]),
-            tensor_maps=[rng.choice([None, tensor_map(), tensor_map()]) for _ in range(rng.randint(0, 4))],
-            words=[word() for _ in range(rng.randint(1, 20))],
-        )
-
-    changes = {
-        "id": f"{seed:032x}",
-        "arch": arch,
-        "alignment": dict.fromkeys(BUFFERS, 16) | {"b": 2},
-        "workspace_bytes": formula(),
-        "paths": tuple(Path(m_multiple=each, launches=[launch() for _ in range(3)]) for each in (8, 2, 1)),
-    }
-    return Kernel(kernel_of("fused").manifest.model_copy(update=changes | fields), rng.randbytes(101), "")
 
 
 @pytest.fixture(scope="module")
@@ -107,41 +60,13 @@ def functions():
 @pytest.fixture(scope="module")
 def built(functions, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
-    mock = build_mock_driver(folder / "mock.so")
-    (folder / "redirect.c").write_text(REDIRECT)
-    return build_library(functions, folder, folder / "redirect.c", "-Wl,--wrap=dlopen"), mock
+    return build_redirected(functions, folder), build_mock_driver(folder / "mock.so")
 
 
-class Rig(Library):
-    """Fresh copies of the launcher and the mock, with a record of each launch."""
-
-    def __init__(self, functions, launcher, mock):
-        super().__init__(launcher)
-        self.functions, self.mock, self.launches = functions, ctypes.CDLL(mock), []
-        self.path = ctypes.c_char_p.in_dll(self.c, "driver_path")
-        self.path.value = mock.encode()
-        self.prescribed, self.during_launch = threading.local(), lambda words: None
-        pointers = ctypes.POINTER(ctypes.c_uint64)
-        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, pointers, pointers)(self._record)
-        ctypes.c_void_p.in_dll(self.mock, "on_launch").value = ctypes.cast(self._callback, ctypes.c_void_p).value
-        self.mock.use_device(SM_90)
-
-    def variable(self, name):
-        return ctypes.c_int.in_dll(self.mock, name)
-
-    def expect(self, kernel, launches):
-        """Only the manifest can say how many bytes each parameter has."""
-        self.prescribed.kernel, self.prescribed.launches, self.prescribed.seen = kernel, iter(launches), []
-        return self.prescribed.seen
-
-    def _record(self, image, name, config, parameters):
-        self.launches.append(name)
-        if launch := next(getattr(self.prescribed, "launches", iter(())), None):
-            sizes = [128] * len(launch.tensor_maps) + [8 * len(launch.words)]
-            passed = [ctypes.string_at(parameters[index], size) for index, size in enumerate(sizes)]
-            cubin = ctypes.string_at(image, len(self.prescribed.kernel.cubin))
-            self.prescribed.seen.append((cubin, name.decode(), config[:6], passed))
-            self.during_launch(passed[-1])
+class Rig(MockedLibrary):
+    def __init__(self, functions, *files):
+        super().__init__(*files)
+        self.functions = functions
 
     def arguments(self, name, m):
         manifest = self.functions[name][0].kernel.manifest
@@ -150,7 +75,7 @@ class Rig(Library):
 
     def check(self, name, kernel, m, **changes):
         fields = {"alpha": 1.0, "beta": 0.0} | self.arguments(name, m) | changes
-        launches = next(path.launches for path in kernel.manifest.paths if m % path.m_multiple == 0)
+        launches = kernel.manifest.path(m).launches
         seen = self.expect(kernel, launches)
         assert self.call(name, **fields) == Status.SUCCESS
         pdl = kernel.manifest.arch == "sm_90" and not fields.get("flags")
@@ -159,22 +84,7 @@ class Rig(Library):
 
 @pytest.fixture
 def rig(functions, built, tmp_path):
-    return Rig(functions, *(str(shutil.copy(each, tmp_path)) for each in built))
-
-
-def prescribed(kernel, launch, m, inputs, pdl):
-    def word(each):
-        if each.scalar in ("alpha", "beta"):
-            return struct.pack("d", inputs[each.scalar])
-        return struct.pack("q", each.value(m) + inputs.get(each.buffer or each.scalar, 0))
-
-    def tensor_map(each):
-        numbers = [formula(m) for formula in (*each.dims, *each.strides, *each.box)]
-        return struct.pack("8s8s9Q40x", each.element.encode(), word(each.address), *numbers, each.swizzle)
-
-    config = [launch.blocks(m), launch.threads, launch.shared_bytes, launch.cluster, pdl, inputs["stream"]]
-    maps = [tensor_map(each) if each else bytes(128) for each in launch.tensor_maps]
-    return kernel.cubin, launch.function, config, [*maps, b"".join(map(word, launch.words))]
+    return Rig(functions, *built, tmp_path)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -269,7 +179,7 @@ def test_a_machine_that_cannot_run_says_why(rig, init_result, status):
 
 
 def test_another_architecture_is_refused(rig):
-    rig.mock.use_device(SM_86)
+    rig.mock.use_device(SM_121)
     assert (rig.init(), rig.call("mixed", **rig.arguments("mixed", 1))) == (Status.WRONG_ARCH, Status.WRONG_ARCH)
 
 

@@ -8,6 +8,7 @@ from gemmsmith import Function, InvalidInput, Packed
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime import tensor_maps
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.space.draft import draft
 
@@ -84,7 +85,7 @@ def test_no_rows_launch_nothing_and_an_empty_k_gives_the_bias(monkeypatch):
     bias, nothing = integers((24,)), (np.zeros((5, 0), np.float16), np.zeros((24, 0), np.float16))
     assert (linear(function("5x24x0"), *nothing) == 0).all()
     assert (linear(function("5x24x0 bias=true"), *nothing, bias=cupy.asarray(bias)) == bias).all()
-    monkeypatch.setattr("gemmsmith.tuner.runtime.launcher.PreparedLaunch.__call__", lambda *_: pytest.fail("launched"))
+    monkeypatch.setattr("gemmsmith.tuner.runtime.prepared.Preparer._write", lambda *_: pytest.fail("launched"))
     assert linear(function("64x72x64"), integers((0, 64)), integers((72, 64))).shape == (0, 72)
 
 
@@ -142,6 +143,22 @@ def test_any_dlpack_array_will_do():
 
     a, weight = integers((64, 64)), integers((72, 64))
     d = function("64x72x64")(Foreign(cupy.asarray(a)), Foreign(cupy.asarray(weight).T))
+    assert (d.get() == product(a, weight)).all()
+
+
+def test_tensor_maps_follow_their_addresses_past_all_that_are_remembered():
+    count, f = tensor_maps.SLOTS + 50, function("64x128x64 pin=wgmma*" if gpu(0).arch == "sm_90" else "64x128x64")
+    a, weight = integers((count, 64, 64)), integers((128, 64))
+    rows, b, d = cupy.asarray(a), cupy.asarray(weight).T, cupy.empty((count, 64, 128), np.float16)
+    for index in (*range(count), 0):
+        f(rows[index], b, out=d[index])
+    assert (d.get() == product(a, weight)).all()
+
+
+def test_a_new_d_has_the_workloads_strides():
+    a, weight = integers((9, 64)), integers((72, 64))
+    d = function("9x72x64 ldd=80")(cupy.asarray(a), cupy.asarray(weight).T)
+    assert d.strides == (160, 2)
     assert (d.get() == product(a, weight)).all()
 
 

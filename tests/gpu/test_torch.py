@@ -90,20 +90,26 @@ def test_a_layer_takes_any_strides_and_alignment(model):
         assert torch.equal(model(x), reference(model, x))
 
 
-def test_pytorch_keeps_the_values_of_m_where_cublaslt_was_faster(kernels):
+def test_pytorch_keeps_the_values_of_m_where_cublaslt_was_faster(kernels, monkeypatch):
     entries = [Entry(kernels["up"].labelled(speedup=1.1), 16), Entry(kernels["up"].labelled(speedup=0.9), 64)]
-    calls = []
-
-    class Counted(Function):
-        def __call__(self, a, b, **options):
-            calls.append(len(a))
-            return super().__call__(a, b, **options)
-
+    calls, stock = [], torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: calls.append(len(x)) or stock(x, *rest))
     layer = linear(K, LONG_K, bias=True)
-    swap(layer, {"mixed": Counted("mixed", entries)})
+    swap(layer, {"mixed": Function("mixed", entries)})
     for x in (integers(16, K), integers(17, K)):
         assert torch.equal(layer(x), reference([layer], x))
-    assert calls == [16]
+    assert calls == [17]
+
+
+def test_a_repeated_call_follows_the_current_stream_and_new_tensors(model):
+    inputs, stream = [integers(9, K) for _ in range(3)], torch.cuda.Stream()
+    model(inputs[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)  # so that a launch on another stream would read its input too early
+        outputs = [model(x.neg()) for x in inputs]
+    stream.synchronize()
+    assert all(torch.equal(y, reference(model, -x)) for x, y in zip(inputs, outputs, strict=True))
 
 
 def test_bad_calls_are_errors(model):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from gemmsmith.intrins.arch import ISOLATED
 from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
 from gemmsmith.tuner.bundle.tables import INPUTS, argument_table, cubin_words, function_table, kernel_table
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
@@ -24,6 +25,7 @@ def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel],
         "arguments": ARGUMENTS,
         "first_extras": FIRST_EXTRAS,
         "later_extras": LATER_EXTRAS,
+        "isolated_archs": ISOLATED,
         "inputs": INPUTS,
         "argument_table": argument_table(),
         "max_tensor_maps": max(1, *(len(launch.tensor_maps) for launch in launches)),

@@ -8,7 +8,7 @@ from typing import get_args
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Path, Scalar, TensorMap, Word
-from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.kernel import Entry, shared_bytes_of
 from gemmsmith.tuner.workload.arguments import ARGUMENTS
 
 INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *get_args(Scalar))]
@@ -40,6 +40,7 @@ def kernel_table(manifest: Manifest, cubin: str) -> str:
     alignment = manifest.alignment | _pack_alignment(manifest)
     return _struct(
         arch=manifest.arch.removeprefix("sm_"),
+        shared_bytes=shared_bytes_of(manifest),
         cubin=cubin,
         **_array("symbols", "Symbol", (_braces([f'"{name}"', size]) for name, size in shared_bytes.items())),
         alignment=_braces(f"[{_input(buffer)}] = {size}" for buffer, size in sorted(alignment.items())),

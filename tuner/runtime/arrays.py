@@ -4,11 +4,15 @@ import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.workload.arguments import packed_strides
+
+Ints = tuple[int, ...]
 
 
 class View(NamedTuple):
@@ -17,13 +21,14 @@ class View(NamedTuple):
     strides: tuple[int, ...]  # in elements
     dtype: str
     device: int
-
-
-Form = tuple[Any, ...]  # all about an array but its address, in whatever terms are quickest to get
+    export: object = None  # a DLPack capsule, without which the producer may free the memory
 
 
 class Library:
-    """Any array with DLPack. New arrays come from CuPy, and the default stream is CUDA's own."""
+    """Any array with DLPack, which a call reads through its `View`. New arrays come from CuPy."""
+
+    address: Callable[[Any], int] = attrgetter("address")
+    new_address: Callable[[Any], int] = attrgetter("data.ptr")  # of an array from `allocator`
 
     def view(self, name: str, array: Any, stream: int) -> View:
         if not hasattr(array, "__dlpack__"):
@@ -35,106 +40,133 @@ class Library:
         shape = tuple(tensor.shape[: tensor.ndim])
         strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
         dtype = _DLPACK_TYPES.get(tensor.code, "unknown{}").format(tensor.bits)
-        return View((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, tensor.device_id)
+        return View((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, tensor.device_id, capsule)
 
-    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
-        """Puts each array's address under its name, and returns their forms. Every call pays for this."""
-        views = [view_of(name, array, stream) for name, array in arrays.items()]
-        addresses.update(zip(arrays, (view.address for view in views), strict=True))
-        return [view[1:] for view in views]
+    def guard(self, *arrays: Any) -> Callable[..., bool]:
+        """A quick test that as many others differ from these only in their addresses. It may say no in error."""
+        return lambda *others: False
 
-    def current_stream(self, array: Any) -> int:
-        return 0
+    def streams(self, name: str, array: Any) -> Callable[[], int]:
+        """Gives the current stream of the array's device."""
+        return lambda: 0
 
-    def allocator(self, shape: tuple[int, ...], dtype: str, device: int) -> Callable[[], Any]:
-        """Makes arrays on the library's current stream, while the device's context is current."""
+    def allocator(self, shape: Ints, strides: Ints, dtype: str, device: int) -> Callable[[], Any]:
+        """Makes arrays on the library's current stream."""
         import cupy
         import ml_dtypes
 
-        return partial(cupy.ndarray, shape, cupy.dtype(getattr(ml_dtypes, dtype, dtype)))
+        kind = cupy.dtype(getattr(ml_dtypes, dtype, dtype))
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        size, byte_strides = span * kind.itemsize, tuple(stride * kind.itemsize for stride in strides)
+        packed = strides == packed_strides(shape) or 0 in shape
+
+        def allocate() -> Any:
+            if not driver.is_current(device):
+                with driver.current(device):
+                    return allocate()
+            return (
+                cupy.ndarray(shape, kind) if packed else cupy.ndarray(shape, kind, cupy.cuda.alloc(size), byte_strides)
+            )
+
+        return allocate
 
     def on_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
         import cupy
 
         return cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null  # type: ignore[no-any-return]
 
-    def address(self, allocated: Any) -> int:
-        return int(allocated.data.ptr)
-
-    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        return type(flat)(shape, flat.dtype, flat.data, tuple(stride * flat.itemsize for stride in strides))
-
 
 class _CuPy(Library):
+    address = attrgetter("data.ptr")
+    _form = attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
+
     def view(self, name: str, array: Any, stream: int) -> View:
         size, memory = array.itemsize, array.data
         strides = tuple(-1 if stride % size else stride // size for stride in array.strides)  # -1 matches no kernel
-        return View(memory.ptr, array.shape, strides, str(array.dtype), memory.device_id)
+        return View(memory.ptr, array.shape, strides, _type_name(array.dtype), memory.device_id)
 
-    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
-        forms: list[Form] = []
-        for name, array in arrays.items():
-            memory = array.data
-            addresses[name] = memory.ptr
-            forms.append((array.shape, array.strides, array.dtype, memory.device_id))
-        return forms
+    def guard(self, *arrays: Any) -> Callable[..., bool]:
+        form, forms = self._form, list(map(self._form, arrays))
 
-    def current_stream(self, array: Any) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
+        def matches(*others: Any) -> bool:
+            try:
+                return list(map(form, others)) == forms
+            except AttributeError:  # of another library
+                return False
+
+        return matches
+
+    def streams(self, name: str, array: Any) -> Callable[[], int]:
+        current, device = sys.modules["cupy"].cuda.get_current_stream, array.data.device_id
+        return lambda: current(device).ptr
 
 
 class _Torch(Library):
+    """Calls what torch.compile's own guards and code call: each public equivalent takes microseconds longer."""
+
+    @cached_property
+    def address(self) -> Callable[[Any], int]:  # type: ignore[override]
+        return sys.modules["torch"].Tensor.data_ptr  # type: ignore[no-any-return]
+
+    @cached_property
+    def new_address(self) -> Callable[[Any], int]:  # type: ignore[override]
+        return self.address
+
     def view(self, name: str, array: Any, stream: int) -> View:
+        device = self.device(name, array)
+        return View(array.data_ptr(), tuple(array.shape), array.stride(), _type_name(array.dtype), device)
+
+    def device(self, name: str, array: Any) -> int:
         if not array.is_cuda:
             raise InvalidInput(name, "is not on a CUDA device")
-        dtype = str(array.dtype).removeprefix("torch.")
-        return View(array.data_ptr(), tuple(array.shape), array.stride(), dtype, array.get_device())
+        return int(array.get_device())
 
-    def read(self, arrays: dict[str, Any], stream: int, addresses: dict[str, Any]) -> list[Form]:
-        forms: list[Form] = []
-        for name, array in arrays.items():
-            addresses[name] = array.data_ptr()
-            forms.append((array.shape, array.stride(), array.dtype, array.get_device()))
-        return forms
+    def guard(self, *arrays: Any) -> Callable[..., bool]:
+        guards = sys.modules["torch"]._C._dynamo.guards
+        return guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
-    def current_stream(self, array: Any) -> int:
-        # What PyTorch's own compiled code calls: the public function builds an object, in several microseconds.
-        device = array.get_device()
-        return 0 if device < 0 else int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+    def streams(self, name: str, array: Any) -> Callable[[], int]:
+        device = self.device(name, array)
+        return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
 
-    def allocator(self, shape: tuple[int, ...], dtype: str, device: int) -> Callable[[], Any]:
+    def allocator(self, shape: Ints, strides: Ints, dtype: str, device: int) -> Callable[[], Any]:
         torch = sys.modules["torch"]
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", device))
+        kind, current_device = getattr(torch, dtype), torch._C._cuda_getDevice
+        on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+
+        def allocate() -> Any:
+            if current_device() == device:
+                return on_current_device(shape, strides, kind)
+            return torch.empty_strided(shape, strides, dtype=kind, device=torch.device("cuda", device))
+
+        return allocate
 
     def on_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
         cuda = sys.modules["torch"].cuda
         return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))  # type: ignore[no-any-return]
 
-    def address(self, allocated: Any) -> int:
-        return int(allocated.data_ptr())
 
-    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        return flat.as_strided(shape, strides)
-
-
-_ANY, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
+DLPACK, CUPY, TORCH = Library(), _CuPy(), _Torch()
 
 
 @cache
-def libraries_of(*kinds: Any) -> tuple[Library, Library]:
-    """The library of the first kind of array, and one that can read all of them."""
-    packages = [{base.__module__.partition(".")[0] for base in kind.__mro__} for kind in kinds]
-    each = [_TORCH if "torch" in names else _CUPY if "cupy" in names else _ANY for names in packages]
-    return each[0], each[0] if len(set(each)) == 1 else _ANY
+def _library_of(kind: Any) -> Library:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return TORCH if "torch" in packages else CUPY if "cupy" in packages else DLPACK
 
 
 def library_of(array: object) -> Library:
     kind: Any = type(array)
-    return libraries_of(kind)[0]
+    return _library_of(kind)
 
 
 def view_of(name: str, array: object, stream: int) -> View:
     return library_of(array).view(name, array, stream)
+
+
+@cache
+def _type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def stream_handle(stream: Any) -> int:

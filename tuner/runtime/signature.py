@@ -27,7 +27,7 @@ class Expected:
     type_bit: int = 0  # of the call's `types`
 
     def check(self, name: str, view: View, device: int) -> None:
-        address, shape, strides, dtype, where = view
+        address, shape, strides, dtype, where, _ = view
         if dtype not in self.dtypes:
             raise InvalidInput(name, f"has type {dtype}, but the kernel takes {' or '.join(self.dtypes)}")
         if where != device:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from gemmsmith.torch import operators
-from gemmsmith.torch.operators import Tensor, lines_of, spans_of
+from gemmsmith.torch.layer import linear
+from gemmsmith.torch.operators import Tensor, lines_of, spans_of, traced
 from gemmsmith.tuner.runtime.function import Function, Packed
 from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.fields import Workload
@@ -47,9 +48,10 @@ class Operator:
             a, pack_format, shape = a.data, a.pack_format, list(a.shape)
         elif isinstance(b, Packed):
             b, pack_format, shape = b.data, b.pack_format, list(b.shape)
-        gemm = torch.ops.gemmsmith.gemm.default if operators.traced() else operators.gemm
+        if not traced():
+            return operators.multiply(self._key, a, b, shape, pack_format, alpha=alpha, beta=beta, **extras)
         given = extras | {"alpha": alpha, "beta": beta, "pack_format": pack_format, "packed_shape": shape}
-        return gemm(self._key, a, b, *[given.get(name) for name in operators.GEMM_OPTIONS])
+        return torch.ops.gemmsmith.gemm.default(self._key, a, b, *[given.get(name) for name in operators.GEMM_OPTIONS])
 
     with_extras(__call__)
 
@@ -116,8 +118,13 @@ class _TunedLinear(torch.nn.Linear):  # type: ignore[misc]
     gemmsmith_key: str
 
     def forward(self, input: Tensor) -> Tensor:
-        linear = torch.ops.gemmsmith.linear.default if operators.traced() else operators.linear
-        return linear(self.gemmsmith_key, input, self.weight, self.bias)
+        if traced():
+            return torch.ops.gemmsmith.linear.default(self.gemmsmith_key, input, self.weight, self.bias)
+        try:  # Module.__getattr__ takes about a microsecond for each
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # pruning and sharding put plain attributes in their place
+            weight, bias = self.weight, self.bias
+        return linear(self.gemmsmith_key, input, weight, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gemmsmith={self.gemmsmith_key}"

@@ -1,21 +1,27 @@
-"""The custom operators behind `gemmsmith.torch`.
+"""The custom operator `gemmsmith::gemm`, and what it shares with `gemmsmith::linear`.
 
 Each is a plain function, which an eager call runs directly, and is registered with the dispatcher for tracers.
 An operator's arguments cannot hold a Function, so they name one by its key.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
+from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+from gemmsmith.tuner.manifest import kernel
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
-from gemmsmith.tuner.runtime.function import Function, Packed
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.function import Function, Packed, calls_of
 from gemmsmith.tuner.runtime.signature import EXTRA_NAMES
 from gemmsmith.tuner.workload.arguments import matrix
 from gemmsmith.tuner.workload.fields import Workload, digest
@@ -49,11 +55,11 @@ class Choice(NamedTuple):
     workspace_bytes: int
 
 
-_registry: dict[str, tuple[Function, list[Line]]] = {}
+_registry: dict[str, Function] = {}
 
 
 def lines_of(function: Function) -> list[Line]:
-    return [Line(Manifest.model_validate(line["manifest"]), line["max_m"]) for line in function.dispatch]
+    return [Line(entry.kernel.manifest, entry.max_m) for entry in calls_of(function).entries]
 
 
 def spans_of(function: Function) -> list[Span]:
@@ -65,19 +71,27 @@ def register(function: Function) -> str:
     lines = lines_of(function)
     choices = [(line.manifest.id, line.max_m, line.slower) for line in lines]
     key = f"{function.name}:{digest([*choices, *function.spans])[:16]}"
-    _registry.setdefault(key, (function, lines))
+    _registry.setdefault(key, function)
     return key
 
 
 def traced() -> bool:
     """Whether something is recording operators. It would miss a kernel that was launched directly."""
-    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()  # type: ignore[no-any-return]
 
 
 def gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
-    options, pack_format, packed_shape = _options(a, b, values)
+    return multiply(key, a, b, **_options(values))
+
+
+def multiply(
+    key: str, a: Tensor, b: Tensor, packed_shape: list[int], pack_format: str | None = None, **options: Any
+) -> Tensor:
+    """`gemm`, by keyword."""
+    if torch.is_grad_enabled():
+        refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
     w = _workload(key)
-    function, _, size = choose(key, a.get_device(), _rows(w, a, packed_shape))
+    function, _, size = choose(key, TORCH.device("a", a), _rows(w, a, packed_shape))
     workspace = a.new_empty(size, dtype=torch.uint8) if size else None
     if pack_format:
         shape = packed_shape[0], packed_shape[1]
@@ -85,40 +99,19 @@ def gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
     return function(a, b, workspace=workspace, **options)
 
 
-def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """What depends on M or on an address is decided in here, where it cannot split a compiled graph."""
-    _refuse_gradients(x, weight, bias)
-    shape = x.shape
-    a = (x if len(shape) == 2 else x.reshape(-1, shape[-1])).contiguous()
-    if a.data_ptr() % 16:
-        a = a.clone()
-    function, pays, size = choose(key, a.get_device(), a.shape[0])
-    if pays:
-        d = function(a, weight.t(), bias=bias, workspace=a.new_empty(size, dtype=torch.uint8) if size else None)
-    else:
-        d = torch.nn.functional.linear(a, weight, bias)
-    return d if len(shape) == 2 else d.view(*shape[:-1], d.shape[1])
-
-
 def _fake_gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
-    w, (_, _, packed_shape) = _workload(key), _options(a, b, values)
-    d = matrix(w.operand("d").at(_rows(w, a, packed_shape)))
+    w, options = _workload(key), _options(values)
+    refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
+    d = matrix(w.operand("d").at(_rows(w, a, options["packed_shape"])))
     return a.new_empty_strided(d.shape, d.strides, dtype=getattr(torch, DTYPES[d.dtype].array))
 
 
-def _options(a: Tensor, b: Tensor, values: tuple[Any, ...]) -> tuple[dict[str, Any], str | None, list[int]]:
-    """The function's keywords, and the packed operand's format and shape. The dispatcher drops trailing defaults."""
-    options = {name: value for name, value in zip(GEMM_OPTIONS, values, strict=False) if value is not None}
-    _refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
-    return options, options.pop("pack_format", None), options.pop("packed_shape")
+def _options(values: tuple[Any, ...]) -> dict[str, Any]:
+    """The dispatcher drops trailing defaults."""
+    return {name: value for name, value in zip(GEMM_OPTIONS, values, strict=False) if value is not None}
 
 
-def _fake_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    _refuse_gradients(x, weight, bias)
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def _refuse_gradients(*tensors: Tensor | None) -> None:
+def refuse_gradients(*tensors: Tensor | None) -> None:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -139,35 +132,40 @@ def _rows(w: Workload, a: Tensor, packed_shape: list[int]) -> Any:
     return a.shape[-2] * (w.operand("a").per_byte if w.a_layout == "col" else 1)
 
 
-def _registered(key: str) -> tuple[Function, list[Line]]:
+def _registered(key: str) -> Function:
     if key not in _registry:
         raise GemmsmithError(f"{key} is not loaded in this process; call swap or Operator with its bundle first")
     return _registry[key]
 
 
 def _workload(key: str) -> Workload:
-    return _registered(key)[1][0].manifest.workload
+    return calls_of(_registered(key)).workload
 
 
 @lru_cache(maxsize=16384)
 def choose(key: str, device: int, m: int) -> Choice:
-    if device < 0:
-        raise InvalidInput("a", "is not on a CUDA device")
-    function, lines = _registered(key)
-    arch = driver.gpu(device).arch
-    line = next((line for line in lines if line.manifest.arch == arch and m <= line.max_m), None)
-    if spans := [span for span in spans_of(function) if span.arch == arch]:
+    function, gpu = _registered(key), driver.gpu(device)
+    entry = kernel.choose(calls_of(function).entries, m, gpu.arch, gpu.shared_bytes)
+    spans = spans_of(function)
+    if not entry:  # PyTorch keeps what was never raced. With no spans, the call itself says what is missing.
+        return Choice(function, not any(span.arch in compatible_archs(gpu.arch) for span in spans), 0)
+    manifest = entry.kernel.manifest
+    if spans := [span for span in spans if span.arch == manifest.arch]:
         pays = any(span.min_m <= m <= span.max_m and not span.lost for span in spans)
     else:
-        pays = not (line and line.slower)  # with no line, the call itself says what is missing
-    return Choice(function, pays, line.manifest.workspace_bytes(m) if line else 0)
+        pays = not Line(manifest, entry.max_m).slower
+    return Choice(function, pays, manifest.workspace_bytes(m))
 
 
 # torch.library.custom_op would put several Python wrappers around every call that a compiled graph makes.
 _library = torch.library.Library("gemmsmith", "DEF")
-_library.define("linear(str key, Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+
+
+def define(real: Callable[..., Tensor], fake: Callable[..., Tensor], parameters: str, *tags: Any) -> None:
+    _library.define(f"{real.__name__}({parameters}) -> Tensor", tags=tags)
+    _library.impl(real.__name__, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmsmith::{real.__name__}", fake, lib=_library)
+
+
 _declared = ", ".join(form.format(name) for name, form in GEMM_OPTIONS.items())
-_library.define(f"gemm(str key, Tensor a, Tensor b, {_declared}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
-for _real, _fake in ((linear, _fake_linear), (gemm, _fake_gemm)):
-    _library.impl(_real.__name__, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemmsmith::{_real.__name__}", _fake, lib=_library)
+define(gemm, _fake_gemm, f"str key, Tensor a, Tensor b, {_declared}", torch.Tag.needs_exact_strides)

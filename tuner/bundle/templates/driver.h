@@ -1,7 +1,9 @@
 /* The part of the CUDA driver's ABI that launching needs, restated so that a build needs no toolkit. */
 
 enum { ERROR_STUB_LIBRARY = 34, ERROR_OUT_OF_MEMORY = 2, ERROR_NO_DEVICE = 100 };
-enum { DEVICE_MAJOR = 75, DEVICE_MINOR = 76, FUNCTION_MAX_DYNAMIC_SHARED = 8, CAPTURE_RELAXED = 2 };
+enum { LEAST_VERSION = 13000 }; /* the cubins come from CUDA 13, which drivers know from release 580 */
+enum { DEVICE_MAJOR = 75, DEVICE_MINOR = 76, DEVICE_SHARED_BYTES = 97 };
+enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, CAPTURE_RELAXED = 2 };
 enum { LAUNCH_CLUSTER = 4, LAUNCH_PDL = 6, L2_PROMOTION_128 = 2, TENSOR_MAP_BYTES = 128, LAST_DEFAULT_STREAM = 2 };
 enum { ELEMENT_UINT8 = 0, ELEMENT_UINT16 = 1, ELEMENT_UINT32 = 2, ELEMENT_TFLOAT32 = 11 };
 enum { SWIZZLE_0 = 0, SWIZZLE_32 = 1, SWIZZLE_64 = 2, SWIZZLE_128 = 3 };
@@ -23,6 +25,7 @@ typedef struct {
 
 #define DRIVER_CALLS(CALL)                                                                                             \
   CALL(cuInit, unsigned)                                                                                               \
+  CALL(cuDriverGetVersion, int *)                                                                                      \
   CALL(cuDeviceGetAttribute, int *, int, int)                                                                          \
   CALL(cuDevicePrimaryCtxRetain, void **, int)                                                                         \
   CALL(cuCtxGetCurrent, void **)                                                                                       \
@@ -75,12 +78,14 @@ static bool resolve(void *library, const char *name, void *function) {
 static void open_driver(void) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
 #define RESOLVE(name, ...) &&resolve(library, #name, &cu.name)
-  if (library DRIVER_CALLS(RESOLVE)) init_result = cu.cuInit(0);
+  int version;
+  if (!(library DRIVER_CALLS(RESOLVE)) || cu.cuDriverGetVersion(&version) || version < LEAST_VERSION) return;
+  init_result = cu.cuInit(0);
 }
 
 typedef struct {
   unsigned long long id; /* unlike a context's address, never used again after a reset */
-  int arch;
+  int device, arch;
 } Context;
 
 /* The thread's context. A thread with none is given that of its stream, or else of GPU 0, as the CUDA runtime does. */
@@ -98,10 +103,10 @@ static gemmsmith_status current_context(void *stream, Context *context) {
     TRY(driver(own ? cu.cuStreamGetCtx(stream, &handle) : cu.cuDevicePrimaryCtxRetain(&handle, 0)));
     TRY(driver(cu.cuCtxSetCurrent(handle)));
   }
-  int device, major, minor;
-  TRY(driver(cu.cuCtxGetDevice(&device)));
-  TRY(driver(cu.cuDeviceGetAttribute(&major, DEVICE_MAJOR, device)));
-  TRY(driver(cu.cuDeviceGetAttribute(&minor, DEVICE_MINOR, device)));
+  int major, minor;
+  TRY(driver(cu.cuCtxGetDevice(&context->device)));
+  TRY(driver(cu.cuDeviceGetAttribute(&major, DEVICE_MAJOR, context->device)));
+  TRY(driver(cu.cuDeviceGetAttribute(&minor, DEVICE_MINOR, context->device)));
   context->arch = 10 * major + minor;
   return driver(cu.cuCtxGetId(handle, &context->id));
 }

@@ -48,34 +48,58 @@ static gemmsmith_status module_of(Kernel *kernel, Context context, const Module 
   return driver(result);
 }
 
+/* CUDA runs a cubin on GPUs of its major version and no lower a minor one. */
+static bool compatible(int built, int arch) {
+  if (built == arch) return true;
+  for (size_t i = 0; i < sizeof ISOLATED_ARCHS / sizeof *ISOLATED_ARCHS; i++) {
+    if (built == ISOLATED_ARCHS[i] || arch == ISOLATED_ARCHS[i]) return false;
+  }
+  return built / 10 == arch / 10 && built < arch;
+}
+
+/* A later GPU may have less shared memory than the one that a kernel was built for. */
+static bool runs_on(const Kernel *kernel, Context context) {
+  int shared_bytes;
+  if (kernel->arch == context.arch) return true;
+  if (!compatible(kernel->arch, context.arch)) return false;
+  if (cu.cuDeviceGetAttribute(&shared_bytes, DEVICE_SHARED_BYTES, context.device)) return false;
+  return kernel->shared_bytes <= shared_bytes;
+}
+
 static gemmsmith_status load_all(Kernel *const *kernels, size_t count) {
   Context context;
   TRY(current_context(NULL, &context));
   const Module *module = NULL;
   for (size_t i = 0; i < count; i++) {
-    if (kernels[i]->arch == context.arch) TRY(module_of(kernels[i], context, &module));
+    if (runs_on(kernels[i], context)) TRY(module_of(kernels[i], context, &module));
   }
   return module ? GEMMSMITH_SUCCESS : GEMMSMITH_WRONG_ARCH;
 }
 
+/* The rows that earlier lines of the same architecture serve, or -1. */
+static int64_t served_before(const Function *function, const Entry *entry) {
+  return entry > function->entries && entry[-1].kernel->arch == entry->kernel->arch ? entry[-1].max_m : -1;
+}
+
+/* An architecture's line is its first that reaches M. The nearest architecture whose line the GPU can run wins. */
 static gemmsmith_status choose(const Function *function, Context context, int64_t m, Kernel **kernel) {
-  gemmsmith_status status = GEMMSMITH_WRONG_ARCH;
-  for (int i = 0; i < function->entries_count; i++) {
-    const Entry entry = function->entries[i];
-    if (entry.kernel->arch != context.arch) continue;
-    *kernel = entry.kernel;
-    if (0 <= m && m <= entry.max_m) return GEMMSMITH_SUCCESS;
-    status = GEMMSMITH_M_OUT_OF_RANGE;
+  bool any = false, reached = false;
+  *kernel = NULL;
+  for (const Entry *entry = function->entries; entry < function->entries + function->entries_count; entry++) {
+    if (!compatible(entry->kernel->arch, context.arch)) continue;
+    any = true;
+    if (m <= served_before(function, entry) || m > entry->max_m) continue;
+    reached = true;
+    if ((!*kernel || (*kernel)->arch < entry->kernel->arch) && runs_on(entry->kernel, context)) *kernel = entry->kernel;
   }
-  return status;
+  return *kernel ? GEMMSMITH_SUCCESS : any && !reached ? GEMMSMITH_M_OUT_OF_RANGE : GEMMSMITH_WRONG_ARCH;
 }
 
 static size_t most_workspace(const Function *function, int64_t m) {
   int64_t most = 0;
   for (int i = 0; i < function->entries_count; i++) {
     const Entry *entry = &function->entries[i];
-    const int64_t reached = i && entry[-1].kernel->arch == entry->kernel->arch ? entry[-1].max_m : 0;
-    if (reached >= m) continue;
+    if (m <= 0 || m <= served_before(function, entry)) continue;
     const int64_t bytes = evaluate(&entry->kernel->workspace_bytes, m < entry->max_m ? m : entry->max_m);
     if (bytes > most) most = bytes;
   }

@@ -62,7 +62,7 @@ typedef struct Module {
 } Module;
 
 typedef struct {
-  int arch;
+  int arch, shared_bytes;
   const uint64_t *cubin;
   const Symbol *symbols;
   int symbols_count;

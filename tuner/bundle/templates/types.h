@@ -16,9 +16,9 @@ typedef enum gemmsmith_status {
 static inline const char *gemmsmith_status_string(gemmsmith_status status) {
   static const char *const text[] = {
       "GEMMSMITH_SUCCESS",
-      "GEMMSMITH_NO_DRIVER: no NVIDIA driver is installed, or it is too old",
+      "GEMMSMITH_NO_DRIVER: no NVIDIA driver is installed, or it is older than release 580",
       "GEMMSMITH_NO_DEVICE: the NVIDIA driver sees no GPU",
-      "GEMMSMITH_WRONG_ARCH: the bundle has no kernel for the architecture of the current GPU",
+      "GEMMSMITH_WRONG_ARCH: the bundle has no kernel that the current GPU can run",
       "GEMMSMITH_INVALID_ARGUMENT: an argument is missing, or is not one that the workload takes",
       "GEMMSMITH_M_OUT_OF_RANGE: m is negative, or above what the function serves",
       "GEMMSMITH_MISALIGNED: a pointer lacks the alignment that the kernel needs",

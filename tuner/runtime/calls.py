@@ -1,0 +1,124 @@
+"""Checks a call, picks and loads its kernel, and prepares its launches: once for each form that its arrays take."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple, NoReturn
+
+from gemmsmith.intrins.arch import KIB, compatible_archs
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.manifest.kernel import Entry, Kernel, choose
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.arrays import View
+from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.runtime.prepared import Inputs, Run
+from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, workspace_signature
+from gemmsmith.tuner.workload.arguments import EXTRAS
+
+REMEMBERED_FORMS = 4096
+PackedForm = tuple[str, int] | None  # a packed operand's format and rows
+
+_ABSENT = {each.name: 0 for each in EXTRAS if not each.needed}
+# Graphs may hold a kernel for as long as the process lives, so none is unloaded, and each is loaded once.
+_launchers: dict[tuple[str, int], Launcher] = {}
+_log = logging.getLogger(__name__)
+
+
+class Call(NamedTuple):
+    """`run` takes the stream, alpha, beta and each array's address; then, if not among those, D's and a workspace's."""
+
+    run: Run
+    device: int
+    d: Expected
+    missing_workspace_bytes: int
+
+
+class Calls:
+    """Those of one function."""
+
+    def __init__(self, name: str, entries: Sequence[Entry]) -> None:
+        self.name, self.entries = name, sorted(entries, key=lambda entry: entry.max_m)
+        self.workload = self.entries[0].kernel.manifest.workload
+        self._known: dict[object, Call] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """What has been prepared points into this process."""
+        return Calls, (self.name, self.entries)
+
+    def prepared(self, views: Mapping[str, View], packed: PackedForm = None, pdl: bool = True) -> Call:
+        """A known form is not checked again: its `run` refuses wrong addresses, and `refuse` then says why."""
+        form = (packed, pdl, *views, *[view[1:5] for view in views.values()])
+        if not (call := self._known.get(form)):
+            if len(self._known) >= REMEMBERED_FORMS:
+                self._known.clear()
+            call = self._known[form] = self._check(views, packed, pdl)
+        return call
+
+    def refuse(self, views: Mapping[str, View], packed: PackedForm = None) -> NoReturn:
+        self._check(views, packed, pdl=False)
+        raise InvalidInput("out", "is also an input, which other tiles still read; only `c` may be `out`")
+
+    def launcher(self, device: int, m: int) -> Launcher:
+        gpu = driver.gpu(device)
+        entry = choose(self.entries, m, gpu.arch, gpu.shared_bytes)
+        if not entry:
+            raise self._unserved(gpu, m)
+        key = entry.kernel.manifest.id, device
+        if key not in _launchers:
+            _launchers[key] = self._load(entry.kernel, gpu)
+        return _launchers[key]
+
+    def _load(self, kernel: Kernel, gpu: driver.Gpu) -> Launcher:
+        manifest = kernel.manifest
+        if manifest.arch != gpu.arch:
+            origin = f"built for {manifest.arch}" + (f" and measured on {manifest.gpu}" if manifest.gpu else "")
+            _log.warning("%s runs a kernel %s; tune it on %s (%s) for speed", self.name, origin, gpu.name, gpu.arch)
+        with driver.current(gpu.index):
+            return Launcher(manifest, kernel.cubin, gpu.index)
+
+    def _unserved(self, gpu: driver.Gpu, m: int) -> InvalidInput:
+        archs = {gpu.arch, *compatible_archs(gpu.arch)}
+        reach = max((max_m for kernel, max_m in self.entries if kernel.manifest.arch in archs), default=None)
+        held = ", ".join(sorted({kernel.manifest.arch for kernel, _ in self.entries}))
+        problem = f"{self.name} has kernels for {held}, but {gpu.name} is {gpu.arch}"
+        if reach is None:
+            return InvalidInput("arch", problem)
+        if m > reach:
+            return InvalidInput("m", f"{m} is above the {reach} rows that {self.name} serves")
+        lack = f"its {gpu.shared_bytes // KIB} KiB of shared memory are too little for the kernel of M = {m}"
+        return InvalidInput("arch", f"{problem}, and {lack}; tune for {gpu.arch}")
+
+    def _check(self, views: Mapping[str, View], packed: PackedForm, pdl: bool) -> Call:
+        w, device = self.workload, views["a"].device
+        m = packed[1] if packed and w.packed_operand == "a" else self._rows(views)
+        launcher, signature = self.launcher(device, m), call_signature(w, m, views)
+        manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
+        if packed and manifest.pack:
+            if packed[0] != manifest.pack_format:
+                problem = f"has pack_format {packed[0]}, but the kernel takes {manifest.pack_format}"
+                raise InvalidInput(manifest.pack.operand, problem)
+            signature[manifest.pack.operand] = Expected(("uint8",), (manifest.pack.bytes(m),), (1,), 16)
+        if "out" in views:
+            signature["out"] = d
+        if "workspace" in views:
+            signature["workspace"] = workspace_signature(views["workspace"], needed)
+        check_all(signature, views, device)
+
+        buffers = {"d" if name == "out" else name: signature[name] for name in views}
+        missing_bytes = 0 if "workspace" in views else needed
+        inputs = Inputs(
+            names=["alpha", "beta", *buffers, *["d"] * ("d" not in buffers), *["workspace"] * bool(missing_bytes)],
+            fixed=_ABSENT | {"workspace": 0, "types": sum(each.type_bit for each in buffers.values())},
+            alignments={name: each.alignment for name, each in buffers.items() if prod(each.shape)},
+            distinct=[("d", "a"), ("d", "b")] if "out" in views and m and w.k else [],
+        )
+        with driver.current(device):
+            return Call(launcher.prepare(m, inputs, pdl), device, d, missing_bytes)
+
+    def _rows(self, views: Mapping[str, View]) -> int:
+        shape, a = views["a"].shape, self.workload.operand("a")
+        if len(shape) < 2:
+            raise InvalidInput("a", f"has shape {shape}, but should be a matrix [m, k]")
+        if a.runs_along_m and a.bits == 4:  # two rows to a byte, so only `out` can tell an odd M
+            return views["out"].shape[-2] if "out" in views and len(views["out"].shape) > 1 else 2 * shape[-2]
+        return shape[-2]
