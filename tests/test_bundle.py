@@ -113,7 +113,7 @@ def test_a_name_reaches_c_only_as_an_identifier(tmp_path):
         ("net", ["層"]),
         ("gemmsmith", ["args"]),
         ("gemmsmith", ["status"]),
-        *((prefix, ["up"]) for prefix in ("", "1st", "../x", "net\n", "string")),
+        *((prefix, ["up"]) for prefix in ("", "1st", "../x", "net\n", "string", "errno", "all", "debug", "dl")),
     ],
 )
 def test_names_that_c_cannot_have_are_refused(prefix, names):

@@ -15,7 +15,19 @@ TEMPLATES = Path(__file__).with_name("templates")
 _OF_BUNDLE = ("{}_init", "{}_driver_error", "gemmsmith_args_of_{}", "GEMMSMITH_ARGS_INIT_OF_{}")
 _OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
 # The bundle's folder is on the include path, where a header of one of these names would hide the system's.
-_HEADERS = {"dlfcn", "features", "math", "pthread", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "time"}
+# They are ISO C's, and those that the launcher or the C++ library includes.
+_HEADERS = {
+    *("assert", "complex", "ctype", "errno", "fenv", "float", "inttypes", "iso646", "limits", "locale", "math"),
+    *("setjmp", "signal", "stdalign", "stdarg", "stdatomic", "stdbool", "stddef", "stdint", "stdio", "stdlib"),
+    *("stdnoreturn", "string", "tgmath", "threads", "time", "uchar", "wchar", "wctype"),
+    *("alloca", "dlfcn", "endian", "features", "libintl", "pthread", "sched", "semaphore", "strings", "syscall"),
+    *("syslimits", "unistd"),
+}
+# The prefix names a CMake library. These are CMake's own targets, keywords of target_link_libraries, and what it links.
+_CMAKE_WORDS = {
+    *("all", "clean", "help", "install", "preinstall", "edit_cache", "rebuild_cache", "ALL_BUILD", "INSTALL"),
+    *("ZERO_CHECK", "debug", "optimized", "general", "PRIVATE", "PUBLIC", "INTERFACE", "dl"),
+}
 
 
 def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
@@ -24,6 +36,8 @@ def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
         raise InvalidInput("prefix", "should be up to 64 ASCII letters, digits and underscores, starting with a letter")
     if prefix in _HEADERS:
         raise InvalidInput("prefix", f"{prefix}.h is a header of C's own; choose another")
+    if prefix in _CMAKE_WORDS:
+        raise InvalidInput("prefix", f"CMake cannot build or link a library named {prefix}; choose another")
     owners = dict.fromkeys([*_launcher_words(), *(each.format(prefix) for each in _OF_BUNDLE)], "the launcher")
     found = {}
     for name in names:
