@@ -281,3 +281,16 @@ def test_two_bundles_link_into_one_program(tmp_path):
     *numbers, statuses = run(tmp_path / "main").stdout.split(" ", 5)
     assert numbers == ["5", "6", str(ctypes.sizeof(Args)), "96", "1"]
     assert [line.partition(":")[0] for line in statuses.splitlines()] == [f"GEMMSMITH_{each.name}" for each in Status]
+
+
+def test_the_header_gives_n_and_k_unless_a_function_has_that_name(tmp_path):
+    entries = [Entry(invented(0, workload=Workload.parse({"m": 8, "n": 24, "k": 40})), 9)]
+    write_folder(bundle_files(dict.fromkeys(["a.b", "up", "up_N"], entries), "net"), tmp_path)
+    (tmp_path / "main.c").write_text("""
+        #include "net.h"
+        #if net_a_b_N != 24 || net_a_b_K != 40 || net_up_K != 40 || defined net_up_N
+        #error
+        #endif
+        gemmsmith_status (*const function)(const gemmsmith_args *) = net_up_N;
+    """)
+    build("cc", *STRICT, "-fsyntax-only", tmp_path / "main.c")

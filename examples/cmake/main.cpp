@@ -10,7 +10,7 @@
 
 #include "gpu.hpp"
 
-constexpr int N = 512, K = 256; // of qkv, from config.json
+constexpr int N = gemmsmith_qkv_N, K = gemmsmith_qkv_K;
 constexpr int THREADS = 8, DISTINCT_ROWS = 101;
 
 using Matrix = std::vector<uint16_t>; // of bf16

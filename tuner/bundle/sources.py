@@ -1,6 +1,6 @@
 """A bundle's header, launcher and build files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -19,6 +19,7 @@ _templates = Environment(
 def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel], prefix: str) -> dict[str, str]:
     variables = {kernel.manifest.id: f"kernel{index}" for index, kernel in enumerate(kernels)}
     launches = [launch for kernel in kernels for launch in kernel.manifest.launches]
+    named = symbols(prefix, functions)
     values = {
         "prefix": prefix,
         "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
@@ -42,16 +43,25 @@ def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel],
             {
                 "symbol": symbol,
                 "summary": _summary(functions[name]),
+                "sizes": _sizes(symbol, functions[name], named.values()),
                 "packs": functions[name][0].kernel.manifest.pack is not None,
                 "table": function_table(functions[name], variables),
             }
-            for name, symbol in symbols(prefix, functions).items()
+            for name, symbol in named.items()
         ],
     }
     paths = {"bundle.h": f"{prefix}.h", "bundle.c": f"{prefix}.c"}
     return {
         paths.get(name, name): _templates.get_template(f"{name}.jinja").render(values)
         for name in (*paths, "CMakeLists.txt", "BUILD.bazel")
+    }
+
+
+def _sizes(symbol: str, entries: Sequence[Entry], taken: Collection[str]) -> dict[str, int]:
+    """A function that is itself named like one of these keeps its name."""
+    workload = entries[0].kernel.manifest.workload
+    return {
+        name: size for name, size in ((f"{symbol}_N", workload.n), (f"{symbol}_K", workload.k)) if name not in taken
     }
 
 
