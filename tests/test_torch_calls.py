@@ -2,15 +2,18 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
-from c_api import build_mock_driver
+from c_api import build_mock_driver, kernel_of
 from mock_gpu import STREAM, MockGpu, invented, prescribed
 
-from gemmsmith import Function, InvalidInput
+from gemmsmith import Function, InvalidInput, Packed
 from gemmsmith.tuner.manifest.format import Formula, Launch, Path, Word
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.workload.arguments import arrays_of
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -169,3 +172,13 @@ def test_the_operator_passes_a_layer_of_experts_its_arguments_eagerly_and_compil
     for call in (operator, torch.compile(operator, backend="eager", fullgraph=True)):
         d, _ = check(gpu, kernel, lambda: call(a, b, **extras), 5, {"a": a, "b": b} | extras, types=2)  # noqa: B023
         assert d.shape == (5, K)
+
+
+def test_a_packed_a_that_numpy_saved_gives_d_its_rows_on_a_given_stream(gpu, monkeypatch):
+    kernel, streams = kernel_of("sparse"), []
+    monkeypatch.setattr(type(TORCH), "on_stream", lambda _, stream, device: nullcontext(streams.append(stream)))
+    function, w = Function("f", [Entry(kernel, 100)]), kernel.manifest.workload
+    packed = function.pack(zeros(40, w.k, dtype=torch.float16))
+    saved = Packed(packed.data, packed.pack_format, tuple(np.array(packed.shape)))
+    d = function(saved, zeros(w.n, w.k, dtype=torch.float16).T, stream=7)
+    assert (d.shape, len(packed.data), streams) == ((40, w.n), kernel.manifest.pack.bytes(40), [STREAM, 7])

@@ -90,7 +90,7 @@ class Calls:
 
     def _check(self, views: Mapping[str, View], packed: PackedForm, pdl: bool) -> Call:
         w, device = self.workload, views["a"].device
-        m = packed[1] if packed and w.packed_operand == "a" else self._rows(views)
+        m = int(packed[1]) if packed and w.packed_operand == "a" else self._rows(views)
         launcher, signature = self.launcher(device, m), call_signature(w, m, views)
         manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
         if packed and manifest.pack:
