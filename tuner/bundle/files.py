@@ -7,7 +7,7 @@ from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, Line, kernel_p
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.sources import sources
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.kernel import Entry, choose
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.manifest.versions import format_of
 from gemmsmith.tuner.workload.spec import Spec
@@ -30,7 +30,7 @@ def bundle_files(
         for name, entries in ordered.items()
     }
     files = {path: text.encode() for path, text in sources(ordered, kernels, prefix).items()}
-    raced = {name: _spans(name, each, lines[name]) for name, each in sorted((spans or {}).items()) if each}
+    raced = {name: _spans(name, each, ordered[name]) for name, each in sorted((spans or {}).items()) if each}
     needed = format_of(*(kernel.manifest.workload for kernel in kernels))
     index = Index(format=needed, prefix=prefix, functions=lines, spans=raced)
     files[INDEX] = index.model_dump_json(indent=2, exclude=None if raced else {"spans"}).encode() + b"\n"
@@ -42,12 +42,12 @@ def bundle_files(
     return files | {CHECKSUMS: write_checksums(files)}
 
 
-def _spans(name: str, spans: Sequence[Span], lines: Sequence[Line]) -> list[Span]:
+def _spans(name: str, spans: Sequence[Span], entries: Sequence[Entry]) -> list[Span]:
     """Sorts the spans, and refuses any that speaks of a kernel other than the one that would run."""
     ordered = sorted(set(spans), key=lambda span: (span.arch, span.min_m))
     for span in ordered:
-        line = next((line for line in lines if line.arch == span.arch and line.max_m >= span.min_m), None)
-        if not (line and line.kernel_id == span.kernel_id and span.min_m <= span.max_m <= line.max_m):
+        line = choose([each for each in entries if each.kernel.manifest.arch == span.arch], span.min_m, span.arch, 0)
+        if not (line and line.kernel.manifest.id == span.kernel_id and span.min_m <= span.max_m <= line.max_m):
             raise InvalidInput("spans", f"{name!r} does not give M = {span.label} to {span.kernel_id}")
     for low, high in pairwise(ordered):
         if low.arch == high.arch and low.max_m >= high.min_m:
