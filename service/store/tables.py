@@ -155,6 +155,7 @@ class JobRow(Base):
     priority: Mapped[int]
     state: Mapped[str] = mapped_column(index=True)
     worker_id: Mapped[str | None]
+    ran_on: Mapped[str | None]  # the model of GPU that took it last
     attempt: Mapped[int] = mapped_column(default=0)  # rises when it is queued again; only the latest may write
     deaths: Mapped[int] = mapped_column(default=0)  # of its workers, since it last made progress
     trials_done: Mapped[int] = mapped_column(default=0)
@@ -184,6 +185,27 @@ class TrialRow(Base):
     time_us: Mapped[float | None]
     detail: Mapped[str]
     elapsed_s: Mapped[float]
+    final_us: Mapped[float | None]  # in the final race, if it ran there
+
+
+class ModelRow(Base):
+    __tablename__ = "models"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    left_out: Mapped[list[str]] = mapped_column(JSON)
+    created_at: Mapped[datetime]
+
+
+class LayerRow(Base):
+    """Layers of one shape share a job."""
+
+    __tablename__ = "layers"
+    model_id: Mapped[str] = mapped_column(ForeignKey("models.id"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    count: Mapped[int | None]
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    joined: Mapped[bool]  # its job was already open for someone else
 
 
 class WorkerRow(Base):
