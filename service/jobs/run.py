@@ -46,6 +46,7 @@ def run_job(database: Database, offer: Offer, worker_id: str, tuner: Tuner | Non
                 claim = {
                     "state": "running",
                     "worker_id": worker_id,
+                    "ran_on": tuner and tuner.gpu.name,
                     "started_at": func.coalesce(JobRow.started_at, now()),
                 }
                 if not store.change(session, offer.job_id, JobRow.attempt == offer.attempt, free, **claim):
