@@ -42,7 +42,7 @@ def scope_of(method: str, path: str) -> Scope | None:
         return None
     if method in ("GET", "HEAD") or path in ("/v1/imports", "/v1/bundles"):
         return "read"
-    return "tune" if path.startswith("/v1/jobs") else "admin"
+    return "tune" if path.startswith(("/v1/jobs", "/v1/models")) else "admin"
 
 
 def demand(request: Request, scope: Scope) -> Caller:

@@ -10,6 +10,7 @@ from gemmsmith.service.http.web import BareGet
 from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
 from gemmsmith.service.kernels import routes as kernel_routes
+from gemmsmith.service.models import routes as model_routes
 from gemmsmith.service.server import metrics, overview_routes
 from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database
@@ -33,6 +34,7 @@ def create_app(database: Database, policy: access.Policy | None = None, command:
     app.router.routes.append(BareGet("/v1/kernels/best", kernel_routes.get_best))
     app.include_router(kernel_routes.router)
     app.include_router(job_routes.router)
+    app.include_router(model_routes.router)
     app.include_router(import_routes.router)
     app.include_router(bundle_routes.router)
     app.include_router(blob_routes.router)

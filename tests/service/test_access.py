@@ -19,6 +19,7 @@ WRITES = {
     ("POST", "/v1/imports"): "read",
     ("POST", "/v1/bundles"): "read",
     ("POST", "/v1/jobs"): "tune",
+    ("POST", "/v1/models"): "tune",
     ("DELETE", "/v1/jobs/{job_id}"): "tune",
     ("POST", "/v1/kernels/{kernel_id}/revoke"): "admin",
 }

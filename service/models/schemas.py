@@ -1,0 +1,41 @@
+"""The bodies of POST /v1/models, which the server and the client share."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import BaseModel, Field, StringConstraints
+
+from gemmsmith.service.schemas import Request, Text
+from gemmsmith.tuner.workload.spec import MAX_NAME_LENGTH
+
+MAX_LAYERS = 20_000
+MAX_REASON = 500
+
+
+class Layer(Request):
+    name: Text
+    job_id: Text
+    count: int | None = Field(None, ge=1, le=10**12, description="Its calls in one pass through the model, if known")
+
+
+class ModelRequest(Request):
+    name: Text
+    layers: list[Layer] = Field(min_length=1, max_length=MAX_LAYERS)
+    left_out: list[Annotated[str, StringConstraints(max_length=MAX_REASON, pattern=r"^[^\x00]*$")]] = Field(
+        [], max_length=MAX_LAYERS, description="What else the model has, and why it is not tuned"
+    )
+
+    @classmethod
+    def of(cls, name: str, layers: list[Layer], left_out: Sequence[object]) -> "ModelRequest":
+        """Cuts text that came from a file, or from its name, down to what can be stored."""
+        reasons = [_printable(str(each))[:MAX_REASON] for each in left_out[:MAX_LAYERS]]
+        return cls(name=_printable(name).strip()[-MAX_NAME_LENGTH:] or "model", layers=layers, left_out=reasons)
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+class Model(BaseModel):
+    id: str
+    url: str = Field(description="Of its page, relative to the server")
