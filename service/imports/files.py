@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gemmsmith.service.imports import cublaslt, cutlass, deepbench, huggingface, tunableop, workload_csv, workload_json
@@ -21,6 +21,7 @@ class Imported:
     format: Format
     specs: list[Spec]  # one for each name, in the order of the file
     left_out: list[LeftOut]
+    counts: Mapping[str, int] = field(default_factory=dict)  # of a model: each name's calls in one pass
 
 
 def read_file(data: bytes, options: Options) -> Imported:
