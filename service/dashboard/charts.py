@@ -14,10 +14,12 @@ class Point(NamedTuple):
 
 
 class Series(BaseModel):
-    """Each series of a chart gets its own marker or dashes as well as a colour. A rule is level with its one point."""
+    """Each series of a chart gets its own marker or dashes as well as a colour. A rule is level with its one point,
+    and each two points of `bars` are the ends of one.
+    """
 
     label: str
-    style: Literal["points", "joined", "steps", "line", "rule"]
+    style: Literal["points", "steps", "line", "rule", "bars"]
     points: Sequence[Point]
     tone: Literal["win", "loss", "ink", "muted"] | None = None
 

@@ -15,7 +15,7 @@ _CHUNK = 500
 
 def lines(database: Database, keys: Sequence[Sequence[Any]]) -> Iterator[str]:
     """Holds no transaction while it waits for a slow reader."""
-    yield _encoded([["name", *Workload.model_fields, *_FIGURES, "faster", "intrinsic", "schedule"]])
+    yield _encoded([["name", *Workload.model_fields, *_FIGURES, "faster", "intrinsic", "schedule", "contended"]])
     for start in range(0, len(keys), _CHUNK):
         with database.transaction() as session:
             chunk = results.load(session, keys[start : start + _CHUNK])
@@ -26,7 +26,7 @@ def _row(result: results.Result) -> list[object]:
     faster = result.speedup and (result.baseline if result.speedup < 1 else "gemmsmith")
     figures = [getattr(result, name) for name in _FIGURES]
     schedule = [result.schedule.intrinsic, result.schedule.describe()]
-    return [result.name, *result.workload.model_dump().values(), *figures, faster, *schedule]
+    return [result.name, *result.workload.model_dump().values(), *figures, faster, *schedule, result.contended]
 
 
 def _encoded(rows: Iterable[Sequence[object]]) -> str:

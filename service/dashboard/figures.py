@@ -1,8 +1,9 @@
 """Numbers and workloads as the pages write them."""
 
 import dataclasses
+import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -20,6 +21,10 @@ def microseconds(time_us: float | None) -> str:
     if time_us is None:
         return ABSENT
     return f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} µs"
+
+
+def long_time(time_us: float) -> str:
+    return microseconds(time_us) if time_us < 1000 else f"{time_us / 1000:,.2f} ms"
 
 
 def ratio(speedup: float | None) -> str:
@@ -54,6 +59,11 @@ def ago(moment: datetime) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    names = list(map(str, items))
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def shape(workload: Workload | Mapping[str, Any]) -> str:
@@ -92,11 +102,19 @@ def prose(text: str) -> Markup:
     return Markup().join(Markup("<code>%s</code>") % part if i % 2 else part for i, part in enumerate(text.split("`")))
 
 
+def unflagged(error: object) -> str:
+    """An error may suggest options as a command takes them, such as --b-dtype, which a form calls b_dtype."""
+    return re.sub(r"(?<= )--([a-z][a-z-]*)", lambda flag: flag[1].replace("-", "_"), str(error))
+
+
 def _listed(values: Mapping[str, object]) -> str:
     return ", ".join(name if value is True else f"{name}={value}" for name, value in values.items())
 
 
 FILTERS: dict[str, Callable[..., str]] = {"quoted": shlex.quote} | {
     each.__name__: each
-    for each in (microseconds, ratio, rounded, size, duration, ago, counted, shape, traits, brief, departures, prose)
+    for each in (
+        *(microseconds, long_time, ratio, rounded, size, duration, ago, counted, listing),
+        *(shape, traits, brief, departures, prose, unflagged),
+    )
 }

@@ -1,77 +1,57 @@
-"""The fields of the submit form, and the request that they make."""
+"""The fields of the submit forms, and the request that they make."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.intrins.dtype import TYPES
+from gemmsmith.service.dashboard.glossary import Field, workload_fields
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.search.tuning import DEFAULT_TRIALS
-from gemmsmith.tuner.workload.fields import FIELDS, Workload
+from gemmsmith.tuner.workload.fields import FIELDS
 
-_HINTS = {
-    "file": "Workload CSV or JSON, a Hugging Face config.json, a TunableOp file, CUTLASS profiler or DeepBench CSV, "
-    "or a cuBLASLt log",
-    "m": "One value, a list such as 1,16 or a range such as 1..8192",
-    "name": "Of the function in a bundle",
-    "intrinsics": "Names, families or globs, such as mma or wgmma_m64n128*",
-    "trials": f"For each M; {DEFAULT_TRIALS} if there is no limit of time",
-    "seconds": "For each M",
-    "priority": "From -100 to 100, higher first",
-    "tp": "GPUs that a model's layers are divided among",
-    "fuse": "A model's q, k and v as one layer, and so gate and up",
-    "draft": "Compile a best guess, with no GPU",
-    "retune": "Search even if a kernel is stored",
+MAIN = ("m", "n", "k", "dtype", "name")
+# A field goes in the first group that matches its name, so a new one needs no line here.
+_GROUPS = {
+    "Gates and experts": "gate|groups|top_k",
+    "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|sparse",
+    "Types and layouts": ".*_dtype|accumulate|.*_layout",
+    "Epilogue": "activation|bias|add_c",
+    "Strides, alignment and batch": "ld.|.*_offset_factor|batch.*|stride_.",
+    "More": ".*",
 }
-_MAIN = ("m", "n", "k", "dtype", "name")
-_FOLDED = {
-    "Types and layouts": ("a_dtype", "b_dtype", "out_dtype", "accumulate", "a_layout", "b_layout"),
-    "Epilogue": ("activation", "scale", "bias", "add_c"),
-    "Quantised and sparse weights": ("group_size", "sparse", "zero_point"),
-}
-_PLACED = {*_MAIN, *(name for names in _FOLDED.values() for name in names)}
-_FOLDED["Strides, alignment and batch"] = tuple(name for name in FIELDS if name not in _PLACED)
+_THOUSANDS = re.compile(r"(?<![\d,])\d{1,3}(,\d{3})+(?![\d,])")
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str
-    choices: tuple[str, ...] = ()
-    default: str = ""  # what leaving it empty means
-    checkbox: bool = False
-
-    @property
-    def hint(self) -> str:
-        return _HINTS.get(self.name, "")
+def main_fields() -> list[Field]:
+    return [workload_fields()[name] for name in MAIN]
 
 
-FILE = Field("file")
-FILE_FIELDS = (Field("m"), Field("dtype", TYPES, "the file's"), Field("tp", default="1"), Field("fuse", checkbox=True))
+def other_fields() -> list[Field]:
+    return [field for name, field in workload_fields().items() if name not in MAIN]
 
 
-def workload_fields() -> tuple[list[Field], dict[str, list[Field]]]:
-    """Those always shown, and groups of the rest. Choices and defaults are the workload's own."""
-    schemas = Workload.model_json_schema()["properties"]
-    schemas["dtype"] = schemas["a_dtype"]
-
-    def field(name: str) -> Field:
-        schema = schemas.get(name, {})
-        default = "" if name.endswith("_dtype") else str(schema.get("default") or "")
-        return Field(name, tuple(schema.get("enum", ())), default, schema.get("type") == "boolean")
-
-    return [*map(field, _MAIN)], {title: [*map(field, names)] for title, names in _FOLDED.items()}
+def folded_fields() -> dict[str, list[Field]]:
+    groups: dict[str, list[Field]] = {}
+    for field in other_fields():
+        title = next(title for title, pattern in _GROUPS.items() if re.fullmatch(pattern, field.name))
+        groups.setdefault(title, []).append(field)
+    return groups
 
 
 def job_fields(gpus: list[str]) -> list[Field]:
     return [
-        Field("arch", tuple(ARCHS), "the workers'"),
-        Field("gpu", tuple(gpus), "any"),
-        *map(Field, ("intrinsics", "trials", "seconds", "priority")),
-        *(Field(name, checkbox=True) for name in ("draft", "retune")),
+        Field("arch", choices=tuple(ARCHS), default="the workers'"),
+        Field("gpu", choices=tuple(gpus), default="any"),
+        Field("intrinsics", "Names, families or globs, such as mma or wgmma_m64n128*"),
+        Field("trials", f"For each M; {DEFAULT_TRIALS} if there is no limit of time"),
+        Field("seconds", "For each M"),
+        Field("priority", "From -100 to 100, higher first"),
+        Field("draft", "Compile a best guess, with no GPU", checkbox=True),
+        Field("retune", "Search even if a kernel is stored", checkbox=True),
     ]
 
 
@@ -80,6 +60,10 @@ def filled(form: Mapping[str, Any]) -> dict[str, str]:
 
 
 def workload_of(values: Mapping[str, str]) -> dict[str, str]:
+    if grouped := _THOUSANDS.search(values.get("m", "")):
+        text = grouped[0]
+        readings = f"write {text.replace(',', '')} or {text.replace(',', ', ')!r}"
+        raise InvalidInput("m", f"{text!r} may be one number or several; {readings}")
     return {name: values[name] for name in FIELDS if name in values}
 
 

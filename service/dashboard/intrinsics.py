@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
@@ -11,6 +12,7 @@ from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.intrins.lanes import Lanes
 from gemmsmith.intrins.ptx import opcode
 from gemmsmith.service import catalogue
+from gemmsmith.service.dashboard import words
 from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, render
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.schemas import Text
@@ -38,7 +40,10 @@ class LaneMap:
 def catalogue_page(
     request: Request, q: Filter = "", family: Filter = "", arch: Filter = "", dtype: Filter = "", page: PageNumber = 1
 ) -> Response:
-    entries = catalogue.entries({"dtype": dtype} if dtype else {}, arch, [f"*{q}*"])
+    entries = catalogue.entries({"dtype": dtype} if dtype else {}, arch, ["*"])
+    for word in q.lower().split():
+        named = words.types(word)
+        entries = [each for each in entries if named.intersection(each.types) or fnmatchcase(each.name, f"*{word}*")]
     return render(
         request,
         "intrinsics.html",

@@ -8,15 +8,15 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import results
+from gemmsmith.service.dashboard import outcomes, results
 from gemmsmith.service.dashboard.pages import PageNumber, PageRoute, Sheet, redirect, render
 from gemmsmith.service.dashboard.trials import Study
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.jobs import store
+from gemmsmith.service.jobs import finals, store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
-from gemmsmith.service.store.tables import BestRow, JobRow, WorkerRow
+from gemmsmith.service.store.tables import BestRow, JobRow
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -40,12 +40,9 @@ def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", p
     query = query.filter_by(state=state) if state else query
     with database.transaction() as session:
         sheet = Sheet.fetch(
-            page,
-            lambda offset, limit: [
-                store.present(session, r) for r in session.scalars(query.offset(offset).limit(limit))
-            ],
+            page, lambda offset, limit: outcomes.listed(session, session.scalars(query.offset(offset).limit(limit)))
         )
-        return render(request, "jobs.html", sheet=sheet, state=state, outcomes=results.outcomes(session, sheet.rows))
+    return render(request, "jobs.html", sheet=sheet, state=state)
 
 
 @router.get("/{job_id}")
@@ -56,24 +53,29 @@ def job_page(
         raise InvalidInput("sort", f"should be one of {', '.join(TRIAL_ORDERS)}")
     with database.transaction() as session:
         row = store.row_of(session, job_id)
-        job, gpu = store.present(session, row), _gpu(session, row)
+        job, gpu = store.present(session, row), outcomes.gpu_of(row)
         fields = {name: value for name, value in job.workload.items() if name != "name"}
         values = fields["m"] if isinstance(fields["m"], list) else [fields["m"]]
         if m is None:  # follows the search while it runs
             m = next((each for each in values if str(each) not in row.kernel_ids), values[0])
         if m not in values:
             raise NotFound(f"this job does not tune m = {m}")
-        trials = store.trials(session, job_id, m=m)
-        kernels = results.by_id(session, row.kernel_ids.values(), gpu)
+        trials, final_us = store.trials(session, job_id, m=m), finals.times(session, job_id, m)
+        kernels = results.by_id(session, [*row.kernel_ids.values(), *(span.kernel_id for span in job.spans)], gpu)
         winner = kernels.get(row.kernel_ids.get(str(m), ""))
-        # cuBLASLt runs after the search. Until then, its time is known only from an earlier race on this model.
-        raced = winner or _earlier(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
-    study = Study(trials, winner.schedule if winner else None)
+        # The baseline runs after the search. Until then, its time is known only from an earlier race on this model.
+        raced = winner or _holder(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
+        revoked = [each for each in kernels.values() if each.status == "revoked"]
+        successions = [(each, _holder(session, each.workload, each.arch, each.gpu)) for each in revoked]
+    study = Study(trials, winner.schedule if winner else None, final_us)
     return render(
         request,
         "job.html",
         job=job,
         function_id=row.function_id,
+        gpus=sorted({each.gpu for each in kernels.values() if each.gpu}) or list(filter(None, [gpu])),
+        kernels=kernels,
+        successions=successions,
         live=job.state in OPEN_STATES,
         m=m,
         by_m={each: kernels.get(row.kernel_ids.get(str(each), "")) for each in values},
@@ -102,11 +104,6 @@ def retune(request: Request, database: Db, job_id: Text) -> Response:
     return redirect(request, f"/jobs/{submit(database, request.app.state.queue, again).id}")
 
 
-def _gpu(session: Session, job: JobRow) -> str | None:
-    """The model that runs the job, as far as is known."""
-    return job.gpu or session.scalar(select(WorkerRow.gpu).filter_by(id=job.worker_id))
-
-
-def _earlier(session: Session, workload: Workload, arch: str, gpu: str | None) -> results.Result | None:
+def _holder(session: Session, workload: Workload, arch: str, gpu: str | None) -> results.Result | None:
     title = select(BestRow.kernel_id, BestRow.gpu).filter_by(workload_id=workload.id, arch=arch, gpu=gpu)
     return next(iter(results.load(session, session.execute(title))), None)

@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Form, Request, Response
 from sqlalchemy import select
 
+from gemmsmith.service.bundles.schemas import NamedKernel
 from gemmsmith.service.dashboard import results, snippets
 from gemmsmith.service.dashboard.anatomy import Anatomy
+from gemmsmith.service.dashboard.downloads import Download, attachment
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, redirect, render
 from gemmsmith.service.http import access
 from gemmsmith.service.http.web import Db
@@ -14,6 +16,7 @@ from gemmsmith.service.kernels import store
 from gemmsmith.service.schemas import Revocation, Text
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.tables import JobRow, KernelRow
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 
 router = APIRouter(prefix="/kernels/{kernel_id}", route_class=PageRoute)
 
@@ -30,6 +33,7 @@ def kernel_page(request: Request, database: Db, kernel_id: Text, gpu: Text | Non
             JobRow.function_id == row.function_id, JobRow.kernel_ids[str(row.m)].as_string() == kernel_id
         )
         job_id = session.scalar(made_by.order_by(JobRow.created_at).limit(1))
+    name = snippets.bundled_name(result.name, result.workload)
     return render(
         request,
         "kernel.html",
@@ -39,7 +43,7 @@ def kernel_page(request: Request, database: Db, kernel_id: Text, gpu: Text | Non
         anatomy=Anatomy(manifest),
         history=history,
         job_id=job_id,
-        snippets=snippets.of(result, str(request.base_url).rstrip("/"), token=request.state.caller != access.LOCAL),
+        snippets=snippets.of(request, name, name, result.workload, name=name),
     )
 
 
@@ -55,9 +59,14 @@ def download(database: Db, kernel_id: Text, suffix: Literal["cubin", "cu", "json
     with database.transaction() as session:
         store.mark_served(session, [kernel_id])
         kernel = store.load(session, store.manifest_of(session, store.row_of(session, kernel_id)))
-    content = {"cubin": kernel.cubin, "cu": kernel.source, "json": kernel.manifest.model_dump_json(indent=2)}[suffix]
-    headers = {"Content-Disposition": f'attachment; filename="{kernel.manifest.id}.{suffix}"'}
-    return Response(content, headers=headers, media_type="application/octet-stream")
+    texts = {"cu": kernel.source, "json": kernel.manifest.model_dump_json(indent=2)}
+    return attachment(texts.get(suffix, kernel.cubin), f"{kernel.manifest.id}.{suffix}")
+
+
+@router.get("/bundle.tar.gz")
+def download_bundle(database: Db, kernel_id: Text, name: Text, prefix: Text = DEFAULT_PREFIX) -> Response:
+    with database.transaction() as session:
+        return Download.of(session, [NamedKernel(name=name, id=kernel_id)], prefix).response()
 
 
 @router.post("/revoke")

@@ -16,16 +16,12 @@ from gemmsmith.service.store.tables import BestRow
 
 router = APIRouter(route_class=PageRoute)
 
-MAX_POINTS = 512
-
 
 @router.get("/kernels")
 def kernels_page(request: Request, database: Db, selection: Annotated[Selection, Query()]) -> Response:
     with database.transaction() as session:
         keys = selection.keys(session, PAGE_SIZE + 1)
         rows = results.load(session, keys[:PAGE_SIZE])
-        best = Selection(function=selection.function, status="best")
-        of_function = results.load(session, best.keys(session, MAX_POINTS)) if selection.function else []
         gpus = sorted(session.scalars(select(BestRow.gpu).distinct()))
     return render(
         request,
@@ -34,8 +30,7 @@ def kernels_page(request: Request, database: Db, selection: Annotated[Selection,
         rows=rows,
         more=len(keys) > PAGE_SIZE,
         choices={"dtype": TYPES, "arch": ARCHS, "gpu": gpus},
-        against_m=plots.speedup_against_m(of_function),
-        roofline=plots.roofline(rows),
+        rooflines=plots.rooflines(rows),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from fastapi import Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
@@ -14,7 +14,7 @@ from pydantic import StringConstraints
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.errors import Forbidden, Unauthenticated
 from gemmsmith.service.http import access, problems
-from gemmsmith.service.schemas import Problem
+from gemmsmith.service.schemas import Problem, Scope
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -46,12 +46,10 @@ class OpenRoute(APIRoute):
             try:
                 self.admit(request)
                 response = await handle(request)
-            except Unauthenticated:
-                back = f"{request.url.path}?{request.url.query}".removesuffix("?")
-                response = redirect(request, "/sign-in?" + urlencode({"next": back} if request.method == "GET" else {}))
+            except Unauthenticated as error:
+                response = await _ask_to_sign_in(request, error)
             except problems.EXPECTED as error:
-                problem = Problem.model_validate_json(bytes(problems.response(error).body))
-                response = render(request, "error.html", problem.status, problem=problem)
+                response = error_page(request, error)
             response.headers.update(HEADERS)
             return response
 
@@ -66,6 +64,26 @@ class PageRoute(OpenRoute):
         access.demand(request, "read" if request.method == "GET" else "tune")
 
 
+async def _ask_to_sign_in(request: Request, error: Unauthenticated) -> Response:
+    """Leads back to the same page afterwards, with what was typed in it."""
+    if "Authorization" in request.headers:  # a snippet's curl, which would take a redirect for its download
+        return error_page(request, error)
+    if request.method == "GET":
+        return redirect(request, address("/sign-in", next=address(request.url.path, **request.query_params)))
+    if request.headers.get("Content-Type", "").startswith("multipart/"):  # no address can carry a file
+        return error_page(request, Unauthenticated("You are signed out. Sign in from another tab, and try again."))
+    came_from = urlsplit(request.headers.get("Referer", "/"))
+    typed = dict(parse_qsl(came_from.query)) | dict(await request.form())
+    return redirect(request, address("/sign-in", next=address(came_from.path, **typed)))
+
+
+def error_page(request: Request, error: Exception) -> Response:
+    problem = Problem.model_validate_json(bytes(problems.response(error).body))
+    page = render(request, "error.html", problem.status, problem=problem)
+    page.headers.update(HEADERS)
+    return page
+
+
 def _refuse_cross_site(request: Request) -> None:
     """Browsers send Sec-Fetch-Site to HTTPS and loopback only, but Origin with every POST. No page can forge either."""
     if site := request.headers.get("Sec-Fetch-Site"):
@@ -77,8 +95,11 @@ def _refuse_cross_site(request: Request) -> None:
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
+    def may(scope: Scope) -> bool:
+        return bool(request.state.caller and request.state.caller.may(scope))
+
     page = _templates().get_template(template)
-    return HTMLResponse(page.render(request=request, varied=partial(varied, request), **values), status)
+    return HTMLResponse(page.render(request=request, varied=partial(varied, request), may=may, **values), status)
 
 
 def redirect(request: Request, url: str) -> Response:
@@ -88,10 +109,16 @@ def redirect(request: Request, url: str) -> Response:
     return RedirectResponse(url, 303)
 
 
+def address(path: str, /, **parameters: object) -> str:
+    """Leaves out those that are None or empty."""
+    query = urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+    return f"{path}?{query}" if query else path
+
+
 def varied(request: Request, **changes: object) -> str:
     """The query of this view with some parameters changed, back on its first page. None removes one."""
     parameters = {**request.query_params, **dict.fromkeys(("page", "after", "after_gpu")), **changes}
-    return "?" + urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+    return address("", **parameters) or "?"
 
 
 @dataclass(frozen=True)
@@ -126,5 +153,5 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
     )
     templates.filters.update(figures.FILTERS)
-    templates.globals.update(access=access)
+    templates.globals.update(access=access, address=address)
     return templates

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
-from sqlalchemy import Select, exists, func, select, tuple_
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Select, and_, exists, func, select, tuple_
+from sqlalchemy.orm import Session, aliased
 
-from gemmsmith.service.schemas import Job
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Status
@@ -24,10 +23,25 @@ Key = tuple[str, str | None]  # a kernel's id, and a GPU model
 _SCHEDULES = TypeAdapter(Schedule)
 
 IS_BEST = exists(BestRow.gpu).where(BestRow.kernel_id == MeasurementRow.kernel_id, BestRow.gpu == MeasurementRow.gpu)
-# A pinned search says how good one intrinsic is, and not how good a kernel can be.
-IS_UNPINNED = IS_BEST.where(BestRow.open_search)
+_other = aliased(KernelRow)
+# A pinned search says how good one intrinsic is, and not how good a kernel can be. A runner-up is what serves now.
+_ONLY_PINNED = ~BestRow.open_search & ~exists(_other.id).where(
+    _other.workload_id == BestRow.workload_id, _other.arch == BestRow.arch, _other.revoked_at.is_not(None)
+)
+IS_UNPINNED = IS_BEST.where(~_ONLY_PINNED)
 IS_PINNED = tuple_(MeasurementRow.kernel_id, MeasurementRow.gpu).in_(
-    select(BestRow.kernel_id, BestRow.gpu).where(~BestRow.open_search)
+    select(BestRow.kernel_id, BestRow.gpu).where(_ONLY_PINNED)
+)
+IS_CONTENDED = MeasurementRow.details["contended"].as_boolean()
+IS_SEARCHED = func.coalesce(MeasurementRow.details["trials"].as_integer(), 1) > 0  # or drafted; a filler is neither
+# Revoked, with no other to take its place on that model of GPU.
+IS_UNREPLACED = and_(
+    KernelRow.id.in_(select(_other.id).where(_other.revoked_at.is_not(None))),
+    IS_SEARCHED,
+    MeasurementRow.gpu.is_not(None),
+    ~exists(BestRow.gpu).where(
+        BestRow.workload_id == KernelRow.workload_id, BestRow.arch == KernelRow.arch, BestRow.gpu == MeasurementRow.gpu
+    ),
 )
 
 
@@ -49,6 +63,7 @@ class Result:
     baseline: str | None
     baseline_us: float | None
     speedup: float | None
+    contended: bool
 
     @property
     def bytes_moved(self) -> int:
@@ -57,6 +72,11 @@ class Result:
     @property
     def floor_us(self) -> float | None:
         return floor_us(self.gpu, self.workload)
+
+    @property
+    def function_url(self) -> str:
+        place = {"gpu": self.gpu} if self.gpu else {"arch": self.arch}
+        return f"/functions/{self.workload.function_id}?{urlencode(place)}"
 
     @property
     def url(self) -> str:
@@ -77,7 +97,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
         .add_columns(k.function_id, k.arch, k.generator, k.created_at, k.revoked_at)
         .add_columns(m.time_us, m.baseline_us, m.speedup, m.details["baseline"].label("baseline"))
         .add_columns(k.manifest["workload"].label("workload"), k.manifest["schedule"].label("schedule"))
-        .add_columns(IS_BEST.label("best"))
+        .add_columns(IS_BEST.label("best"), IS_CONTENDED.label("contended"))
         .where(k.id.in_({kernel_id for kernel_id, _ in order}))
     )
     rows = {(row.id, row.gpu): row for row in session.execute(query)}
@@ -89,6 +109,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
             name=named.get(row.function_id) or workload.default_name,
             schedule=_SCHEDULES.validate_python(row.schedule),
             status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
+            contended=bool(row.contended),
             stale=row.generator != generator_version(),
             **{name: getattr(row, name) for name in copied},
         )
@@ -103,20 +124,17 @@ def by_id(session: Session, kernel_ids: Iterable[str], gpu: str | None = None) -
     return {each.id: each for each in sorted(load(session, session.execute(query)), key=lambda each: each.gpu == gpu)}
 
 
-class Outcome(NamedTuple):
-    """What a list says of a finished job: its kernel's result if it has one kernel, and how many of them lost."""
+def unserved(session: Session, *conditions: ColumnElement[bool]) -> list[Result]:
+    """For each workload and GPU model that a revocation left with no kernel, the last that it had."""
+    query = keys().add_columns(KernelRow.workload_id).where(IS_UNREPLACED, *conditions).order_by(KernelRow.revoked_at)
+    last = {(workload_id, gpu): (kernel_id, gpu) for kernel_id, gpu, workload_id in session.execute(query)}
+    return load(session, reversed(last.values()))
 
-    result: Result | None
-    losses: int
 
-
-def outcomes(session: Session, jobs: Sequence[Job]) -> dict[str, Outcome]:
-    single = by_id(session, [job.kernel_id for job in jobs if job.kernel_id])
-    kernel_ids = {job.id: {entry.kernel_id for entry in job.dispatch} for job in jobs}
-    query = select(MeasurementRow.kernel_id, MeasurementRow.speedup)
-    speedups = session.execute(query.where(MeasurementRow.kernel_id.in_(set().union(*kernel_ids.values()))))
-    lost = {kernel_id for kernel_id, speedup in speedups if speedup and speedup < 1}
-    return {job.id: Outcome(single.get(job.kernel_id or ""), len(kernel_ids[job.id] & lost)) for job in jobs}
+def baseline_of(results: Iterable[Result]) -> str:
+    """Its name, if they all raced the same."""
+    names = {each.baseline for each in results if each.baseline}
+    return names.pop() if len(names) == 1 else "the baseline"
 
 
 def _names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:

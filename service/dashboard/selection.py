@@ -1,19 +1,17 @@
 """Which kernels a search and its filters select, and in what order."""
 
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Select, and_, asc, desc, exists, func, or_, select, true, tuple_
+from sqlalchemy import ColumnElement, Select, asc, desc, exists, func, or_, select, true, tuple_
 from sqlalchemy.orm import Mapped, Session
 
-from gemmsmith.intrins.dtype import TYPES
-from gemmsmith.service.dashboard import results
+from gemmsmith.service.dashboard import results, words
 from gemmsmith.service.dashboard.pages import Filter
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.store.tables import JobRow, KernelRow, MeasurementRow
+from gemmsmith.service.store.tables import KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.generator import generator_version
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
@@ -29,7 +27,7 @@ class Selection(BaseModel):
     dtype: Filter = ""
     arch: Filter = ""
     gpu: Filter = ""
-    status: Literal["", "best", "unpinned", "pinned", "verified", "draft", "stale", "revoked"] = ""
+    status: Literal["", "best", "unpinned", "pinned", "verified", "draft", "stale", "contended", "revoked"] = ""
     show: Literal["newest", "wins", "losses"] = "newest"  # wins and losses come largest first
     after: Filter = ""  # with `after_gpu`, the last row of the page before
     after_gpu: Filter = ""
@@ -60,7 +58,6 @@ class Selection(BaseModel):
 
     def _of_kernel(self) -> list[ColumnElement[bool]]:
         k = KernelRow
-        words = re.sub(r"(?<=\d)\s*[xX×]\s*(?=\d)", "x", self.q).split()
         conditions = (
             (self.function, k.function_id == self.function),
             (self.dtype, or_(k.a_dtype == self.dtype, k.b_dtype == self.dtype)),
@@ -69,7 +66,7 @@ class Selection(BaseModel):
             (self.status == "revoked", k.revoked_at.is_not(None)),
             (self.status == "stale", k.generator != generator_version()),
         )
-        return [*map(_matching, words), *(condition for wanted, condition in conditions if wanted)]
+        return [*map(words.of_kernel, words.split(self.q)), *(condition for wanted, condition in conditions if wanted)]
 
     def _of_measurement(self) -> list[ColumnElement[bool]]:
         conditions = (
@@ -77,6 +74,7 @@ class Selection(BaseModel):
             (self.status == "best", results.IS_BEST),
             (self.status == "unpinned", results.IS_UNPINNED),
             (self.status == "pinned", results.IS_PINNED),
+            (self.status == "contended", results.IS_CONTENDED),
             (self.status == "verified", _gpu != ""),
             (self.status == "draft", _gpu == ""),
         )
@@ -87,20 +85,3 @@ def _among(session: Session, column: Mapped[str], ids: Select[*tuple[str, ...]])
     """Names the kernels if they are few, which spares a walk past all the others. Many are soon met along the way."""
     found = session.scalars(ids.limit(_FEW)).all()
     return column.in_(found) if len(found) < _FEW else true()
-
-
-def _matching(word: str) -> ColumnElement[bool]:
-    """A word is part of a job's name, or else a shape, a size, a type, or the start of an id or an intrinsic."""
-    k, lower = KernelRow, word.lower()
-    named = select(JobRow.function_id).where(JobRow.name.icontains(word, autoescape=True))
-    meanings: list[ColumnElement[bool]] = [k.function_id.in_(named)]
-    if re.fullmatch(r"\d{1,10}(x\d{1,10}){1,2}", word):
-        sizes = zip((k.k, k.n, k.m), reversed(word.split("x")), strict=False)
-        meanings.append(and_(*(column == int(size) for column, size in sizes)))
-    elif re.fullmatch(r"\d{1,7}", word):
-        meanings += [column == int(word) for column in (k.m, k.n, k.k)]
-    elif lower in TYPES:
-        meanings += [k.a_dtype == lower, k.b_dtype == lower]
-    else:
-        meanings += [column.startswith(lower, autoescape=True) for column in (k.id, k.intrinsic)]
-    return or_(*meanings)

@@ -1,46 +1,53 @@
-"""Commands and code to copy, which take one kernel into a build. A name enters them only quoted."""
+"""Commands and code to copy, which take a page's bundle into a build. A name enters them only quoted."""
 
-import json
+import re
 from shlex import quote
 
-from gemmsmith.service.dashboard.results import Result
+from fastapi import Request
+
+from gemmsmith.service.dashboard.pages import address
+from gemmsmith.service.http import access
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.arguments import EXTRAS
+from gemmsmith.tuner.workload.fields import Workload, digest
 
-FOLDER = "kernels"
 
+def of(request: Request, title: str, name: str, workload: Workload, /, **query: str | None) -> dict[str, str]:
+    """By language. They fetch the bundle of this page with `query`, and call its function `name`.
 
-def of(result: Result, server: str, *, token: bool) -> dict[str, str]:
-    """By title."""
-    try:
-        name, symbol = symbols(DEFAULT_PREFIX, [result.name]).popitem()
-    except InvalidInput:  # a job may have a name that a bundle may not
-        name, symbol = symbols(DEFAULT_PREFIX, [result.workload.default_name]).popitem()
+    Each bundle has a folder and a prefix of its own, so that one program can take any number of them.
+    """
+    path = f"{request.url.path}/bundle.tar.gz"
+    mark = digest([path, query])[:6]
+    prefix, folder = f"gemm_{mark}", f"bundles/{re.sub('[^A-Za-z0-9]+', '_', title)[:40]}_{mark}"
+    url = server(request) + address(path, **query, prefix=prefix)
+    token = ' -H "Authorization: Bearer $GEMMSMITH_TOKEN"' * (request.state.caller != access.LOCAL)
     return {
-        "curl": _curl(name, result.id, server, token=token),
+        "curl": f"mkdir -p {folder} &&\n  curl -fsS{token} {quote(url)} |\n  tar -xz -C {folder}",
         "CMake": (
-            f"add_subdirectory({FOLDER})\n"
-            f"target_link_libraries(app PRIVATE {DEFAULT_PREFIX})  # {DEFAULT_PREFIX}.h declares {symbol}(&args)"
+            f"add_subdirectory({folder})\n"
+            f"target_link_libraries(app PRIVATE {prefix})  # {prefix}.h declares {symbols(prefix, [name])[name]}(&args)"
         ),
-        "Python": f"import gemmsmith\n\ngemm = gemmsmith.load({FOLDER!r})[{name!r}]\n{_call(result.workload)}",
+        "Python": f"import gemmsmith\n\ngemm = gemmsmith.load({folder!r})[{name!r}]\n{_call(workload)}",
     }
 
 
-def _curl(name: str, kernel_id: str, server: str, *, token: bool) -> str:
-    curl = "curl -fsS" + ' -H "Authorization: Bearer $GEMMSMITH_TOKEN"' * token
-    body = json.dumps({"kernels": [{"name": name, "id": kernel_id}]})
-    return (
-        f"bundle=$({curl} {quote(server)}/v1/bundles -H 'Content-Type: application/json' \\\n"
-        f"  -d {quote(body)} | grep -oE '/v1/blobs/[0-9a-f]{{64}}' | head -n 1)\n"
-        f'mkdir -p {FOLDER} && {curl} {quote(server)}"$bundle" | tar -xz -C {FOLDER}'
-    )
+def server(request: Request) -> str:
+    return str(request.base_url).rstrip("/")
+
+
+def bundled_name(name: str, workload: Workload) -> str:
+    """A job may have a name that a bundle may not."""
+    try:
+        symbols(DEFAULT_PREFIX, [name])
+    except InvalidInput:
+        return workload.default_name
+    return name
 
 
 def _call(w: Workload) -> str:
     packing = f"q, scales=scales{', zeros=zeros' * w.zero_point}" if w.group_size else "dense"
-    extras = {"bias": w.bias, "c": w.add_c, "a_scale": w.scale != "none", "b_scale": w.scale != "none"}
-    arguments = ["a", "b", *(f"{name}={name}" for name, needed in extras.items() if needed)]
-    arguments += ["beta=1"] * w.add_c
+    arguments = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w))]
     pack = f"{w.packed_operand} = gemm.pack({packing})  # once\n" if w.packed_operand else ""
     return f"{pack}d = gemm({', '.join(arguments)})"

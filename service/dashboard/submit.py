@@ -14,6 +14,7 @@ from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import now
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.space.applicability import swaps
 from gemmsmith.tuner.space.legal import explain
@@ -42,18 +43,19 @@ def submit_page(request: Request, database: Db) -> Response:
 
 @router.post("")
 def submit_form(request: Request, database: Db, values: Posted) -> Response:
+    began = now()
     try:
         job = submit(database, request.app.state.queue, form.request_of(values, form.workload_of(values)))
     except InvalidInput as error:
         return _page(request, database, values, error, 422)
     except ServiceError as error:
         return _page(request, database, values, InvalidInput("queue", str(error)), error.status)
-    return redirect(request, f"/jobs/{job.id}")
+    return redirect(request, f"/jobs/{job.id}" + "?joined=true" * (job.created_at < began))
 
 
 def attached_gpus(database: Database) -> list[str]:
     with database.transaction() as session:
-        return sorted({worker.gpu for worker in registry.alive(session) if worker.gpu})
+        return sorted({worker.gpu for worker in registry.alive(session) if worker.gpu and not worker.fault})
 
 
 def _page(
@@ -63,9 +65,13 @@ def _page(
     error: InvalidInput | None = None,
     status: int = 200,
 ) -> Response:
-    main, folded = form.workload_fields()
     gpus = attached_gpus(database)
-    fields = {"main": main, "folded": folded, "options": form.job_fields(gpus), "gpus": gpus}
+    fields = {
+        "main": form.main_fields(),
+        "folded": form.folded_fields(),
+        "options": form.job_fields(gpus),
+        "gpus": gpus,
+    }
     return render(request, "submit.html", status, values=values, error=error, **fields, **_applicable(database, values))
 
 

@@ -1,7 +1,7 @@
 """What the trials of one search say about its space."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from math import inf
@@ -42,9 +42,18 @@ class Choice:
     alternative_us: float
 
 
+class Finalist(NamedTuple):
+    final_us: float
+    trial: JobTrial  # with no time of its own if it then failed certification
+
+
 class Study:
-    def __init__(self, trials: Sequence[JobTrial], winner: Schedule | None = None) -> None:
+    def __init__(
+        self, trials: Sequence[JobTrial], winner: Schedule | None = None, final_us: Mapping[int, float] = {}
+    ) -> None:
         self._winner = winner
+        raced = (Finalist(final_us[trial.number], trial) for trial in trials if trial.number in final_us)
+        self.finalists = sorted(raced, key=attrgetter("final_us"))
         self.timed = sorted(Timed(t.time_us, t.number, t.elapsed_s, t.schedule) for t in trials if t.time_us)
         self.failed = len(trials) - len(self.timed)
 
@@ -52,6 +61,13 @@ class Study:
     def leader(self) -> Timed:
         """The winner's trial, which the finals may have preferred to a faster sample; until then, the fastest."""
         return next((trial for trial in self.timed if trial.schedule == self._winner), self.timed[0])
+
+    @property
+    def challenger(self) -> Timed:
+        """The trial that the search put forward. It is the winner's unless a stored kernel kept its title."""
+        passed = (each.trial.number for each in self.finalists if each.trial.time_us)
+        first = next(passed, self.leader.number)
+        return next(trial for trial in self.timed if trial.number == first)
 
     def grouped(self, key: Callable[[Schedule], Key]) -> dict[Key, list[Timed]]:
         """The groups, and the trials in each, come fastest first."""

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated
 
-from fastapi import APIRouter, File, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.datastructures import UploadFile
 
 from gemmsmith.service.dashboard import form
+from gemmsmith.service.dashboard.glossary import Field, workload_fields
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render
 from gemmsmith.service.dashboard.submit import Posted, attached_gpus
 from gemmsmith.service.errors import ServiceError
@@ -14,64 +17,118 @@ from gemmsmith.service.http.web import Db
 from gemmsmith.service.imports.files import Imported, read_file
 from gemmsmith.service.imports.rows import Options
 from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.models import store
+from gemmsmith.service.models.schemas import Layer, ModelRequest
+from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store import registry
+from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.tables import now
 from gemmsmith.tuner.errors import InvalidInput
 
 router = APIRouter(prefix="/submit/file", route_class=PageRoute)
 
 SHOWN = 200  # rows of each table
 
-Upload = Annotated[bytes, File()]
+FILE = Field(
+    "file",
+    "Workload CSV or JSON, a Hugging Face config.json, a TunableOp file, CUTLASS profiler or DeepBench CSV, "
+    "or a cuBLASLt log",
+)
+MODEL = Field("model", "The title of its page", default="the file's name")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    data: bytes
+
+
+async def _file(request: Request) -> File:
+    upload = (await request.form()).get("file")
+    return File(upload.filename or "", await upload.read()) if isinstance(upload, UploadFile) else File("", b"")
+
+
+Upload = Annotated[File, Depends(_file)]
 
 
 @router.get("")
 def upload_page(request: Request, database: Db) -> Response:
     gpus = attached_gpus(database)
-    fields = {"file": form.FILE, "overrides": form.FILE_FIELDS, "options": form.job_fields(gpus)}
-    return render(request, "upload.html", gpus=gpus, **fields)
+    fields = {"overrides": _overrides(), "others": form.other_fields(), "options": form.job_fields(gpus)}
+    return render(request, "upload.html", gpus=gpus, file=FILE, model=MODEL, **fields)
 
 
 @router.post("/preview")
-def preview(request: Request, values: Posted, file: Upload = b"") -> Response:
-    try:
-        return _preview(request, imported=_read(file, values))
-    except InvalidInput as error:
-        return _preview(request, error=error)
-
-
-@router.post("")
-def tune_all(request: Request, database: Db, values: Posted, file: Upload = b"") -> Response:
-    """A workload that is refused does not hold the others back. Sending the file again joins the jobs already made."""
+def preview(request: Request, database: Db, values: Posted, file: Upload) -> Response:
     imported = None
     try:
         imported = _read(file, values)
-        options = form.request_of(values, {})
-        with database.transaction() as session:
-            registry.resolve_arch(session, options.arch, options.gpu, default=options.draft)
+        _job_options(database, values)
     except InvalidInput as error:
-        return _preview(request, imported=imported, error=error)
-    refused: dict[str, str] = {}
+        return _preview(request, imported, error)
+    return _preview(request, imported)
+
+
+@router.post("")
+def tune_all(request: Request, database: Db, values: Posted, file: Upload) -> Response:
+    """A workload that is refused does not hold the others back. Sending the file again joins the jobs already made."""
+    imported, began = None, now()
+    try:
+        imported = _read(file, values)
+        layers, refusals = _submit_each(request, database, imported, _job_options(database, values))
+        if not layers:
+            raise InvalidInput("file", f"none of it can be tuned. {[*refusals, *imported.left_out][0]}")
+    except InvalidInput as error:
+        return _preview(request, imported, error)
+    model = ModelRequest.of(values.get("model") or file.name, layers, [*imported.left_out, *refusals])
+    with database.transaction() as session:
+        return redirect(request, store.record(session, model, began).url)
+
+
+def _submit_each(
+    request: Request, database: Database, imported: Imported, options: JobRequest
+) -> tuple[list[Layer], list[str]]:
+    layers, refusals = [], []
     for index, spec in enumerate(imported.specs):
         try:
-            submit(database, request.app.state.queue, options.model_copy(update={"workload": spec.fields()}))
+            job = submit(database, request.app.state.queue, options.model_copy(update={"workload": spec.fields()}))
         except InvalidInput as error:
-            refused[spec.name] = str(error)
+            refusals.append(f"{spec.name}: {error}")
         except ServiceError as error:  # the queue is full
-            refused |= {each.name: str(error) for each in imported.specs[index:]}
+            refusals += [f"{each.name}: {error}" for each in imported.specs[index:]]
             break
-    return _preview(request, imported=imported, refused=refused) if refused else redirect(request, "/jobs")
+        else:
+            layers.append(Layer(name=spec.name, job_id=job.id, count=imported.counts.get(spec.name)))
+    return layers, refusals
 
 
-def _read(data: bytes, values: Mapping[str, str]) -> Imported:
+def _overrides() -> list[Field]:
+    return [
+        workload_fields()["m"],
+        Field("dtype", choices=workload_fields()["dtype"].choices, default="the file's"),
+        Field("tp", "GPUs that a model's layers are divided among", default="1"),
+        Field("fuse", "A model's q, k and v as one layer, and so gate and up", checkbox=True),
+    ]
+
+
+def _read(file: File, values: Mapping[str, str]) -> Imported:
     tp = values.get("tp", "1")
     if not re.fullmatch(r"[1-9][0-9]{0,5}", tp):
         raise InvalidInput("tp", "should be a whole number of GPUs, from 1")
-    return read_file(data, Options(form.workload_of(values), int(tp), "fuse" in values))
+    return read_file(file.data, Options(form.workload_of(values), int(tp), "fuse" in values))
 
 
-def _preview(request: Request, error: InvalidInput | None = None, **found: Any) -> Response:
+def _job_options(database: Database, values: Mapping[str, str]) -> JobRequest:
+    options = form.request_of(values, {})
+    with database.transaction() as session:
+        registry.resolve_arch(session, options.arch, options.gpu, default=options.draft)
+    return options
+
+
+def _preview(request: Request, imported: Imported | None, error: InvalidInput | None = None) -> Response:
     """Also replaces the note of every field. An error that names none of them is about the file."""
-    fields = {each.name: each for each in (form.FILE, *form.FILE_FIELDS, *form.job_fields([]))}
-    wrong = error and fields.get(error.field, form.FILE)
+    fields = {each.name: each for each in (FILE, *_overrides(), *form.other_fields(), *form.job_fields([]))}
+    wrong = error and fields.get(error.field, FILE)
     notes = [(each, error if each is wrong else None) for each in fields.values()]
-    return render(request, "preview.html", shown=SHOWN, notes=notes, **{"imported": None, "refused": {}} | found)
+    jobs = {spec.workloads: spec.name for spec in reversed(imported.specs if imported else [])}  # named by the first
+    return render(request, "preview.html", shown=SHOWN, notes=notes, imported=imported, jobs=jobs)

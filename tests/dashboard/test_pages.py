@@ -7,53 +7,21 @@ import json
 import re
 import subprocess
 from dataclasses import replace
-from functools import cache
 
 import pytest
+from dashboard.stock import OWN, add_job, add_model, compiled, function_page, put, snippets, text
 from fastapi.routing import iter_route_contexts
 from in_process import H100, H200, SMALL
 from sqlalchemy import update
 
 import gemmsmith
-from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.http import access
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.kernels import store
-from gemmsmith.service.store.database import insert
-from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow
-from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.service.store.tables import JobRow, KernelRow
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
-
-OWN = {"Origin": "http://localhost"}
-RACED = Measurement(baseline="cuBLASLt", checks=("stand-in",), driver="stand-in", trials=1, tuning_seconds=1)
-
-
-@cache
-def compiled():
-    return draft(Workload.parse(SMALL), ARCHS["sm_90"])
-
-
-def put(api, kernel_id, speedup=None, gpu=H100, best=True, pinned=False, **fields):
-    """Stores the one compiled kernel under another id and workload: a draft, unless it has a speedup."""
-    workload = Workload.parse(SMALL | fields)
-    kernel = compiled().labelled(id=kernel_id, workload=workload)
-    if speedup:
-        kernel = kernel.labelled(gpu=gpu, time_us=10, baseline_us=10 * speedup, speedup=speedup, measurement=RACED)
-    with api.database.transaction() as session:
-        store.save(session, kernel)
-        if speedup and best:
-            title = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": not pinned}
-            insert(session, BestRow, kernel_id=kernel_id, **title)
-
-
-def text(response, status=200):
-    assert response.status_code == status, response.text
-    visible = re.sub(r"<figure class=\"chart\".*?</figure>|<[^>]*>", " ", response.text)
-    return " ".join(html.unescape(visible).split())
 
 
 def listed(api, **query):
@@ -64,7 +32,7 @@ def listed(api, **query):
 def test_an_empty_installation_shows_how_to_begin(api):
     page = text(api.http.get("/"))
     assert "No GPU is attached" in page
-    assert "gemmsmith tune 16x4096x4096 --dtype bf16 --server http://localhost" in page
+    assert "gemmsmith tune 16x4096x4096 --dtype bf16 --draft --server http://localhost" in page
     assert "No kernel matches" in text(api.http.get("/kernels"))
 
 
@@ -74,12 +42,12 @@ def test_every_view_says_where_cublaslt_is_faster(api):
     put(api, "displaced", 0.1, m=2, best=False)
     one, both = (api.submit(SMALL | {"m": m}).json() for m in (2, [1, 2]))
     overview = text(api.http.get("/"))
-    assert "geometric mean 1.41× ours is faster ▲ 1 cuBLASLt is faster ▼ 1" in overview
+    assert "geometric mean 1.41× ours is faster ▲ 1 the baseline is faster ▼ 1" in overview
     assert "0.10×" not in overview
-    for path in ("/", "/jobs", "/kernels", "/kernels/loses", f"/jobs/{both['id']}"):
+    for path in ("/", "/jobs", "/kernels", "/kernels/loses", f"/jobs/{both['id']}", function_page()):
         assert "▼ 0.999× cuBLASLt is faster" in text(api.http.get(path)), path
     assert "cuBLASLt is faster ▼ 0.999×" in text(api.http.get(f"/jobs/{one['id']}"))
-    assert "cuBLASLt is faster at 1 of 2" in text(api.http.get("/jobs"))
+    assert "▼ slower at 1 of 2" in text(api.http.get("/jobs"))
     rows = csv.DictReader(io.StringIO(api.http.get("/kernels.csv?status=best").text))
     assert {row["id"]: row["faster"] for row in rows} == {"wins": "gemmsmith", "loses": "cuBLASLt"}
 
@@ -89,7 +57,9 @@ def test_the_overview_keeps_the_winners_of_pinned_searches_apart(api):
     assert "has ended yet Not counted: 1 kernel from searches" in text(api.http.get("/"))
     put(api, "open", 1.2, m=2)
     overview = text(api.http.get("/"))
-    assert "geometric mean 1.20× ours is faster ▲ 1 cuBLASLt is faster ▼ 0 Not counted: 1 kernel" in overview
+    assert re.search(
+        "geometric mean 1.20× ours is faster ▲ 1 the baseline is faster ▼ 0 .* Not counted: 1 kernel", overview
+    )
     assert "0.08×" not in overview
     assert [listed(api, status=each) for each in ("best", "unpinned", "pinned")] == [
         ["open", "dp4a"],
@@ -160,7 +130,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
         Trial(2, fast, "ok", 20, elapsed_s=3),
     ]
     with api.database.transaction() as session:
-        jobs.change(session, job["id"], state="running", worker_id="worker")
+        jobs.change(session, job["id"], state="running", worker_id="worker", ran_on=H100)
         for trial in trials:
             jobs.save_trial(session, job["id"], SMALL["m"], trial)
     response = api.http.get(f"/jobs/{job['id']}", params={"sort": "-time"})
@@ -178,6 +148,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
     ("fields", "field", "says"),
     [
         ({"m": ""}, "m", "is required"),
+        ({"m": "1..16,384"}, "m", "write 16384 or"),
         ({"lda": "3"}, "lda", "256"),
         ({"seconds": "nan"}, "seconds", "should be"),
         ({"intrinsics": "mma, wgmmma"}, "intrinsics", "did you mean wgmma"),
@@ -195,8 +166,10 @@ def test_an_error_stands_beside_its_field_and_the_rest_is_kept(api, fields, fiel
 
 def test_a_refused_workload_of_a_file_is_named_and_holds_no_other_back(api):
     file = b"name,m,n,k,dtype\nnew,1,64,64,e4m3\nold,1,64,64,f16\n"
-    page = text(api.http.post("/submit/file", files={"file": file}, data={"arch": "sm_80"}, headers=OWN))
-    assert re.search("1 job submitted, and 1 refused.* new 1 × 64 × 64 e4m3 arch: nothing on sm_80", page)
+    sent = api.http.post("/submit/file", files={"file": file}, data={"arch": "sm_80"}, headers=OWN)
+    assert re.search(
+        "1 layer in 1 job.* 1 left out .* new: arch: nothing on sm_80", text(api.http.get(sent.headers["Location"]))
+    )
     assert [job["name"] for job in api.http.get("/v1/jobs").json()["items"]] == ["old"]
     assert "not UTF-8" in text(api.http.post("/submit/file/preview", files={"file": b"\xff"}, headers=OWN))
 
@@ -225,6 +198,10 @@ def test_a_bad_address_gets_a_page_that_says_why(api):
         ("/kernels?after=gone", 404, "start the search again"),
         ("/kernels?after=draft&show=wins", 404, "start the search again"),
         ("/kernels/none/download.cubin", 404, "no kernel"),
+        ("/functions/none", 404, "no function has the id none"),
+        (function_page() + "?gpu=Other", 404, "never tuned on Other"),
+        (function_page() + "/bundle.tar.gz?prefix=a-b", 422, "prefix: should be"),
+        ("/models/none/gemmsmith.lock", 404, "no model has the id none"),
         ("/intrinsics?arch=sm_1", 422, "not a supported architecture"),
         ("/intrinsics/<b>", 404, "no intrinsic is named <b>"),
     ]:
@@ -275,17 +252,97 @@ def test_the_reference_has_every_route_and_no_dead_link(api):
     assert set(re.findall(r'href="#([^"]+)', response.text)) <= set(re.findall(r' id="([^"]+)', response.text))
 
 
-def test_the_snippets_work_as_pasted_whatever_the_name(server, tmp_path):
-    name = 'it\'s "$(touch ran)" `touch ran` \\'
-    job = server.finished_job({"m": 8, "n": 24, "k": 96, "dtype": "u8", "name": name}, draft=True)
-    page = server.http.get(f"/kernels/{job['kernel_id']}").text
-    curl, cmake, python = map(html.unescape, re.findall(r"<pre[^>]*><code>(.*?)</code>", page, re.S))
-    subprocess.run(["bash", "-ec", curl], cwd=tmp_path, check=True)
-    assert [path.name for path in tmp_path.iterdir()] == ["kernels"]
-    assert list(gemmsmith.load(tmp_path / "kernels")) == [name]
-    assert f"gemmsmith.load('kernels')[{name!r}]" in python
-    symbol = re.search(r"declares (\w+)", cmake)[1]
-    (tmp_path / "app.c").write_text(f'#include "gemmsmith.h"\nint main(void) {{ return {symbol}(0); }}\n')
-    project = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
-    (tmp_path / "CMakeLists.txt").write_text(project + cmake)
+def test_the_snippets_of_two_pages_work_side_by_side_whatever_the_name(server, tmp_path):
+    name, fields = 'it\'s "$(touch ran)" `touch ran` \\', {"m": 8, "n": 24, "k": 96, "dtype": "u8"}
+    job = server.finished_job(fields | {"name": name}, draft=True)
+    project, source, calls = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n", "", []
+    for path in (f"/kernels/{job['kernel_id']}", function_page(**fields)):
+        curl, cmake, python = snippets(server.http.get(path))
+        subprocess.run(["bash", "-ec", curl], cwd=tmp_path, check=True)
+        folder = re.search(r"load\('(.*?)'\)", python)[1]
+        assert f"gemmsmith.load({folder!r})[{name!r}]" in python
+        assert list(gemmsmith.load(tmp_path / folder)) == [name]
+        header, symbol = re.search(r"(\S+) declares (\w+)", cmake).groups()
+        project, source, calls = f"{project}{cmake}\n", f'{source}#include "{header}"\n', [*calls, f"{symbol}(0)"]
+    assert [len(list(each.iterdir())) for each in tmp_path.iterdir()] == [2]
+    (tmp_path / "app.c").write_text(f"{source}int main(void) {{ return {' + '.join(calls)}; }}\n")
+    (tmp_path / "CMakeLists.txt").write_text(project)
     subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=tmp_path, check=True)
+
+
+def test_a_snippet_with_a_bad_token_fails_and_is_not_sent_to_sign_in(api):
+    api.token("read")
+    assert api.http.get("/models/any/bundle.tar.gz", headers={"Authorization": "Bearer"}).status_code == 401
+
+
+def test_words_find_types_fields_layers_intrinsics_and_ids(api):
+    kinds = {
+        "123456aa": {"dtype": "f16", "b_dtype": "u4", "group_size": 32, "zero_point": True},
+        "256b": {"dtype": "e5m2", "scale": "row"},
+        "cc": {"dtype": "bf16", "gate": "halves", "groups": 8, "top_k": 2, "k": 512},
+    }
+    for kernel_id, fields in kinds.items():
+        put(api, kernel_id, 1.1, **fields)
+        add_job(api, kernel_id, **fields)
+    with api.database.transaction() as session:
+        session.execute(update(KernelRow).filter_by(id="cc").values(intrinsic="mma_m16n8k16_bf16_bf16_f32"))
+    api.http.post("/v1/models", json={"name": "m", "layers": [{"name": "v_proj", "job_id": "256b"}]})
+    expected = {
+        "123456aa": ["int4", "UINT4", "half", "123456", "zero_point", "group_size=32", "fp16 scale=none"],
+        "256b": ["fp8", "row", "scale=row", "v_proj", "256b"],
+        "cc": ["mma m16n8k16", "gate", "halves", "top_k=2", "groups=8 bfloat16", "zero_point=false 512"],
+    }
+    for kernel_id, searches in expected.items():
+        for q in searches:
+            assert listed(api, q=q) == [kernel_id], q
+            assert api.http.get("/functions", params={"q": q}).text.count('class="name"') == 1, q
+    assert listed(api, q="top_k=3") == listed(api, q="fp4") == []
+    assert listed(api, q="256") == ["256b", "123456aa"]
+
+
+def test_the_forms_and_the_reference_have_every_field_and_choice_of_a_workload(api):
+    submit, upload, reference = (api.http.get(path).text for path in ("/submit", "/submit/file", "/docs"))
+    for name, schema in Workload.model_json_schema()["properties"].items():
+        assert f"<dt><code>{name}</code>" in reference.partition('id="fields"')[2].partition("</section>")[0]
+        choices = {choice for kind in schema.get("anyOf", [schema]) for choice in kind.get("enum", ())}
+        for page in (submit, upload) if name not in "nk" else (submit,):
+            field = re.search(f'id="{name}" name=.*?<small', page, re.S)[0]
+            assert set(re.findall(r"<option[^>]*>(\w+)<", field)) - {"automatic"} == choices, name
+
+
+def test_a_baseline_that_is_not_cublaslt_is_never_called_that(api):
+    own = {"baseline": "our plain kernel and an epilogue kernel"}
+    put(api, "aa", 0.5, raced=own, m=1)
+    put(api, "bb", 1.5, raced=own, m=2)
+    model = add_model(api, {"up": (1, {"m": [1, 2]})})
+    job = api.http.get("/v1/jobs").json()["items"][0]["id"]
+    for path in (model, function_page(), "/functions", "/jobs", f"/jobs/{job}", "/kernels", "/kernels/aa"):
+        assert "cuBLASLt" not in api.http.get(path).text, path
+    overview = text(api.http.get("/"))
+    assert f"▼ 0.50× {own['baseline']} is faster" in overview
+    assert f"▲ 1.50× over {own['baseline']}" in overview
+
+
+def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
+    put(api, "q1", 2.0, m=1)
+    put(api, "q2", 2.0, m=2)
+    put(api, "head1", 0.5, m=1, n=128)
+    put(api, "elsewhere", 9.0, H200, m=2, n=128)
+    both = {"m": [1, 2]}
+    model = add_model(api, {"q": (32, both), "k": (32, both), "head": (1, both | {"n": 128})}, gpu=H100)
+    one, two, three = (text(api.http.get(model, params={"tokens": tokens})) for tokens in (1, 2, 3))
+    assert "speedup over cuBLASLt ▲ 1.98× these kernels 650.0 µs cuBLASLt 1.28 ms The sum" in one
+    assert "▲ 2.00× these kernels 640.0 µs cuBLASLt 1.28 ms This counts 2 of 3 layers" in two
+    assert "No layer was raced at this M" in three
+    assert "still needs kernels for head" in text(api.http.get(f"{model}/bundle.tar.gz"), 409)
+
+
+def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
+    layers = {"q": (2, {})}
+    assert add_model(api, layers) == add_model(api, layers, trials=5) != add_model(api, layers, name="other")
+    layer = {"name": "q", "job_id": api.submit().json()["id"]}
+    for each, status in [([layer, layer], 422), ([layer | {"job_id": "none"}], 404), ([], 422)]:
+        assert api.http.post("/v1/models", json={"name": "m", "layers": each}).status_code == status
+    for scope, status in [("read", 403), ("tune", 200)]:
+        sent = api.http.post("/v1/models", json={"name": "m", "layers": [layer]}, headers=api.token(scope))
+        assert sent.status_code == status

@@ -14,9 +14,9 @@ const element = (tag, properties) => Object.assign(document.createElement(tag), 
 function dressed(series) {
   let [markers, lines] = [0, 0];
   return series.map((each) => {
-    const marked = each.style === "points" || each.style === "joined";
+    const marked = each.style === "points";
     const marker = marked && (each.tone === "loss" ? LOSS_MARKER : MARKERS[markers++ % MARKERS.length]);
-    const dash = marked || each.style === "steps" ? [] : DASHES[each.style === "rule" ? 1 : lines++ % DASHES.length];
+    const dash = each.style === "rule" ? DASHES[1] : each.style === "line" ? DASHES[lines++ % DASHES.length] : [];
     return { ...each, marker, dash, colour: colour(each.tone ?? `series-${((markers - 1) % 4) + 1}`) };
   });
 }
@@ -68,7 +68,8 @@ function paint(plot, { style, points, marker, dash, colour }) {
   else if (style !== "points")
     places.forEach(([x, y], index) => {
       if (style === "steps" && index) ctx.lineTo(x, places[index - 1][1]);
-      ctx.lineTo(x, y);
+      if (style === "bars" && index % 2 === 0) ctx.moveTo(x - 3 * devicePixelRatio, y); // one M still has a length
+      ctx.lineTo(style === "bars" && index % 2 ? x + 3 * devicePixelRatio : x, y);
     });
   ctx.stroke();
   for (const [x, y] of marker ? places : []) {

@@ -11,6 +11,17 @@ on("pointerdown", () => (pressing = true));
 on("pointerup", () => (pressing = false));
 on("pointercancel", () => (pressing = false));
 
+// The second click of a pair may land on the next page, or on a button that has just changed.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.matches("form button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+
 on("htmx:beforeRequest", (event) => {
   if (polls(event.target) && document.hidden) event.preventDefault();
 });
@@ -40,10 +51,13 @@ on("htmx:afterSwap", ({ target }) => {
 // A preview replaces the fields' notes, but not the fields, where someone may be typing.
 on("htmx:afterSwap", ({ target }) => {
   if (target.id !== "preview") return;
+  const more = target.closest("form").querySelector("details"); // an error about types suggests some of its fields
+  document.getElementById("tune").disabled = !document.getElementById("previewed");
   for (const field of target.closest("form").querySelectorAll("[aria-describedby]")) {
     const note = document.getElementById(field.getAttribute("aria-describedby"));
     field.ariaInvalid = note.matches(".error") ? "true" : null;
-    if (field.ariaInvalid) note.parentElement.scrollIntoView({ block: "nearest" });
+    if (field.ariaInvalid && (field.name === "dtype" || field.closest("details"))) more.open = true;
+    if (field.ariaInvalid && !document.activeElement.matches("input")) note.scrollIntoView({ block: "nearest" });
   }
 });
 

@@ -1,0 +1,171 @@
+"""The list of models, and the page of one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import Row, func, select
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.bundles.schemas import MAX_KERNELS
+from gemmsmith.service.dashboard import figures, plots, served, snippets
+from gemmsmith.service.dashboard.downloads import Download, attachment
+from gemmsmith.service.dashboard.layers import Layer, Progress, Total, totals
+from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, address, redirect, render
+from gemmsmith.service.dashboard.results import Result
+from gemmsmith.service.dashboard.served import Dispatch, Place
+from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.http import access
+from gemmsmith.service.http.web import Db
+from gemmsmith.service.jobs import store as jobs
+from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.models import store
+from gemmsmith.service.schemas import OPEN_STATES, JobRequest, Text
+from gemmsmith.service.store.tables import JobRow, LayerRow, ModelRow, now
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
+from gemmsmith.tuner.errors import InvalidInput
+
+router = APIRouter(prefix="/models", route_class=PageRoute)
+
+MAX_CHOICES = 48  # of a number of tokens; a trace can have thousands
+
+
+@dataclass(frozen=True)
+class Model:
+    """As it stands in one place."""
+
+    row: ModelRow
+    layers: list[Layer]
+    places: list[Place]
+    place: Place
+    kernels: dict[str, Result]  # by workload
+
+    @classmethod
+    def read(cls, session: Session, model_id: str, gpu: str, arch: str) -> "Model":
+        row, stored = store.row_of(session, model_id), store.layers(session, model_id)
+        layers = [Layer.of(each, jobs.present(session, job)) for each, job in stored]
+        places, first = served.places(session, {layer.function_id for layer in layers}), stored[0][1]
+        asked = Place(first.arch, None if first.draft else first.gpu or first.ran_on)
+        if not asked.gpu and not (first.draft and asked in places):
+            asked = next((each for each in places if each.arch == first.arch), asked)
+        place, pins = served.pick(places, gpu, arch, asked), layers[0].job.intrinsics
+        workloads = (each for layer in layers for each in layer.spec.workloads)
+        return cls(row, layers, places, place, served.serving(session, workloads, place, pins))
+
+    @property
+    def lacking(self) -> list[Layer]:
+        """The layers that have no kernel for some M."""
+        return [layer for layer in self.layers if len(layer.kernels(self.kernels)) < len(layer.spec.workloads)]
+
+    @property
+    def idle(self) -> list[Layer]:
+        """Those of them that no job is working on."""
+        return [layer for layer in self.lacking if layer.job.state not in OPEN_STATES]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it has no bundle."""
+        if lacking := self.lacking:
+            return f"it still needs kernels for {figures.listing([layer.spec.name for layer in lacking])}"
+        if (count := sum(len(layer.spec.workloads) for layer in self.layers)) > MAX_KERNELS:
+            return f"it needs {count:,} kernels, and the limit for one bundle is {MAX_KERNELS:,}"
+        try:
+            symbols(DEFAULT_PREFIX, [layer.spec.name for layer in self.layers])
+        except InvalidInput as error:
+            return error.problem
+        return None
+
+    def download(self, session: Session, prefix: str = DEFAULT_PREFIX) -> Download:
+        if self.obstacle:
+            raise ServiceError(409, f"{self.row.name} has no bundle: {self.obstacle}")
+        dispatches = (Dispatch.of(session, layer.spec, self.place, self.kernels) for layer in self.layers)
+        return Download.of(session, [line for each in dispatches for line in each.lines], prefix)
+
+
+def newest(session: Session, offset: int, limit: int) -> list[Row[Any]]:
+    """Each with a count of its layers, and of those whose jobs are open or did not succeed."""
+    page = select(ModelRow.id).order_by(ModelRow.created_at.desc(), ModelRow.id).offset(offset).limit(limit)
+    query = (
+        select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.count().label("layers"))
+        .add_columns(func.count().filter(JobRow.state.in_(OPEN_STATES)).label("open"))
+        .add_columns(func.count().filter(JobRow.state.in_(("failed", "cancelled"))).label("stopped"))
+        .add_columns(func.min(func.coalesce(JobRow.gpu, JobRow.arch)).label("place"))
+        .join_from(ModelRow, LayerRow)
+        .join(JobRow)
+        .where(ModelRow.id.in_(page))
+        .group_by(ModelRow.id)
+    )
+    return list(session.execute(query.order_by(ModelRow.created_at.desc(), ModelRow.id)))
+
+
+@router.get("")
+def models_page(request: Request, database: Db, page: PageNumber = 1) -> Response:
+    with database.transaction() as session:
+        sheet = Sheet.fetch(page, lambda offset, limit: newest(session, offset, limit))
+    return render(request, "models.html", sheet=sheet)
+
+
+@router.get("/{model_id}")
+def model_page(
+    request: Request,
+    database: Db,
+    model_id: Text,
+    gpu: Filter = "",
+    arch: Filter = "",
+    tokens: int | None = None,
+    page: PageNumber = 1,
+) -> Response:
+    with database.transaction() as session:
+        model = Model.read(session, model_id, gpu, arch)
+    by_tokens = totals(model.layers, model.kernels) if model.place.gpu else {}
+    fullest = sorted(by_tokens, key=lambda each: -len(by_tokens[each].counted))[:MAX_CHOICES]
+    tokens = next(iter(fullest), 0) if tokens is None else tokens
+    progress, first = Progress(list({layer.job.id: layer.job for layer in model.layers}.values())), model.layers[0].spec
+    whole = [each for each in by_tokens.values() if len(each.counted) == len(model.layers)]
+    ready = not (progress.open or model.obstacle)
+    return render(
+        request,
+        "model.html",
+        model=model,
+        progress=progress,
+        seconds_left=progress.seconds_left(now()),
+        choices=sorted(fullest),
+        total=by_tokens.get(tokens) or Total(tokens, []),
+        chart=plots.model_against_tokens(whole),
+        sheet=Sheet.cut(page, model.layers),
+        snippets=ready and snippets.of(request, model.row.name, first.name, first.workloads[0], **model.place.query),
+    )
+
+
+@router.get("/{model_id}/bundle.tar.gz")
+def download_bundle(
+    database: Db, model_id: Text, gpu: Filter = "", arch: Filter = "", prefix: Text = DEFAULT_PREFIX
+) -> Response:
+    with database.transaction() as session:
+        return Model.read(session, model_id, gpu, arch).download(session, prefix).response()
+
+
+@router.get("/{model_id}/gemmsmith.lock")
+def download_lock(request: Request, database: Db, model_id: Text, gpu: Filter = "", arch: Filter = "") -> Response:
+    if request.state.caller == access.ANONYMOUS:  # who may store nothing for good
+        access.demand(request, "tune")
+    with database.transaction() as session:
+        model = Model.read(session, model_id, gpu, arch)
+        download = model.download(session)
+    lock = download.lock(database, [layer.spec for layer in model.layers], model.place.gpu)
+    return attachment(lock.model_dump_json(indent=2, exclude_defaults=True) + "\n", "gemmsmith.lock")
+
+
+@router.post("/{model_id}/tune")
+def tune_the_rest(request: Request, database: Db, model_id: Text, gpu: Filter = "", arch: Filter = "") -> Response:
+    """A job for each layer that lacks a kernel there. The model follows it from then on."""
+    with database.transaction() as session:
+        model = Model.read(session, model_id, gpu, arch)
+    for layer in model.idle:
+        same = layer.job.model_dump(include={"intrinsics", "budget", "priority"})
+        draft = layer.job.draft and not model.place.gpu
+        again = JobRequest(workload=layer.spec.fields(), **model.place._asdict(), draft=draft, **same)
+        job = submit(database, request.app.state.queue, again)
+        with database.transaction() as session:
+            store.follow(session, model_id, layer.spec.name, job.id)
+    return redirect(request, address(f"/models/{model_id}", gpu=gpu, arch=arch))

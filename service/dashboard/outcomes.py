@@ -1,0 +1,51 @@
+"""What a list says of a job: how its kernels fare today, on the model of GPU that it ran on."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy.orm import Session
+
+from gemmsmith.service.dashboard import results
+from gemmsmith.service.jobs import store
+from gemmsmith.service.schemas import Job
+from gemmsmith.service.store.tables import JobRow, KernelRow, MeasurementRow
+
+
+class Outcome(NamedTuple):
+    job: Job
+    gpus: list[str]  # several if its kernels came from the store, and it asked for no model
+    result: results.Result | None  # if it has one kernel
+    losses: int
+    contended: int
+    revoked: int
+
+
+def gpu_of(job: JobRow) -> str | None:
+    return job.gpu or job.ran_on
+
+
+def listed(session: Session, jobs: Iterable[JobRow]) -> list[Outcome]:
+    rows = list(jobs)
+    query = results.keys().add_columns(MeasurementRow.speedup, KernelRow.revoked_at, results.IS_CONTENDED.label("busy"))
+    query = query.where(KernelRow.id.in_({line["kernel_id"] for row in rows for line in row.dispatch}))
+    timings = defaultdict(list)
+    for each in session.execute(query.order_by(MeasurementRow.measured_at.desc())):
+        timings[each.id].append(each)
+    own = {
+        row.id: [max(timings[line["kernel_id"]], key=lambda each: each.gpu == gpu_of(row)) for line in row.dispatch]
+        for row in rows
+    }
+    lone = results.load(session, (kernels[0][:2] for kernels in own.values() if len(kernels) == 1))
+    by_key = {(each.id, each.gpu): each for each in lone}
+    return [
+        Outcome(
+            job=store.present(session, row),
+            gpus=sorted({each.gpu or "" for each in own[row.id]} - {""}) or list(filter(None, [gpu_of(row)])),
+            result=by_key.get(own[row.id][0][:2]) if len(own[row.id]) == 1 else None,
+            losses=sum(1 for each in own[row.id] if each.speedup and each.speedup < 1),
+            contended=sum(1 for each in own[row.id] if each.busy),
+            revoked=sum(1 for each in own[row.id] if each.revoked_at),
+        )
+        for row in rows
+    ]

@@ -1,0 +1,72 @@
+"""What the words of a search can mean."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from sqlalchemy import ColumnElement, Text, and_, cast, exists, func, or_, select
+from sqlalchemy.orm import aliased
+
+from gemmsmith.intrins.dtype import DTYPES, parse_type
+from gemmsmith.service.dashboard.glossary import workload_fields
+from gemmsmith.service.store.tables import JobRow, KernelRow, LayerRow
+
+Condition = ColumnElement[bool]
+
+_FAMILIES = {name: f"{'int' if each.integer else 'fp'}{each.bits}" for name, each in DTYPES.items() if each.bits <= 8}
+
+
+def split(search: str) -> list[str]:
+    return re.sub(r"(?<=\d)\s*[xX×]\s*(?=\d)", "x", search).split()
+
+
+def types(word: str) -> set[str]:
+    """In any spelling. `int4` and `fp8` are each a family, of every narrow type of that kind and width."""
+    named: set[str] = {name for name, family in _FAMILIES.items() if family == word.lower()}
+    with suppress(ValueError):
+        named.add(parse_type(word))
+    return named
+
+
+def of_job(word: str) -> Condition:
+    """Part of its name or of a layer's, or a field of its workload."""
+    layers = select(LayerRow.job_id).where(LayerRow.name.icontains(word, autoescape=True))
+    return or_(JobRow.name.icontains(word, autoescape=True), JobRow.id.in_(layers), *_of_fields(word.lower()))
+
+
+def of_kernel(word: str) -> Condition:
+    """What it means to a job, or else a shape, a size, a type, part of an intrinsic, or the start of an id."""
+    k, lower = KernelRow, word.lower()
+    meanings: list[Condition] = [k.function_id.in_(select(JobRow.function_id).where(of_job(word)))]
+    if re.fullmatch(r"\d{1,10}(x\d{1,10}){1,2}", word):
+        sizes = zip((k.k, k.n, k.m), reversed(word.split("x")), strict=False)
+        meanings.append(and_(*(column == int(size) for column, size in sizes)))
+    elif re.fullmatch(r"\d{1,10}", word):  # many ids start like a size, so they count only if no kernel has that size
+        is_size = exists().where(_has_size(aliased(k), int(word)))
+        meanings += [_has_size(k, int(word)), and_(k.id.startswith(word), ~is_size)]
+    elif named := types(word):
+        meanings += [k.a_dtype.in_(named), k.b_dtype.in_(named)]
+    else:
+        meanings += [column.startswith(lower, autoescape=True) for column in (k.id, k.intrinsic)]
+        meanings.append(k.intrinsic.contains(f"_{lower}", autoescape=True))
+    return or_(*meanings)
+
+
+def _has_size(kernel: type[KernelRow], size: int) -> Condition:
+    return or_(kernel.m == size, kernel.n == size, kernel.k == size)
+
+
+def _of_fields(word: str) -> Iterator[Condition]:
+    """A field that is set, as `gate`; one of its choices, as `halves`; or both, as `top_k=2`.
+
+    A job's workload is far smaller to read than a manifest, and has only the fields that differ from their defaults.
+    """
+    name, equals, value = word.partition("=")
+    for field in workload_fields().values():
+        stored = cast(JobRow.request[("workload", field.name)].as_string(), Text)
+        if field.name == name and equals and not field.checkbox:
+            yield func.coalesce(stored, field.default) == value
+        elif field.name == name and name not in ("name", "m", "n", "k"):
+            yield stored.is_(None) if value == "false" else stored.is_not(None)
+        elif (spelt := {word, *types(word)} & set(field.choices)) and field.name != "out_dtype":
+            yield stored.in_(spelt)
