@@ -84,6 +84,30 @@ CASES = [
     ),
     "3x1000x4096 a_dtype=bf16 b_dtype=s4 group_size=128",
     "1040x1040x1040 a_dtype=f16 b_dtype=s4 group_size=128 bias=true",
+    # gates
+    *(
+        f"{shape} gate={gate} activation=silu bias=true b_layout={layout} pin={family}"
+        for shape, family in (("300x1000x264", "wgmma"), ("5x1000x264", "wgmma"), (RAGGED, "mma"))
+        for gate in ("halves", "interleaved")
+        for layout in ("row", "col")
+    ),
+    "2056x2312x136 dtype=bf16 gate=halves activation=gelu_tanh",
+    "70x200x272 dtype=e4m3 scale=row gate=halves activation=swiglu_oai batch=2",
+    "70x203x275 dtype=f32 gate=halves",
+    *(f"{RAGGED} b_dtype=u4 group_size=64 zero_point=true gate=halves pin={family}" for family in ("mma", "wgmma")),
+    f"{RAGGED} sparse=b gate=interleaved activation=gelu",
+    # groups, and layers of experts
+    *(f"{m}x520x264 groups=37 bias=true pin={family}" for m in (9, 5000) for family in ("wgmma", "mma")),
+    "3000x264x136 dtype=bf16 groups=4 b_layout=row out_dtype=f32 activation=relu",
+    "700x264x136 groups=1024 gate=halves activation=silu",
+    f"{RAGGED} groups=5",
+    *(
+        f"{m}x136x264 dtype=bf16 groups=32 top_k=4 gate=halves activation=silu pin={family}"
+        for m in (1, 40, 1500)
+        for family in ("wgmma", "mma")
+    ),
+    "300x200x136 groups=8 top_k=2 gate=interleaved activation=swiglu_oai bias=true b_layout=row",
+    f"{RAGGED} groups=3 top_k=11 activation=relu bias=true ldd=277",
 ]
 
 

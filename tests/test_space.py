@@ -9,7 +9,7 @@ from strategies import workloads
 from gemmsmith import InvalidInput
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES
-from gemmsmith.tuner.codegen.launches import Launches
+from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.space.legal import build_space, check_pins, explain
@@ -26,7 +26,7 @@ def test_every_schedule_is_legal_at_any_m(workload, arch, m):
     space, m = build_space(workload, Target.typical(ARCHS[arch])), min(m, workload.max_m)
     for schedule in islice(space, 0, None, 1 + len(space) // 8):
         plan = Plan(workload, ARCHS[arch], schedule)
-        factors, launches = plan.multiply.offset_factors, Launches(plan)
+        factors, launches = plan.multiply.offset_factors, launches_of(plan)
         assert schedule.block_k % factors["a"] == plan.main.y.warp % factors["d"] == 0
         assert plan.main.shared_bytes <= ARCHS[arch].shared_bytes
         for side in (plan.main.a, plan.main.b):
@@ -51,7 +51,7 @@ def test_4_bit_inputs_run_natively_or_widened():
 
 
 def test_a_packed_column_major_a_has_a_path_for_any_m():
-    paths = Launches(space_of("512x512x512 a_layout=col")[0]).paths
+    paths = launches_of(space_of("512x512x512 a_layout=col")[0]).paths
     assert [(path.m_multiple, [each.function for each in path.launches]) for path in paths] == [
         (8, ["gemm"]),
         (1, ["repack", "gemm"]),

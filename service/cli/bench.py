@@ -20,6 +20,10 @@ def bench(
     connection: Connection,
     intrinsic: Intrinsics = None,
     peers: Annotated[bool, Option(help="Also race Triton and other libraries, if PyTorch is installed")] = True,
+    rival: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="A Python file whose moe(x, w1, w2, weights, ids) also races"),
+    ] = None,
     chart: Annotated[Path | None, Option(help="Draw the speedups into this SVG file")] = None,
     as_json: Json = False,
 ) -> None:
@@ -46,7 +50,7 @@ def bench(
     rows: list[Row] = []
     with Tuner(gpus[0]) as tuner:
         for name, kernel in kernels:
-            rows.append(measure(tuner, name, kernel, peers=peers))
+            rows.append(measure(tuner, name, kernel, peers=peers, rival=rival))
             if as_json:
                 print(rows[-1].model_dump_json(), flush=True)
     if not as_json:

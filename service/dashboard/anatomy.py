@@ -78,7 +78,7 @@ class Anatomy:
         block, warp = Tile(s.block_m, s.block_n), Tile(s.warp_m, s.warp_n)
         m, n, _ = plan.multiply.shape
         return [
-            Level("The output, D", Tile(plan.workload.m, plan.workload.n), block, "block tile"),
+            Level("The output, D", Tile(plan.workload.m, plan.workload.b_columns), block, "block tile"),
             Level("One block", block, warp, f"{self._member} tile"),
             Level(f"One {self._member}", warp, Tile(n, m) if s.swap else Tile(m, n), "instruction"),
         ]
@@ -100,6 +100,12 @@ class Anatomy:
             f"A block computes {s.block_m} × {s.block_n} of D, with {counted(plan.team, self._member)} "
             f"of {s.warp_m} × {s.warp_n}. K takes {counted(plan.steps, 'step')} of {s.block_k}."
         )
+        if plan.role.top_k:
+            yield "This is the first of the layer's two GEMMs. The second has the same tiles."
+        if plan.grouped:
+            yield "Each block reads the routing, and finds its own tiles. Their number here is for a typical routing."
+        if plan.b.gate_run:
+            yield "Half of a tile's columns are gates, which meet their up columns before D is written."
         if s.swap:
             yield "A and B swap sides: B feeds the instruction's tall side, so that few rows of A waste little."
         if s.pingpong:

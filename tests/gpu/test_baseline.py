@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 FUSED = [*(f"72x136x200 {layout}" for layout in LAYOUTS), "67x35x67", "64x128x256 dtype=s8", "64x64x64 dtype=f64"]
 FUSED += ["64x128x256 bias=true add_c=true activation=relu batch=3", "64x128x256 dtype=e4m3 scale=row"]
 TWO_PASS = ["64x128x256 dtype=s8 scale=row bias=true", "64x128x256 activation=silu"]
+TWO_PASS += ["64x128x256 gate=halves activation=gelu bias=true", "64x67x256 gate=interleaved activation=swiglu_oai"]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def harness():
 @pytest.mark.parametrize("case", FUSED + TWO_PASS)
 def test_the_baseline_computes_the_workload(case, harness):
     from gemmsmith.tuner.measure.baseline import cublaslt_calls, own_two_pass_call, two_pass_calls
-    from gemmsmith.tuner.measure.case import Case, kinds_for
+    from gemmsmith.tuner.measure.case import Case, settings_for
     from gemmsmith.tuner.measure.timing import Rotation
 
     workload = parse(case)[0]
@@ -36,7 +37,7 @@ def test_the_baseline_computes_the_workload(case, harness):
     else:
         kernel = draft(workload, ARCHS[harness.gpu.arch])
         calls = [own_two_pass_call(harness, workload, kernel), two_pass_calls(harness, workload, sample, kernel)[0]]
-    judged = Case(harness, workload, kinds_for(workload)[0], skewed=False)
+    judged = Case(harness, workload, settings_for(workload)[0], skewed=False)
     assert calls
     for run in calls:
         run((call := judged.call()).arguments)

@@ -3,19 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.bench.experts import Peer, expert_peers
 from gemmsmith.tuner.measure.harness import Harness
 from gemmsmith.tuner.measure.timing import Replay, race
 from gemmsmith.tuner.workload.fields import Workload
 
-Peer = tuple[str, Callable[..., Any], tuple[Any, ...]]  # a name, a function, and one set of its operands
 
-
-def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, Replay]:
+def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Path | None = None) -> dict[str, Replay]:
     """Of several candidates with one name, the fastest. One that PyTorch refuses is left out."""
     stream = torch.cuda.ExternalStream(harness.stream, harness.gpu.index)
     best: dict[str, Replay] = {}
@@ -25,14 +25,14 @@ def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, 
             graph.replay()
 
     with torch.cuda.stream(stream):
-        for name, function, operands in _peers(workload):
+        for name, function, sets in _peers(workload, count, rival):
             try:
-                function(*operands)
+                function(*sets[0])
             except RuntimeError as error:
                 if name not in best:
                     warnings.warn(f"{name} cannot run this workload: {error}", stacklevel=1)
                 continue
-            sets, graph = [tuple(each.clone() for each in operands) for _ in range(count)], torch.cuda.CUDAGraph()
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=stream):
                 outputs = [function(*each) for each in sets]
             rivals = [Replay(partial(replay, graph), count, (sets, outputs)), *([best[name]] if name in best else [])]
@@ -41,8 +41,16 @@ def peer_replays(harness: Harness, workload: Workload, count: int) -> dict[str, 
     return best
 
 
-def _peers(w: Workload) -> Iterator[Peer]:
-    plain = w.batch == 1 and not (w.bias or w.add_c) and w.activation == "none" and w.out_dtype == w.a_dtype
+def _peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
+    if w.groups > 1:
+        yield from expert_peers(w, count, rival)
+    else:
+        for name, function, operands in _dense_peers(w):
+            yield name, function, [tuple(each.clone() for each in operands) for _ in range(count)]
+
+
+def _dense_peers(w: Workload) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
+    plain = w.batch == 1 and not (w.bias or w.add_c) and w.activation == w.gate == "none" and w.out_dtype == w.a_dtype
     if DTYPES[w.a_dtype].bits != 16 or not plain or w.k == 0:
         return
     random = partial(torch.randn, dtype=getattr(torch, DTYPES[w.a_dtype].array), device="cuda")

@@ -1,7 +1,9 @@
 """A stored kernel's figures from two fresh races: back to back, and with a small kernel between launches."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
@@ -35,10 +37,12 @@ class Row(BaseModel):
     contended: bool
 
 
-def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool) -> Row:
+def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool, rival: Path | None = None) -> Row:
     manifest, w = kernel.manifest, kernel.manifest.workload
     plain, spaced = (
-        tuner.race(w, [kernel], baseline=True, peers=_peers if peers and find_spec("torch") else None),
+        tuner.race(
+            w, [kernel], baseline=True, peers=partial(_peers, rival=rival) if peers and find_spec("torch") else None
+        ),
         tuner.race(w, [kernel], baseline=True, spaced=True),
     )
     time, floor = plain.times_us[0], floor_us(tuner.gpu.name, w)
@@ -64,11 +68,11 @@ def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool) -> Row:
     )
 
 
-def _peers(*arguments: Any) -> Mapping[str, Any]:
+def _peers(*arguments: Any, rival: Path | None) -> Mapping[str, Any]:
     """Only the process that holds the GPU pays for importing PyTorch."""
     from gemmsmith.tuner.bench.peers import peer_replays
 
-    return peer_replays(*arguments)
+    return peer_replays(*arguments, rival=rival)
 
 
 def summary(rows: Sequence[Row]) -> str:

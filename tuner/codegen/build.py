@@ -6,7 +6,7 @@ from dataclasses import asdict
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, compile_source, compiler_version
 from gemmsmith.tuner.codegen.generator import generator_version
-from gemmsmith.tuner.codegen.launches import Launches
+from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.format import Manifest, Provenance, Resources
@@ -19,7 +19,7 @@ from gemmsmith.tuner.workload.fields import Workload, digest
 def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
     """Compiles a legal schedule. The result is a draft until a GPU has verified it."""
     plan = Plan(workload, arch, schedule)
-    source, launches = generate(plan), Launches(plan)
+    source, launches = generate(plan), launches_of(plan)
     binary = compile_source(source, arch)
     provenance = Provenance(
         generator=generator_version(),

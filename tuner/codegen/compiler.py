@@ -34,8 +34,7 @@ class Binary:
         return self._reported(r"(\d+) bytes stack frame")
 
     def _reported(self, pattern: str) -> int:
-        match = re.search(rf"entry function 'gemm'.*?{pattern}", self.log, re.DOTALL)
-        return int(match[1]) if match else 0
+        return max(map(int, re.findall(rf"entry function 'gemm\w*'.*?{pattern}", self.log, re.DOTALL)), default=0)
 
 
 def _value(result: tuple[Any, ...]) -> Any:

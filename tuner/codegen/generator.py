@@ -15,7 +15,7 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner.codegen.compiler import FLAGS
-from gemmsmith.tuner.codegen.launches import Launches
+from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -53,6 +53,11 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
     ({"dtype": "s4", "b_layout": "row"}, Schedule("mma_m8n8k32_s4_s4_s32", 64, 8, 256, 16, 8, 2, 32, 32, 4)),
     ({"dtype": "tf32"}, Schedule("wmma_m16n16k8_tf32_tf32_f32", 32, 32, 64, 16, 16, 5, 4, 4, 4, padding=16)),
     ({"dtype": "s8"}, Schedule("dp4a_s8_s8_s32", 64, 8, 128, 16, 8, 3, 16, 16, 4)),
+    (
+        {"groups": 16, "top_k": 2, "gate": "halves", "activation": "silu"},
+        Schedule("wgmma_m64n32k16_f16_f16_f32", 32, 128, 64, 32, 128, 4, 8, 8, 8, swap=True, store="tma", blocks=132),
+    ),
+    ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
 # Skips space and comments, and captures a string, a word or a mark.
@@ -74,7 +79,7 @@ def panel() -> Iterator[Plan]:
 
 
 def _output(plan: Plan) -> object:
-    launches = Launches(plan)
+    launches = launches_of(plan)
     calls = launches.alignment, launches.workspace_bytes, launches.paths, launches.pack
     return plan.arch.compiler_target, _code(generate(plan)), to_jsonable_python(calls, exclude_none=True)
 

@@ -1,11 +1,14 @@
 """A plan's launches, as its manifest lists them."""
 
-from gemmsmith.tuner.codegen.call import call_words
+from abc import ABC, abstractmethod
+
 from gemmsmith.tuner.codegen.matrix import Matrix, Size, times
+from gemmsmith.tuner.codegen.parameters import CALL, LAYER
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.repacking import PITCH_BYTES, REPACK_THREADS, m_multiple, repacking_of
 from gemmsmith.tuner.codegen.side import Side
-from gemmsmith.tuner.codegen.source import REDUCE_THREADS
+from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.codegen.source import COMBINE_THREADS, REDUCE_THREADS, SORT_THREADS
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import EXTRAS, arrays_of
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -15,21 +18,19 @@ ZERO = Formula()
 M = Formula(terms=((1, 1),))
 
 
-class Launches:
+def launches_of(plan: Plan) -> "Launches":
+    return (_Layer if plan.workload.top_k else _Gemm)(plan)
+
+
+class Launches(ABC):
     def __init__(self, plan: Plan) -> None:
-        self._workload, self._gemm = w, gemm = plan.workload, plan.main
+        self._plan, self._workload = plan, plan.workload
+        self._rows = Size(None, plan.workload.top_k or 1)  # of each GEMM's A and D
         self.workspace_bytes = ZERO
-        self._copies = {side.operand.name: self._copy(side) for side in (gemm.b, gemm.a) if repacking_of(side)}
-        slices = plan.schedule.slices_k
-        self._partials = self._reserve(M * (w.n * w.batch * slices * gemm.sum_bytes)) if slices > 1 else Word()
 
     @property
-    def paths(self) -> tuple[Path, ...]:
-        gemm = self._gemm
-        always = [side for side in (gemm.a, gemm.b) if side.repacked]
-        if (multiple := m_multiple(gemm.a)) == 1:
-            return (self._path(1, always),)
-        return self._path(multiple, always), self._path(1, [gemm.a, *always])
+    @abstractmethod
+    def paths(self) -> tuple[Path, ...]: ...
 
     @property
     def alignment(self) -> dict[str, int]:
@@ -38,10 +39,10 @@ class Launches:
 
     @property
     def pack(self) -> Pack | None:
-        side, w = self._gemm.x, self._workload
+        side, w = self._plan.main.x, self._workload
         if not side.packing or not w.packed_operand:
             return None
-        rows = Size(None if side is self._gemm.a else side.extent)
+        rows = Size(None if w.packed_operand == "a" else side.extent)
         words = (
             Word(buffer="source"),
             Word(scalar="row_stride"),
@@ -60,6 +61,57 @@ class Launches:
         self.workspace_bytes += size
         return address
 
+    def _multiply(
+        self, gemm: Skeleton, name: str, abd: tuple[Matrix, Matrix, Matrix], max_m: int | None, **words: Word
+    ) -> Launch:
+        a, b, d = abd
+        x, y = (b, a) if gemm.schedule.swap else (a, b)
+        return Launch(
+            function=name,
+            blocks=self._blocks(gemm, max_m),
+            threads=gemm.threads,
+            cluster=gemm.cluster,
+            shared_bytes=gemm.shared_bytes,
+            tensor_maps=gemm.tensor_maps(x, y, d),
+            words=CALL.words(Word(), m=Word(value=self._rows.units()), x=x.words, y=y.words, d=d.address, **words),
+        )
+
+    def _blocks(self, gemm: Skeleton, max_m: int | None) -> Formula:
+        """With groups, enough for any routing: each may end in a tile that is not full, but no tile has no row."""
+        s, w = gemm.schedule, gemm.workload
+        strips = self._rows.units(gemm.a.block * gemm.a.cluster)
+        if w.groups > 1:
+            few = s.blocks or (max_m is not None and max_m <= self._sparse_m)
+            strips = self._rows.units() if few else strips + Formula(constant=w.groups)
+        blocks = strips * (gemm.b.clusters * gemm.cluster * w.batch * s.slices_k)
+        return blocks.model_copy(update={"cap": s.blocks or None})
+
+    @property
+    def _sparse_m(self) -> int:
+        """The largest M that has no more rows than groups, where that makes for a smaller grid; or else 0."""
+        w = self._workload
+        return 0 if w.groups == 1 or self._plan.schedule.blocks else w.groups // self._rows.factor
+
+
+class _Gemm(Launches):
+    """One GEMM, perhaps after `repack` and before `reduce`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        w, gemm, slices = plan.workload, plan.main, plan.schedule.slices_k
+        self._copies = {side.operand.name: self._copy(side) for side in (gemm.b, gemm.a) if repacking_of(side)}
+        self._partials = self._reserve(M * (w.n * w.batch * slices * gemm.sum_bytes)) if slices > 1 else Word()
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        gemm = self._plan.main
+        always = [side for side in (gemm.a, gemm.b) if side.repacked]
+        if self._sparse_m:
+            return self._path(always, max_m=self._sparse_m), self._path(always)
+        if (multiple := m_multiple(gemm.a)) > 1:
+            return self._path(always, multiple), self._path([gemm.a, *always])
+        return (self._path(always),)
+
     def _copy(self, side: Side) -> Matrix:
         source = Matrix.of(side.operand)
         kept = side.k_major == side.operand.k_major
@@ -68,47 +120,34 @@ class Launches:
         size, distinct = times(pitch, lines.units()), side.operand.distinct
         return Matrix(self._reserve(size * distinct), lines, length, pitch, size if distinct > 1 else ZERO)
 
-    def _path(self, multiple: int, repacked: list[Side]) -> Path:
-        gemm, w, s = self._gemm, self._workload, self._gemm.schedule
-        x, y = (
+    def _path(self, repacked: list[Side], multiple: int = 1, max_m: int | None = None) -> Path:
+        gemm, w = self._plan.main, self._workload
+        a, b = (
             self._copies[side.operand.name] if side in repacked else Matrix.of(side.operand)
-            for side in (gemm.x, gemm.y)
+            for side in (gemm.a, gemm.b)
         )
-        d = Matrix.of(w.operand("d"))
-        call = call_words(
-            Word(),
-            m=Word(value=M),
-            x=x.words,
-            y=y.words,
-            d=d.address,
+        main = self._multiply(
+            gemm,
+            "gemm",
+            (a, b, Matrix.of(w.operand("d"))),
+            max_m,
             d_batch_stride=Word(value=M * w.operand("d").ld if w.stride_d is None else Formula(constant=w.stride_d)),
             partials=self._partials,
             alpha=Word(scalar="alpha"),
             beta=Word(scalar="beta"),
             **{each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)},
         )
-        tiles = Size(None).units(gemm.a.block * gemm.a.cluster)
-        blocks = tiles * (gemm.b.clusters * gemm.cluster * w.batch * s.slices_k)
-        main = Launch(
-            function="gemm",
-            blocks=blocks.model_copy(update={"cap": s.blocks or None}),
-            threads=gemm.threads,
-            cluster=gemm.cluster,
-            shared_bytes=gemm.shared_bytes,
-            tensor_maps=gemm.tensor_maps(x, y, d),
-            words=call,
-        )
         launches = [self._repack(repacked), main] if repacked else [main]
-        if s.slices_k > 1:
+        if gemm.schedule.slices_k > 1:
             rows = max(1, REDUCE_THREADS // (w.n * w.batch))
-            blocks = Size(None).units(rows) * ceil_div(rows * w.n * w.batch, REDUCE_THREADS)
-            launches.append(Launch(function="reduce", blocks=blocks, threads=REDUCE_THREADS, words=call))
-        return Path(m_multiple=multiple, launches=tuple(launches))
+            blocks = self._rows.units(rows) * ceil_div(rows * w.n * w.batch, REDUCE_THREADS)
+            launches.append(Launch(function="reduce", blocks=blocks, threads=REDUCE_THREADS, words=main.words))
+        return Path(m_multiple=multiple, max_m=max_m, launches=tuple(launches))
 
     def _repack(self, repacked: list[Side]) -> Launch:
         words: list[Word] = []
         blocks = ZERO
-        for side in (self._gemm.a, self._gemm.b):
+        for side in (self._plan.main.a, self._plan.main.b):
             if side not in repacked or not (repacking := repacking_of(side)):
                 words += [Word()] * 8
                 continue
@@ -117,3 +156,50 @@ class Launches:
             tiles = times(source.lines.units(repacking.tile_lines), source.length.units(repacking.tile_length))
             blocks += tiles * side.operand.distinct
         return Launch(function="repack", blocks=blocks, threads=REPACK_THREADS, words=tuple(words))
+
+
+class _Layer(Launches):
+    """A layer of experts: `sort`, unless there are few tokens; its two GEMMs; and `combine`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        pairs = self._rows.units()
+        self._hidden, self._results = (
+            self._reserve(pairs * (gemm.workload.operand("d").ld * gemm.out_bytes)) for gemm in plan.gemms
+        )
+        self._tokens, self._pair_rows = self._reserve(pairs * 4), self._reserve(pairs * 4)
+        self._offsets = self._reserve(Formula(constant=4 * plan.workload.groups))
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        limits = sorted({self._plan.main.role.few_tokens, self._sparse_m} - {0})
+        return tuple(map(self._path, [*limits, None]))
+
+    def _path(self, max_m: int | None) -> Path:
+        w, (up, down) = self._workload, self._plan.gemms
+        routing = {"ids": Word(buffer="ids"), "types": Word(scalar="types")}
+        routing |= {"offsets": self._offsets, "tokens": self._tokens}
+        layer = LAYER.words(
+            Word(),
+            pairs=Word(value=self._rows.units()),
+            weights=Word(buffer="weights"),
+            rows=self._pair_rows,
+            results=self._results,
+            d=Word(buffer="d"),
+            **routing,
+        )
+
+        def multiply(gemm: Skeleton, name: str, addresses: tuple[Word, Word, Word], bias: str, **words: Word) -> Launch:
+            a, b, d = map(Matrix.of, gemm.workload.operands.values(), addresses, [self._rows] * 3)
+            words["bias"] = Word(buffer=bias if w.bias else None)
+            return self._multiply(gemm, name, (a, b, d), max_m, **words, **routing)
+
+        alpha, across = Word(scalar="alpha"), ceil_div(w.k, self._plan.schedule.d_offset_factor * COMBINE_THREADS)
+        launches = (
+            Launch(function="sort", blocks=Formula(constant=w.groups), threads=SORT_THREADS, words=layer),
+            multiply(up, "gemm", (Word(buffer="a"), Word(buffer="b"), self._hidden), "bias", alpha=alpha),
+            multiply(down, "gemm_down", (self._hidden, Word(buffer="down"), self._results), "down_bias"),
+            Launch(function="combine", blocks=M * across, threads=COMBINE_THREADS, words=layer),
+        )
+        unsorted = max_m is not None and max_m <= up.role.few_tokens
+        return Path(m_multiple=1, max_m=max_m, launches=launches[unsorted:])

@@ -8,9 +8,16 @@ from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.routing import busiest, expected_tiles
 
 MAX_PARTIAL_BYTES = 16 << 20
 FEWEST_STEPS = 4  # in a slice of K
+
+
+def extents_of(workload: Workload) -> tuple[int, int]:
+    """The rows of A, or of a busy group, and the columns of B."""
+    w = workload.gemms[0]
+    return busiest(w.m, w.groups) if w.groups > 1 else w.m, w.b_columns
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,18 @@ class Outliner:
     @property
     def extents(self) -> tuple[int, int]:
         """Along X and Y."""
-        w = self.workload
-        return (w.n, w.m) if self.swap else (w.m, w.n)
+        rows, columns = extents_of(self.workload)
+        return (columns, rows) if self.swap else (rows, columns)
+
+    def tiles(self, block_x: int, block_y: int) -> int:
+        w = self.workload.gemms[0]
+        rows, columns = (block_y, block_x) if self.swap else (block_x, block_y)
+        strips = round(expected_tiles(w.m, w.groups, rows)) if w.groups > 1 else ceil_div(w.m, rows)
+        return strips * ceil_div(w.b_columns, columns) * w.batch
+
+    @property
+    def divides_k(self) -> bool:
+        return self.workload.gate == "none" and self.workload.groups == 1
 
     def schedule(self, block: tuple[int, int], warp: tuple[int, int], **choices: Any) -> Schedule:
         """From tiles along X and Y, with the widest copies unless `choices` say otherwise."""
@@ -46,6 +63,8 @@ class Outliner:
 
     def slices(self, tiles: int, waves: tuple[int, ...]) -> set[int]:
         """Divisions of K across the chip that fill it so many times, while the partial sums stay small."""
+        if not self.divides_k:
+            return {1}
         w = self.workload
         most = min(ceil_div(w.k, self.depths[0]) // FEWEST_STEPS, MAX_PARTIAL_BYTES // (4 * w.m * w.n * w.batch))
         return {1} | {max(1, min(most, wave * self.target.multiprocessors // tiles)) for wave in waves}

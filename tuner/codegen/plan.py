@@ -1,15 +1,18 @@
 """What follows from a workload and a schedule: each of its GEMMs, fitted to a skeleton."""
 
+from dataclasses import replace
+
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.intrinsic import Multiply
-from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.codegen.skeleton import Role, Skeleton
 from gemmsmith.tuner.codegen.warp import Warp
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 
 SKELETONS: tuple[type[Skeleton], ...] = (Warp, Warpgroup)
+EXPERTS_FOR_A_PAIR = 8  # or more, and so few pairs share an expert that sorting costs more than it saves
 
 
 def skeleton_for(multiply: Multiply) -> type[Skeleton]:
@@ -20,7 +23,13 @@ class Plan:
     def __init__(self, workload: Workload, arch: Arch, schedule: Schedule) -> None:
         self.workload, self.arch, self.schedule = workload, arch, schedule
         self.multiply = MULTIPLY[schedule.intrinsic]
-        self.gemms = (skeleton_for(self.multiply)(workload, arch, schedule),)
+        skeleton = skeleton_for(self.multiply)
+        if workload.top_k:
+            parts = zip(workload.gemms, _roles(workload.top_k, workload.groups), strict=True)
+            inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace
+            self.gemms = [skeleton(gemm, arch, skeleton.adapted(inner, gemm, role), role) for gemm, role in parts]
+        else:
+            self.gemms = [skeleton(workload, arch, schedule)]
         self.main = self.gemms[0]
 
     @property
@@ -30,3 +39,9 @@ class Plan:
     def fault(self) -> str | None:
         """Why this plan makes no kernel, if it does not."""
         return next(filter(None, (gemm.fault() for gemm in self.gemms)), None)
+
+
+def _roles(top_k: int, groups: int) -> tuple[Role, Role]:
+    """Unsorted, each pair takes a line of the table of groups, so there can be no more pairs than that."""
+    few_tokens = max(1, groups // (EXPERTS_FOR_A_PAIR * top_k)) if top_k <= groups else 0
+    return Role(top_k, few_tokens, gathers=True), Role(top_k, few_tokens)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmsmith.tuner.workload.operand import Operand, ceil_div
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import Operand
 from gemmsmith.tuner.workload.packing import Packing
 
 SWIZZLE_BYTES = 128
@@ -23,27 +24,31 @@ NO_PANELS = Panels(0, 0, 0)
 @dataclass(frozen=True, kw_only=True)
 class Side:
     operand: Operand
-    extent: int  # M or N
+    extent: int  # the rows of A or of a busy group, or the columns of B
     block: int
     warp: int
     cluster: int  # blocks of a cluster along this side
+    clusters: int  # that cover it: with groups, all their rows under a typical routing
     bits: int
     tile_bytes: int
     k_major: bool = True
     width: int = 16  # bytes of each copy
     packing: Packing | None = None
     repacked: bool = False  # at the tuned M
+    gathered: bool = False  # each row comes from its token
+    gate_run: int = 0  # so many gate columns lie together in a tile, and then their up columns
     lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
     line_bytes: int = 0
     panels: Panels = NO_PANELS
 
     @property
-    def clusters(self) -> int:
-        return ceil_div(self.extent, self.block * self.cluster)
-
-    @property
     def quantised(self) -> bool:
         return self.packing is not None and self.packing.kind == "quantised"
+
+
+def in_halves(workload: Workload) -> bool:
+    """Whether a kernel finds B's gate and up columns apart. Packing interleaves them."""
+    return workload.gate == "halves" and workload.packed_operand != "b"
 
 
 def must_repack(operand: Operand, bits: int) -> bool:

@@ -6,7 +6,8 @@ An instance is the skeleton fitted to one workload and schedule. This file has w
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from math import gcd
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from gemmsmith.intrins.arch import KIB, Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
@@ -17,24 +18,37 @@ from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import Matrix
 from gemmsmith.tuner.codegen.outline import Outliner
 from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE
-from gemmsmith.tuner.codegen.side import Panels, Side, must_repack
+from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack
 from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, UNITS_A_STEP, packing_of
+from gemmsmith.tuner.workload.routing import busiest, expected_tiles
 
 Change = dict[str, Any]  # other values for some fields of a schedule
+
+
+class Role(NamedTuple):
+    """A GEMM's part in a layer of experts."""
+
+    top_k: int = 0
+    few_tokens: int = 0  # so many are not worth sorting
+    gathers: bool = False  # it is the first, whose rows come from their tokens
+
+
+ALONE = Role()
+GROUP_BYTES = 12  # of `Group`, in kernels/routing.cuh
 
 
 class Skeleton(ABC):
     TILE_ALIGNMENT: ClassVar[int]  # in shared memory, in bytes
     TEAMMATE: ClassVar[str]  # what people call the threads that run one instruction together
 
-    def __init__(self, workload: Workload, arch: Arch, schedule: Schedule) -> None:
-        self.workload, self.arch, self.schedule = workload, arch, schedule
-        self.multiply = MULTIPLY[schedule.intrinsic]
+    def __init__(self, workload: Workload, arch: Arch, schedule: Schedule, role: Role = ALONE) -> None:
+        self.workload, self.arch, self.schedule, self.role = workload, arch, schedule, role
+        self.multiply, self.grouped = MULTIPLY[schedule.intrinsic], workload.groups > 1
         self.a, self.b = self._side("a"), self._side("b")
         self.x, self.y = (self.b, self.a) if schedule.swap else (self.a, self.b)
         self.out_bytes = DTYPES[workload.out_dtype].bits // 8
@@ -72,6 +86,11 @@ class Skeleton(ABC):
     def outlines(outliner: Outliner) -> Iterator[Schedule]:
         """Each tiling and division of the work, with a plain guess at the rest. Some may be illegal."""
 
+    @staticmethod
+    def adapted(schedule: Schedule, gemm: Workload, role: Role) -> Schedule:
+        """A layer's one schedule, as one of its GEMMs can follow it."""
+        return schedule
+
     @abstractmethod
     def changes(self) -> Iterator[Change]:
         """Single choices that are worth trying another way."""
@@ -98,6 +117,12 @@ class Skeleton(ABC):
             return "a step would pass the packed operand's end"
         if s.split_k * s.slices_k > max(1, self.steps):
             return "K has fewer steps than parts"
+        if s.split_k * s.slices_k > 1 and (self.b.gate_run or self.grouped):
+            return "K is not divided with a gate or groups"
+        if self.grouped and (x.repacked or y.repacked):
+            return "groups are read where they lie"
+        if self.b.gate_run > 1 and not self.b.k_major and gcd(self.workload.n, self.b.gate_run) * 2 % self.b.width:
+            return "a copy would cross from one run of a gate to the next"
         if s.stages < 2 or self.shared_bytes > self.arch.shared_bytes:
             return "the stages do not fit in shared memory"
         if not self.fits_registers(1):
@@ -124,7 +149,11 @@ class Skeleton(ABC):
         return 0
 
     @abstractmethod
-    def shared_bytes_with(self, stages: int) -> int: ...
+    def own_shared_bytes(self, stages: int) -> int:
+        """The table of groups follows these."""
+
+    def shared_bytes_with(self, stages: int) -> int:
+        return self.own_shared_bytes(stages) + self.grouped * self.workload.groups * GROUP_BYTES
 
     @property
     def shared_bytes(self) -> int:
@@ -170,6 +199,11 @@ class Skeleton(ABC):
         """What passes between two tiles, besides the writing of D."""
 
     @property
+    def fill(self) -> float:
+        """The share of its tiles' rows that it multiplies: less than all if it cuts a group's last tile short."""
+        return 1
+
+    @property
     def _dequantising_cycles(self) -> float:
         return self.x.block * self.schedule.block_k / DEQUANTISED_PER_CYCLE if self.x.quantised else 0
 
@@ -208,15 +242,33 @@ class Skeleton(ABC):
     @abstractmethod
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels: ...
 
+    @abstractmethod
+    def _long_run(self) -> int:
+        """The gate columns that lie together in a tile when it is cut from B's halves."""
+
     def _side(self, name: Literal["a", "b"]) -> Side:
-        s, operand, bits = self.schedule, self.workload.operand(name), self.multiply.bits
+        w, s, operand, bits = self.workload, self.schedule, self.workload.operand(name), self.multiply.bits
         extent, block, warp, cluster, factor = (
             (operand.rows, s.block_m, s.warp_m, s.cluster_m, s.a_offset_factor)
             if name == "a"
             else (operand.columns, s.block_n, s.warp_n, s.cluster_n, s.b_offset_factor)
         )
-        side = partial(Side, operand=operand, extent=extent, block=block, warp=warp, cluster=cluster, bits=bits)
-        if name == self.workload.packed_operand and (packing := packing_of(self.workload)):
+        clusters = ceil_div(extent, block * cluster)
+        if name == "a" and self.grouped:
+            extent, clusters = busiest(w.m, w.groups), round(expected_tiles(w.m, w.groups, block * cluster))
+        side = partial(
+            Side,
+            operand=operand,
+            extent=extent,
+            block=block,
+            warp=warp,
+            cluster=cluster,
+            clusters=clusters,
+            bits=bits,
+            gathered=name == "a" and self.role.gathers,
+            gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,
+        )
+        if name == w.packed_operand and (packing := packing_of(w)):
             units = block // UNIT_ROWS * (s.block_k // packing.unit_k)
             return side(packing=packing, tile_bytes=units * packing.unit_bytes)
 
@@ -226,7 +278,7 @@ class Skeleton(ABC):
         return side(
             k_major=k_major,
             width=width,
-            repacked=self.workload.k > 0 and (width > operand.aligned_bytes or must_repack(operand, bits)),
+            repacked=w.k > 0 and (width > operand.aligned_bytes or must_repack(operand, bits)),
             lines=lines,
             line_bytes=line_bytes,
             panels=panels,

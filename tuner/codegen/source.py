@@ -5,14 +5,17 @@ from importlib.resources import files
 
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.intrins.ptx import wrapper
-from gemmsmith.tuner.codegen import call
 from gemmsmith.tuner.codegen.constants import Constants, declare, declare_struct
+from gemmsmith.tuner.codegen.parameters import CALL, LAYER
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.repacking import REPACK_THREADS, repacking_of
 from gemmsmith.tuner.codegen.side import Side
 from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.workload.arguments import EXTRAS
 
 REDUCE_THREADS = 256
+SORT_THREADS = 1024
+COMBINE_THREADS = 128
 
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
 
@@ -24,7 +27,25 @@ def kernel_file(name: str) -> str:
 
 def generate(plan: Plan) -> str:
     """The whole translation unit. It does not depend on M, so one compilation serves every M that chooses the plan."""
-    return "\n".join([kernel_file("types.cuh"), kernel_file("convert.cuh"), *_gemm(plan.main)])
+    flags: Constants = {each.alternative.flag: each.alternative.bit for each in EXTRAS if each.alternative}
+    body = _layer(plan) if plan.workload.top_k else _gemm(plan.main)
+    return "\n".join([kernel_file("types.cuh"), kernel_file("convert.cuh"), declare(flags), *body])
+
+
+def _layer(plan: Plan) -> list[str]:
+    """The skeleton twice, with other constants."""
+    (up, down), d = plan.gemms, plan.workload.operand("d")
+    return [
+        "namespace up {\n",
+        *_gemm(up),
+        "} // namespace up\n\n#define gemm gemm_down\nnamespace down {\n",
+        *_gemm(down),
+        declare({"SORT_THREADS": SORT_THREADS, "COMBINE_THREADS": COMBINE_THREADS}),
+        declare_struct("Combined", {"LDD": d.ld, "RUN": plan.schedule.d_offset_factor}),
+        LAYER.declaration,
+        kernel_file("experts.cuh"),
+        "} // namespace down\n",
+    ]
 
 
 def _gemm(gemm: Skeleton) -> list[str]:
@@ -35,7 +56,7 @@ def _gemm(gemm: Skeleton) -> list[str]:
         *(declare_struct(name, constants) for name, constants in _structs(gemm).items()),
         *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in used.values()),
         declare(dict(aliases)),
-        call.DECLARATION,
+        CALL.declaration,
         *(kernel_file(f"{name}.cuh") for name in _files(gemm)),
     ]
 
@@ -46,11 +67,11 @@ def _files(gemm: Skeleton) -> list[str]:
         "reduce": gemm.schedule.slices_k > 1,
         "pack": gemm.x.packing,
     }
-    return ["tiling", "epilogue", "packed", *gemm.files, *(name for name, needed in passes.items() if needed)]
+    return ["routing", "tiling", "epilogue", "packed", *gemm.files, *filter(passes.get, passes)]
 
 
 def _problem(gemm: Skeleton) -> Constants:
-    w = gemm.workload
+    w, role = gemm.workload, gemm.role
     a, b = DTYPES[w.a_dtype], DTYPES[w.b_dtype]
     total = "u32" if a.integer else "double" if a.bits == 64 else "float"
     return {
@@ -68,6 +89,12 @@ def _problem(gemm: Skeleton) -> Constants:
         "BIAS": w.bias,
         "ADD_C": w.add_c,
         "ACTIVATION": f"Activation::{w.activation}",
+        "GATE": f"Gate::{w.gate}",
+        "GROUPS": w.groups,
+        "TOP_K": role.top_k,
+        "FEW_PAIRS": role.few_tokens * role.top_k,
+        "GATHERS": role.gathers,
+        "TAKES_ALPHA": role.gathers or not role.top_k,
     }
 
 
@@ -89,6 +116,8 @@ def _schedule(gemm: Skeleton) -> Constants:
         "STAGES": s.stages,
         "STAGE_BYTES": gemm.stage_bytes,
         "Y_OFFSET": gemm.y_offset,
+        "ROUTING_OFFSET": gemm.own_shared_bytes(s.stages),
+        "GATE_RUN": gemm.b.gate_run,
         "REPACK_THREADS": REPACK_THREADS,
         "REDUCE_THREADS": REDUCE_THREADS,
     }
@@ -110,6 +139,8 @@ def _side(side: Side) -> Constants:
         "TILE_BYTES": side.tile_bytes,
         "PACKING": f"Packing::{side.packing.kind if side.packing else 'none'}",
         "LINES": side.lines,
+        "GATHERED": side.gathered,
+        "GATE_RUN": side.gate_run,
     }
     if packing := side.packing:
         constants |= {"UNIT_K": packing.unit_k, "UNIT_BYTES": packing.unit_bytes, "UNITS": packing.units}

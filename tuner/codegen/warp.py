@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
+from math import gcd
 from typing import Literal
 
 from gemmsmith.intrins.catalogue import accumulator_move, fragment_load, matrix_move
@@ -11,7 +12,7 @@ from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.outline import Outliner
-from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, must_repack
+from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves, must_repack
 from gemmsmith.tuner.codegen.skeleton import Change, Skeleton
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -58,7 +59,7 @@ class Warp(Skeleton):
         for block_x, block_y, warp_x, warp_y in TILES:
             if block_x >= 2 * max(64, extent_x) or block_y >= 2 * max(64, extent_y):
                 continue
-            tiles = ceil_div(extent_x, block_x) * ceil_div(extent_y, block_y) * outliner.workload.batch
+            tiles = outliner.tiles(block_x, block_y)
             factors = _offset_factors(outliner, "a"), _offset_factors(outliner, "b")
             for a, b, slices in product(*factors, outliner.slices(tiles, (1, 2, 4))):
                 yield outliner.schedule(
@@ -107,7 +108,10 @@ class Warp(Skeleton):
         others = OTHER_REGISTERS_WITH_NARROW_COPIES if narrow else OTHER_REGISTERS
         return self._sum_registers + (4 * fragments // 3 if multiply.sparse else 2 * fragments) + others
 
-    def shared_bytes_with(self, stages: int) -> int:
+    def own_shared_bytes(self, stages: int) -> int:
+        return self._buffer_bytes(stages) + 4 * self.a.block * self.a.gathered  # the token of each row
+
+    def _buffer_bytes(self, stages: int) -> int:
         """The sums go out over the ring, once it is spent."""
         strips = self.team * max(4, self.multiply.shape.m) * self._strip_stride * self.sum_bytes
         return max(stages * self.stage_bytes, strips)
@@ -130,6 +134,10 @@ class Warp(Skeleton):
             return Panels(width=16, line_stride=16, stride=lines * 16 + 32)
         width = line_bytes if s.padding else min(line_bytes, SWIZZLE_BYTES)
         return Panels(width=width, line_stride=width + s.padding, stride=lines * (width + s.padding))
+
+    def _long_run(self) -> int:
+        """Half of the strip that a warp stages."""
+        return (self.multiply.shape.m if self.schedule.swap else self.schedule.warp_n) // 2
 
     # Their cost.
 
@@ -177,7 +185,7 @@ class Warp(Skeleton):
     @property
     def files(self) -> list[str]:
         core = "thread" if self.multiply.threads == 1 else self.multiply.family.removesuffix("_sp")
-        return ["copy_loader", f"core_{core}", "gemm_warp"]
+        return ["async_copy", "copy_loader", f"core_{core}", "gemm_warp"]
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
@@ -200,7 +208,11 @@ class Warp(Skeleton):
         return f"Copies of {self.a.width} bytes of A and {self.b.width} of B fill"
 
     def constants(self) -> Constants:
-        return {"Staged": "f16" if self.multiply.d == "f16" else "Sum", "STRIP_STRIDE": self._strip_stride}
+        return {
+            "Staged": "f16" if self.multiply.d == "f16" else "Sum",
+            "STRIP_STRIDE": self._strip_stride,
+            "TOKENS_OFFSET": self._buffer_bytes(self.schedule.stages),
+        }
 
     def side_constants(self, side: Side) -> Constants:
         if side.packing:
@@ -223,4 +235,5 @@ def _offset_factors(outliner: Outliner, name: Literal["a", "b"]) -> set[int]:
     w, bits = outliner.workload, outliner.multiply.bits
     if name == w.packed_operand or must_repack(w.operand(name), bits) or w.k == 0:
         return {128 // bits}
-    return {128 // bits, w.operand(name).aligned_bytes * 8 // bits}
+    widest = gcd(128 // bits, w.n) if name == "b" and in_halves(w) and w.b_layout == "row" else 128 // bits
+    return {widest, gcd(widest, *(gemm.operand(name).aligned_bytes * 8 // bits for gemm in w.gemms))}

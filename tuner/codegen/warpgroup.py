@@ -1,25 +1,27 @@
 """Hopper's skeleton, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Literal
 
 from gemmsmith.intrins.arch import KIB
-from gemmsmith.intrins.catalogue import matrix_move
+from gemmsmith.intrins.catalogue import MULTIPLY, matrix_move
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.intrins.ptx import Form
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import Matrix
-from gemmsmith.tuner.codegen.outline import Outliner
-from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side
-from gemmsmith.tuner.codegen.skeleton import Change, Skeleton
+from gemmsmith.tuner.codegen.outline import Outliner, extents_of
+from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
+from gemmsmith.tuner.codegen.skeleton import GROUP_BYTES, Change, Role, Skeleton
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
 from gemmsmith.tuner.manifest.format import Formula, TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.operand import Operand, ceil_div
+from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
+from gemmsmith.tuner.workload.routing import expected_tiles
 
 # Along X: the block's rows, each warpgroup's, and whether two groups take tiles in turn.
 ROWS = [(64, 64, False), (128, 64, False), (192, 64, False), (256, 128, False), (256, 64, False)]
@@ -32,6 +34,7 @@ FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
 REBALANCED = {2: [(40, 232), (24, 240)], 3: [(32, 160)], 4: [(24, 112)]}
+REBALANCED_TO_GATHER = {2: [(72, 216)], 3: [(56, 152)]}
 
 # Fitted.
 BATCH_WAIT_CYCLES = 100  # from a batch's last instruction to the next one's first
@@ -54,12 +57,19 @@ class Warpgroup(Skeleton):
 
     @staticmethod
     def why_not(workload: Workload) -> str | None:
-        return "TMA cannot address an operand with K = 0" if workload.k == 0 else None
+        w = workload
+        if w.k == 0:
+            return "TMA cannot address an operand with K = 0"
+        if w.groups > 1 and any(gemm.operand(name).aligned_bytes < 16 for gemm in w.gemms for name in ("a", "b")):
+            return "groups are read where they lie, and TMA needs every row aligned to 16 bytes"
+        if in_halves(w) and w.b_layout == "row" and w.operand("b").bits == 16 and w.n % 8:
+            return "TMA needs the up half of a row-major B aligned to 16 bytes"
+        return None
 
     @staticmethod
     def worth_trying(multiply: Multiply, workload: Workload) -> bool:
         """Of wgmma's 32 widths: round ones, and those that just cover M or N in a tile or two."""
-        width, extents = multiply.shape.n, (workload.m, workload.n)
+        width, extents = multiply.shape.n, extents_of(workload)
         snug = any(0 <= width - ceil_div(extent, parts) < 8 for extent in extents for parts in (1, 2))
         return snug or (width % 16 == 0 and width < 2 * max(extents))
 
@@ -70,11 +80,11 @@ class Warpgroup(Skeleton):
     @staticmethod
     def outlines(outliner: Outliner) -> Iterator[Schedule]:
         (extent_x, extent_y), width, w = outliner.extents, outliner.multiply.shape.n, outliner.workload
-        chip, d = outliner.target.multiprocessors, w.operand("d")
-        aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes a row's last 16 bytes whole
-        for (rows, group_rows, pingpong), cluster in product(ROWS, CLUSTERS):
+        chip, store, grouped = outliner.target.multiprocessors, _best_store(w.gemms[-1]), w.groups > 1
+        paired = [(128, 128, False)] if outliner.swap and in_halves(w) else []  # a group needs a block for each half
+        for (rows, group_rows, pingpong), cluster in product(ROWS + paired, CLUSTERS):
             along_x, along_y = ceil_div(extent_x, rows), ceil_div(extent_y, width)
-            tiles, sharers = along_x * along_y * w.batch, cluster[0] * cluster[1]
+            tiles, sharers = outliner.tiles(rows, width), cluster[0] * cluster[1]
             if rows >= extent_x + 64 or along_x < cluster[0] or along_y < cluster[1] or (pingpong and tiles <= chip):
                 continue
             if (rows, group_rows) == (256, 64) and not w.packed_operand:
@@ -82,7 +92,7 @@ class Warpgroup(Skeleton):
             if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.group_size:
                 continue  # the tile that multicast would share is next to nothing
             splits = [(1, slices) for slices in outliner.slices(tiles, (1, 2)) if slices > MAX_CLUSTER or slices == 1]
-            most = chip * (4 if width <= 32 else 1)
+            most = chip * (4 if width <= 32 else 1) if outliner.divides_k else 0
             splits += [(split, 1) for split in range(2, MAX_CLUSTER // sharers + 1) if tiles * split <= most]
             cluster_m, cluster_n = cluster[:: -1 if outliner.swap else 1]
             for split, slices in splits:
@@ -91,22 +101,30 @@ class Warpgroup(Skeleton):
                 yield outliner.schedule(
                     (rows, width),
                     (group_rows, width),
-                    store="direct" if split * slices > 1 else "tma" if aligned else "staged",
+                    store="direct" if split * slices > 1 else store,
                     cluster_m=cluster_m,
                     cluster_n=cluster_n,
                     split_k=split,
                     slices_k=slices,
                     band=max(1, BAND_ROWS // (rows * cluster[0])),
-                    blocks=chip if split == 1 and tiles * slices > chip else 0,
+                    blocks=chip if grouped or (split == 1 and tiles * slices > chip) else 0,
                     pingpong=pingpong,
                     stream_b=(along_y if outliner.swap else along_x) <= cluster_m,
-                    stream_d=aligned and d.total_bytes > LARGE_OUTPUT_BYTES,
+                    stream_d=store == "tma" and w.operand("d").total_bytes > LARGE_OUTPUT_BYTES,
                 )
+
+    @staticmethod
+    def adapted(schedule: Schedule, gemm: Workload, role: Role) -> Schedule:
+        """The first GEMM stores as its gate allows, and has no multicast, which gathered rows cannot take."""
+        if not role.gathers:
+            return schedule
+        store = "direct" if schedule.store == "direct" else _best_store(gemm)
+        return replace(schedule, store=store, cluster_m=1, cluster_n=1)
 
     def changes(self) -> Iterator[Change]:
         s = self.schedule
-        if s.stream_b:
-            yield {"stream_b": False}
+        if s.stream_b or self.grouped:
+            yield {"stream_b": not s.stream_b}
         if self.x.block == 128 and not s.pingpong:
             yield {"warp_n" if s.swap else "warp_m": 128}
         if s.store != "direct" and min(s.block_m, s.block_n) <= 32:
@@ -128,12 +146,18 @@ class Warpgroup(Skeleton):
         s = self.schedule
         if (s.pingpong and not s.blocks) or (s.split_k > 1 and s.blocks):
             return "ping-pong needs a persistent grid, and a split K cannot have one"
+        if self.grouped and not s.blocks:
+            return "groups need a persistent grid"
+        if self.b.gate_run == 1 and s.store != "direct":
+            return "an interleaved gate is stored from registers"
+        if self.b.gate_run > 1 and (s.warp_n != 128 if s.swap else self.b.gate_run % (8 if self.b.k_major else 64)):
+            return "a run of a gate is no whole block of rows, fragment or panel"
         if self.cluster > MAX_CLUSTER:
             return "the cluster is too large"
         if self.multiply.registers("d") + 32 > even_share(self.threads):
             return "one instruction needs more registers than a thread has before setmaxnreg, which ptxas refuses"
-        for side, copies in ((self.x, self.y.cluster), (self.y, self.x.cluster)):
-            if side.lines % (8 * copies) or side.lines > 256 * copies:
+        for side in (self.x, self.y):
+            if side.lines % (8 * self._copies(side) * self._boxes(side)) or side.lines > 256 * self._copies(side):
                 return "a block's part of a tile is no TMA box of whole swizzle patterns"
         return None
 
@@ -145,22 +169,26 @@ class Warpgroup(Skeleton):
 
     @property
     def threads(self) -> int:
-        return self.consumers * 128 + (128 if self.granted_registers else 32)  # setmaxnreg takes whole warpgroups
+        return self.consumers * 128 + (128 if self.granted_registers else self._producers)  # as setmaxnreg needs
+
+    @property
+    def _producers(self) -> int:
+        return 128 if self.role.gathers else 32
 
     @cached_property
     def registers(self) -> int:
         w, operands = self.workload, self.y.block // 2 if self.promote else 0
         if self.x.packing:
             operands += self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (4 if self.x.quantised else 1) + 16
-        fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none"
+        fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none" or w.gate != "none"
         return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
 
     @cached_property
     def _rebalanced(self) -> tuple[int, int]:
         """Zeros where an even share will do."""
-        if self.registers <= even_share(self.consumers * 128 + 32):
+        if self.registers <= even_share(self.consumers * 128 + self._producers):
             return 0, 0
-        choices = REBALANCED.get(self.consumers, [(0, 0)])
+        choices = (REBALANCED_TO_GATHER if self.role.gathers else REBALANCED).get(self.consumers, [(0, 0)])
         return next((each for each in choices if self.registers <= each[1]), choices[-1])
 
     @property
@@ -176,7 +204,7 @@ class Warpgroup(Skeleton):
             return 128 if self._sum_registers + self.x.warp // 2 <= 160 else 64
         return self.schedule.block_k if self.x.packing else 0
 
-    def shared_bytes_with(self, stages: int) -> int:
+    def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
 
     def _buffer_bytes(self, stages: int) -> int:
@@ -200,8 +228,10 @@ class Warpgroup(Skeleton):
 
     def _chunk_with(self, stages: int) -> int:
         """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
-        chunk = min(self.y.block & -self.y.block, SWIZZLE_BYTES // self.out_bytes)
+        length = self.y.gate_run if self.y.gate_run > 1 else self.y.block
+        chunk = min(length & -length, SWIZZLE_BYTES // self.out_bytes)
         needed = stages * self.stage_bytes + self.consumers * 2 * 64 * chunk * self.out_bytes + KIB
+        needed += self.grouped * self.workload.groups * GROUP_BYTES
         halved = self.schedule.blocks and chunk * self.out_bytes == SWIZZLE_BYTES and needed > self.arch.shared_bytes
         return chunk // 2 if halved else chunk
 
@@ -212,13 +242,44 @@ class Warpgroup(Skeleton):
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:
         return Panels(width=SWIZZLE_BYTES, line_stride=SWIZZLE_BYTES, stride=lines * SWIZZLE_BYTES)
 
+    def _long_run(self) -> int:
+        """Half of a warpgroup's tile."""
+        return self.schedule.warp_n // 2
+
+    def _copies(self, side: Side) -> int:
+        """The blocks that need each of its tiles."""
+        return (self.y if side is self.x else self.x).cluster
+
+    def _trims(self, side: Side) -> bool:
+        """Whether boxes past a group's end are left out."""
+        return self.grouped and side is self.a and self._copies(side) == 1
+
+    def _boxes(self, side: Side) -> int:
+        """That make up one block's part of a panel."""
+        if self._trims(side):
+            return next(count for count in (4, 3, 2, 1) if side.block % (count * self._grain) == 0)
+        return max(1, side.lines // self._copies(side) // side.gate_run) if side.gate_run > 1 and side.k_major else 1
+
+    @property
+    def _grain(self) -> int:
+        """The fewest rows of A that an instruction can take."""
+        return 8 if self.schedule.swap else 64
+
     # Their cost.
+
+    @property
+    def fill(self) -> float:
+        if not self.grouped:
+            return 1
+        w, rows = self.workload, round_up(self.a.block // 4, self._grain)
+        return min(1, rows * expected_tiles(w.m, w.groups, rows) / (self.a.clusters * self.a.cluster * self.a.block))
 
     def step_cycles(self, together: int) -> float:
         multiply, x, y, depth = self.multiply, self.x, self.y, self.schedule.block_k
-        arithmetic = x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
+        arithmetic = self.fill * x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
         arithmetic /= rates.WGMMA_SPARSE_GAIN if multiply.sparse else 1
-        reads = (x.tile_bytes + x.block // 64 * y.block * depth * multiply.bits / 8) / rates.SHARED_BYTES_PER_CYCLE
+        reads = x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
+        reads /= rates.SHARED_BYTES_PER_CYCLE
         busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
         if not self._batch_k:
             return busy * (LONE_GROUP if self.team * together == 1 else 1)
@@ -241,15 +302,18 @@ class Warpgroup(Skeleton):
 
     @property
     def files(self) -> list[str]:
-        return ["hopper", "tma_loader", "core_wgmma", "store_wgmma", "gemm_warpgroup"]
+        return ["async_copy", "hopper", "tma_loader", "gather_loader", "core_wgmma", "store_wgmma", "gemm_warpgroup"]
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
-        s = self.schedule
-        if s.store == "direct" or self.out_bytes != 2:
-            return {"Multiply": self.multiply}
-        store = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
-        return {"Multiply": self.multiply, "StoreMatrices": store}
+        s, multiply = self.schedule, self.multiply
+        used: dict[str, Intrinsic] = {"Multiply": multiply}
+        for quarters, alias in enumerate(("Quarter", "Half", "ThreeQuarters"), 1):
+            width = round_up(multiply.shape.n * quarters // 4, 8) if self.grouped and s.swap else multiply.shape.n
+            used[alias] = MULTIPLY[multiply.name.replace(f"n{multiply.shape.n}k", f"n{width}k")]
+        if s.store != "direct" and self.out_bytes == 2:
+            used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
+        return used
 
     @property
     def form(self) -> Form:
@@ -257,7 +321,7 @@ class Warpgroup(Skeleton):
 
     @property
     def loading(self) -> str:
-        return "TMA fills"
+        return "TMA, and a warpgroup that gathers each row from its token, fill" if self.role.gathers else "TMA fills"
 
     def constants(self) -> Constants:
         s = self.schedule
@@ -278,21 +342,35 @@ class Warpgroup(Skeleton):
     def side_constants(self, side: Side) -> Constants:
         # A last tile may overlap its neighbour if it keeps D's alignment, and if C, which may be D, is not read.
         aligned = side is self.a or side.extent % self.schedule.d_offset_factor == 0
+        plain = not (side.packing or side.gate_run or self.grouped or self.workload.add_c)
         return {
-            "SLIDES": side.k_major and not side.packing and aligned and not self.workload.add_c,
+            "SLIDES": side.k_major and aligned and plain,
+            "BOXES": self._boxes(side),
+            "TRIMMED": self._trims(side),
+            "PITCH": side.operand.ld * side.bits // 8 if side.gathered else 0,
             "STREAMED": self.schedule.stream_b and side is self.b,
             "BATCHED": side.operand.distinct > 1,
         }
 
     def tensor_maps(self, x: Matrix, y: Matrix, d: Matrix) -> tuple[TensorMap | None, ...]:
-        maps = [
-            None if side.packing else _map(matrix, side.operand, side.bits, SWIZZLE_BYTES, side.lines // copies)
-            for side, matrix, copies in ((self.x, x, self.y.cluster), (self.y, y, self.x.cluster))
-        ]
+        maps = self._loading_map(self.x, x), self._loading_map(self.y, y)
         if self.schedule.store != "tma":
             return (*maps, None)
         lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
         return (*maps, _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines))
+
+    def _loading_map(self, side: Side, matrix: Matrix) -> TensorMap | None:
+        if side.packing or side.gathered:
+            return None
+        lines = side.lines // self._copies(side) // self._boxes(side)
+        return _map(matrix, side.operand, side.bits, SWIZZLE_BYTES, lines)
+
+
+def _best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
+    d = w.operand("d")
+    if w.gate != "none" and not in_halves(w):
+        return "direct"
+    return "tma" if d.aligned_bytes == 16 and w.n * d.bits % 128 == 0 else "staged"  # TMA writes 16 bytes whole
 
 
 def _map(matrix: Matrix, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:

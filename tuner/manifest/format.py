@@ -134,6 +134,7 @@ class Measurement(Value):
     trials: int
     tuning_seconds: float
     contended: bool = False  # another process was using the GPU
+    routing: str | None = Field(default=None, exclude_if=lambda value: value is None)  # that groups were timed on
     certification: int = 1  # the latest that the kernel has passed
 
 

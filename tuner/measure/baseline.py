@@ -14,9 +14,10 @@ from nvmath.bindings.cublasLt import cuBLASLtError
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.codegen.build import build
-from gemmsmith.tuner.codegen.call import MEMBERS, call_words
+from gemmsmith.tuner.codegen.parameters import CALL
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.cublaslt import Matmul
+from gemmsmith.tuner.measure.grouped_baseline import grouped_baseline
 from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
 from gemmsmith.tuner.measure.sources import SECOND_PASS
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
@@ -42,6 +43,8 @@ class Baseline:
 
 def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kernel: Kernel) -> Baseline | None:
     """`kernel`, any of ours for this workload, lends its epilogue where a second kernel is needed."""
+    if workload.groups > 1:
+        return Baseline(*grouped_baseline(harness, workload, rotation.sets), rotation)
     rivals, fused = [], False
     for whole, name in _stand_ins(workload):
         operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
@@ -106,20 +109,27 @@ class _SecondPass:
     def after(self, multiply: Call, arguments: Arguments) -> None:
         w = self._workload
         multiply(self.first(arguments))
-        given = {name: value for name, value in arguments.items() if name in MEMBERS}
-        words = call_words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
+        given = {name: value for name, value in arguments.items() if name in CALL.members}
+        words = CALL.words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
         self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
 
 
 def _has_epilogue(w: Workload) -> bool:
-    return w.bias or w.add_c or w.activation != "none" or w.scale != "none" or w.out_dtype != _bare(w).out_dtype
+    return (
+        w.bias
+        or w.add_c
+        or w.activation != "none"
+        or w.scale != "none"
+        or w.out_dtype != _bare(w).out_dtype
+        or w.gate != "none"
+    )
 
 
 def _bare(w: Workload) -> Workload:
     """The product alone, packed."""
     out = "s32" if DTYPES[w.a_dtype].integer and w.out_dtype != "u32" else w.out_dtype
-    plain = {"bias": False, "add_c": False, "activation": "none", "scale": "none"}
-    return w.replace(out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
+    plain = {"bias": False, "add_c": False, "activation": "none", "scale": "none", "gate": "none"}
+    return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
 
 
 def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:

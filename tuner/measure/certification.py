@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 
 from gemmsmith.tuner.manifest.format import Manifest
-from gemmsmith.tuner.measure.case import Call, Case, kinds_for
+from gemmsmith.tuner.measure.case import Call, Case, settings_for
 from gemmsmith.tuner.measure.harness import Harness
 from gemmsmith.tuner.measure.trial import Verdict
 from gemmsmith.tuner.runtime import driver
@@ -21,28 +21,31 @@ Faults = Iterator[str | None]
 
 
 def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case]) -> Verdict:
-    """`tuned` has a case of each kind, at the M that the kernel was tuned for."""
+    """`tuned` has a case of each setting, at the M that the kernel was tuned for."""
     manifest, w = launcher.manifest, tuned[0].workload
-    most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * max(w.n, w.k))))
+    most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * (w.top_k or 1) * max(w.b_columns, w.k))))
     full = WAVES * harness.gpu.multiprocessors * _resident(manifest, harness.gpu.index)
     odd_rows = sorted({min(m, most) for m in _odd_rows(manifest, w.m)})
     full_rows = _on_each_path(manifest, min(most, _rows_for(manifest, full)))
 
     def cases(rows: list[int]) -> Iterator[Case]:
-        return (Case(harness, w.replace(m=m), kind) for m in rows for kind in kinds_for(w))
+        return (Case(harness, w.replace(m=m), each) for m in rows for each in settings_for(w))
 
     faults = chain(
         (fault for case in tuned for fault in _as_tuned(launcher, case)),
+        (Case(harness, w, ("random", routing)).fault(launcher) for routing in ("even", "one") if w.groups > 1),
         (case.fault(launcher) for case in cases(odd_rows)),
         (fault for case in cases(full_rows) for fault in _crowded(harness, launcher, case, full)),
     )
     if fault := next(filter(None, faults), None):
         return Verdict(fault)
+    kinds = " and ".join(dict(settings_for(w)))
     checks = (
-        f"{' and '.join(kinds_for(w))} inputs, with poisoned surroundings, at the least promised alignment",
+        f"{kinds} inputs, with poisoned surroundings, at the least promised alignment",
         f"M = {', '.join(map(str, odd_rows))}",
         f"the same bits on a full GPU and beside busy streams, at M = {', '.join(map(str, full_rows))}",
         *["C as D, and beta = 0"] * w.add_c,
+        *["even and skewed routing, all to one group, empty groups, and indices out of range"] * (w.groups > 1),
     )
     return Verdict(None, checks)
 
@@ -83,20 +86,26 @@ def _odd_rows(manifest: Manifest, tuned_m: int) -> set[int]:
 
 def _on_each_path(manifest: Manifest, limit: int) -> list[int]:
     """For each path, the largest M up to `limit` that takes it."""
-    multiples = [path.m_multiple for path in manifest.paths]
-    nearby = range(max(1, limit - max(multiples) + 1), limit + 1)
-    return sorted({next(each for each in multiples if m % each == 0): m for m in nearby}.values())
+    span = max(path.m_multiple for path in manifest.paths)
+    ends = {min(limit, path.max_m or limit) for path in manifest.paths}
+    nearby = sorted(m for end in ends for m in range(max(1, end - span + 1), end + 1))
+    return sorted({manifest.paths.index(manifest.path(m)): m for m in nearby}.values())
 
 
 def _blocks(manifest: Manifest, m: int) -> int:
     """The main kernel's work, in blocks: a persistent grid takes the same in turns."""
     s, w = manifest.schedule, manifest.workload
-    return ceil_div(m, s.block_m) * ceil_div(w.n, s.block_n) * w.batch * s.split_k * s.slices_k
+    return ceil_div(m * (w.top_k or 1), s.block_m) * _blocks_across(manifest)
+
+
+def _blocks_across(manifest: Manifest) -> int:
+    s, w = manifest.schedule, manifest.workload
+    return ceil_div(w.b_columns, s.block_n) * w.batch * s.split_k * s.slices_k
 
 
 def _rows_for(manifest: Manifest, blocks: int) -> int:
     """An M that makes at least so many blocks, and ends inside a tile."""
-    return ceil_div(blocks, _blocks(manifest, 1)) * manifest.schedule.block_m + 5
+    return ceil_div(blocks, _blocks_across(manifest)) * manifest.schedule.block_m // (manifest.workload.top_k or 1) + 5
 
 
 def _resident(manifest: Manifest, device: int) -> int:

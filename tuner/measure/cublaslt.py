@@ -40,13 +40,21 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -
 class Matmul:
     """`algorithms` is empty where cuBLASLt has no such GEMM. `sample` holds addresses like those of later calls."""
 
-    def __init__(self, harness: Harness, w: Workload, sample: Arguments, *, f16_sums: bool = False) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        w: Workload,
+        sample: Arguments,
+        *,
+        f16_sums: bool = False,
+        workspace: Buffer | None = None,
+    ) -> None:
         self._harness, self._workload = harness, w
         self.algorithms: list[int] = []
         self._destroy: list[tuple[Callable[[int], None], int]] = []
         fp8, integer = w.a_dtype in FP8_TYPES, DTYPES[w.a_dtype].integer
         known = {w.a_dtype, w.b_dtype, w.out_dtype} <= _TYPES.keys() and w.activation in _ACTIVATIONS
-        if not known or w.packed_operand or w.k == 0 or (integer and w.out_dtype != "s32"):
+        if not known or w.gate != "none" or w.packed_operand or w.k == 0 or (integer and w.out_dtype != "s32"):
             return
         self._scalar: Type = "s32" if integer else "f64" if w.a_dtype == "f64" else "f16" if f16_sums else "f32"
         compute = "32F_FAST_TF32" if w.a_dtype == "tf32" else _TYPES[self._scalar]
@@ -63,7 +71,7 @@ class Matmul:
                 self._describe(f"{side}_SCALE_MODE", ctypes.c_int32(lt.MatmulMatrixScale.OUTER_VEC_32F))
         self._point_at(sample)
         self._layouts = [self._layout(w.operand(name)) for name in ("b", "a", "d", "d")]
-        self._workspace = Buffer(harness, WORKSPACE_BYTES)
+        self._workspace = workspace or Buffer(harness, WORKSPACE_BYTES)
         self._ask_heuristic()
 
     def __del__(self) -> None:

@@ -4,12 +4,14 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import cupy
+import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 from nvmath.bindings import cublas
 
 from gemmsmith.intrins.arch import ARCHS
@@ -18,11 +20,13 @@ from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.measure.sources import REFERENCE
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.driver import ok
+from gemmsmith.tuner.workload.arguments import Array
 from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 
 POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
+_KERNELS = ("fill", "expand", "settle", "mix_experts", "compare", "disturb", "scan")
 DISTURBED_CYCLES = 500_000
 
 
@@ -48,6 +52,20 @@ class Matrix:
     def of(cls, operand: Operand) -> "Matrix":
         rows, columns = (operand.ld, 1) if operand.layout == "row" else (1, operand.ld)
         return cls(operand.dtype, (operand.batch, operand.rows, operand.columns), (operand.stride, rows, columns))
+
+    @classmethod
+    def lying(cls, array: Array) -> "Matrix":
+        *_, batch, rows, columns = 1, 1, 1, *array.shape
+        *_, between, down, across = 0, 0, 0, *array.strides
+        return cls(array.dtype, (batch, rows, columns), (between, down, across))
+
+    def member(self, index: int) -> "Matrix":
+        """One of the batch. An absent matrix stays so."""
+        address = self.address and self.address + index * self.strides[0] * DTYPES[self.dtype].bits // 8
+        return replace(self, shape=(1, *self.shape[1:]), address=address)
+
+    def with_rows(self, rows: int) -> "Matrix":
+        return replace(self, shape=(self.shape[0], rows, self.shape[2]))
 
     @property
     def bytes(self) -> int:
@@ -104,7 +122,7 @@ class Harness:
         self.cupy_stream = cupy.cuda.Stream(non_blocking=True)
         self.cupy_stream.use()
         self.stream: int = self.cupy_stream.ptr
-        self._kernels = self.load(REFERENCE, "fill", "expand", "compare", "disturb", "scan")
+        self._kernels = self.load(REFERENCE, *_KERNELS)
         self._findings = Buffer(self, _FINDINGS.size)
         self._eviction = Buffer(self, 3 * driver.attribute(index, "L2_CACHE_SIZE"))
         self._cublas = cublas.create()
@@ -136,32 +154,30 @@ class Harness:
     def free_bytes(self) -> int:
         return int(cu.cuMemGetInfo()[1] + cupy.get_default_memory_pool().free_bytes())
 
-    def fill(self, matrix: Matrix, *filling: float) -> None:
-        """Takes the other fields of `Filling`."""
-        self.launch(self._kernels["fill"], matrix.grid, *matrix.words, *filling)
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        if array.size:  # from pageable memory, which the driver has read by the time that it returns
+            array = np.ascontiguousarray(array)
+            ok(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
 
-    def expand(self, matrix: Matrix, scales: Matrix = ABSENT, zeros: Matrix = ABSENT, group_size: int = 1) -> Buffer:
-        dense = Buffer(self, 8 * matrix.shape[0] * matrix.shape[1] * matrix.shape[2])
-        words = (*matrix.words, *scales.words, *zeros.words, group_size, dense.address)
-        self.launch(self._kernels["expand"], matrix.grid, *words)
-        return dense
+    def over(self, kernel: str, matrix: Matrix, *words: float) -> None:
+        """Runs a kernel whose struct starts with `matrix`, over each of its elements. Takes the other members."""
+        self.launch(self._kernels[kernel], matrix.grid, *matrix.words, *words)
 
-    def product(self, a: Buffer, b: Buffer, batch: int, m: int, n: int, k: int) -> Buffer:
-        """Of dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53."""
-        product, one, zero = Buffer(self, 8 * batch * m * n), ctypes.c_double(1), ctypes.c_double(0)
-        self.set_bytes(product.address, 0, product.size)
+    def multiply(self, product: int, a: int, b: int, batch: int, m: int, n: int, k: int) -> None:
+        """Dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53."""
+        one, zero = ctypes.c_double(1), ctypes.c_double(0)
+        self.set_bytes(product, 0, 8 * batch * m * n)
         rows, plain = max(1, 2**30 // max(n, k)), cublas.Operation.N
         for top in range(0, m if k else 0, rows):
-            factors = (b.address, n, k * n, a.address + 8 * top * k, k, m * k)
-            output = (ctypes.addressof(zero), product.address + 8 * top * n, n, m * n)
+            factors = (b, n, k * n, a + 8 * top * k, k, m * k)
+            output = (ctypes.addressof(zero), product + 8 * top * n, n, m * n)
             sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
             cublas.dgemm_strided_batched_64(self._cublas, plain, plain, *sizes, *factors, *output, batch)
-        return product
 
     def compare(self, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
-        """Takes the fields of `Comparison` between `d` and `findings`. All of `guarded` should then be poison."""
+        """Takes the fields of `Finishing` after `d`. All of `guarded` should then be poison."""
         self.set_bytes(self._findings.address, 0, _FINDINGS.size)
-        self.launch(self._kernels["compare"], d.grid, *d.words, *words, self._findings.address)
+        self.over("compare", d, *words, self._findings.address)
         for buffer in guarded:
             self._scan(buffer.base, buffer.whole_size)
         found = ctypes.create_string_buffer(_FINDINGS.size)

@@ -1,15 +1,20 @@
 """The operands of one call, filled on the GPU."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from gemmsmith.intrins.dtype import DTYPES
+import numpy as np
+
+from gemmsmith.intrins.dtype import DTYPES, parse_type
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix, Pattern
 from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.workload.arguments import EXTRAS
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.routing import Routing, draw
 
 Kind = Literal["exact", "random", "extreme"]
+INDICES = ("offsets", "ids")  # the arguments that hold a routing
 
 
 def cancelling_period(k: int) -> int:
@@ -24,10 +29,14 @@ def cancelling_period(k: int) -> int:
 class Inputs:
     """Everything around and between the elements is poison. `skewed` gives each the least alignment promised."""
 
-    def __init__(self, harness: Harness, workload: Workload, kind: Kind, *, skewed: bool) -> None:
+    def __init__(
+        self, harness: Harness, workload: Workload, kind: Kind, *, skewed: bool, routing: Routing = "even"
+    ) -> None:
         self._harness, self.workload, self._kind, self._skewed = harness, workload, kind, skewed
         self.matrices: dict[str, Matrix] = {}
         self.buffers: dict[str, Buffer] = {}
+        self.indices = draw(workload, routing, workload.m) if workload.groups > 1 else None  # the ids or offsets
+        self.types = 0  # a wild routing comes with each argument in its alternative type
         w, exact = workload, kind == "exact"
         small = Pattern.UNIT if w.accumulate == "fast" else Pattern.SMALL
         values = {"exact": small, "random": Pattern.RANDOM, "extreme": Pattern.EXTREME}[kind]
@@ -36,22 +45,33 @@ class Inputs:
         self._factor("a", values)
         self._factor("b", Pattern.RANDOM if w.group_size else values)
         if w.group_size:
-            groups, half = (
-                Matrix(w.a_dtype, (1, ceil_div(w.k, w.group_size), w.n), (0, w.n, 1)),
-                2 ** (w.operand("b").bits - 1),
-            )
+            groups = Matrix(w.a_dtype, (1, ceil_div(w.k, w.group_size), w.b_columns), (0, w.b_columns, 1))
+            half = 2 ** (w.operand("b").bits - 1)
             self._add("scales", groups, positive, magnitude=1 / half)
             if w.zero_point:
                 self._add("zeros", groups, positive, magnitude=1 if exact else half)
-        if w.add_c:
-            self._add("c", Matrix.of(w.operand("d")), values)
-        if w.bias:
-            self._add("bias", Matrix(w.out_dtype, (1, 1, w.n), (0, 0, 1)), values)
-        if w.scale != "none":
-            by_row, magnitude = int(w.scale == "row"), 2.0**-7 if DTYPES[w.a_dtype].integer and not exact else 1
-            shapes = ((w.batch, w.m, 1), (w.batch, 1, w.n)) if by_row else ((1, 1, 1),) * 2
-            self._add("a_scale", Matrix("f32", shapes[0], (w.m * by_row, by_row, 0)), positive, magnitude=magnitude)
-            self._add("b_scale", Matrix("f32", shapes[1], (w.n * by_row, 0, by_row)), positive, magnitude=magnitude)
+        for argument in (each for each in EXTRAS if each.applies(w)):
+            array, name = argument.array(w), argument.name
+            other = argument.alternative if routing == "wild" else None
+            dtype = other.dtype(w) if other else DTYPES[array.dtype].array
+            self.types |= other.bit if other else 0
+            if name in INDICES:
+                self._upload(name, np.dtype(dtype))
+            else:
+                matrix = Matrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
+                alignment = array.alignment if name == "down" else 0  # only a factor has an offset factor
+                self._add(
+                    name, matrix, positive if argument.positive else values, alignment, magnitude=self.magnitude(name)
+                )
+
+    def magnitude(self, name: str) -> float:
+        """A power of two that keeps the outputs, and what lies between a layer's GEMMs, within f16."""
+        w = self.workload
+        if name in ("a_scale", "b_scale"):
+            return 2.0**-7 if DTYPES[w.a_dtype].integer and self._kind != "exact" else 1
+        if w.top_k and name in ("b", "down"):
+            return 2.0 ** -((w.k if name == "b" else w.n).bit_length() // 2)
+        return 1
 
     def __getitem__(self, name: str) -> Matrix:
         return self.matrices.get(name, ABSENT)
@@ -80,7 +100,12 @@ class Inputs:
             matrix = replace(matrix, dtype="s8" if operand.dtype == "s4" else "u8")
         period = cancelling_period(w.k) if pattern in (Pattern.UNIT, Pattern.SMALL) else 0
         along_k = (name == "a", period, name == "b", operand.per_byte if w.sparse == name else 0)
-        self._add(name, matrix, pattern, operand.promised_bytes, operand.bits, along_k)
+        self._add(name, matrix, pattern, operand.promised_bytes, operand.bits, along_k, self.magnitude(name))
+
+    def _upload(self, name: str, dtype: np.dtype[Any]) -> None:
+        assert self.indices is not None
+        self.buffers[name] = self.allocate(self.indices.size * dtype.itemsize, dtype.itemsize if self._skewed else 16)
+        self._harness.upload(self.buffers[name].address, self.indices.astype(dtype))
 
     def _add(
         self,
@@ -97,4 +122,4 @@ class Inputs:
         self.matrices[name] = replace(matrix, address=self.buffers[name].address)
         seed = len(self.matrices) + 100 * len(self._kind)
         distinct = replace(self.matrices[name], shape=(matrix.shape[0] if matrix.strides[0] else 1, *matrix.shape[1:]))
-        self._harness.fill(distinct, pattern, seed, min(32, range_bits or bits), *along_k, float(magnitude))
+        self._harness.over("fill", distinct, pattern, seed, min(32, range_bits or bits), *along_k, float(magnitude))

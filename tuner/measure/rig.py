@@ -10,15 +10,16 @@ import pynvml
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.baseline import Baseline, tune_baseline
-from gemmsmith.tuner.measure.case import Case, kinds_for
+from gemmsmith.tuner.measure.case import Case, settings_for
 from gemmsmith.tuner.measure.certification import certify
 from gemmsmith.tuner.measure.contention import Watch
 from gemmsmith.tuner.measure.harness import Buffer, Harness
-from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
+from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, copies_of, launch_counts, race
 from gemmsmith.tuner.measure.trial import Peers, Race, Verdict
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.routing import DESCRIPTION
 
 
 class _Prepared:
@@ -34,12 +35,15 @@ class _Prepared:
     def bytes_needed(self) -> int:
         """Two cases with their products in double, the factors in double for a moment, and two rotations."""
         w = self.workload
-        operands = sum(each.total_bytes for each in w.operands.values()) + w.add_c * w.operand("d").total_bytes
-        return 8 * w.batch * (2 * w.m * w.n + w.m * w.k + w.k * w.n) + operands * (3 + 2 * self.race_launches)
+        sizes = [each.total_bytes for gemm in w.gemms for each in gemm.operands.values()]
+        sizes += [w.operand("d").total_bytes] * w.add_c
+        rotations = 1 if w.groups > 1 else 2
+        doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
+        return 8 * doubles + sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
 
     @cached_property
     def cases(self) -> list[Case]:
-        return [Case(self._harness, self.workload, kind) for kind in kinds_for(self.workload)]
+        return [Case(self._harness, self.workload, each) for each in settings_for(self.workload)]
 
     def rotation(self, packer: Launcher) -> Rotation:
         self._rotation = self._rotation or Rotation(self._harness, self.workload, self.race_launches, packer)
@@ -118,6 +122,7 @@ class CudaRig:
             baseline_us=times.pop(rival.name) if rival else None,
             baseline=rival.name if rival else None,
             peers_us=times,
+            routing=DESCRIPTION if prepared.workload.groups > 1 else None,
             contended=watch.contended(patient=baseline and not spaced),  # only such a race's figures are stored
         )
 

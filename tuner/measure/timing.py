@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 from operator import truediv
 from statistics import median
 from typing import Any
@@ -11,24 +12,27 @@ import cupy
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.harness import Buffer, Harness
-from gemmsmith.tuner.measure.inputs import Inputs
+from gemmsmith.tuner.measure.inputs import INDICES, Inputs
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.roofline import least_bytes
+from gemmsmith.tuner.workload.routing import group_sizes, timed
 
 ROTATION_BYTES = 160 << 20
 MOST_LAUNCHES = 256
 RACE_US = 1000  # of a graph at the least, were the GPU perfect, so that its start and end count for little
 SEARCH_US = 300
 
-Arguments = dict[str, Any]
+Arguments = dict[str, Any]  # a launcher's, and with groups the `sizes` that only a baseline may know
 
 
 def launch_counts(workload: Workload) -> tuple[int, int]:
     """Launches in one graph, each on operands of its own: for the search, and for a race."""
     size = least_bytes(workload)
     ideal_us = max(workload.operations * max(8, DTYPES[workload.a_dtype].bits) / 12e9, size / 3e6)
+    if workload.groups > 1:  # launches share their weights, and take the routings in turn
+        return 2 * min(8, ceil_div(SEARCH_US, 2 * ceil(ideal_us))), 2 * min(16, ceil_div(RACE_US, ceil(ideal_us)))
     fewest = 1 if size > 2 << 30 else 2
     race = min(
         MOST_LAUNCHES, max(fewest, ceil_div(ROTATION_BYTES, size), min(int(RACE_US / ideal_us), (1 << 30) // size))
@@ -37,7 +41,7 @@ def launch_counts(workload: Workload) -> tuple[int, int]:
 
 
 class Rotation:
-    """Copies of random operands, so that no launch in a graph finds its own in L2."""
+    """Copies of random operands, so that no launch in a graph finds its own in L2. Each has a routing of its own."""
 
     def __init__(self, harness: Harness, workload: Workload, count: int, packer: Launcher | None = None) -> None:
         inputs, d = Inputs(harness, workload, "random", skewed=False), workload.operand("d")
@@ -47,10 +51,22 @@ class Rotation:
         self._buffers = []
         for name, original in originals.items():
             pitch = round_up(original.size + 16, 512)
-            self._buffers.append(copies := Buffer(harness, count * pitch, original.address % 16))
+            distinct = count if name in INDICES else copies_of(workload, original.size, count)
+            self._buffers.append(copies := Buffer(harness, distinct * pitch, original.address % 16))
+            for index in range(distinct):
+                harness.copy(copies.address + index * pitch, original.address, original.size * (name != "d"))
             for index, arguments in enumerate(self.sets):
-                arguments[name] = copies.address + index * pitch
-                harness.copy(arguments[name], original.address, original.size * (name != "d"))
+                arguments[name] = copies.address + index % distinct * pitch
+                if name in INDICES:
+                    arguments["sizes"] = group_sizes(workload, indices := timed(workload, index))
+                    harness.upload(arguments[name], indices.astype("int32"))
+
+
+def copies_of(workload: Workload, size: int, count: int) -> int:
+    """How many of an operand a rotation has. Experts' weights are too large for each launch to have its own."""
+    if workload.groups == 1:
+        return count
+    return min(count, 1 if size > 8 << 30 else max(2, ceil_div(ROTATION_BYTES, max(1, size))))
 
 
 @dataclass

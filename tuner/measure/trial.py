@@ -40,6 +40,7 @@ class Race:
     baseline: str | None = None  # what was timed: cuBLASLt, or what stood in
     peers_us: dict[str, float] = field(default_factory=dict)
     contended: bool = False
+    routing: str | None = None  # of groups
 
 
 class Rig(Protocol):

@@ -245,6 +245,7 @@ class Tuner:
             trials=trials,
             tuning_seconds=round(time.monotonic() - began, 2),
             contended=race.contended,
+            routing=race.routing,
             certification=CERTIFICATION,
         )
 

@@ -31,8 +31,6 @@ def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
 def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     """The reason that `multiply` cannot serve `workload`, or None if it can."""
     w = workload
-    if w.gate != "none" or w.groups > 1:
-        return "no kernel has a gate or groups yet"
     if multiply.sparse != (w.sparse != "none"):
         return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"
     if not swaps(multiply, w):
@@ -41,6 +39,8 @@ def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
         return reason
     if multiply.d == "f16" and (w.accumulate == "exact" or w.group_size):
         return "f16 sums need accumulate=fast, and unquantised operands"
+    if w.groups > 1 and (multiply.family == "wmma" or multiply.d == "f16"):
+        return "groups take mma or wgmma, with f32 sums"
     if w.group_size and (multiply.family not in ("mma", "wgmma") or multiply.shape.k != 16):
         return "quantised weights are unpacked into the fragments of mma m16n8k16 or wgmma"
     if multiply.family == "wmma" and DTYPES[multiply.a].bits == 4 and (w.a_layout, w.b_layout) != ("row", "col"):

@@ -11,6 +11,7 @@ from gemmsmith.tuner.codegen.skeleton import Skeleton
 from gemmsmith.tuner.codegen.target import usable_multiprocessors
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS
+from gemmsmith.tuner.workload.routing import groups_touched
 
 STEP_CYCLES = 12  # of barriers and loop, in each step of K
 PAGE_MISS_BYTES = 6  # what starting a run costs DRAM, so that longer runs are cheaper
@@ -42,10 +43,10 @@ def _gemm_us(gemm: Skeleton, multiprocessors: int) -> float:
     main_loop = rounds * steps * _step_us(gemm, together)
 
     outputs = w.m * w.n * w.batch * (gemm.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * gemm.sum_bytes)
-    through_l2 = _bytes(gemm, gemm.x) * gemm.y.clusters + _bytes(gemm, gemm.y) * gemm.x.clusters + outputs
+    through_l2 = _bytes(gemm, gemm.a) * gemm.b.clusters + _bytes(gemm, gemm.b) * gemm.a.clusters + outputs
     l2 = through_l2 / rates.L2_BYTES_PER_US
     dram = (_dram_bytes(gemm, usable * together) + outputs) / rates.DRAM_BYTES_PER_US
-    issued = gemm.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, gemm.multiply.bits)
+    issued = gemm.fill * gemm.tiles * steps * s.block_m * s.block_n * s.block_k * min(32, gemm.multiply.bits)
     power = issued / rates.POWERED_BITS_PER_US / (rates.WGMMA_SPARSE_GAIN if gemm.multiply.sparse else 1)
     time = rates.LAUNCH_US + bound_by(main_loop, dram, l2, power, sharpness=10) + TRAFFIC_POWER * (l2 + dram)
 
@@ -61,19 +62,23 @@ def _gemm_us(gemm: Skeleton, multiprocessors: int) -> float:
 
 def _step_us(gemm: Skeleton, together: int) -> float:
     """One step of K on one multiprocessor: its arithmetic, its loads, or their latency."""
-    loaded = sum(side.tile_bytes * min(1, side.extent / side.block) for side in (gemm.x, gemm.y))
+    a, b = gemm.a, gemm.b
+    loaded = a.tile_bytes * min(gemm.fill, a.extent / a.block) + b.tile_bytes * min(1, b.extent / b.block)
     cycles = bound_by(gemm.step_cycles(together), loaded / rates.INGEST_BYTES_PER_CYCLE, sharpness=8) + STEP_CYCLES
     return bound_by(cycles / rates.CYCLES_PER_US, rates.LATENCY_US / (together * gemm.stages_in_flight), sharpness=6)
 
 
 def _bytes(gemm: Skeleton, side: Side) -> float:
+    """For B with groups, of one."""
     per_element = side.packing.unit_bytes / side.packing.unit_k / UNIT_ROWS if side.packing else side.bits / 8
-    return side.extent * gemm.workload.k * gemm.workload.batch * per_element
+    return side.operand.rows * side.operand.columns * gemm.workload.batch * per_element
 
 
 def _dram_bytes(gemm: Skeleton, blocks: int) -> float:
-    inputs = _bytes(gemm, gemm.a) + _bytes(gemm, gemm.b)
-    read = max(inputs, _bytes_missing_l2(gemm, blocks)) if inputs > rates.L2_BYTES else inputs
+    w = gemm.workload
+    read = _bytes(gemm, gemm.a) + _bytes(gemm, gemm.b) * groups_touched(w)
+    if read > rates.L2_BYTES and not gemm.grouped:
+        read = max(read, _bytes_missing_l2(gemm, blocks))
     return read * (1 + PAGE_MISS_BYTES / (gemm.schedule.block_k * gemm.multiply.bits / 8))
 
 
@@ -90,7 +95,7 @@ def _bytes_missing_l2(gemm: Skeleton, blocks: int) -> float:
 def _tile_end_us(gemm: Skeleton) -> float:
     """From a tile's last multiply to the next tile's first."""
     s, w = gemm.schedule, gemm.workload
-    outputs = min(s.block_m, w.m) * min(s.block_n, w.n)
+    outputs = min(s.block_m * gemm.fill, gemm.a.extent) * min(s.block_n, w.b_columns) * w.n / w.b_columns
     bytes_per_cycle = {
         "tma": TMA_STORE_BYTES_PER_CYCLE,
         "staged": min(STAGED_BYTES_PER_CYCLE, STAGED_STORES_PER_CYCLE * s.d_offset_factor * gemm.out_bytes),

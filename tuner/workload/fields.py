@@ -15,7 +15,7 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
 
 GROUP_SIZES = (32, 64, 128)
-MAX_GROUPS = 1024  # a kernel keeps 8 bytes for each in shared memory
+MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
 MAX_TOP_K = 64
 _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 

@@ -29,7 +29,8 @@ def packing_of(workload: Workload) -> Packing | None:
     if not (name := workload.packed_operand):
         return None
     dtype = workload.operand(name).dtype
-    bits, shape = DTYPES[dtype].bits, f"k{workload.k}" + (f"-n{workload.n}" if name == "b" else "")
+    bits, shape = DTYPES[dtype].bits, f"k{workload.k}" + (f"-n{workload.b_columns}" if name == "b" else "")
+    shape += "-halves" if name == "b" and workload.gate == "halves" else ""  # which packing interleaves
     kind: Literal["sparse", "quantised"]
     if workload.group_size:
         kind, unit_k = "quantised", 128

@@ -2,7 +2,9 @@
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import Operand
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packing_of
+from gemmsmith.tuner.workload.routing import groups_touched
 
 # Dense 16-bit tensor operations a second, and bytes a second, of the models on which gemmsmith has been run.
 _DATA_SHEETS = {"NVIDIA H100 80GB HBM3": (989e12, 3.35e12), "NVIDIA H200": (989e12, 4.8e12)}
@@ -10,15 +12,17 @@ _WIDE_OPERATIONS = 67e12  # f32 without tensor cores, and f64 with
 
 
 def least_bytes(workload: Workload) -> int:
-    """Each input read once, and the output written once."""
-    total = 0
-    for operand in workload.operands.values():
-        elements = operand.rows * operand.columns * operand.distinct * (1 + (operand.name == "d" and workload.add_c))
-        if operand.name == workload.packed_operand and (packing := packing_of(workload)):
-            total += elements * packing.unit_bytes // (packing.unit_k * UNIT_ROWS)
-        else:
-            total += DTYPES[operand.dtype].bytes(elements)
-    return total
+    """Each input read once, and the output written once. Of groups, only those that a typical routing touches."""
+    w, d = workload, workload.operand("d")
+    weights = sum(_bytes(gemm, gemm.operand("b")) * groups_touched(gemm) / gemm.groups for gemm in w.gemms)
+    return _bytes(w, w.operand("a")) + round(weights) + _bytes(w, d) * (1 + w.add_c)
+
+
+def _bytes(workload: Workload, operand: Operand) -> int:
+    elements = operand.rows * operand.columns * operand.distinct
+    if operand.name == workload.packed_operand and (packing := packing_of(workload)):
+        return elements * packing.unit_bytes // (packing.unit_k * UNIT_ROWS)
+    return DTYPES[operand.dtype].bytes(elements)
 
 
 def peaks(gpu: str | None, workload: Workload) -> tuple[float, float] | None:

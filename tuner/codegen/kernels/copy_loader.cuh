@@ -10,26 +10,8 @@ template <class Operand> DEVICE u32 in_tile(u32 line, u32 byte) {
     return panel + line * Operand::LINE_STRIDE + byte % Operand::PANEL;
 }
 
-constexpr bool ASYNC_COPIES = __CUDA_ARCH__ >= 800;
-
-// Reads `bytes` and fills the rest of WIDTH with zeros.
-template <int WIDTH> DEVICE void copy_async(u32 to, const char *from, u32 bytes) {
-  if constexpr (WIDTH == 16)
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(bytes)
-                 : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
-                 "n"(WIDTH)
-                 : "memory");
-}
-
-DEVICE void commit_copies() {
-  if constexpr (ASYNC_COPIES) asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
 template <int PENDING> DEVICE void wait_for_copies() {
-  if constexpr (ASYNC_COPIES) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  wait_for_own_copies<PENDING>();
   __syncthreads();
 }
 
@@ -46,12 +28,25 @@ template <int WIDTH, bool RAGGED> DEVICE Word<WIDTH> read_word(const char *from,
   return word;
 }
 
+DEVICE u32 &token_in_tile(u32 row) { return shared_at<u32>(TOKENS_OFFSET + 4 * row); }
+
+// Notes the token of each row of a tile of A, for all threads.
+DEVICE void find_tokens(const Call &call, const Tile &tile) {
+  for (u32 row = threadIdx.x; row < STRIP_ROWS; row += THREADS) {
+    token_in_tile(row) = token_of(call, least(tile.first_row() + row, tile.end_row() - 1));
+  }
+  __syncthreads();
+}
+
 template <class Operand> struct DenseLoader {
   static constexpr u32 WIDTH = Operand::WIDTH, SPAN = Operand::LINE_BYTES / WIDTH;
   static constexpr u32 LINES_A_PASS = THREADS / SPAN, PASSES = (Operand::LINES + LINES_A_PASS - 1) / LINES_A_PASS;
   static constexpr u64 K_BYTES = (u64(K) * Operand::BITS + 7) / 8;
   // Whether a line can end inside a word.
   static constexpr bool RAGGED = Operand::K_MAJOR ? K_BYTES % WIDTH != 0 : WIDTH * 8 > Operand::BITS;
+  // Whether lines lie evenly. They do not if each comes from its token, or from one of a gate's halves.
+  static constexpr u32 RUN = Operand::GATE_RUN, LINE_RUN = Operand::K_MAJOR ? RUN : 0;
+  static constexpr bool EVEN = !Operand::GATHERED && LINE_RUN <= 1;
   static_assert(THREADS % SPAN == 0);
 
   const u32 line = threadIdx.x % THREADS / SPAN, byte = threadIdx.x % SPAN * WIDTH;
@@ -59,30 +54,41 @@ template <class Operand> struct DenseLoader {
   const i64 pitch;
   u32 rows_left, k_left; // from the tile's corner
 
-  DEVICE DenseLoader(const Source &source, const Tile &tile, u32 first, u32 extent)
-      : pitch(Operand::PITCH ? Operand::PITCH : source.pitch), rows_left(least(extent - first, Operand::BLOCK)),
-        k_left(K - tile.first_step * BLOCK_K) {
-    const u64 k = tile.first_step * BLOCK_K, outer = Operand::K_MAJOR ? first : k, inner = Operand::K_MAJOR ? k : first;
-    next = source.data + tile.batch * source.batch_stride + (outer + line) * pitch + inner * Operand::BITS / 8 + byte;
+  DEVICE DenseLoader(const Source &source, const Tile &tile, u32 first, u32 end)
+      : pitch(Operand::PITCH ? Operand::PITCH : source.pitch),
+        rows_left(least(RUN > 1 ? N - first / 2 : end - first, Operand::BLOCK)), k_left(K - tile.first_step * BLOCK_K) {
+    const u64 k = tile.first_step * BLOCK_K;
+    next = source.data + tile.batch * source.batch_stride;
+    if constexpr (!Operand::K_MAJOR)
+      next += (k + line) * pitch + u64(within_operand<RUN>(first + byte / 2)) * 2;
+    else
+      next += (EVEN ? u64(first) + line : Operand::GATHERED ? 0 : first / 2) * pitch + k * Operand::BITS / 8 + byte;
+  }
+
+  DEVICE const char *source(u32 pass) const {
+    const u32 row = line + pass * LINES_A_PASS;
+    if constexpr (EVEN) return next + pass * LINES_A_PASS * pitch;
+    return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
   DEVICE void load_next(u32 stage) {
     const u32 depth = K % BLOCK_K ? least(k_left, BLOCK_K) : BLOCK_K;
     const u32 lines = Operand::K_MAJOR ? rows_left : depth;
     const u32 line_bytes = ceil_div<u32>((Operand::K_MAJOR ? depth : rows_left) * Operand::BITS, 8);
-    const u32 bytes = byte >= line_bytes ? 0 : RAGGED ? least(line_bytes - byte, WIDTH) : WIDTH;
-    auto size = [&](u32 pass) { return line + pass * LINES_A_PASS < lines ? bytes : 0; };
+    const u32 from = Operand::K_MAJOR ? byte : within_half<RUN>(byte / 2) * 2;
+    const u32 bytes = from >= line_bytes ? 0 : RAGGED ? least(line_bytes - from, WIDTH) : WIDTH;
+    auto size = [&](u32 pass) { return within_half<LINE_RUN>(line + pass * LINES_A_PASS) < lines ? bytes : 0; };
     auto place = [&](u32 pass) { return stage + in_tile<Operand>(line + pass * LINES_A_PASS, byte); };
 
     if (Operand::LINES >= LINES_A_PASS || line < Operand::LINES) {
       if constexpr (ASYNC_COPIES && WIDTH >= 4) {
-        UNROLL for (u32 i = 0; i < PASSES; i++) copy_async<WIDTH>(place(i), next + i * LINES_A_PASS * pitch, size(i));
+        UNROLL for (u32 i = 0; i < PASSES; i++) copy_async<WIDTH>(place(i), source(i), size(i));
       } else {
         constexpr u32 IN_FLIGHT = least(PASSES, WIDTH == 16 ? 4u : 32u);
         ROLLED for (u32 first = 0; first < PASSES; first += IN_FLIGHT) {
           Word<WIDTH> held[IN_FLIGHT];
           UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
-            held[i] = read_word<WIDTH, RAGGED>(next + (first + i) * LINES_A_PASS * pitch, size(first + i));
+            held[i] = read_word<WIDTH, RAGGED>(source(first + i), size(first + i));
           }
           UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) shared_at<Word<WIDTH>>(place(first + i)) = held[i];
         }

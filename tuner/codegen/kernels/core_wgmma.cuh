@@ -25,7 +25,7 @@ template <class Operand> DEVICE u32 descriptor_step(u32 row, u32 k) {
 
 // Issues the instructions for DEPTH of K from `first_k`, for COUNT row blocks from `top`.
 template <class Op, class X, u32 DEPTH, u32 COUNT>
-DEVICE void issue(typename Op::Accumulator (&sums)[COUNT][Op::D_REGISTERS], u32 stage, u32 top, u32 first_k, bool add) {
+DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stage, u32 top, u32 first_k, bool add) {
   constexpr u32 SLICES_HERE = DEPTH / Op::K;
   const u32 strip = threadIdx.x / 32 % STRIPS;
   u32 fragments[COUNT][SLICES_HERE][4], metadata[COUNT][SLICES_HERE];
@@ -64,11 +64,12 @@ DEVICE void issue(typename Op::Accumulator (&sums)[COUNT][Op::D_REGISTERS], u32 
 }
 
 // One stage's instructions stay in flight while the next are issued.
+template <class Op, u32 COUNT>
 DEVICE void multiply_overlapped(Sums &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   Ring previous;
   ROLLED for (u32 step = 0; step < steps; step++) {
-    ring.full().wait(ring.phase);
-    issue<Multiply, X, BLOCK_K>(sums, ring.stage(), top, 0, step);
+    ring.wait_until_full();
+    if constexpr (COUNT > 0) issue<Op, X, BLOCK_K, COUNT>(sums, ring.stage(), top, 0, step);
     wgmma_wait<1>();
     if (step) previous.release(rank);
     previous = ring;
@@ -82,24 +83,25 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, u32 steps, u32 top, u32 
 
 // For instructions whose registers must be touched between batches: fragments, metadata, or FP8's short sums, which
 // are added into f32 every BATCH_K. The tensor cores stay busy with the other warpgroups' batches.
+template <class Op>
 DEVICE void multiply_in_batches(Sums &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
   Multiply::Accumulator part[1][Multiply::D_REGISTERS];
   ROLLED for (u32 step = 0; step < steps; step++) {
-    ring.full().wait(ring.phase);
+    ring.wait_until_full();
     UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
       UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
         if constexpr (PROMOTE)
-          issue<Multiply, X, BATCH_K>(part, ring.stage(), top + r * 64, k, false);
+          issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
         else
-          issue<Multiply, X, BATCH_K>(sums, ring.stage(), top, k, step || k);
+          issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
         wgmma_wait<0>();
         if (k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1)) ring.release(rank);
         if constexpr (PROMOTE) {
           pin(part);
-          UNROLL for (u32 i = 0; i < Multiply::D_REGISTERS; i++) sums[r][i] += part[0][i];
+          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += part[0][i];
         }
       }
     }
@@ -107,4 +109,24 @@ DEVICE void multiply_in_batches(Sums &sums, Ring &ring, u32 steps, u32 top, u32 
   }
   all_issued();
   pin(sums);
+}
+
+template <class Op, u32 COUNT = ROWS> DEVICE void multiply_with(auto &&...arguments) {
+  if constexpr (BATCH_K)
+    multiply_in_batches<Op>(arguments...);
+  else
+    multiply_overlapped<Op, COUNT>(arguments...);
+}
+
+// A group's last tile is often nearly empty. With `rows` of A left, a warpgroup takes a narrower instruction or fewer.
+DEVICE void multiply(int rows, auto &&...arguments) {
+  if constexpr (GROUPED && SWAP) {
+    if (Quarter::N < Half::N && rows <= Quarter::N) return multiply_with<Quarter>(arguments...);
+    if (Half::N < ThreeQuarters::N && rows <= Half::N) return multiply_with<Half>(arguments...);
+    if (ThreeQuarters::N < Multiply::N && rows <= ThreeQuarters::N) return multiply_with<ThreeQuarters>(arguments...);
+  } else if constexpr (GROUPED && !BATCH_K) {
+    if (rows <= 0) return multiply_with<Multiply, 0>(arguments...);
+    if (ROWS > 1 && rows <= 64) return multiply_with<Multiply, 1>(arguments...);
+  }
+  multiply_with<Multiply>(arguments...);
 }

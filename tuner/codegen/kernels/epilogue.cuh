@@ -1,4 +1,4 @@
-// D = activation(alpha * scales * sum + beta * C + bias), for every kernel.
+// D = activation(alpha * scales * sum + beta * C + bias), for every kernel. A gate multiplies that by a second column.
 
 constexpr bool INTEGER_OUT = SAME<Out, int> || SAME<Out, u32>;
 
@@ -42,58 +42,92 @@ template <class T> DEVICE T activate(T value) {
   }
 }
 
-// Finishes the outputs of one batch member. A place outside D gives a value that the caller drops.
+template <class T> DEVICE T activate(T gate, T up) {
+  if constexpr (ACTIVATION == Activation::swiglu_oai) {
+    gate = gate > 7 ? 7 : gate, up = up > 7 ? 7 : up < -7 ? -7 : up; // these keep a NaN
+    return (up + 1) * times_sigmoid(gate, T(1.702) * gate);
+  } else {
+    return activate(gate) * up;
+  }
+}
+
+// Writes those of COUNT neighbours that lie in a row of D. They start at a multiple of COUNT.
+template <int COUNT> DEVICE void store_run(Out *row, u32 column, const Vector<Out, COUNT> &values) {
+  using Whole = Word<sizeof(values)>;
+  if (column + COUNT - 1 < N) {
+    *reinterpret_cast<Whole *>(row + column) = reinterpret_cast<const Whole &>(values);
+  } else if constexpr (N % COUNT != 0) {
+    UNROLL for (u32 i = 0; i < N % COUNT; i++) {
+      if (column < N) row[column + i] = values.at[i];
+    }
+  }
+}
+
+// Finishes the outputs of one batch member or group. A place outside it gives a value that the caller drops.
 struct Epilogue {
   const Call &call;
-  const u32 m, batch, slice;
+  const u32 end_row, batch, slice;
   Real alpha, beta;
 
-  DEVICE Epilogue(const Call &call, u32 batch, u32 slice)
-      : call(call), m(call.m), batch(batch), slice(slice), alpha(call.alpha), beta(call.beta) {
+  DEVICE Epilogue(const Call &call, u32 end_row, u32 batch, u32 slice)
+      : call(call), end_row(end_row), batch(batch), slice(slice), alpha(TAKES_ALPHA ? call.alpha : 1), beta(call.beta) {
     if constexpr (SCALE == Scale::tensor) alpha *= *call.a_scale * *call.b_scale;
   }
+  DEVICE Epilogue(const Call &call, const Tile &tile) : Epilogue(call, tile.end_row(), tile.batch, tile.slice) {}
 
-  DEVICE i64 offset(Place at) const { return batch * call.d_batch_stride + at.row * LDD + at.column; }
-  DEVICE bool holds(Place at) const { return at.row < m && at.column < N; }
+  DEVICE u32 member() const { return GROUPED ? 0 : batch; } // of A and D
+  DEVICE i64 offset(Place at) const { return member() * call.d_batch_stride + at.row * LDD + at.column; }
+  DEVICE bool holds(Place at) const { return at.row < end_row && at.column < N; }
 
-  DEVICE Real finish(Sum sum, Place at) const {
-    const u32 row = least(at.row, m - 1), column = least(at.column, N - 1);
+  // All but the activation, for the sum of one of B's columns.
+  DEVICE Real linear(Sum sum, Place at, u32 column) const {
     Real value = SIGNED_SUM ? Real(int(sum)) : Real(sum); // integers are summed as u32, which wraps
     if constexpr (SCALE == Scale::row) {
-      value *= alpha * call.a_scale[u64(batch) * m + row] * call.b_scale[u64(batch) * N + column];
+      const u64 row = u64(member()) * end_row + least(at.row, end_row - 1);
+      value *= alpha * call.a_scale[row] * call.b_scale[u64(batch) * B_COLUMNS + column];
     } else if constexpr (!INTEGER_OUT) {
       value *= alpha;
     }
     if (ADD_C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
-    if constexpr (BIAS) value += widen(call.bias[column]);
+    if constexpr (BIAS) value += widen(call.bias[u64(GROUPED ? batch : 0) * B_COLUMNS + column]);
+    return value;
+  }
+
+  // Without a gate, `up` is not used.
+  DEVICE Real finish(Sum sum, Sum up, Place at) const {
+    const u32 column = least(at.column, N - 1);
+    if constexpr (GATE == Gate::halves) return activate(linear(sum, at, column), linear(up, at, column + N));
+    if constexpr (GATE == Gate::interleaved)
+      return activate(linear(sum, at, 2 * column), linear(up, at, 2 * column + 1));
+    const Real value = linear(sum, at, column);
     return SAME<Out, int> && ACTIVATION == Activation::relu ? Real(max(int(value), 0)) : activate(value);
   }
 
   // Writes COUNT neighbours of a row, which start at a multiple of COUNT. With K in slices, `reduce` finishes them.
-  template <int COUNT> DEVICE void write(const Sum *sums, Place at) const {
+  template <int COUNT> DEVICE void write(const Sum *sums, const Sum *ups, Place at) const {
     if constexpr (SLICES > 1) {
-      Sum *row = call.partials + ((u64(slice) * BATCH + batch) * m + at.row) * N;
+      Sum *row = call.partials + ((u64(slice) * BATCH + batch) * end_row + at.row) * N;
       UNROLL for (u32 i = 0; i < COUNT; i++) {
         if (holds({at.row, at.column + i})) row[at.column + i] = sums[i];
       }
     } else {
       Vector<Out, COUNT> values;
-      UNROLL for (u32 i = 0; i < COUNT; i++) values.at[i] = narrow<Out>(finish(sums[i], {at.row, at.column + i}));
+      UNROLL for (u32 i = 0; i < COUNT; i++) values.at[i] =
+          narrow<Out>(finish(sums[i], ups[i], {at.row, at.column + i}));
       store(values, at);
     }
   }
 
   template <int COUNT> DEVICE void store(const Vector<Out, COUNT> &values, Place at) const {
-    using Whole = Word<sizeof(values)>;
-    if (holds({at.row, at.column + COUNT - 1})) {
-      *reinterpret_cast<Whole *>(call.d + offset(at)) = reinterpret_cast<const Whole &>(values);
-    } else if constexpr (N % COUNT != 0) {
-      UNROLL for (u32 i = 0; i < N % COUNT; i++) {
-        if (holds(at)) call.d[offset(at) + i] = values.at[i];
-      }
-    }
+    if (at.row < end_row) store_run(call.d + offset({at.row, 0}), at.column, values);
   }
 };
 
 // The place in D of a place along X and Y.
 DEVICE Place place_in_d(u32 x, u32 y) { return SWAP ? Place{y, x} : Place{x, y}; }
+
+// Where the outputs start of a part of a tile that has both runs of a gate.
+DEVICE Place corner_in_d(u32 x, u32 y) {
+  const Place at = place_in_d(x, y);
+  return {at.row, GATED ? at.column / 2 : at.column};
+}

@@ -3,17 +3,24 @@
 // Takes a warp's sums out through shared memory, a strip at a time, so that lanes write neighbours in D.
 DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y) {
   Staged *strip = &shared_at<Staged>(0) + warp_id() * Core::HEIGHT * STRIP_STRIDE;
-  constexpr u32 LENGTH = SWAP ? Core::HEIGHT : WARP_Y, RUN = least(D_RUN, LENGTH);
+  constexpr u32 LINES = SWAP ? WARP_Y : Core::HEIGHT, LENGTH = (SWAP ? Core::HEIGHT : WARP_Y) / (GATED ? 2 : 1);
+  constexpr u32 RUN = least(D_RUN, LENGTH);
+  auto sum_at = [&](u32 line, u32 along) -> Sum {
+    return widen(strip[SWAP ? along * STRIP_STRIDE + line : line * STRIP_STRIDE + along]);
+  };
 
   UNROLL for (u32 i = 0; i < Core::ALONG_X; i++) {
+    const Place corner = corner_in_d(x + i * Core::HEIGHT, y);
     core.stage(i, strip);
     __syncwarp();
-    ROLLED for (u32 index = lane_id() * RUN; index < Core::HEIGHT * WARP_Y; index += 32 * RUN) {
-      const u32 row = SWAP ? index % LENGTH : index / LENGTH, column = SWAP ? index / LENGTH : index % LENGTH;
-      Sum sums[RUN];
-      UNROLL for (u32 e = 0; e < RUN; e++) sums[e] =
-          widen(strip[row * STRIP_STRIDE + column + e * (SWAP ? STRIP_STRIDE : 1)]);
-      epilogue.write<RUN>(sums, place_in_d(x + i * Core::HEIGHT + row, y + column));
+    ROLLED for (u32 index = lane_id() * RUN; index < LINES * LENGTH; index += 32 * RUN) {
+      const u32 line = index / LENGTH, along = index % LENGTH;
+      Sum sums[RUN], ups[RUN];
+      UNROLL for (u32 e = 0; e < RUN; e++) {
+        const u32 at = (along + e) * (GATE_RUN == 1 ? 2 : 1);
+        sums[e] = sum_at(line, at), ups[e] = sum_at(line, at + GATE_RUN);
+      }
+      epilogue.write<RUN>(sums, ups, {corner.row + line, corner.column + along});
     }
     __syncwarp();
   }
@@ -22,10 +29,15 @@ DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y)
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __grid_constant__ Call call) {
   constexpr u32 WARPS_X = X::BLOCK / WARP_X, RING_BYTES = STAGES * STAGE_BYTES;
   const Tiling tiling(call);
+  if constexpr (GROUPED) {
+    route(call);
+    if (blockIdx.x >= tiling.count()) return; // the grid suffices for any routing
+  }
   const Tile tile = tiling.tile(blockIdx.x);
+  if constexpr (GATHERS) find_tokens(call, tile);
   const Place warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
-  auto x = make_loader<X>(call.x, tile, tile.x, tiling.extent_x);
-  auto y = make_loader<Y>(call.y, tile, tile.y, tiling.extent_y);
+  auto x = make_loader<X>(call.x, tile, tile.x, tile.end_x);
+  auto y = make_loader<Y>(call.y, tile, tile.y, tile.end_y);
   Core core;
   wait_for_previous_kernel();
 
@@ -58,5 +70,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     }
   }
   wait_for_copies<0>();
-  write_sums(core, Epilogue(call, tile.batch, tile.slice), tile.x + warp.row, tile.y + warp.column);
+  write_sums(core, Epilogue(call, tile), tile.x + warp.row, tile.y + warp.column);
 }

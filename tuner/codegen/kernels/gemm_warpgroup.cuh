@@ -24,23 +24,37 @@ struct Block {
     return true;
   }
 
-  DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map) const {
-    const TmaLoader<X, CLUSTER_Y, CLUSTER_X> x(x_map, call.x, tiling.extent_x, rank);
-    const TmaLoader<Y, CLUSTER_X, 1> y(y_map, call.y, tiling.extent_y, rank);
+  template <class Operand, u32 COPIES, u32 RANK_STRIDE>
+  DEVICE auto loader(const TensorMap &map, const Source &source, u32 extent) const {
+    if constexpr (Operand::GATHERED)
+      return GatherLoader<Operand>{call, source};
+    else
+      return TmaLoader<Operand, COPIES, RANK_STRIDE>(map, source, extent, rank);
+  }
+
+  // The leader alone runs this, unless a whole warpgroup gathers.
+  DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map, bool leader) const {
+    auto x = loader<X, CLUSTER_Y, CLUSTER_X>(x_map, call.x, tiling.extent_x);
+    auto y = loader<Y, CLUSTER_X, 1>(y_map, call.y, tiling.extent_y);
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
     do {
+      x.start(tile.x, tile.end_x);
+      y.start(tile.y, tile.end_y);
       ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
-        ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
-        x.load(ring.stage(), ring.full(), tile.x, step, tile.batch);
-        y.load(ring.stage() + Y_OFFSET, ring.full(), tile.y, step, tile.batch);
+        if (leader) ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
+        x.load(ring.stage(), ring.full(), step, tile.batch, leader);
+        y.load(ring.stage() + Y_OFFSET, ring.full(), step, tile.batch, leader);
       }
     } while (next(index, tile));
-    // The block must not leave while others can still signal its barriers.
-    ROLLED for (u32 stage = 0; SHARERS > 1 && stage < STAGES; stage++, ring.advance()) ring.empty().wait(ring.phase ^
-                                                                                                         1);
+
+    // No thread may leave while its copies are in flight, nor the block while others can still signal its barriers.
+    if constexpr (GATHERS) commit_copies(), wait_for_own_copies<0>();
+    ROLLED for (u32 stage = 0; SHARERS > 1 && stage < STAGES; stage++, ring.advance()) {
+      ring.empty().wait(ring.phase ^ 1);
+    }
   }
 
   template <Store HOW> DEVICE void consume(u32 warp, const TensorMap &d_map) const {
@@ -60,19 +74,17 @@ struct Block {
       auto pass_turn = [&] {
         if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
       };
-      if constexpr (BATCH_K)
-        multiply_in_batches(sums, ring, tile.steps, top, rank, pass_turn);
-      else
-        multiply_overlapped(sums, ring, tile.steps, top, rank, pass_turn);
+      multiply(tile.end_row() - tile.first_row() - (SWAP ? 0 : top), sums, ring, tile.steps, top, rank, pass_turn);
 
-      const Epilogue epilogue(call, tile.batch, tile.slice);
+      const Epilogue epilogue(call, tile);
+      const Place corner = corner_in_d(tile.x + top, tile.y);
       if constexpr (SPLIT > 1) {
         if (SHARERS == 1) cluster_wait();
-        Inbox{warp, rank / SHARERS}.sum_and_store(sums, epilogue, tile.x + top, tile.y, rank);
+        Inbox{warp, rank / SHARERS}.sum_and_store(sums, epilogue, corner, rank);
       } else if constexpr (HOW == Store::direct) {
-        store_direct(sums, epilogue, tile.x + top, tile.y);
+        store_direct(sums, epilogue, corner);
       } else {
-        staging.store(sums, epilogue, tile.x + top, tile.y);
+        staging.store(sums, epilogue, corner);
       }
     } while (next(index, tile));
     staging.drain();
@@ -84,14 +96,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
          const __grid_constant__ TensorMap d_map, const __grid_constant__ Call call) {
   const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
   if (warp == CONSUMERS * 4 && elected()) {
-    if (X::PACKING == Packing::none) prefetch(x_map);
-    prefetch(y_map);
+    if (X::PACKING == Packing::none && !X::GATHERED) prefetch(x_map);
+    if (!Y::GATHERED) prefetch(y_map);
     if (STORE == Store::tma) prefetch(d_map);
   }
   if (warp < CONSUMERS * 4 && elected()) {
     UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
       if (first + warp >= STAGES) break;
-      Ring{first + warp}.full().init(1);
+      Ring{first + warp}.full().init(GATHERS ? 1 + 128 : 1);
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
     }
     if (SPLIT > 1) Inbox{warp, rank / SHARERS}.open();
@@ -100,16 +112,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   // Others' barriers must exist before they are signalled: at once for multicast, but only at the end for a split.
   if (CLUSTER > 1) cluster_arrive();
+  if constexpr (GROUPED) route(call);
   const Block block{call, rank};
   if (SHARERS > 1)
     cluster_wait();
   else
     __syncthreads();
+  if (GROUPED && block.first_tile >= block.tiling.count()) return; // as does its whole cluster
 
   if (warp >= CONSUMERS * 4) {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     wait_for_previous_kernel();
-    if (warp == CONSUMERS * 4 && elected()) block.produce(x_map, y_map);
+    if constexpr (GATHERS)
+      block.produce(x_map, y_map, warp == CONSUMERS * 4 && elected());
+    else if (warp == CONSUMERS * 4 && elected())
+      block.produce(x_map, y_map, true);
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_previous_kernel();

@@ -34,6 +34,10 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
+  // Once this thread's earlier cp.async have landed.
+  DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
   DEVICE void wait(u32 phase) const {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(address()),
@@ -99,7 +103,9 @@ DEVICE void store_box(const TensorMap &map, Corner at, u32 from, u64 policy) {
                : "memory");
 }
 DEVICE void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-DEVICE void show_stores_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// TMA and wgmma reach shared memory by another way than ordinary stores and cp.async do.
+DEVICE void show_stores_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Writes 16 bytes into another block's shared memory, and counts them on its barrier.
 template <class T> DEVICE void send(const T *four, u32 to, Barrier arrived, u32 rank) {

@@ -8,9 +8,13 @@ struct Packer {
   u64 *fault; // all ones on entry; the least row * K + k that cannot be packed
 };
 
+// Packing interleaves a gate's halves, so that kernels find each pair side by side.
+DEVICE u32 source_row(u32 row) { return GATE == Gate::halves && SWAP ? row / 2 + row % 2 * N : row; }
+
 // The bits of an element; zero outside the operand.
 template <class P> DEVICE u32 element(const Packer &job, u32 row, u64 k) {
   if (row >= job.rows || k >= K) return 0;
+  row = source_row(row);
   const u32 bits =
       reinterpret_cast<const Word<(P::BITS + 7) / 8> *>(job.source)[row * job.row_stride + k * job.k_stride];
   if constexpr (P::BITS == 4) {
@@ -33,7 +37,7 @@ template <class P> DEVICE u32 pack_group(const Packer &job, char *unit, u32 top,
     cells |= u64(bits) << 16 * i;
     kept |= ((bits & MAGNITUDE) != 0) << i;
   }
-  if (__popc(kept) > 2) atomicMin(job.fault, u64(top + row) * K + k);
+  if (__popc(kept) > 2) atomicMin(job.fault, u64(source_row(top + row)) * K + k);
   while (__popc(kept) < 2) kept |= kept + 1; // keeps the first zeros as well
   const u32 low = __ffs(kept) - 1, high = 31 - __clz(kept);
   auto *values = reinterpret_cast<Word<Unit::CELL_BYTES> *>(unit + Unit::value(row, cell / 2 * Unit::CELL_BYTES));
@@ -74,7 +78,8 @@ template <class P> DEVICE void pack_quantised(const Packer &job, char *unit, u32
   }
   if (lane % 4 >= 2) return;
   for (u32 group = 0; group < Unit::GROUPS; group++) {
-    const u64 k = first_k + group * P::GROUP, mine = row + lane % 2 * 8, at = k / P::GROUP_SIZE * job.rows + mine;
+    const u64 k = first_k + group * P::GROUP, mine = row + lane % 2 * 8,
+              at = k / P::GROUP_SIZE * job.rows + source_row(mine);
     const bool inside = k < K && mine < job.rows;
     reinterpret_cast<u16 *>(unit + Unit::scale(strip, group, lane))[lane % 2] = inside ? job.scales[at] : 0;
     if (P::ZERO_POINT)

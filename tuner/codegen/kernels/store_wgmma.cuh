@@ -3,17 +3,39 @@
 constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
 constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 
-DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, u32 x, u32 y, u32 fragment) {
+// A gate's long runs put each up sum in the same thread as its gate: in the next block of rows, or half a tile along.
+constexpr u32 OUT_ROWS = GATE_RUN > 1 && SWAP ? 1 : ROWS, OUT_Y = GATE_RUN > 1 && !SWAP ? Y::BLOCK / 2 : Y::BLOCK;
+
+DEVICE const Sum *ups_of(const Sums &sums, u32 r) { return sums[r + ROWS - OUT_ROWS] + (Y::BLOCK - OUT_Y) / 2; }
+
+// Where a thread's output lies, in the block of rows `r` of a warpgroup whose part of D starts at `corner`.
+DEVICE Place place_of(Place corner, u32 r, u32 element) {
+  const Place held = Multiply::d_place(threadIdx.x, element), at = place_in_d(r * 64 + held.row, held.column);
+  return {corner.row + at.row, corner.column + (GATE_RUN == 1 ? at.column / 2 : at.column)};
+}
+
+DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, const Sum *ups, Place corner, u32 r, u32 f) {
   constexpr u32 RUN = SWAP ? 1 : least(D_RUN, 2u);
-  UNROLL for (u32 i = 0; i < 4; i += RUN) {
-    const Place at = Multiply::d_place(threadIdx.x, fragment * 4 + i);
-    epilogue.write<RUN>(four + i, place_in_d(x + at.row, y + at.column));
+  UNROLL for (u32 i = 0; i < 4; i += GATE_RUN == 1 ? 2 : RUN) {
+    const Place at = place_of(corner, r, f * 4 + i);
+    if constexpr (GATE_RUN != 1) {
+      epilogue.write<RUN>(four + i, ups + i, at);
+    } else if constexpr (!SWAP) {
+      epilogue.write<1>(four + i, four + i + 1, at);
+    } else { // gate and up lie four lanes apart, for two rows of D: the lanes swap one sum, and finish a row each
+      const bool has_ups = lane_id() & 4;
+      const Sum other = __shfl_xor_sync(~0u, has_ups ? four[i] : four[i + 1], 4);
+      const Sum gate = has_ups ? other : four[i], up = has_ups ? four[i + 1] : other;
+      epilogue.write<1>(&gate, &up, {at.row + has_ups, at.column});
+    }
   }
 }
 
-DEVICE void store_direct(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
-  UNROLL for (u32 f = 0; f < ROWS * FRAGMENTS; f++) {
-    write_fragment(epilogue, sums[f / FRAGMENTS] + f % FRAGMENTS * 4, x + f / FRAGMENTS * 64, y, f % FRAGMENTS);
+DEVICE void store_direct(const Sums &sums, const Epilogue &epilogue, Place corner) {
+  UNROLL for (u32 r = 0; r < OUT_ROWS; r++) {
+    UNROLL for (u32 f = 0; f < OUT_Y / 8; f++) {
+      write_fragment(epilogue, sums[r] + f * 4, ups_of(sums, r) + f * 4, corner, r, f);
+    }
   }
 }
 
@@ -38,7 +60,7 @@ struct Inbox {
     arrived().arrive_expecting((TOTAL + SPLIT - 1 - first) / SPLIT * (SPLIT - 1) * FRAGMENT_BYTES);
   }
 
-  DEVICE void sum_and_store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y, u32 rank) const {
+  DEVICE void sum_and_store(const Sums &sums, const Epilogue &epilogue, Place corner, u32 rank) const {
     UNROLL for (u32 f = 0; f < TOTAL; f++) {
       const Sum *four = sums[f / FRAGMENTS] + f % FRAGMENTS * 4;
       if (owner(f) != part) send(four, slot(f, part), arrived(), owner(f) * SHARERS + rank % SHARERS);
@@ -58,7 +80,7 @@ struct Inbox {
         if (sender != part) term = shared_at<Vector<Sum, 4>>(slot(f, sender));
         UNROLL for (u32 i = 0; i < 4; i++) total.at[i] += term.at[i];
       }
-      write_fragment(epilogue, total.at, x + f / FRAGMENTS * 64, y, f % FRAGMENTS);
+      write_fragment(epilogue, total.at, total.at, corner, f / FRAGMENTS, f % FRAGMENTS);
     }
   }
 };
@@ -67,7 +89,7 @@ struct Inbox {
 // A persistent block alternates two buffers. Any other has finished with its ring, and lays the whole tile over that.
 template <class Value, class StoreMatrices> struct Staging {
   static constexpr u32 LINES = SWAP ? CHUNK : 64, LENGTH = SWAP ? 64 : CHUNK, WIDTH = LENGTH * sizeof(Value);
-  static constexpr u32 BUFFERS = PERSISTENT ? 2 : ROWS * Y::BLOCK / CHUNK;
+  static constexpr u32 BUFFERS = PERSISTENT ? 2 : OUT_ROWS * OUT_Y / CHUNK;
   const TensorMap &map;
   const u32 group;
   u32 turn = 0;
@@ -97,7 +119,7 @@ template <class Value, class StoreMatrices> struct Staging {
     }
   }
 
-  // For a D that TMA cannot address: as wide as its offset factor allows.
+  // For a D that TMA cannot address, or a chunk that passes its group's end: as wide as D's offset factor allows.
   static DEVICE void copy_out(const Epilogue &epilogue, u32 chunk, Place corner) {
     constexpr u32 SPAN = LENGTH / D_RUN;
     const u32 thread = threadIdx.x % 128, column = thread % SPAN * D_RUN;
@@ -109,25 +131,29 @@ template <class Value, class StoreMatrices> struct Staging {
     }
   }
 
-  DEVICE void store(const Sums &sums, const Epilogue &epilogue, u32 x, u32 y) {
+  DEVICE void store(const Sums &sums, const Epilogue &epilogue, Place corner) {
     const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
     if (!PERSISTENT) named_sync(TURN_BARRIER, CONSUMERS * 128);
-    UNROLL for (u32 r = 0; r < ROWS; r++) {
-      UNROLL for (u32 column = 0; column < Y::BLOCK; column += CHUNK, turn = (turn + 1) % BUFFERS) {
+    UNROLL for (u32 r = 0; r < OUT_ROWS; r++) {
+      UNROLL for (u32 column = 0; column < OUT_Y; column += CHUNK) {
+        const Place inside = place_in_d(r * 64, column), at{corner.row + inside.row, corner.column + inside.column};
+        if (GROUPED && at.row >= epilogue.end_row) continue;
         const u32 chunk = STAGING_OFFSET + (group * BUFFERS + turn) * LINES * WIDTH;
+        turn = (turn + 1) % BUFFERS;
+
         Real values[CHUNK / 2];
-        UNROLL for (u32 i = 0; i < CHUNK / 2; i++) {
-          const Place at = Multiply::d_place(threadIdx.x, column / 2 + i);
-          values[i] = epilogue.finish(sums[r][column / 2 + i], place_in_d(x + r * 64 + at.row, y + at.column));
+        UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
+          values[i - column / 2] = epilogue.finish(sums[r][i], ups_of(sums, r)[i], place_of(corner, r, i));
         }
         put(values, chunk);
-        if (STORE == Store::tma) show_stores_to_copy_engine();
+        if (STORE == Store::tma) show_stores_to_async_units();
         if (leader && PERSISTENT) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
         named_sync(1 + group, 128);
 
-        const Place corner = place_in_d(x + r * 64, y + column);
-        if (leader) store_box(map, {corner.column, corner.row, epilogue.batch}, chunk, cache_policy<STREAM_D>());
-        if constexpr (STORE == Store::staged) copy_out(epilogue, chunk, corner);
+        if (STORE == Store::staged || (GROUPED && at.row + LINES > epilogue.end_row))
+          copy_out(epilogue, chunk, at);
+        else if (leader)
+          store_box(map, {at.column, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
       }
     }
   }

@@ -4,27 +4,60 @@
 
 constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
 
+// With a gate, B has two columns for each of D's. In a tile, a run of gate columns is followed by their up columns, so
+// that a pair meets in one warp. A run of 1 is B as it lies; a longer one is cut from B's two halves.
+constexpr bool GATED = GATE != Gate::none;
+constexpr u32 B_COLUMNS = GATED ? 2 * N : N;
+
+template <u32 RUN> DEVICE u32 within_half(u32 index) {
+  if constexpr (RUN > 1) return index / (2 * RUN) * RUN + index % RUN;
+  return index;
+}
+template <u32 RUN> DEVICE u32 within_operand(u32 index) {
+  if constexpr (RUN > 1) return within_half<RUN>(index) + index / RUN % 2 * N;
+  return index;
+}
+
 struct Tile {
-  u32 x, y; // the first row of each operand
-  u32 batch, slice;
+  u32 x, y;         // the first row of each operand
+  u32 end_x, end_y; // where each operand, or its group, ends
+  u32 batch, slice; // with groups, `batch` picks the matrix of B alone
   u32 first_step, steps;
+
+  DEVICE u32 first_row() const { return SWAP ? y : x; } // of A and D
+  DEVICE u32 end_row() const { return SWAP ? end_y : end_x; }
 };
 
-// Numbers the work of whole clusters. Tiles go in bands of BAND along X, so that those in flight share operands in L2.
-// Every other band runs backward along Y, and so starts on what the last left there.
+// Numbers the work of whole clusters, a layer after another: a member of the batch, a slice of K, or a group.
 struct Tiling {
   u32 extent_x, extent_y, along_x, along_y;
 
   DEVICE explicit Tiling(const Call &call)
-      : extent_x(SWAP ? N : u32(call.m)), extent_y(SWAP ? u32(call.m) : N),
+      : extent_x(SWAP ? B_COLUMNS : u32(call.m)), extent_y(SWAP ? u32(call.m) : B_COLUMNS),
         along_x(ceil_div(extent_x, X::BLOCK * CLUSTER_X)), along_y(ceil_div(extent_y, Y::BLOCK * CLUSTER_Y)) {}
 
-  DEVICE u32 count() const { return along_x * along_y * BATCH * SLICES; }
+  DEVICE u32 along_n() const { return SWAP ? along_x : along_y; }
+  DEVICE u32 count() const { return GROUPED ? Group::strips() * along_n() : along_x * along_y * BATCH * SLICES; }
 
-  // A cluster's ranks run along X, then Y, then K.
   DEVICE Tile tile(u32 index, u32 rank = 0) const {
-    const u32 layer = BATCH * SLICES > 1 ? index / (along_x * along_y) : 0;
-    index -= layer * along_x * along_y;
+    if constexpr (GROUPED) {
+      const u32 line = Group::holding(index / along_n());
+      const Group before = Group::before(line), group = Group::at(line);
+      Tiling part = *this;
+      (SWAP ? part.along_y : part.along_x) = group.end_strip - before.end_strip;
+      (SWAP ? part.extent_y : part.extent_x) = group.end_row;
+      Tile tile = part.in_layer(group.matrix, index - before.end_strip * along_n(), rank);
+      (SWAP ? tile.y : tile.x) += before.end_row;
+      return tile;
+    } else {
+      const u32 layer = BATCH * SLICES > 1 ? index / (along_x * along_y) : 0;
+      return in_layer(layer, index - layer * along_x * along_y, rank);
+    }
+  }
+
+  // Tiles go in bands of BAND along X, so that those in flight share operands in L2. Every other band runs backward
+  // along Y, and so starts on what the last left there. A cluster's ranks run along X, then Y, then K.
+  DEVICE Tile in_layer(u32 layer, u32 index, u32 rank) const {
     const u32 full = least(BAND, SWAP ? along_x : ~0u / along_y); // a constant, for which the product cannot wrap
     const u32 band = index / (full * along_y), inside = index % (full * along_y);
     const u32 height = least(full, along_x - band * full);
@@ -35,6 +68,8 @@ struct Tiling {
     const u32 x = band * full + inside % height, y = band % 2 ? along_y - 1 - inside / height : inside / height;
     return {.x = start<X>(x * CLUSTER_X + rank % CLUSTER_X, extent_x),
             .y = start<Y>(y * CLUSTER_Y + rank / CLUSTER_X % CLUSTER_Y, extent_y),
+            .end_x = extent_x,
+            .end_y = extent_y,
             .batch = layer / SLICES,
             .slice = layer % SLICES,
             .first_step = first,

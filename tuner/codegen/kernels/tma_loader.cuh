@@ -1,4 +1,4 @@
-// The ring of stages in the warpgroup kernel, and the one thread that fills it.
+// The ring of stages in the warpgroup kernel, and the thread that fills it by TMA.
 
 constexpr u32 SHARERS = CLUSTER_X * CLUSTER_Y, CLUSTER = SHARERS * SPLIT;
 
@@ -8,6 +8,11 @@ struct Ring {
   DEVICE u32 stage() const { return index * STAGE_BYTES; }
   DEVICE Barrier full() const { return {BARRIERS_OFFSET + 8 * index}; }
   DEVICE Barrier empty() const { return {BARRIERS_OFFSET + 8 * (STAGES + index)}; }
+
+  DEVICE void wait_until_full() const {
+    full().wait(phase);
+    if (GATHERS) show_stores_to_async_units();
+  }
 
   DEVICE void advance() {
     if (++index == STAGES) index = 0, phase ^= 1;
@@ -28,36 +33,48 @@ struct Ring {
 };
 
 // A dense tile is panels of LINES by 128 bytes. COPIES blocks need it, RANK_STRIDE apart; each loads a part for all.
+// A part is several boxes if it spans a gate's runs, or so that those past a group's end can be left out.
 template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
   static constexpr bool DENSE = Operand::PACKING == Packing::none;
   static constexpr u32 PIECES = DENSE ? Operand::TILE_BYTES / (Operand::LINES * 128) : Operand::BLOCK / UNIT_ROWS;
   static constexpr u32 PART_BYTES = Operand::TILE_BYTES / PIECES / COPIES, PART_LINES = PART_BYTES / 128;
+  static constexpr u32 BOX_LINES = PART_LINES / Operand::BOXES;
 
   const TensorMap &map;
   const Source &source;
   const u32 extent, part;
   const u64 policy = cache_policy<Operand::STREAMED>();
   u16 ranks = 0;
+  u32 first, boxes;
 
   DEVICE TmaLoader(const TensorMap &map, const Source &source, u32 extent, u32 rank)
       : map(map), source(source), extent(extent), part(rank / RANK_STRIDE % COPIES) {
     UNROLL for (u32 i = 0; i < COPIES; i++) ranks |= 1 << rank + (i - part) * RANK_STRIDE;
   }
 
+  DEVICE void start(u32 first_row, u32 end) {
+    first = first_row;
+    boxes = Operand::TRIMMED ? least(ceil_div(end - least(first, end), BOX_LINES), Operand::BOXES) : Operand::BOXES;
+  }
+
   // TMA is slow to fill rows past the end, so the box of a short matrix stops with it. Whatever shared memory holds
   // below it reaches only outputs that are dropped.
   DEVICE u32 tile_bytes() const {
-    return DENSE && Operand::K_MAJOR ? least(extent, PART_LINES) * 128 * COPIES * PIECES : Operand::TILE_BYTES;
+    return DENSE && Operand::K_MAJOR ? least(extent, BOX_LINES) * 128 * boxes * COPIES * PIECES : Operand::TILE_BYTES;
   }
 
-  DEVICE void load(u32 tile, Barrier full, u32 first, u32 step, u32 batch) const {
-    const u32 k = step * BLOCK_K, inner = Operand::K_MAJOR ? k : first, outer = Operand::K_MAJOR ? first : k;
+  DEVICE void load(u32 tile, Barrier full, u32 step, u32 batch, bool leader) const {
+    if (!leader) return;
     UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
       const u32 to = tile + (piece * COPIES + part) * PART_BYTES;
       if constexpr (DENSE) {
-        const Corner at{inner + piece * (1024 / Operand::BITS), outer + part * PART_LINES,
-                        Operand::BATCHED ? batch : 0};
-        load_box<(COPIES > 1)>(map, at, to, full, ranks, policy);
+        UNROLL for (u32 box = 0; box < Operand::BOXES && box < boxes; box++) {
+          const u32 across = piece * (1024 / Operand::BITS), down = part * PART_LINES + box * BOX_LINES;
+          const u32 k = step * BLOCK_K + (Operand::K_MAJOR ? across : down);
+          const u32 row = within_operand<Operand::GATE_RUN>(first + (Operand::K_MAJOR ? down : across));
+          const Corner at{Operand::K_MAJOR ? k : row, Operand::K_MAJOR ? row : k, Operand::BATCHED ? batch : 0};
+          load_box<(COPIES > 1)>(map, at, to + box * BOX_LINES * 128, full, ranks, policy);
+        }
       } else {
         const char *units = packed_units<Operand>(source.data, first + piece * UNIT_ROWS, extent, step);
         load_bytes<(COPIES > 1)>(units + part * PART_BYTES, PART_BYTES, to, full, ranks, policy);

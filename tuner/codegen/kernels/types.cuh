@@ -51,7 +51,8 @@ template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / 
 
 enum class Packing { none, sparse, quantised };
 enum class Scale { none, tensor, row };
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, swiglu_oai };
+enum class Gate { none, halves, interleaved };
 enum class Store { direct, tma, staged };
 
 DEVICE u32 lane_id() { return threadIdx.x % 32; }

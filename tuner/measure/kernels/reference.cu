@@ -139,19 +139,22 @@ extern "C" __global__ void fill(const Filling f) {
 struct Expansion {
   Matrix matrix, scales, zeros;
   i64 group_size;
+  const i64 *rows; // which of the matrix's each row is, or null for all in order
+  i64 squared;
   double *dense; // [batch][row][column]
 };
 
 extern "C" __global__ void expand(const Expansion e) {
   e.matrix.each([&](i64 b, i64 row, i64 column) {
-    double value = e.matrix.at(b, row, column);
-    if (e.zeros.data) value -= e.zeros.at(0, row / e.group_size, column);
-    if (e.scales.data) value *= e.scales.at(0, row / e.group_size, column);
-    e.dense[(b * e.matrix.rows + row) * e.matrix.columns + column] = value;
+    double value = e.matrix.at(b, e.rows ? e.rows[row] : row, column);
+    if (e.zeros.data) value -= e.zeros.at(b, row / e.group_size, column);
+    if (e.scales.data) value *= e.scales.at(b, row / e.group_size, column);
+    e.dense[(b * e.matrix.rows + row) * e.matrix.columns + column] = e.squared ? value * value : value;
   });
 }
 
-enum Activation : i64 { NONE, RELU, GELU, GELU_TANH, SILU };
+enum Activation : i64 { NONE, RELU, GELU, GELU_TANH, SILU, SWIGLU_OAI };
+enum Gate : i64 { UNGATED, HALVES, INTERLEAVED };
 
 __device__ double activated(Activation activation, double x) {
   switch (activation) {
@@ -163,9 +166,100 @@ __device__ double activated(Activation activation, double x) {
     return x / 2 * (1 + tanh(sqrt(2 / 3.14159265358979323846) * (x + 0.044715 * x * x * x)));
   case SILU:
     return x / (1 + exp(-x));
+  case SWIGLU_OAI:
+    return fmin(x, 7.0) / (1 + exp(-1.702 * fmin(x, 7.0)));
   default:
     return x;
   }
+}
+
+// An output as it should be, and how far from that it may lie before it is rounded to its type.
+struct Truth {
+  double value, error;
+};
+
+// From a product to the outputs.
+struct Finishing {
+  Matrix d, sums, c, bias, a_scale, b_scale; // of `sums`, only the type counts
+  const double *product, *errors;            // `errors`, if not null, has one for each of the product's sums
+  const i64 *groups;                         // of each row, or null
+  Activation activation;
+  Gate gate;
+  double alpha, beta;
+  double sum_error, epsilon; // what rounding may cost the product, and the epilogue's unit; both 0 for an exact case
+
+  __device__ Truth before_activation(i64 b, i64 row, i64 column) const {
+    const i64 flat = (b * d.rows + row) * d.columns * (gate ? 2 : 1) + column, group = groups ? groups[row] : b;
+    const double sum = sums.exponent ? product[flat] : sums.round(product[flat]);
+    const double gain = a_scale.data ? alpha * a_scale.at(b, row, 0) * b_scale.at(group, 0, column) : alpha;
+    const double added = c.data && beta != 0 ? beta * c.at(b, row, column) : 0;
+    const double offset = bias.data ? bias.at(group, 0, column) : 0;
+    return {gain * sum + added + offset, fabs(gain) * (errors ? errors[flat] : sum_error) +
+                                             8 * epsilon * (fabs(gain * sum) + fabs(added) + fabs(offset))};
+  }
+
+  __device__ Truth at(i64 b, i64 row, i64 column) const {
+    const double fine = d.bits == 64 ? 0x1p-48 : 0x1p-20;
+    Truth x = before_activation(b, row, gate == INTERLEAVED ? 2 * column : column);
+    if (activation > RELU) x.error = 1.2 * x.error + fabs(x.value) * fine;
+    x.value = activated(activation, d.exponent ? x.value : d.round(x.value));
+    if (!gate) return x;
+
+    Truth up = before_activation(b, row, gate == INTERLEAVED ? 2 * column + 1 : d.columns + column);
+    if (activation == SWIGLU_OAI) up.value = fmin(fmax(up.value, -7.0), 7.0) + 1;
+    const double gated = x.value * up.value;
+    return {gated, x.error * fabs(up.value) + (fabs(x.value) + x.error) * up.error + fabs(gated) * fine / 4};
+  }
+
+  // The most that rounding to D's type can change a value.
+  __device__ double rounding(double value) const {
+    return scalbn(fmax(fabs(value), scalbn(1.0, d.least_exponent())), -1 - int(d.mantissa));
+  }
+};
+
+struct Settling {
+  Finishing finishing;
+  const double *inherited; // squared errors that come with the product, or null
+  double *values, *squared_errors;
+};
+
+// What a GEMM inside a layer of experts hands on. Its rounding errors are independent, so their squares add up.
+extern "C" __global__ void settle(const Settling s) {
+  const Matrix &d = s.finishing.d;
+  d.each([&](i64, i64 row, i64 column) {
+    const i64 flat = row * d.columns + column;
+    const Truth truth = s.finishing.at(0, row, column);
+    const double error = truth.error + s.finishing.rounding(truth.value);
+    s.values[flat] = truth.value;
+    s.squared_errors[flat] = error * error + (s.inherited ? s.inherited[flat] : 0);
+  });
+}
+
+struct Mixing {
+  Matrix d, weights;
+  const i64 *rows, *groups; // the row of each of a token's experts, or -1; and the expert of each row
+  const double *values, *squared_errors;
+  double *sums, *errors;
+};
+
+// Each term of an error lies evenly within its bound at worst, so four times their root is seven standard deviations.
+extern "C" __global__ void mix_experts(const Mixing m) {
+  m.d.each([&](i64, i64 token, i64 column) {
+    double sum = 0, squares = 0;
+    for (i64 slot = 0; slot < m.weights.columns; slot++) {
+      const i64 *rows = m.rows + token * m.weights.columns, row = rows[slot];
+      if (row < 0) continue;
+      double alike = 0; // an expert that is named again makes the very same error again
+      for (i64 other = 0; other < m.weights.columns; other++) {
+        if (rows[other] >= 0 && m.groups[rows[other]] == m.groups[row]) alike += m.weights.at(0, token, other);
+      }
+      const double weight = m.weights.at(0, token, slot);
+      sum += weight * m.values[row * m.d.columns + column];
+      squares += weight * alike * m.squared_errors[row * m.d.columns + column];
+    }
+    m.sums[token * m.d.columns + column] = sum;
+    m.errors[token * m.d.columns + column] = 4 * sqrt(squares);
+  });
 }
 
 struct Findings {
@@ -175,38 +269,25 @@ struct Findings {
 };
 
 struct Comparison {
-  Matrix d, sums, c, bias, a_scale, b_scale; // of `sums`, only the type counts
-  const double *product;
-  Activation activation;
-  double alpha, beta;
-  double sum_error, epsilon; // what rounding may cost the product, and the epilogue's unit; both 0 for an exact case
+  Finishing finishing;
   Findings *findings;
 };
 
 // Poisons each output again once it is judged, so that whatever is left unpoisoned was written astray.
 extern "C" __global__ void compare(const Comparison c) {
+  const Matrix &d = c.finishing.d;
   u64 checksum = 0;
-  c.d.each([&](i64 b, i64 row, i64 column) {
-    const i64 flat = (b * c.d.rows + row) * c.d.columns + column, index = c.d.index(b, row, column);
-    const double sum = c.sums.exponent ? c.product[flat] : c.sums.round(c.product[flat]);
-    const double gain =
-        c.a_scale.data ? c.alpha * c.a_scale.at(b, row, column) * c.b_scale.at(b, row, column) : c.alpha;
-    const double added = c.c.data && c.beta != 0 ? c.beta * c.c.at(b, row, column) : 0;
-    const double bias = c.bias.data ? c.bias.at(b, row, column) : 0;
-    double wanted = gain * sum + added + bias;
-    double error = fabs(gain) * c.sum_error + 8 * c.epsilon * (fabs(gain * sum) + fabs(added) + fabs(bias));
-    if (c.activation > RELU) error = 1.2 * error + fabs(wanted) * (c.d.bits == 64 ? 0x1p-48 : 0x1p-20);
-    wanted = activated(c.activation, c.d.exponent ? wanted : c.d.round(wanted));
-
-    const u64 raw = c.d.read(index);
-    const double got = c.d.decode(raw);
-    if (!(got >= c.d.round(wanted - error) && got <= c.d.round(wanted + error)) &&
-        !atomicAdd(&c.findings->wrong, 1ull)) {
+  d.each([&](i64 b, i64 row, i64 column) {
+    const i64 flat = (b * d.rows + row) * d.columns + column, index = d.index(b, row, column);
+    const auto [wanted, error] = c.finishing.at(b, row, column);
+    const u64 raw = d.read(index);
+    const double got = d.decode(raw);
+    if (!(got >= d.round(wanted - error) && got <= d.round(wanted + error)) && !atomicAdd(&c.findings->wrong, 1ull)) {
       c.findings->batch = b, c.findings->row = row, c.findings->column = column;
       c.findings->got = got, c.findings->wanted = wanted;
     }
     checksum += mix(flat, raw);
-    c.d.write(index, ~0ull);
+    d.write(index, ~0ull);
   });
   for (int distance = 16; distance; distance /= 2) checksum += __shfl_xor_sync(~0u, checksum, distance);
   if (threadIdx.x % 32 == 0) atomicAdd(&c.findings->checksum, checksum);

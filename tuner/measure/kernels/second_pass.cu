@@ -1,16 +1,24 @@
-// The epilogue as a kernel of its own, to follow cuBLASLt where that cannot fuse it. It is appended to a kernel's
-// source.
+// The epilogue as a kernel of its own, to follow a GEMM that does not fuse it. It is appended to a kernel's source.
 
 template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *products) {
   constexpr u32 RUN = N % D_RUN == 0 ? least<u32>(D_RUN, 16 / sizeof(Raw)) : 1, RUNS_A_ROW = N / RUN;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / RUNS_A_ROW;
   if (row >= call.m * BATCH) return;
-  const Epilogue epilogue(call, BATCH > 1 ? row / call.m : 0, 0);
+  const Epilogue epilogue(call, call.m, BATCH > 1 ? row / call.m : 0, 0);
   const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % RUNS_A_ROW * RUN)};
-  const auto raw = reinterpret_cast<const Vector<Raw, RUN> *>(products)[index];
+
+  constexpr bool PAIRED = GATE == Gate::interleaved;
+  const Raw *first = products + row * B_COLUMNS + at.column * (PAIRED ? 2 : 1);
+  alignas(16) Raw raw[2 * RUN];
+  using Run = Word<RUN * sizeof(Raw)>;
+  reinterpret_cast<Run *>(raw)[0] = *reinterpret_cast<const Run *>(first);
+  if (GATED) reinterpret_cast<Run *>(raw)[1] = *reinterpret_cast<const Run *>(first + (PAIRED ? RUN : N));
+
   Vector<Out, RUN> values;
-  UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] =
-      narrow<Out>(epilogue.finish(widen(raw.at[i]), {at.row, at.column + i}));
+  UNROLL for (u32 i = 0; i < RUN; i++) {
+    const Raw gate = raw[PAIRED ? 2 * i : i], up = raw[PAIRED ? 2 * i + 1 : GATED ? RUN + i : i];
+    values.at[i] = narrow<Out>(epilogue.finish(widen(gate), widen(up), {at.row, at.column + i}));
+  }
   epilogue.store(values, at);
 }
 

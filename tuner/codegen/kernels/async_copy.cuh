@@ -1,0 +1,23 @@
+// cp.async, which sm_75 lacks.
+
+constexpr bool ASYNC_COPIES = __CUDA_ARCH__ >= 800;
+
+// Reads `bytes` and fills the rest of WIDTH with zeros.
+template <int WIDTH> DEVICE void copy_async(u32 to, const char *from, u32 bytes) {
+  if constexpr (WIDTH == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
+                 "n"(WIDTH)
+                 : "memory");
+}
+
+DEVICE void commit_copies() {
+  if constexpr (ASYNC_COPIES) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING> DEVICE void wait_for_own_copies() {
+  if constexpr (ASYNC_COPIES) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

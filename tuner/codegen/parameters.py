@@ -1,0 +1,58 @@
+"""The structs that kernels take. A struct's C++ declaration and its words in a manifest both come from here, by name.
+
+No pointer is __restrict__: see wait_for_previous_kernel.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from gemmsmith.tuner.workload.arguments import EXTRAS
+
+T = TypeVar("T")
+
+_WORDS = {"Source": 3}  # of a member that is more than one
+
+
+class Struct:
+    def __init__(self, name: str, /, **members: str) -> None:
+        """Takes each member's type."""
+        self.members = members
+        lines = (f"  {kind}{'' if kind.endswith('*') else ' '}{member};\n" for member, kind in members.items())
+        self.declaration = f"struct {name} {{\n{''.join(lines)}}};\n"
+
+    def words(self, absent: T, /, **values: T | Sequence[T]) -> tuple[T, ...]:
+        """Puts values of 8 bytes in the struct's order, with `absent` for each that is not given."""
+        assert values.keys() <= self.members.keys()
+        words: list[T] = []
+        for member, kind in self.members.items():
+            value = values.get(member, [absent] * _WORDS.get(kind, 1))
+            words += value if isinstance(value, Sequence) else [value]
+        return tuple(words)
+
+
+CALL = Struct(
+    "Call",
+    m="i64",
+    x="Source",
+    y="Source",
+    d="Out *",
+    d_batch_stride="i64",
+    partials="Sum *",  # [slice][batch][m][n]
+    tokens="const u32 *",  # of each row of A, in a layer of experts
+    alpha="double",
+    beta="double",
+    types="u64",
+    **{argument.name: f"const {argument.kernel_type} *" for argument in EXTRAS},
+)
+LAYER = Struct(
+    "Layer",
+    pairs="u64",
+    ids="const void *",
+    weights="const void *",
+    types="u64",
+    offsets="int *",
+    tokens="u32 *",  # of each row
+    rows="u32 *",  # of each pair
+    results="const Out *",
+    d="Out *",
+)

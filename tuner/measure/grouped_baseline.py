@@ -1,0 +1,88 @@
+"""The best that cuBLASLt, which has no grouped GEMM, can do for a routing that the host is told in advance.
+
+That is a launch for each group, or one batch with every group padded to the largest. Only the GEMMs are timed: rows are
+taken to be in place already, and nothing is gated, weighted or summed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import product
+
+from nvmath.bindings.cublasLt import cuBLASLtError
+
+from gemmsmith.tuner.errors import GpuError
+from gemmsmith.tuner.measure.cublaslt import WORKSPACE_BYTES, Matmul
+from gemmsmith.tuner.measure.harness import Buffer, Harness, Matrix, Pattern
+from gemmsmith.tuner.measure.timing import Arguments, capture, race
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.routing import TIMED
+
+NAME = "cuBLASLt for each group, told the routing"
+RANKS = 3  # of the algorithms that the heuristic offers for each shape
+MOST_PADDED_BYTES = 2 << 30
+
+Call = Callable[[Arguments], None]
+
+
+def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Arguments]) -> tuple[str, Call]:
+    """Each GEMM finds its fastest way for each kind of routing."""
+    chosen: dict[int, list[Call]] = {id(arguments): [] for arguments in sets}
+    for gemm, weights in zip(workload.gemms, ("b", "down"), strict=False):
+        ways = _Ways(harness, gemm, weights, sets)
+        for kind in range(len(TIMED)):
+            alike = sets[kind :: len(TIMED)]
+            calls = list(ways.that_run(alike))
+            if not calls:
+                raise GpuError("cuBLASLt has no GEMM for these groups")
+            replays = {index: capture(harness, call, alike[:1], spaced=False) for index, call in enumerate(calls)}
+            times = race(harness, replays, 3, levelled=True)
+            for arguments in alike:
+                chosen[id(arguments)].append(calls[min(times, key=times.__getitem__)])
+
+    def run(arguments: Arguments) -> None:
+        for call in chosen[id(arguments)]:
+            call(arguments)
+
+    whole = not workload.top_k and workload.gate == workload.activation == "none" and not workload.bias
+    return NAME + ("" if whole else ", for the products alone"), run
+
+
+class _Ways:
+    def __init__(self, harness: Harness, gemm: Workload, weights: str, sets: Sequence[Arguments]) -> None:
+        self._harness, self._weights, self._groups = harness, weights, gemm.groups
+        plain = {"gate": "none", "activation": "none", "bias": False, "groups": 1, "ldd": None, "d_offset_factor": None}
+        self._plain = w = gemm.replace(n=gemm.b_columns, **plain)
+        self._pitches = [w.operand(name).ld * w.operand(name).bits // 8 for name in ("a", "d")]
+        padded = gemm.groups * max(int(arguments["sizes"].max()) for arguments in sets)
+        self._rows = max(gemm.m, min(padded, MOST_PADDED_BYTES // sum(self._pitches)))
+        self._a, self._d = (Buffer(harness, self._rows * pitch) for pitch in self._pitches)
+        a = Matrix(w.a_dtype, (1, self._rows, w.k), (0, w.operand("a").ld, 1), self._a.address)
+        harness.over("fill", a, Pattern.RANDOM, 0, 16, 0, 0, 0, 0, 1.0)
+        self._workspace = Buffer(harness, WORKSPACE_BYTES)
+        self._matmul = cache(self._make_matmul)
+
+    def that_run(self, sets: Sequence[Arguments]) -> Iterator[Call]:
+        fits = all(self._groups * arguments["sizes"].max() <= self._rows for arguments in sets)
+        for way, rank in product([self._one_by_one, *[self._padded] * fits], range(RANKS)):
+            with suppress(cuBLASLtError, IndexError):  # the heuristic offers none, or some that then refuse
+                for arguments in sets:
+                    way(rank, arguments)
+                yield partial(way, rank)
+
+    def _one_by_one(self, rank: int, arguments: Arguments) -> None:
+        b, top = self._plain.operand("b"), 0
+        for group, rows in enumerate(arguments["sizes"].tolist()):
+            if rows:
+                self._run(self._matmul(rows, 1), rank, top, arguments[self._weights] + group * b.stride * b.bits // 8)
+                top += rows
+
+    def _padded(self, rank: int, arguments: Arguments) -> None:
+        self._run(self._matmul(int(arguments["sizes"].max()), self._groups), rank, 0, arguments[self._weights])
+
+    def _run(self, matmul: Matmul, rank: int, top: int, b: int) -> None:
+        a, d = (each.address + top * pitch for each, pitch in zip((self._a, self._d), self._pitches, strict=True))
+        matmul.run(matmul.algorithms[: rank + 1][-1], {"a": a, "b": b, "d": d, "alpha": 1, "beta": 0})
+
+    def _make_matmul(self, rows: int, batch: int) -> Matmul:
+        return Matmul(self._harness, self._plain.replace(m=rows, batch=batch), {}, workspace=self._workspace)
