@@ -26,7 +26,7 @@ from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.settings import Settings
-from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow, TrialRow, now
+from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, LayerRow, MeasurementRow, ModelRow, TrialRow, now
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.space.draft import draft
@@ -35,6 +35,7 @@ from gemmsmith.tuner.workload.fields import Workload
 
 LIMIT_MS, LIMIT_BYTES = 500, 1_000_000
 REPEATS = 5
+LAYERS = 20
 ARCH, GPU = ARCHS["sm_90"], "NVIDIA H100 80GB HBM3"
 MODEL = Workload.parse({"m": 512, "n": 4096, "k": 4096, "dtype": "bf16"})
 VALUES_OF_M = [1 << power for power in range(10)]
@@ -45,7 +46,7 @@ def fill(database, kernels, trials):
     """One job for each function, and every kernel the best of its workload. Returns the long job and an old kernel."""
     rng, kernel, began = random.Random(0), draft(MODEL, ARCH), now() - timedelta(days=7)
     manifest = kernel.manifest.model_dump(mode="json", include=set(kernel.manifest.model_fields_set))
-    rows = {table: [] for table in (KernelRow, MeasurementRow, BestRow, JobRow, TrialRow)}
+    rows = {table: [] for table in (KernelRow, MeasurementRow, BestRow, JobRow, TrialRow, ModelRow, LayerRow)}
     with database.transaction() as session:
         shared = {
             "arch": ARCH.name,
@@ -87,6 +88,10 @@ def fill(database, kernels, trials):
                 ended = {"outcome": "compile_error", "time_us": None, "detail": "error " * 166}
             place = {"job_id": job["id"], "m": 1, "number": number, "elapsed_s": number / 10}
             rows[TrialRow].append(place | ended | {"schedule": asdict(schedule)})
+        rows[ModelRow].append({"id": "model", "name": "model", "left_out": [], "created_at": began})
+        for position, each in enumerate(rows[JobRow][-LAYERS:]):
+            layer = {"name": each["name"], "count": 32, "job_id": each["id"], "joined": False}
+            rows[LayerRow].append({"model_id": "model", "position": position} | layer)
         for table, values in rows.items():
             session.execute(insert(table), values)
     return job, rows[KernelRow][PAGE_SIZE]
@@ -98,9 +103,12 @@ def paths(job, kernel):
     filters = ["", deep, "status=best", "status=verified", f"gpu={quote(GPU)}", "dtype=bf16&arch=sm_90", "q=layer"]
     filters += ["q=layer_17", "q=16x4096x64", "q=wgmma", f"function={kernel['function_id']}"]
     filters += ["q=absent", "dtype=s4", "arch=sm_80", "gpu=other", "status=draft", "status=stale", "status=revoked"]
+    filters += ["q=fp8", "q=gate", "q=123456", "status=contended"]
     queries = [f"show={show}&{each}".rstrip("&") for each in filters for show in ("newest", "losses")]
     return [
         *("/", "/submit?m=512&n=4096&k=4096&dtype=e4m3", "/submit/file", "/jobs", "/docs", "/sign-in"),
+        *("/models", "/models/model", "/functions", "/functions?q=layer_17", "/functions?q=fp8"),
+        f"/functions/{kernel['function_id']}",
         *(f"/jobs/{job['id']}{query}" for query in ("", "?sort=outcome")),
         *(f"/kernels?{query}" for query in queries),
         *(f"/kernels/{kernel['id']}{rest}" for rest in ("", "/source")),

@@ -82,8 +82,8 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
     with database.transaction() as session:
         function = Function.read(session, function_id, gpu, arch)
         spec, place, dispatch = function.spec, function.place, function.dispatch
-        made = results.keys().where(KernelRow.function_id == function_id, KernelRow.arch == place.arch)
-        made = made.where(MeasurementRow.gpu == place.gpu).order_by(KernelRow.created_at.desc())
+        made = results.keys().where(KernelRow.function_id == function_id, MeasurementRow.gpu == place.gpu)
+        history = results.load(session, session.execute(made.order_by(KernelRow.created_at.desc()).limit(PAGE_SIZE)))
         layers = select(ModelRow.id, ModelRow.name, LayerRow.name).join(LayerRow).join(JobRow)
         layers = layers.where(JobRow.function_id == function_id).order_by(ModelRow.created_at.desc(), LayerRow.position)
         workload = spec.workloads[0]
@@ -96,7 +96,7 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
             arguments=[(each, each.array(workload)) for each in ARGUMENTS if each.applies(workload)],
             layers=session.execute(layers.limit(PAGE_SIZE)).all(),
             jobs=outcomes.listed(session, _jobs(session, function_id, SHOWN_JOBS)),
-            history=results.load(session, session.execute(made.limit(PAGE_SIZE))),
+            history=[each for each in history if each.arch == place.arch],
             snippets=snippets.of(request, spec.name, spec.name, workload, **place.query, name=spec.name),
         )
 

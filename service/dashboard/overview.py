@@ -28,20 +28,19 @@ EDGES = (0.67, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.25, 1.5)  # about symmetric in th
 @dataclass(frozen=True)
 class Tally:
     geometric_mean: float
-    contended: int
     bins: Sequence[int]  # below the first edge, between each two, and from the last up
 
     @classmethod
     def of_the_best(cls, session: Session, gpu: str) -> "Tally | None":
         speedup = MeasurementRow.speedup
         below = (func.count().filter(speedup < edge) for edge in EDGES)
-        sums = func.coalesce(func.sum(func.ln(speedup)), 0.0), func.count(speedup).filter(results.IS_CONTENDED)
-        query = select(*sums, *below, func.count(speedup)).where(MeasurementRow.gpu == gpu)
+        query = select(func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
+        query = query.where(MeasurementRow.gpu == gpu)
         # All less the pinned few, since the index of titles cannot tell them apart, and the table is twice as slow.
         every, pinned = (session.execute(query.where(each)).one() for each in (results.IS_BEST, results.IS_PINNED))
-        log_sum, contended, *totals = map(sub, every, pinned)
+        log_sum, *totals = map(sub, every, pinned)
         bins = [high - low for low, high in pairwise([0, *totals])]
-        return cls(exp(log_sum / totals[-1]), contended, bins) if totals[-1] > 0 else None
+        return cls(exp(log_sum / totals[-1]), bins) if totals[-1] > 0 else None
 
     @property
     def losses(self) -> int:
@@ -82,11 +81,13 @@ def _speedups(session: Session, gpu: str) -> dict[str, object]:
     gpus = session.scalars(select(m.gpu).group_by(m.gpu).order_by(func.count().desc(), m.gpu)).all()
     gpu = gpu or next(iter(gpus), "")
     wins, losses = (Selection(status="unpinned", gpu=gpu, show=show) for show in ("wins", "losses"))
+    count = select(func.count()).where(m.gpu == gpu)
     return {
         "gpu": gpu,
         "gpus": sorted(gpus),
         "tally": Tally.of_the_best(session, gpu),
-        "pinned": session.scalar(select(func.count()).where(results.IS_PINNED, m.gpu == gpu)),
+        "pinned": session.scalar(count.where(results.IS_PINNED)),
+        "contended": session.scalar(count.where(results.IS_CONTENDED, results.IS_UNPINNED)),
         "unserved": results.unserved(session, m.gpu == gpu),
         "edges": EDGES,
         "wins": results.load(session, wins.keys(session, SHOWN_KERNELS)),
