@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import explanation
-from gemmsmith.service.jobs import store, stretches
+from gemmsmith.service.jobs import finals, store, stretches
 from gemmsmith.service.kernels import best
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobRequest
@@ -136,6 +136,10 @@ class _Run:
             with self._writing() as session:
                 store.save_trial(session, self.job.id, workload.m, trial)
 
+        def save_finals(times_us: dict[int, float]) -> None:
+            with self._writing(progress=False) as session:
+                finals.save(session, self.job.id, workload.m, times_us)
+
         with self._writing(progress=False) as session:
             if not self.request.retune and (stored := best.settled(session, workload, arch, self.job.gpu, pins)):
                 return self._keep(session, workload, stored.id)
@@ -150,6 +154,7 @@ class _Run:
                 banned=best.revoked_schedules(session, workload, arch),
                 holder=kernels.load(session, holder) if holder else None,
                 on_trial=save,
+                on_finals=save_finals,
                 cancelled=self._taken_away,
             )
         result = tuner.tune(task)

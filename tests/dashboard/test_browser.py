@@ -184,6 +184,7 @@ def test_a_job_is_submitted_and_watched_on_its_gpu_and_its_kernel_downloaded(api
     expect(page.locator("#job")).not_to_have_attribute("hx-trigger", re.compile(""))
     expect(page.locator(".chart canvas")).to_be_visible()
     says(page, ".chart figcaption", "best so far.*cuBLASLt")
+    says(page, "#finals tbody tr:first-child", "★ first")
     page.keyboard.press("Enter")
     expect(page.locator("[aria-sort=ascending]")).to_have_text("Outcome")
 

@@ -57,6 +57,7 @@ class Task:
     holder: Kernel | None = None  # the best so far, which the winner must race
     on_trial: Callable[[Trial], None] = lambda trial: None
     cancelled: Callable[[], bool] = lambda: False
+    on_finals: Callable[[dict[int, float]], None] = lambda times_us: None  # by the number of each finalist
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,7 @@ class Tuner:
     def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
         """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
         faults = [trial.detail for trial in trials if trial.detail]
-        for trial, kernel in self._ranked(task.workload, _finished(trials)):
+        for trial, kernel in self._ranked(task, _finished(trials)):
             try:
                 verdict = self._certify(kernel)
             except ChildLost as error:
@@ -225,14 +226,16 @@ class Tuner:
             task.on_trial(replace(trial, outcome="wrong", time_us=None, detail=verdict.fault))
         raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
 
-    def _ranked(self, workload: Workload, left: list[Trial]) -> Iterator[tuple[Trial, Kernel]]:
+    def _ranked(self, task: Task, left: list[Trial]) -> Iterator[tuple[Trial, Kernel]]:
         """The finalists, in the order of their race. If none will do, those of the candidates that are left."""
+        workload = task.workload
         while best := _finalists(left):
             kernels = list(self._compilers.map(lambda each: build(workload, self._target.arch, each.schedule), best))
             times = tuple(trial.time_us or 0 for trial in best)
             if len(kernels) > 1:
                 with suppress(ChildLost):  # certification will find which finalist it was
                     times = self.race(workload, kernels, FINAL_ROUNDS).times_us
+                    task.on_finals({trial.number: time_us for trial, time_us in zip(best, times, strict=True)})
             for place in sorted(range(len(best)), key=times.__getitem__):
                 yield best[place], kernels[place]
             left = [trial for trial in left if trial not in best]
