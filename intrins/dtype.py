@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Type = Literal["f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "s32", "u32", "s8", "u8", "s4", "u4"]
+Type = Literal["f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "s32", "u32", "s8", "u8", "s4", "u4", "e2m1"]
 TYPES: tuple[Type, ...] = get_args(Type)
 FP8_TYPES: tuple[Type, ...] = ("e4m3", "e5m2")
 
@@ -48,6 +48,7 @@ DTYPES: dict[Type, DType] = {
     "u8": DType(8, 0, "uint8", ("uint8",), signed=False),
     "s4": DType(4, 0, "uint8", ("int4", "i4")),
     "u4": DType(4, 0, "uint8", ("uint4",), signed=False),
+    "e2m1": DType(4, 1, "uint8", ("float4_e2m1fn", "float4_e2m1fn_x2", "fp4", "fp4_e2m1")),
 }
 _SPELLINGS = {spelling: name for name, dtype in DTYPES.items() for spelling in (name, *dtype.spellings)}
 

@@ -3,7 +3,7 @@
 import random
 
 from gemmsmith.intrins.catalogue import MULTIPLIES
-from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.space.applicability import swaps, why_not
@@ -13,6 +13,7 @@ from gemmsmith.tuner.workload.fields import Workload
 PAIRS = [(each, each) for each in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]
 PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for a in kind for b in kind]
 PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
+PAIRS += [(a, b) for a in ("f16", "bf16") for b in ("e2m1", "e4m3", "e5m2")] + [("e4m3", "e4m3")] * 3
 
 
 def random_workload(seed):
@@ -20,7 +21,7 @@ def random_workload(seed):
     draw = random.Random(seed)
     a, b = draw.choice(PAIRS)
     if experts := draw.random() < 0.25:
-        a = b = draw.choice(["f16", "bf16"])
+        a, b = draw.choice([(a, b) for a, b in PAIRS if DTYPES[a].bits == 16 or a in FP8_TYPES or a == b == "s8"])
     while True:
         try:
             return Workload.parse(_fields(draw, a, b, experts))
@@ -65,7 +66,10 @@ def _fields(draw, a, b, experts):
         "bias": sometimes(0.4, True),
         "add_c": sometimes(0.25, True),
         "activation": sometimes(0.4, "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"),
-        "scale": sometimes(0.4, "tensor", "row"),
+        "scale": sometimes(0.5, "tensor", "row", "block"),
+        "a_from": sometimes(0.4, "f16", "bf16"),
+        "scale_dtype": draw.choice(["e8m0", "e4m3"]) if b == "e2m1" else None,
+        "act_order": sometimes(0.3, True) if quantised else None,
         "group_size": draw.choice([32, 64, 128, k]) if quantised else None,
         "zero_point": sometimes(0.5, True) if quantised else None,
         "sparse": sometimes(0.2, "a", "b"),
@@ -73,7 +77,7 @@ def _fields(draw, a, b, experts):
     }
     if experts:
         top_k = sometimes(0.5, 1, 2, 3, 8)
-        fields |= dict.fromkeys(("a_layout", "batch", "add_c", "scale", "sparse"))
+        fields |= dict.fromkeys(("a_layout", "batch", "add_c", "sparse"))
         fields |= {"groups": draw.choice([2, 5, 8, 33, 128]), "top_k": top_k, "n": n % 1024 or n, "k": k % 1024 or k}
         fields["gate"] = sometimes(0.8 if top_k else 0.3, "halves", "interleaved")
     n, k = fields["n"], fields["k"]

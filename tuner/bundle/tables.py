@@ -70,7 +70,7 @@ def _pack_alignment(manifest: Manifest) -> dict[str, int]:
         return {}
     operand, w = manifest.pack.operand, manifest.workload
     scale = DTYPES[w.a_dtype].bytes(1)
-    sizes = {"source": DTYPES[w.operand(operand).dtype].bytes(1), "scales": scale, "zeros": scale}
+    sizes = {"source": DTYPES[w.a_dtype if operand == "a" else w.b_dtype].bytes(1), "scales": scale, "zeros": scale}
     used = {word.buffer for word in manifest.pack.launch.words}
     return {name: size for name, size in sizes.items() if name in used} | {"packed": manifest.alignment[operand]}
 

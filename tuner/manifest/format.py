@@ -20,7 +20,7 @@ from gemmsmith.tuner.workload.operand import ceil_div
 
 CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
-BUFFERS = (*(each.name for each in ARGUMENTS), "workspace", "source", "scales", "zeros", "packed", "fault")
+BUFFERS = (*(each.name for each in ARGUMENTS), "workspace", "source", "scales", "zeros", "order", "packed", "fault")
 Scalar = Literal["alpha", "beta", "types", "row_stride", "k_stride"]
 if TYPE_CHECKING:
     Buffer = str
@@ -106,7 +106,7 @@ class Path(Value):
 class Pack(Value):
     """`fault` is 8 bytes, all ones before the launch; after it, any other value is the first bad row * K + k."""
 
-    operand: Literal["a", "b"]
+    operand: Literal["a", "b", "down"]
     bytes: Formula
     launch: Launch
 
@@ -166,13 +166,15 @@ class Manifest(Value):
     paths: tuple[Path, ...]
     pack_format: str | None = None
     pack: Pack | None = None
+    down_pack_format: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    down_pack: Pack | None = Field(default=None, exclude_if=lambda value: value is None)
     resources: Resources
     provenance: Provenance
 
     @property
     def launches(self) -> list[Launch]:
-        """Of every path, and of `pack`."""
-        packs = [self.pack.launch] if self.pack else []
+        """Of every path, and of packing."""
+        packs = [each.launch for each in (self.pack, self.down_pack) if each]
         return [*(launch for path in self.paths for launch in path.launches), *packs]
 
     @property

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.fields import GROUP_SIZES, Workload
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 Array = NDArray[Any]
 

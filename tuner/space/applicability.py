@@ -31,6 +31,16 @@ def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
 def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     """The reason that `multiply` cannot serve `workload`, or None if it can."""
     w = workload
+    if (
+        w.scale == "block"
+        or w.a_from != "none"
+        or w.act_order
+        or w.scale_dtype
+        or (w.weights_only and not w.group_size)
+    ):
+        return "no kernel has this format yet"
+    if w.groups > 1 and DTYPES[w.b_dtype].bits < 16:
+        return "no kernel has quantised groups yet"
     if multiply.sparse != (w.sparse != "none"):
         return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"
     if not swaps(multiply, w):

@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, Type
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div
 
 
@@ -67,8 +67,16 @@ def _for_each(count: int, *shape: int) -> tuple[int, ...]:
     return (count, *shape) if count > 1 else shape
 
 
-def _scale(w: Workload, extent: int) -> Array:
-    return dense("f32", *_for_each(w.batch, extent)) if w.scale == "row" else dense("f32")
+def _a_scale(w: Workload) -> Array:
+    shapes = {"row": _for_each(w.batch, w.m), "block": (w.m, ceil_div(w.k, SCALE_BLOCK))}
+    return dense("f32", *shapes.get(w.scale, ()))
+
+
+def _b_scale(w: Workload) -> Array:
+    if w.scale == "block":
+        blocks = ceil_div(w.k, SCALE_BLOCK), ceil_div(w.b_columns, SCALE_BLOCK)
+        return matrix(Operand("b", "f32", *blocks, w.b_layout, None, w.groups, None, None), alignment=4)
+    return dense("f32", *(_for_each(w.batch * w.groups, w.b_columns) if w.scale == "row" else _for_each(w.groups)))
 
 
 OPERANDS = (
@@ -93,18 +101,18 @@ EXTRAS = (
     ),
     Argument(
         "a_scale",
-        "with scale: one f32, or one for each row of A",
-        applies=lambda w: w.scale != "none",
-        array=lambda w: _scale(w, w.m),
+        "with scale and an 8- or 4-bit A: one f32, [m], or [m, ceil(k/128)]. With a_from, only for scale=tensor",
+        applies=lambda w: w.scales_a and (w.a_from == "none" or w.scale == "tensor"),
+        array=_a_scale,
         c_type="float",
         kernel_type="float",
         positive=True,
     ),
     Argument(
         "b_scale",
-        "with scale: one f32, or one for each column of B",
+        "with scale, for each group: one f32, [n], or [ceil(k/128), ceil(n/128)] laid out like B",
         applies=lambda w: w.scale != "none",
-        array=lambda w: _scale(w, w.b_columns),
+        array=_b_scale,
         c_type="float",
         kernel_type="float",
         positive=True,
@@ -132,7 +140,7 @@ EXTRAS = (
         array=lambda w: dense("f32", w.m, w.top_k or 0),
         kernel_type="void",
         positive=True,
-        alternative=Alternative("WEIGHTS_LIKE_A", 1 << 2, lambda w: DTYPES[w.a_dtype].array, 2),
+        alternative=Alternative("WEIGHTS_LIKE_A", 1 << 2, lambda w: DTYPES[w.given_a_dtype].array, 2),
     ),
     Argument(
         "down",
@@ -146,6 +154,15 @@ EXTRAS = (
         "with top_k and bias: [groups, k], in D's type",
         applies=lambda w: bool(w.top_k) and w.bias,
         array=lambda w: dense(w.out_dtype, w.groups, w.k),
+    ),
+    Argument(
+        "down_scale",
+        "with top_k and scale: as b_scale, for down",
+        applies=lambda w: bool(w.top_k) and w.scale != "none",
+        array=lambda w: _b_scale(w.down),
+        c_type="float",
+        kernel_type="float",
+        positive=True,
     ),
 )
 ARGUMENTS = (*OPERANDS, *EXTRAS)

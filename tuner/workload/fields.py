@@ -12,12 +12,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
 from gemmsmith.intrins.intrinsic import Layout
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload import rules
 from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
+from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
 
-GROUP_SIZES = (32, 64, 128)
+SCALE_BLOCK = 128
 MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
 MAX_TOP_K = 64
-_KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 
 
 def _not_boolean(value: object) -> object:
@@ -30,7 +31,7 @@ def _word(value: object) -> object:
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
-    return {"column": "col"}.get(word, word)
+    return {"column": "col", "bfloat16": "bf16", "float16": "f16", "fp16": "f16", "ue8m0": "e8m0"}.get(word, word)
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_boolean)]
@@ -71,13 +72,16 @@ class Workload(BaseModel):
     bias: Annotated[bool, Spelt] = False
     add_c: Annotated[bool, Spelt] = False
     activation: Annotated[Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"], Spelt] = "none"
-    scale: Annotated[Literal["none", "tensor", "row"], Spelt] = "none"
+    scale: Annotated[Literal["none", "tensor", "row", "block"], Spelt] = "none"
     group_size: Size | None = None
     zero_point: Annotated[bool, Spelt] = False
     sparse: Annotated[Literal["none", "a", "b"], Spelt] = "none"
     gate: Annotated[Literal["none", "halves", "interleaved"], Spelt] = "none"
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS), BeforeValidator(_not_boolean)] = 1
     top_k: Annotated[int, Field(ge=1, le=MAX_TOP_K), BeforeValidator(_not_boolean)] | None = None
+    a_from: Annotated[Literal["none", "bf16", "f16"], Spelt] = "none"
+    scale_dtype: Annotated[Literal["e8m0", "e4m3"], Spelt] | None = None
+    act_order: Annotated[bool, Spelt] = False
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Workload":
@@ -99,11 +103,9 @@ class Workload(BaseModel):
             problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
             raise InvalidInput(str(first["loc"][0]), "is required" if first["type"] == "missing" else problem) from None
         if "out_dtype" not in given:
-            workload = workload.replace(out_dtype=workload._default_out_dtype())
-        workload._check_types()
-        workload._check_packing()
-        workload._check_gate()
-        workload._check_groups()
+            workload = workload.replace(out_dtype=workload.default_out_dtype)
+        workload = workload._with_fp4_format()
+        rules.check(workload)
         return workload._with_normal_strides()
 
     def replace(self, **changes: Any) -> "Workload":
@@ -113,7 +115,7 @@ class Workload(BaseModel):
     def fields(self) -> dict[str, Any]:
         """The fields that differ from their defaults: what `parse` needs to give this workload back."""
         fields = self.model_dump(exclude_defaults=True) | {"out_dtype": self.out_dtype}
-        if self.out_dtype == self._default_out_dtype():
+        if self.out_dtype == self.default_out_dtype:
             del fields["out_dtype"]
         return fields
 
@@ -135,16 +137,36 @@ class Workload(BaseModel):
     @property
     def operations(self) -> int:
         """Multiplications and additions, as if dense."""
-        return sum(2 * each.m * each.b_columns * each.k * each.batch for each in self.gemms)
+        return sum(2 * each.m * each.b_columns * each.k * each.batch for each in self.parts)
 
     @property
     def b_columns(self) -> int:
         return self.n if self.gate == "none" else 2 * self.n
 
     @property
-    def gemms(self) -> tuple["Workload", ...]:
+    def weights_only(self) -> bool:
+        """Whether a narrow B is widened to a 16-bit A's type."""
+        return DTYPES[self.a_dtype].bits == 16 and DTYPES[self.b_dtype].bits <= 8
+
+    @property
+    def scales_a(self) -> bool:
+        return self.scale != "none" and not self.weights_only
+
+    @property
+    def given_a_dtype(self) -> Type:
+        return self.a_dtype if self.a_from == "none" else self.a_from
+
+    @property
+    def parts(self) -> tuple["Workload", ...]:
         """Itself or, for a layer of experts, its two grouped GEMMs."""
         return (self.up, self.down) if self.top_k else (self,)
+
+    @cached_property
+    def gemms(self) -> tuple["Workload", ...]:
+        """Its parts as they are multiplied: an A that is first quantised or reordered then lies in workspace."""
+        if self.a_from == "none" and not self.act_order:
+            return self.parts
+        return tuple(each.replace(a_from="none", lda=round_up(each.k, 16), a_offset_factor=None) for each in self.parts)
 
     @cached_property
     def up(self) -> "Workload":
@@ -168,10 +190,10 @@ class Workload(BaseModel):
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        m, k, batch = self.m, self.k, self.batch
+        m, k, batch, a = self.m, self.k, self.batch, self.given_a_dtype
         n, each_b, width = self.b_columns, batch * self.groups, k if self.top_k else self.n
         return {
-            "a": Operand("a", self.a_dtype, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
+            "a": Operand("a", a, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
             "b": Operand("b", self.b_dtype, k, n, self.b_layout, self.ldb, each_b, self.stride_b, self.b_offset_factor),
             "d": Operand("d", self.out_dtype, m, width, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
         }
@@ -181,79 +203,23 @@ class Workload(BaseModel):
         """The largest M that explicit strides leave room for."""
         return min(self.operand("a").max_m, self.operand("d").max_m, MAX_SIZE // (self.top_k or 1))
 
-    def _default_out_dtype(self) -> Type:
+    @property
+    def default_out_dtype(self) -> Type:
         a, b = DTYPES[self.a_dtype], DTYPES[self.b_dtype]
+        if self.a_from != "none" or self.weights_only:
+            return self.given_a_dtype
         if self.scale != "none" or self.a_dtype in FP8_TYPES:
             return "bf16"
         if a.integer:
             return "s32" if a.signed or b.signed else "u32"
         return "f32" if self.a_dtype == "tf32" else self.a_dtype
 
-    def _check_types(self) -> None:
-        a, b, out = self.a_dtype, self.b_dtype, self.out_dtype
-        for field, dtype in (("a_dtype", a), ("b_dtype", b)):
-            if dtype in ("s32", "u32"):
-                raise InvalidInput(field, f"{dtype} is an output type only; integer inputs are s8, u8, s4 or u4")
-        weights = DTYPES[a].bits == 16 and DTYPES[b].integer
-        if weights != bool(self.group_size):
-            problem = f"is needed for {a} times {b}" if weights else f"does not apply to {a} times {b}"
-            raise InvalidInput("group_size", f"{problem}: it goes with f16 or bf16 A and 4- or 8-bit integer B")
-        partners = next((kind for kind in _KINDS if a in kind), (a,))
-        if b not in partners and not weights:
-            raise InvalidInput("b_dtype", f"{a} cannot multiply {b}; use {' or '.join(partners)}")
-        if self.scale != "none" and DTYPES[a].bits > 8:
-            raise InvalidInput("scale", f"applies to FP8 and integer inputs, not {a}; use alpha")
-        outputs: tuple[Type, ...] = ("f64",) if a == "f64" else ("f16", "bf16", "f32")
-        if DTYPES[a].integer and self.scale == "none":
-            outputs = (*dict.fromkeys((self._default_out_dtype(), "s32")), *outputs)
-        if out not in outputs:
-            raise InvalidInput("out_dtype", f"{out} is not supported here; use {', '.join(outputs)}")
-        if DTYPES[out].integer and self.activation not in ("none", "relu"):
-            raise InvalidInput("activation", f"{self.activation} needs a float out_dtype; {out} takes none or relu")
-
-    def _check_packing(self) -> None:
-        if self.group_size and self.group_size not in (*GROUP_SIZES, self.k):
-            raise InvalidInput("group_size", f"should be 32, 64, 128 or all of K ({self.k})")
-        if self.zero_point and not self.group_size:
-            raise InvalidInput("zero_point", "applies to quantised weights; set group_size too")
-        if self.sparse != "none" and (self.group_size or DTYPES[self.a_dtype].bits > 16):
-            raise InvalidInput("sparse", "is supported for f16, bf16, FP8 and integer inputs, without group_size")
-        if packed := self.packed_operand:
-            if self.batch > 1:
-                raise InvalidInput("batch", "must be 1 with sparse or group_size; dense operands can be batched")
-            if self.k == 0:
-                raise InvalidInput("k", "must be at least 1 with sparse or group_size")
-            for field in (f"ld{packed}", f"{packed}_offset_factor"):
-                if getattr(self, field) is not None:
-                    raise InvalidInput(field, "does not apply to a packed operand, as pack takes any strides")
-
-    def _check_gate(self) -> None:
-        if self.gate == "none":
-            if self.activation == "swiglu_oai":
-                raise InvalidInput("activation", "swiglu_oai needs a gate; gpt-oss's is interleaved")
-        elif DTYPES[self.out_dtype].integer:
-            raise InvalidInput("gate", f"needs a float out_dtype, not {self.out_dtype}")
-        elif self.add_c:
-            raise InvalidInput("add_c", "is not supported with a gate")
-        elif self.b_columns > MAX_SIZE:
-            raise InvalidInput("n", f"should be at most {MAX_SIZE // 2} with a gate, which doubles B's columns")
-
-    def _check_groups(self) -> None:
-        if self.groups == 1:
-            if self.top_k:
-                raise InvalidInput("top_k", "needs groups: the number of experts, at least 2")
-            return
-        if self.a_dtype not in ("f16", "bf16") or self.b_dtype != self.a_dtype:
-            raise InvalidInput("groups", f"is supported for f16 and bf16, not {self.a_dtype} times {self.b_dtype}")
-        fixed = ["a_layout", "batch", "stride_b", "add_c", "sparse", *(["ldb"] if self.top_k else [])]
-        if given := [name for name in fixed if getattr(self, name) != type(self).model_fields[name].default]:
-            raise InvalidInput(given[0], f"is not supported with {'top_k' if self.top_k else 'groups'}; leave it out")
-        if self.k == 0:
-            raise InvalidInput("k", "must be at least 1 with groups")
-        if self.top_k and self.out_dtype != self.a_dtype:
-            raise InvalidInput("out_dtype", f"must be A's type, {self.a_dtype}, with top_k")
-        if self.m > self.max_m:
-            raise InvalidInput("m", f"times top_k should be at most {MAX_SIZE}")
+    def _with_fp4_format(self) -> "Workload":
+        """Either of `group_size` and `scale_dtype` tells the other."""
+        for scale_dtype, size in FP4_GROUP_SIZES.items() if self.b_dtype == "e2m1" else ():
+            if (self.scale_dtype, self.group_size) in ((scale_dtype, None), (None, size)):
+                return self.replace(scale_dtype=scale_dtype, group_size=size)
+        return self
 
     def _with_normal_strides(self) -> "Workload":
         """Drops what only restates a default, so that equal workloads have one identity."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.workload.fields import GROUP_SIZES, Workload
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 UNIT_ROWS = 64
 UNITS_A_STEP = 4  # the most that one step of K may span; each block of rows is padded to a multiple
@@ -34,9 +35,10 @@ def packing_of(workload: Workload) -> Packing | None:
     kind: Literal["sparse", "quantised"]
     if workload.group_size:
         kind, unit_k = "quantised", 128
-        group = workload.group_size if workload.group_size in GROUP_SIZES else unit_k
+        group = workload.group_size if workload.group_size in GROUP_SIZES or workload.scale_dtype else unit_k
         unit_bytes = UNIT_ROWS * (unit_k * bits // 8 + unit_k // group * 2 * (1 + workload.zero_point))
         details = f"{workload.a_dtype}-g{workload.group_size}{'-zeros' if workload.zero_point else ''}"
+        details += "-ordered" * workload.act_order + f"-e{workload.groups}" * (workload.groups > 1)
     else:
         kind, unit_k, group, details = "sparse", 1024 // bits, 0, name
         unit_bytes = UNIT_ROWS * (64 + (8 if bits == 16 else 16))
