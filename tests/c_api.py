@@ -51,7 +51,7 @@ class Args(ctypes.Structure):
         *_fields(c_double, "alpha beta"),
         *_fields(c_uint64, "workspace workspace_bytes stream flags"),
         ("pack_format", c_char_p),
-        *_fields(c_uint64, "offsets ids weights down down_bias"),
+        *_fields(c_uint64, "offsets ids weights down down_bias down_scale"),
     )
 
 

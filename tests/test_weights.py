@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gemmsmith import InvalidInput, prune, quantise, unpack_awq, unpack_gptq
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.runtime.signature import pack_signature
+from gemmsmith.tuner.runtime.packing import pack_signature
 from gemmsmith.tuner.workload.fields import Workload
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -20,6 +20,7 @@ FORMATS = [("s4", False), ("s4", True), ("u4", True), ("s8", False), ("s8", True
 def assert_pack_takes(weights):
     signature = pack_signature(Workload.parse(weights.workload | {"m": 1}), 1)
     assert (weights.zeros is None) == ("zeros" not in signature)
+    assert (weights.order is None) == ("order" not in signature)
     for name, expected in signature.items():
         array = getattr(weights, "q" if name == "values" else name)
         assert (array.shape, array.dtype.name) == (expected.shape, expected.dtypes[0])
@@ -97,14 +98,41 @@ def layer(rng, bits=4, k=256, n=16, group_size=64):
     k=st.sampled_from([32, 160, 512]),
     group_size=st.sampled_from([32, 64, 96, 128, 256, -1]),
     version=st.sampled_from(["gptq", "gptq_v2"]),
+    act_order=st.booleans(),
 )
-def test_gptq_round_trip(rng, bits, k, group_size, version):
+def test_gptq_round_trip(rng, bits, k, group_size, version, act_order):
     q, zeros, scales, g_idx, matrix = layer(rng, bits, k, group_size=group_size)
+    rows = rng.permutation(k) if act_order else np.arange(k)
+    q, g_idx, matrix = q[rows], g_idx[rows], matrix[rows]
     qzeros = words(zeros - (version == "gptq"), bits)  # a field of -1 borrows from the next
     options = {"bits": bits, "group_size": group_size, "checkpoint_format": version}
     weights = unpack_gptq(words(q.T, bits).T, qzeros, scales, g_idx, **options)
     assert_pack_takes(weights)
     np.testing.assert_array_equal(weights.dequantise(), matrix)
+    if act_order and g_idx.any():
+        assert weights.order.tolist() == sorted(range(k), key=g_idx.__getitem__)
+    else:
+        assert weights.order is None
+
+
+@pytest.mark.parametrize("awq", [False, True])
+@pytest.mark.parametrize(("k", "shards"), [(10944, 2), (384, 4)])
+def test_a_shard_that_starts_inside_a_group_is_never_misread(k, shards, awq):
+    q, zeros, scales, g_idx, matrix = layer(np.random.default_rng(0), k=k, group_size=128)
+    rows, groups = k // shards, -(-k // shards // 128)
+
+    def unpack(shard, g_idx):
+        part, steps = q[shard * rows :][:rows], slice(shard * groups, (shard + 1) * groups)
+        if awq:
+            qweight, qzeros = (words(each, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (part, zeros[steps]))
+            return unpack_awq(qweight, qzeros, scales[steps], group_size=128, g_idx=g_idx)
+        options = {"bits": 4, "group_size": 128, "checkpoint_format": "gptq_v2"}
+        return unpack_gptq(words(part.T, 4).T, words(zeros[steps], 4), scales[steps], g_idx, **options)
+
+    for groups_of_rows in (None, g_idx[rows : 2 * rows], g_idx[rows : 2 * rows] - g_idx[rows]):
+        with pytest.raises(InvalidInput, match=r"g_idx: .*shard"):
+            unpack(1, groups_of_rows)
+    np.testing.assert_array_equal(unpack(0, g_idx[:rows]).dequantise(), matrix[:rows])
 
 
 @pytest.mark.parametrize(("version", "zero"), [("gptq", 8), ("gptq_v2", 7)])
@@ -118,7 +146,8 @@ def test_gptq_words(version, zero):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"g_idx": np.arange(256) % 4}, "act-order .* consecutive rows"),
+        ({"g_idx": np.arange(256) % 5}, "g_idx: does not divide"),
+        ({"g_idx": np.arange(32, 288) // 64}, "shard must cut no group"),
         ({"group_size": 128}, "g_idx: does not divide"),
         ({"group_size": 128, "g_idx": None}, "scales: holds"),
         ({"group_size": 16}, "multiple of 32"),

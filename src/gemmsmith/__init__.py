@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
     from gemmsmith.tuner.bundle.load import load
     from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-    from gemmsmith.tuner.runtime.function import Function, Packed
+    from gemmsmith.tuner.runtime.function import Function
+    from gemmsmith.tuner.runtime.packing import Packed
     from gemmsmith.tuner.runtime.weights import Quantised, prune, quantise, unpack_awq, unpack_gptq
 
 __all__ = [
@@ -32,7 +33,7 @@ _HOMES = {
     "Function": "tuner.runtime.function",
     "GemmsmithError": "tuner.errors",
     "InvalidInput": "tuner.errors",
-    "Packed": "tuner.runtime.function",
+    "Packed": "tuner.runtime.packing",
     "Quantised": "tuner.runtime.weights",
     "load": "tuner.bundle.load",
     "prune": "tuner.runtime.weights",

@@ -64,7 +64,7 @@ class Word(Value):
     """Eight bytes of a kernel's argument: `value`, plus the address of `buffer`; or else the call's `scalar`.
 
     alpha and beta are doubles, and the rest 64-bit integers. `types` has the bit of each argument that comes in its
-    alternative type. The strides, of the source of `pack`, count elements.
+    alternative type. The strides, of the source of `pack`, count elements, or FP4's bytes.
     """
 
     value: Formula = Formula()
@@ -104,7 +104,10 @@ class Path(Value):
 
 
 class Pack(Value):
-    """`fault` is 8 bytes, all ones before the launch; after it, any other value is the first bad row * K + k."""
+    """`fault` is 8 bytes, all ones before the launch; after it, any other value is the first bad row * K + k.
+
+    K is the packed matrix's own, and rows are counted through all groups.
+    """
 
     operand: Literal["a", "b", "down"]
     bytes: Formula
@@ -172,9 +175,15 @@ class Manifest(Value):
     provenance: Provenance
 
     @property
+    def packs(self) -> dict[str, tuple[Pack, str]]:
+        """Each packed operand's pack and format."""
+        both = (self.pack, self.pack_format), (self.down_pack, self.down_pack_format)
+        return {pack.operand: (pack, name or "") for pack, name in both if pack}
+
+    @property
     def launches(self) -> list[Launch]:
         """Of every path, and of packing."""
-        packs = [each.launch for each in (self.pack, self.down_pack) if each]
+        packs = [pack.launch for pack, _ in self.packs.values()]
         return [*(launch for path in self.paths for launch in path.launches), *packs]
 
     @property

@@ -200,7 +200,15 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-_DLPACK_TYPES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_DLPACK_TYPES = {
+    0: "int{}",
+    1: "uint{}",
+    2: "float{}",
+    4: "bfloat{}",
+    10: "float8_e4m3fn",
+    12: "float8_e5m2",
+    14: "float8_e8m0fnu",
+}
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

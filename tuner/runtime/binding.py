@@ -11,7 +11,7 @@ from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call, Calls, PackedF
 from gemmsmith.tuner.runtime.closures import closure
 from gemmsmith.tuner.runtime.prepared import Run
 
-Label = tuple[tuple[str, ...], PackedForm, bool]  # the arrays' names, the packed one's form, and `pdl`
+Label = tuple[tuple[str, ...], PackedForm, bool]  # the arrays' names, the packed ones' form, and `pdl`
 Caller = Callable[[Sequence[Any], float, float, Any], Any]
 
 _GIVEN_D = """

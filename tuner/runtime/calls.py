@@ -12,11 +12,11 @@ from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import View
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.runtime.prepared import Inputs, Run
-from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, workspace_signature
+from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, packed_operands, workspace_signature
 from gemmsmith.tuner.workload.arguments import EXTRAS
 
 REMEMBERED_FORMS = 4096
-PackedForm = tuple[str, int] | None  # a packed operand's format and rows
+PackedForm = tuple[int, *tuple[str, ...]] | None  # the first packed operand's rows, and each one's format
 
 _ABSENT = {each.name: 0 for each in EXTRAS if not each.needed}
 # Graphs may hold a kernel for as long as the process lives, so none is unloaded, and each is loaded once.
@@ -39,6 +39,7 @@ class Calls:
     def __init__(self, name: str, entries: Sequence[Entry]) -> None:
         self.name, self.entries = name, sorted(entries, key=lambda entry: entry.max_m)
         self.workload = self.entries[0].kernel.manifest.workload
+        self.packed_operands = packed_operands(self.workload)
         self._known: dict[object, Call] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -90,14 +91,14 @@ class Calls:
 
     def _check(self, views: Mapping[str, View], packed: PackedForm, pdl: bool) -> Call:
         w, device = self.workload, views["a"].device
-        m = int(packed[1]) if packed and w.packed_operand == "a" else self._rows(views)
+        m = int(packed[0]) if packed and w.packed_operand == "a" else self._rows(views)
         launcher, signature = self.launcher(device, m), call_signature(w, m, views)
         manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
-        if packed and manifest.pack:
-            if packed[0] != manifest.pack_format:
-                problem = f"has pack_format {packed[0]}, but the kernel takes {manifest.pack_format}"
-                raise InvalidInput(manifest.pack.operand, problem)
-            signature[manifest.pack.operand] = Expected(("uint8",), (manifest.pack.bytes(m),), (1,), 16)
+        for name, given in zip(self.packed_operands, packed[1:] if packed else (), strict=False):
+            pack, pack_format = manifest.packs[name]
+            if given != pack_format:
+                raise InvalidInput(name, f"has pack_format {given}, but the kernel takes {pack_format}")
+            signature[name] = Expected(("uint8",), (pack.bytes(m),), (1,), 16)
         if "out" in views:
             signature["out"] = d
         if "workspace" in views:

@@ -1,7 +1,6 @@
 """A named GEMM that users call: it checks the arrays, and picks the kernel by device and M."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -9,20 +8,10 @@ from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.manifest.span import Span
-from gemmsmith.tuner.runtime import driver
-from gemmsmith.tuner.runtime.arrays import library_of, stream_handle, view_of
 from gemmsmith.tuner.runtime.binding import Bindings, Label
-from gemmsmith.tuner.runtime.calls import Calls
-from gemmsmith.tuner.runtime.signature import check_all, check_keywords, pack_signature, with_extras
-
-
-@dataclass(frozen=True)
-class Packed:
-    """An operand from `pack`. It serves every kernel of the same `pack_format`, and may be saved and rebuilt."""
-
-    data: Any  # a flat array of bytes
-    pack_format: str
-    shape: tuple[int, int]
+from gemmsmith.tuner.runtime.calls import Calls, PackedForm
+from gemmsmith.tuner.runtime.packing import Packed, pack
+from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 
 
 class Function:
@@ -33,7 +22,7 @@ class Function:
         self._spans = tuple(spans)
         self._calls = Calls(name, entries)
         self._entries, self._workload = self._calls.entries, self._calls.workload
-        self._packed = self._workload.packed_operand
+        self._packed = self._calls.packed_operands
         self._bindings = Bindings(self._calls)
 
     def __repr__(self) -> str:
@@ -94,57 +83,38 @@ class Function:
 
     with_extras(__call__)
 
-    def pack(self, values: Any, *, scales: Any = None, zeros: Any = None, stream: Any = None) -> Packed:
-        """Packs the sparse or quantised operand, given with any strides and one value to an element. Waits for it."""
-        if not self._packed:
-            raise InvalidInput("pack", f"{self.name} has no sparse or quantised operand; pass its arrays as they are")
-        library = library_of(values)
-        handle = library.streams("values", values)() if stream is None else stream_handle(stream)
-        view, along_k = library.view("values", values, handle), self._packed == "a"
-        m = view.shape[0] if along_k and view.shape else 1
-        launcher, signature = self._calls.launcher(view.device, m), pack_signature(self._workload, m)
-        manifest = launcher.manifest
-        assert manifest.pack and manifest.pack_format
-
-        given = {name: array for name, array in (("scales", scales), ("zeros", zeros)) if array is not None}
-        views = {"values": view} | {name: view_of(name, array, handle) for name, array in given.items()}
-        check_all(signature, views, view.device)
-        arguments = {name: each.address for name, each in views.items()} | {"source": view.address}
-        arguments["row_stride"], arguments["k_stride"] = view.strides if along_k else view.strides[::-1]
-        with driver.current(view.device):
-            with library.on_stream(handle, view.device):
-                data = library.allocator((manifest.pack.bytes(m),), (1,), "uint8", view.device)()
-            if fault := launcher.pack(m, arguments | {"packed": library.new_address(data)}, handle):
-                raise InvalidInput("values", self._why_unpackable(*fault))
-        return Packed(data, manifest.pack_format, (view.shape[0], view.shape[1]))
-
-    def _why_unpackable(self, row: int, k: int) -> str:
-        w = self._workload
-        dtype = w.a_dtype if self._packed == "a" else w.b_dtype
-        place = f"[{row}, {k}]" if self._packed == "a" else f"[{k}, {row}]"
-        out_of_range = f"the value at {place} is outside the range of {dtype}"
-        if w.group_size:
-            return out_of_range
-        if DTYPES[dtype].bits == 4:
-            return f"more than 2 of the 4 pairs along K from {place} are not zero, or {out_of_range}"
-        return f"is not 2:4: more than 2 of the 4 values along K from {place} are not zero; prune it first"
+    def pack(
+        self,
+        values: Any,
+        *,
+        scales: Any = None,
+        zeros: Any = None,
+        order: Any = None,
+        operand: str | None = None,
+        stream: Any = None,
+    ) -> Packed:
+        """Packs the sparse or quantised operand, or a layer's second with `operand="down"`. Waits for it."""
+        optional = {"scales": scales, "zeros": zeros, "order": order}
+        arrays = {"values": values} | {name: array for name, array in optional.items() if array is not None}
+        return pack(self._calls, operand, arrays, stream)
 
     def _gathered(
         self, a: Any, b: Any, out: Any, workspace: Any, extras: dict[str, Any], pdl: bool
     ) -> tuple[Label, Sequence[Any]]:
         """The dense operand comes first, since its library decides the stream and makes D."""
-        arrays, packed = {"b": b, "a": a} if self._packed == "a" else {"a": a, "b": b}, None
-        if self._packed:
-            operand = arrays[self._packed]
-            if not isinstance(operand, Packed):
-                problem = f"should be the result of {self.name}.pack, not {type(operand).__name__}"
-                raise InvalidInput(self._packed, problem)
-            arrays[self._packed], packed = operand.data, (operand.pack_format, operand.shape[0])
+        arrays = {"b": b, "a": a} if "a" in self._packed else {"a": a, "b": b}
         check_keywords(extras)
         for name, array in (("out", out), *extras.items(), ("workspace", workspace)):
             if array is not None:
                 arrays[name] = array
-        return (tuple(arrays), packed, pdl), tuple(arrays.values())
+        form: PackedForm = None
+        for name in self._packed:
+            operand = arrays.get(name)
+            if not isinstance(operand, Packed):
+                raise InvalidInput(name, f"should be the result of {self.name}.pack, not {type(operand).__name__}")
+            arrays[name] = operand.data
+            form = (*form, operand.pack_format) if form else (operand.shape[0], operand.pack_format)
+        return (tuple(arrays), form, pdl), tuple(arrays.values())
 
     def _check_scalars(self, alpha: float, beta: float | None, c: Any) -> None:
         for name, value in (("alpha", alpha), ("beta", beta or 0)):

@@ -54,10 +54,12 @@ class Launcher:
             run, names = self._trusting(m, overlap)
             run(stream, *map({"types": 0, **arguments}.__getitem__, names))
 
-    def pack(self, m: int, arguments: Arguments, stream: int) -> tuple[int, int] | None:
-        """Packs, waits, and returns the row and K of the first place that could not be packed, if there is one."""
-        assert self.manifest.pack
-        launch, fault = self.manifest.pack.launch, c_uint64()
+    def pack(self, m: int, arguments: Arguments, stream: int, operand: str | None = None) -> tuple[int, int] | None:
+        """Packs, waits, and returns the first place that could not be packed: its row, through all groups, and K."""
+        manifest, w = self.manifest, self.manifest.workload
+        pack, k = (manifest.down_pack, w.down.k) if operand == "down" else (manifest.pack, w.k)
+        assert pack
+        launch, fault = pack.launch, c_uint64()
         if not launch.blocks(m):
             return None
         run = self._preparer.prepare([launch], m, Inputs(["fault"], fixed=arguments), overlap=False)
@@ -66,7 +68,7 @@ class Launcher:
             run(stream, address)
             driver.call("cuMemcpyDtoHAsync_v2", byref(fault), address, 8, stream)
         driver.call("cuStreamSynchronize", stream)
-        return None if fault.value == _NO_FAULT else divmod(fault.value, self.manifest.workload.k)
+        return None if fault.value == _NO_FAULT else divmod(fault.value, k)
 
     def unload(self) -> None:
         """Only for an owner that knows that no launch or graph still needs the kernel."""

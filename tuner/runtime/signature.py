@@ -10,9 +10,8 @@ from typing import Any
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import View
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, Array, dense, packed_strides
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, Array, packed_strides
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.operand import ceil_div
 
 EXTRA_NAMES = tuple(each.name for each in EXTRAS)
 
@@ -25,6 +24,7 @@ class Expected:
     alignment: int
     flat: bool = False  # dimensions of 1 may be added or left out
     type_bit: int = 0  # of the call's `types`
+    remedy: str = "pass weight.T for a linear layer, or tune for this layout"  # for other strides
 
     def check(self, name: str, view: View, device: int) -> None:
         address, shape, strides, dtype, where, _ = view
@@ -44,30 +44,42 @@ class Expected:
         if self.strides is None or not prod(shape):
             return
         if _squeezed(shape, strides) != _squeezed(self.shape, self.strides):
-            remedy = "make it contiguous" if self.flat else "pass weight.T for a linear layer, or tune for this layout"
+            remedy = "make it contiguous" if self.flat else self.remedy
             raise InvalidInput(name, f"has strides {tuple(strides)}, but the kernel takes {self.strides}; {remedy}")
+
+
+def lies_as(shape: tuple[int, ...], strides: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """The stride of a dimension of 1 means nothing."""
+    return _squeezed(shape, strides) == _squeezed(shape, wanted)
 
 
 def _squeezed(shape: tuple[int, ...], values: tuple[int, ...] | None = None) -> list[int]:
     return [value for extent, value in zip(shape, values or shape, strict=True) if extent != 1]
 
 
-def _dtypes(dtype: Type) -> tuple[str, ...]:
+def array_types(dtype: Type) -> tuple[str, ...]:
     """CuPy has no FP8, so bytes stand in for it."""
     return (DTYPES[dtype].array, *(["uint8"] if dtype in FP8_TYPES else []))
 
 
-def _expected(array: Array) -> Expected:
-    return Expected(_dtypes(array.dtype), array.shape, array.strides, array.alignment, array.flat)
+def expected_of(array: Array) -> Expected:
+    return Expected(array_types(array.dtype), array.shape, array.strides, array.alignment, array.flat)
+
+
+def packed_operands(w: Workload) -> tuple[str, ...]:
+    """The arguments that go through `pack`."""
+    if not w.packed_operand:
+        return ()
+    return (w.packed_operand, "down") if w.top_k else (w.packed_operand,)
 
 
 def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, Expected]:
-    """The arrays that a call takes, but for the packed one. `views` decide among those with a choice."""
-    signature, w = {}, w.replace(m=m)
+    """The arrays that a call takes, but for packed ones. `views` decide among those with a choice."""
+    signature, w, packed = {}, w.replace(m=m), packed_operands(w)
     for each in ARGUMENTS:
         view = views.get(each.name)
-        if each.applies(w) and each.name != w.packed_operand and (view or each.needed):
-            expected = _expected(each.array(w))
+        if each.applies(w) and each.name not in packed and (view or each.needed):
+            expected = expected_of(each.array(w))
             if other := each.alternative:
                 expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
                 if view and view.dtype == other.dtype(w):
@@ -88,17 +100,6 @@ def check_keywords(extras: Iterable[str]) -> None:
     for name in extras:
         if name not in EXTRA_NAMES:
             raise TypeError(f"unexpected keyword argument {name!r}; the optional arrays are {', '.join(EXTRA_NAMES)}")
-
-
-def pack_signature(w: Workload, m: int) -> dict[str, Expected]:
-    assert w.packed_operand
-    operand = w.operand(w.packed_operand).at(m)
-    dtypes = _dtypes(operand.dtype) if operand.bits > 4 else ("int8" if operand.dtype == "s4" else "uint8",)
-    signature = {"values": Expected(dtypes, (operand.rows, operand.columns), None, 1)}
-    if w.group_size:
-        names = ("scales", "zeros") if w.zero_point else ("scales",)
-        signature |= dict.fromkeys(names, _expected(dense(w.a_dtype, ceil_div(w.k, w.group_size), w.b_columns)))
-    return signature
 
 
 def workspace_signature(view: View, needed: int) -> Expected:

@@ -1,7 +1,7 @@
 """Weights in the form that `Function.pack` takes: quantised, read from a checkpoint, or pruned. NumPy in and out."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import ml_dtypes
@@ -22,16 +22,22 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds its even columns first, 
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
-    """B = (q - zeros) * scales, where a row of `scales` and `zeros` serves a group of rows of `q`."""
+    """B = (q - zeros) * scales, where a row of `scales` and `zeros` serves a group of rows of `q`.
+
+    A group's rows are consecutive, or else consecutive in `order`.
+    """
 
     q: Array
     scales: Array
     zeros: Array | None
     workload: dict[str, Any]  # the fields of the workload that takes these, all but m
+    order: NDArray[np.int32] | None = None  # of act-order: the rows of `q`, sorted by group
 
     def dequantise(self) -> NDArray[np.float32]:
         """The [k, n] matrix that the integers stand for."""
         group = np.arange(len(self.q)) // self.workload["group_size"]
+        if self.order is not None:
+            group = group[np.argsort(self.order)]
         values = self.q.astype(np.float32)
         if self.zeros is not None:
             values -= self.zeros.astype(np.float32)[group]
@@ -93,19 +99,22 @@ def unpack_gptq(
     if checkpoint_format == "gptq":
         # Each zero is stored less one. GPTQModel subtracts from whole words, so a zero of 0 borrows from the next.
         zero_words = zero_words + np.uint32(sum(1 << bits * field for field in order))
-    group_size = _checkpoint_group(group_size, len(q))
-    if g_idx is not None:
-        _check_groups_in_order(np.asarray(g_idx), len(q), group_size)
-    return _from_checkpoint(q, _split(zero_words, bits, order), scales, bits, group_size, a_dtype)
+    return _from_checkpoint(q, _split(zero_words, bits, order), scales, g_idx, bits, group_size, a_dtype)
 
 
 def unpack_awq(
-    qweight: ArrayLike, qzeros: ArrayLike, scales: ArrayLike, *, group_size: int, a_dtype: str = "f16"
+    qweight: ArrayLike,
+    qzeros: ArrayLike,
+    scales: ArrayLike,
+    *,
+    group_size: int,
+    a_dtype: str = "f16",
+    g_idx: ArrayLike | None = None,
 ) -> Quantised:
-    """Reads one layer of a 4-bit AWQ checkpoint whose `version` is GEMM."""
+    """Reads one layer of a 4-bit AWQ checkpoint whose `version` is GEMM. `g_idx` vouches for a short last group."""
     q = _split(_words("qweight", qweight), 4, _AWQ_NIBBLES)
     zeros = _split(_words("qzeros", qzeros), 4, _AWQ_NIBBLES)
-    return _from_checkpoint(q, zeros, scales, 4, _checkpoint_group(group_size, len(q)), a_dtype)
+    return _from_checkpoint(q, zeros, scales, g_idx, 4, group_size, a_dtype)
 
 
 def prune(matrix: ArrayLike, *, sparse: Literal["a", "b"] = "b", pairs: bool = False) -> Array:
@@ -187,27 +196,44 @@ def _checkpoint_group(group_size: int, k: int) -> int:
     return group_size
 
 
-def _check_groups_in_order(g_idx: Array, k: int, group_size: int) -> None:
-    in_order = np.arange(k) // group_size
-    if not np.array_equal(np.sort(g_idx, axis=None), in_order):
-        raise InvalidInput("g_idx", f"does not divide {k} rows into groups of {group_size}; check bits and group_size")
-    if not np.array_equal(g_idx.ravel(), in_order):
+def _check_whole_groups(k: int, group_size: int) -> None:
+    """A shard that starts inside a group has the very shapes of a layer whose last group is short."""
+    if group_size > 0 and k % group_size:
         raise InvalidInput(
             "g_idx",
-            "act-order (desc_act) scatters each group along K, but a kernel shares a scale among consecutive rows; "
-            "quantise with desc_act=False or static_groups=True",
+            f"is needed, as {k} rows are not whole groups of {group_size} and may be a shard that starts inside one; "
+            f"if they start with a group, as a whole layer does, pass g_idx=numpy.arange({k}) // {group_size}",
         )
 
 
-def _from_checkpoint(q: Array, zeros: Array, scales: ArrayLike, bits: int, group_size: int, a_dtype: str) -> Quantised:
+def _order(g_idx: Array, k: int, group_size: int) -> NDArray[np.int32] | None:
+    """The rows sorted by group, unless they already are."""
+    in_order = np.arange(k) // group_size
+    if not np.array_equal(np.sort(g_idx), in_order):
+        raise InvalidInput(
+            "g_idx",
+            f"does not divide {k} rows into groups of {group_size}; check bits and group_size. "
+            "A shard must cut no group, and number its groups from 0",
+        )
+    return None if np.array_equal(g_idx, in_order) else np.argsort(g_idx, stable=True).astype(np.int32)
+
+
+def _from_checkpoint(
+    q: Array, zeros: Array, scales: ArrayLike, g_idx: ArrayLike | None, bits: int, stated_group: int, a_dtype: str
+) -> Quantised:
     (k, n), steps = q.shape, _matrix("scales", scales)
+    group_size = _checkpoint_group(stated_group, k)
+    order = None if g_idx is None else _order(np.ravel(g_idx), k, group_size)
     shape = ceil_div(k, group_size), n
     for name, array in (("scales", steps), ("qzeros", zeros)):
         if array.shape != shape:
             problem = f"holds {array.shape} values, but {bits}-bit weights {q.shape} in groups of {group_size} need"
             raise InvalidInput(name, f"{problem} {shape}; check the checkpoint's layout and group_size")
+    if g_idx is None:
+        _check_whole_groups(k, stated_group)
     # A group that is larger than kernels take becomes several with the same scale.
     size = k if group_size == k else max(size for size in GROUP_SIZES if group_size % size == 0)
     rows = np.arange(0, k, size) // group_size
     w = _workload(q, a_dtype, f"u{bits}", size, zero_point=True)
-    return _quantised(w, q, _floats("scales", steps, w.a_dtype)[rows], zeros[rows])
+    weights = _quantised(w, q, _floats("scales", steps, w.a_dtype)[rows], zeros[rows])
+    return weights if order is None else replace(weights, order=order, workload=weights.workload | {"act_order": True})

@@ -14,7 +14,8 @@ import torch
 from gemmsmith.torch import operators
 from gemmsmith.torch.layer import linear
 from gemmsmith.torch.operators import Tensor, lines_of, spans_of, traced
-from gemmsmith.tuner.runtime.function import Function, Packed
+from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.runtime.packing import Packed
 from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
@@ -39,7 +40,7 @@ class Operator:
         *,
         alpha: float = 1,
         beta: float | None = None,
-        **extras: Tensor | None,
+        **extras: Tensor | Packed | None,
     ) -> Tensor:
         """Returns a new D, computed on the current stream."""
         check_keywords(extras)
@@ -48,6 +49,8 @@ class Operator:
             a, pack_format, shape = a.data, a.pack_format, list(a.shape)
         elif isinstance(b, Packed):
             b, pack_format, shape = b.data, b.pack_format, list(b.shape)
+        if isinstance(down := extras.get("down"), Packed):
+            extras["down"], pack_format = down.data, pack_format and f"{pack_format} {down.pack_format}"
         if not traced():
             return operators.multiply(self._key, a, b, shape, pack_format, alpha=alpha, beta=beta, **extras)
         given = extras | {"alpha": alpha, "beta": beta, "pack_format": pack_format, "packed_shape": shape}

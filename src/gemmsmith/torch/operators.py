@@ -21,7 +21,8 @@ from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.runtime.function import Function, Packed, calls_of
+from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.runtime.packing import Packed
 from gemmsmith.tuner.runtime.signature import EXTRA_NAMES
 from gemmsmith.tuner.workload.arguments import matrix
 from gemmsmith.tuner.workload.fields import Workload, digest
@@ -33,7 +34,7 @@ GEMM_OPTIONS = {
     **{each.name: "Tensor? {}" for each in FIRST_EXTRAS},
     "alpha": "float {}",
     "beta": "float? {}",
-    "pack_format": "str? {}",
+    "pack_format": "str? {}",  # a packed `down` adds its own, after a space
     "packed_shape": "SymInt[] {}",
     **{each.name: "Tensor? {}=None" for each in LATER_EXTRAS},
 }
@@ -94,8 +95,10 @@ def multiply(
     function, _, size = choose(key, TORCH.device("a", a), _rows(w, a, packed_shape))
     workspace = a.new_empty(size, dtype=torch.uint8) if size else None
     if pack_format:
-        shape = packed_shape[0], packed_shape[1]
-        a, b = (Packed(a, pack_format, shape), b) if w.packed_operand == "a" else (a, Packed(b, pack_format, shape))
+        shape, (first, _, second) = tuple(packed_shape), pack_format.partition(" ")
+        a, b = (Packed(a, first, shape), b) if w.packed_operand == "a" else (a, Packed(b, first, shape))
+        if second:
+            options["down"] = Packed(options["down"], second, ())
     return function(a, b, workspace=workspace, **options)
 
 
