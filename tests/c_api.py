@@ -59,7 +59,7 @@ class PackArgs(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
         *_fields(c_int64, "m values row_stride column_stride scales zeros packed packed_bytes stream"),
-        *_fields(c_int64, "bad_row bad_column"),
+        *_fields(c_int64, "bad_row bad_column order"),
     )
 
 
@@ -74,13 +74,25 @@ class Library:
         args = Args(**{"size": ctypes.sizeof(Args), "alpha": 1} | fields)
         return Status(self.c[f"gemmsmith_{name}"](ctypes.byref(args)))
 
-    def pack(self, name, **fields):
+    def pack(self, name, operand=None, **fields):
         """The status, and the place that could not be packed."""
         args = PackArgs(size=ctypes.sizeof(PackArgs), **fields)
-        return Status(self.c[f"gemmsmith_{name}_pack"](ctypes.byref(args))), (args.bad_row, args.bad_column)
+        function = self.c[f"gemmsmith_{name}_pack{'_down' * (operand == 'down')}"]
+        return Status(function(ctypes.byref(args))), (args.bad_row, args.bad_column)
 
     def size(self, symbol, m):
         return ctypes.CFUNCTYPE(c_size_t, c_int64)((f"gemmsmith_{symbol}", self.c))(m)
+
+    def packed_bytes(self, name, operand):
+        if operand == "down":
+            return ctypes.CFUNCTYPE(c_size_t)((f"gemmsmith_{name}_packed_down_bytes", self.c))()
+        return self.size(f"{name}_packed_bytes", 1)
+
+    def pack_tensors(self, name, operand, packed, values, **others):
+        """Packs PyTorch's tensors for B or down, as `Function.pack` takes them."""
+        fields = {key: each.data_ptr() for key, each in (others | {"values": values, "packed": packed}).items()}
+        *_, row, column = values.stride()
+        return self.pack(name, operand, **fields, row_stride=row, column_stride=column, packed_bytes=len(packed))
 
     def pack_format(self, name):
         return ctypes.CFUNCTYPE(c_char_p)((f"gemmsmith_{name}_pack_format", self.c))()

@@ -11,6 +11,7 @@ from c_api import (
     STRICT,
     WORKLOADS,
     Args,
+    PackArgs,
     Status,
     build,
     build_mock_driver,
@@ -279,7 +280,7 @@ def test_two_bundles_link_into_one_program(tmp_path):
     """)
     build("cc", *STRICT, *tmp_path.rglob("*.c"), "-ldl", "-lpthread", "-o", tmp_path / "main")
     *numbers, statuses = run(tmp_path / "main").stdout.split(" ", 5)
-    assert numbers == ["5", "6", str(ctypes.sizeof(Args)), "96", "1"]
+    assert numbers == ["5", "6", str(ctypes.sizeof(Args)), str(ctypes.sizeof(PackArgs)), "1"]
     assert [line.partition(":")[0] for line in statuses.splitlines()] == [f"GEMMSMITH_{each.name}" for each in Status]
 
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import pytest
-from c_api import build_mock_driver
+from c_api import Status, build_mock_driver
 from mock_gpu import MockedLibrary, build_redirected, invented
 
 from gemmsmith import Function, InvalidInput
+from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.runtime.arrays import TORCH
@@ -130,6 +131,33 @@ def test_pack_takes_a_checkpoints_tensors_as_they_lie(gpu, name, operand):
     assert words == addresses(given | {"source": values, "packed": packed}) | strides
     assert (packed.pack_format, packed.shape, len(packed.data)) == (pack_format, values.shape, pack.bytes(1))
 
+    with launched(gpu, name, PARTS[operand]) as in_c:
+        assert gpu.pack_tensors(name, operand, packed.data, values, **given)[0] == Status.SUCCESS
+    assert (in_c, gpu.packed_bytes(name, operand)) == (words, pack.bytes(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "operand", "changes"),
+    [
+        ("grouped", "b", {"values": zeros(GROUPS, K, N + 1)[..., :N]}),
+        ("mxfp4", "down", operands("mxfp4", "b")),
+        ("nvfp4", "b", {"order": torch.arange(K).int()}),
+        ("ordered", "b", {"order": torch.arange(K).int() // 32}),
+        ("ordered", "b", {"order": torch.arange(K).int() - 1}),
+        ("ordered", "b", {"order": torch.arange(K).int() + 1}),
+    ],
+)
+def test_c_refuses_gaps_and_a_wrong_order(gpu, name, operand, changes):
+    status, _ = gpu.pack_tensors(name, operand, zeros(K * 16), **operands(name, operand) | changes)
+    assert (status, gpu.launches) == (Status.INVALID_ARGUMENT, [])
+
+
+def test_only_a_packed_layer_claims_the_c_names_for_down():
+    layer, plain = ([Entry(kernel(name), 100)] for name in ("mxfp4", "nvfp4"))
+    assert bundle_files({"f": plain, "f_pack_down": plain})
+    with pytest.raises(InvalidInput, match="both define gemmsmith_f_pack_down"):
+        bundle_files({"f": layer, "f_pack_down": plain})
+
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
@@ -159,16 +187,26 @@ def test_pack_refuses_before_it_launches(gpu, name, changes, message):
 
 
 FAULTS = [
-    ("grouped", "b", (2 * N + 5) * K + 12, r"values: the value at \[2, 12, 5\]"),
-    ("mxfp4", "b", (1 * 2 * N + 70) * K + 96, r"scales: the scale at \[1, 3, 70\] is NaN"),
-    ("mxfp4", "down", (2 * K + 150) * N + 32, r"scales: the scale at \[2, 1, 150\] is NaN"),
+    ("grouped", "b", 2 * N + 5, 12, r"values: the value at \[2, 12, 5\]"),
+    ("mxfp4", "b", 1 * 2 * N + 70, 96, r"scales: the scale at \[1, 3, 70\] is NaN"),
+    ("mxfp4", "down", 2 * K + 150, 32, r"scales: the scale at \[2, 1, 150\] is NaN"),
 ]
 
 
-@pytest.mark.parametrize(("name", "operand", "fault", "message"), FAULTS)
-def test_a_fault_is_placed_in_its_own_matrix(gpu, name, operand, fault, message):
+@pytest.mark.parametrize(("name", "operand", "row", "k", "message"), FAULTS)
+def test_a_fault_is_placed_in_its_own_matrix(gpu, name, operand, row, k, message):
+    fault = row * (N if operand == "down" else K) + k
     with launched(gpu, name, PARTS[operand], fault), pytest.raises(InvalidInput, match=message):
         function(name).pack(**operands(name, operand), operand=operand)
+    with launched(gpu, name, PARTS[operand], fault):
+        in_c = gpu.pack_tensors(name, operand, zeros(K * 16), **operands(name, operand))
+    assert in_c == (Status.NOT_PACKABLE, (k, row))
+
+
+def assert_c_launches(gpu, name, words):
+    with launched(gpu, name) as in_c:
+        assert gpu.call(name, **words | {"alpha": 1}, m=5, workspace_bytes=64) == Status.SUCCESS
+    assert in_c == words
 
 
 def routing():
@@ -183,6 +221,7 @@ def test_a_layer_takes_both_packed_matrices_eagerly_and_compiled(gpu):
         with launched(gpu, "mxfp4") as words:
             d = call(**given)
         assert words.items() >= addresses(given | {"d": d}).items()
+    assert_c_launches(gpu, "mxfp4", words)
     for call in (f, operator):
         for wrong, message in ((b, "has pack_format"), (down.data, "should be the result"), (None, "should be")):
             with pytest.raises(InvalidInput, match=f"down: {message}"):
@@ -210,6 +249,7 @@ def test_8_bit_weights_and_their_scales_are_read_as_they_lie(gpu, name):
             d = call(**given)
         assert words.items() >= addresses(given | {"d": d}).items()
         assert (d.dtype, bool(words["workspace"])) == (torch.bfloat16, True)
+    assert_c_launches(gpu, name, words)
 
 
 @pytest.mark.parametrize(

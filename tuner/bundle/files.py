@@ -58,7 +58,7 @@ def _spans(name: str, spans: Sequence[Span], entries: Sequence[Entry]) -> list[S
 def _dispatch(name: str, entries: Sequence[Entry]) -> list[Entry]:
     """Sorts the entries, and refuses any that would not make one function."""
     Spec.of(name, [kernel.manifest.workload for kernel, _ in entries])
-    if len({kernel.manifest.pack_format for kernel, _ in entries}) > 1:
+    if len({(kernel.manifest.pack_format, kernel.manifest.down_pack_format) for kernel, _ in entries}) > 1:
         raise InvalidInput("kernels", f"those named {name!r} differ in pack_format; retune the stale ones")
     for kernel, max_m in entries:
         if max_m > kernel.manifest.max_m:

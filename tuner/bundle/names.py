@@ -1,7 +1,7 @@
 """How users' names become C identifiers, which is the only form in which they reach C or a file name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +12,12 @@ from gemmsmith.tuner.workload.arguments import ARGUMENTS
 DEFAULT_PREFIX = "gemmsmith"
 TEMPLATES = Path(__file__).with_name("templates")
 
-_OF_BUNDLE = ("{}_init", "{}_driver_error", "gemmsmith_args_of_{}", "GEMMSMITH_ARGS_INIT_OF_{}")
+_OF_BUNDLE = (
+    *("{}_init", "{}_driver_error", "gemmsmith_args_of_{}", "GEMMSMITH_ARGS_INIT_OF_{}"),
+    *("gemmsmith_pack_args_of_{}", "GEMMSMITH_PACK_ARGS_INIT_OF_{}"),
+)
 _OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
+_OF_DOWN = ("_pack_down", "_packed_down_bytes")  # which any other function leaves free
 # The bundle's folder is on the include path, where a header of one of these names would hide the system's.
 # They are ISO C's, and those that the launcher or the C++ library includes.
 _HEADERS = {
@@ -30,7 +34,7 @@ _CMAKE_WORDS = {
 }
 
 
-def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
+def symbols(prefix: str, names: Iterable[str], packing_down: Collection[str] = ()) -> dict[str, str]:
     """The C function for each name. Refuses names that would collide, with each other or with the launcher's."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
         raise InvalidInput("prefix", "should be up to 64 ASCII letters, digits and underscores, starting with a letter")
@@ -44,7 +48,7 @@ def symbols(prefix: str, names: Iterable[str]) -> dict[str, str]:
         if not re.search("[A-Za-z0-9]", name):
             raise InvalidInput("name", f"{name!r} has no ASCII letter or digit to make a C function's name from")
         found[name] = f"{prefix}_{re.sub('[^A-Za-z0-9_]+', '_', name)}"
-        for symbol in (found[name] + suffix for suffix in _OF_FUNCTION):
+        for symbol in (found[name] + suffix for suffix in _OF_FUNCTION + _OF_DOWN * (name in packing_down)):
             if owners.setdefault(symbol, repr(name)) != repr(name):
                 raise InvalidInput("name", f"{name!r} and {owners[symbol]} would both define {symbol} in C; rename it")
     return found

@@ -19,7 +19,8 @@ _templates = Environment(
 def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel], prefix: str) -> dict[str, str]:
     variables = {kernel.manifest.id: f"kernel{index}" for index, kernel in enumerate(kernels)}
     launches = [launch for kernel in kernels for launch in kernel.manifest.launches]
-    named = symbols(prefix, functions)
+    packs = {name: list(entries[0].kernel.manifest.packs) for name, entries in functions.items()}
+    named = symbols(prefix, functions, packing_down=[name for name in functions if "down" in packs[name]])
     values = {
         "prefix": prefix,
         "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
@@ -44,7 +45,7 @@ def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel],
                 "symbol": symbol,
                 "summary": _summary(functions[name]),
                 "sizes": _sizes(symbol, functions[name], named.values()),
-                "packs": functions[name][0].kernel.manifest.pack is not None,
+                "packs": packs[name],
                 "table": function_table(functions[name], variables),
             }
             for name, symbol in named.items()

@@ -7,9 +7,10 @@ from textwrap import indent
 from typing import get_args
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Path, Scalar, TensorMap, Word
+from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Pack, Path, Scalar, TensorMap, Word
 from gemmsmith.tuner.manifest.kernel import Entry, shared_bytes_of
 from gemmsmith.tuner.workload.arguments import ARGUMENTS
+from gemmsmith.tuner.workload.fields import Workload
 
 INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *get_args(Scalar))]
 _LINE = 100
@@ -46,8 +47,7 @@ def kernel_table(manifest: Manifest, cubin: str) -> str:
         alignment=_braces(f"[{_input(buffer)}] = {size}" for buffer, size in sorted(alignment.items())),
         workspace_bytes=_formula(manifest.workspace_bytes),
         **_array("paths", "Path", (_path(path, symbols) for path in manifest.paths)),
-        packed_bytes=manifest.pack and _formula(manifest.pack.bytes),
-        pack=manifest.pack and _launch(manifest.pack.launch, symbols),
+        packs=manifest.pack and _braces(_pack(pack, manifest.workload, symbols) for pack, _ in manifest.packs.values()),
     )
 
 
@@ -69,10 +69,16 @@ def _pack_alignment(manifest: Manifest) -> dict[str, int]:
     if not manifest.pack:
         return {}
     operand, w = manifest.pack.operand, manifest.workload
-    scale = DTYPES[w.a_dtype].bytes(1)
-    sizes = {"source": DTYPES[w.a_dtype if operand == "a" else w.b_dtype].bytes(1), "scales": scale, "zeros": scale}
+    value, scale = DTYPES[w.a_dtype if operand == "a" else w.b_dtype].bytes(1), DTYPES[w.a_dtype].bytes(1)
+    sizes = {"source": value, "scales": 1 if w.scale_dtype else scale, "zeros": scale, "order": 4}
     used = {word.buffer for word in manifest.pack.launch.words}
     return {name: size for name, size in sizes.items() if name in used} | {"packed": manifest.alignment[operand]}
+
+
+def _pack(pack: Pack, workload: Workload, symbols: list[str]) -> str:
+    w = workload.down if pack.operand == "down" else workload
+    dense = {"rows": w.k // 2 if w.b_dtype == "e2m1" else w.k, "columns": w.b_columns} if w.groups > 1 else {}
+    return _struct(bytes=_formula(pack.bytes), launch=_launch(pack.launch, symbols), k=w.k, **dense)
 
 
 def _path(path: Path, symbols: list[str]) -> str:

@@ -50,6 +50,15 @@ typedef struct {
 } Path;
 
 typedef struct {
+  Formula bytes;
+  Launch launch;
+  int64_t k;
+  int64_t rows, columns; /* of each group's values, which must be dense; 0 with no groups */
+} Pack;
+
+enum { FIRST_PACK, DOWN_PACK, PACKS };
+
+typedef struct {
   const char *name;
   int shared_bytes;
 } Symbol;
@@ -70,8 +79,7 @@ typedef struct {
   Formula workspace_bytes;
   const Path *paths;
   int paths_count;
-  Formula packed_bytes;
-  Launch pack;
+  Pack packs[PACKS];
   const Module *modules; /* the one field that changes */
 } Kernel;
 

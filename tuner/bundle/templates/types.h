@@ -32,21 +32,3 @@ static inline const char *gemmsmith_status_string(gemmsmith_status status) {
 
 /* A flag: launch without programmatic dependent launch. */
 #define GEMMSMITH_NO_PDL 1u
-
-/* Packs a sparse or quantised operand, A[m, k] or B[k, n]. Start from GEMMSMITH_PACK_ARGS_INIT. */
-typedef struct gemmsmith_pack_args {
-  size_t size;
-  int64_t m;             /* only where A is packed */
-  const void *values;    /* dense; a 4-bit value takes a byte */
-  int64_t row_stride;    /* in elements: value (i, j) is at i * row_stride + j * column_stride */
-  int64_t column_stride; /* (a linear layer's weight, stored [n, k], has the strides 1 and k) */
-  const void *scales;    /* [ceil(k / group_size), n], row-major, in A's type */
-  const void *zeros;     /* likewise */
-  void *packed;          /* aligned to 16 bytes */
-  size_t packed_bytes;
-  void *stream;
-  int64_t bad_row; /* set with GEMMSMITH_NOT_PACKABLE, to the first such place */
-  int64_t bad_column;
-} gemmsmith_pack_args;
-
-#define GEMMSMITH_PACK_ARGS_INIT {sizeof(gemmsmith_pack_args), 0, NULL, 0, 0, NULL, NULL, NULL, 0, NULL, 0, 0}
