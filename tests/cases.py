@@ -108,6 +108,27 @@ CASES = [
     ),
     "300x200x136 groups=8 top_k=2 gate=interleaved activation=swiglu_oai bias=true b_layout=row",
     f"{RAGGED} groups=3 top_k=11 activation=relu bias=true ldd=277",
+    # block scales, quantising calls, FP8 and FP4 weights, and act-order
+    *(f"{shape} dtype=e4m3 scale=block pin={pin}" for shape in (RAGGED, "5x600x1424") for pin in ("mma", "wgmma")),
+    "1100x1000x1424 dtype=e4m3 scale=block b_layout=row gate=interleaved activation=silu",
+    "1100x448x656 dtype=e4m3 scale=block a_from=bf16 gate=halves activation=silu",
+    *(f"{RAGGED} dtype={dtype} scale={scale} a_from=f16" for dtype in ("e5m2", "s8") for scale in ("tensor", "row")),
+    "16x520x14336 dtype=e4m3 scale=row a_from=bf16",
+    *(f"70x200x656 a_dtype=bf16 b_dtype=e4m3 scale=block pin={family}" for family in ("mma", "wgmma")),
+    f"{RAGGED} a_dtype=f16 b_dtype=e5m2 scale=row gate=halves",
+    *(f"70x203x274 a_dtype={a} b_dtype=e2m1 group_size={size}" for a in ("f16", "bf16") for size in (16, 32)),
+    f"{RAGGED} b_dtype=u4 group_size=32 zero_point=true act_order=true",
+    "900x264x272 dtype=s8 scale=row groups=9",
+    *(
+        f"{m}x192x272 groups=16 top_k=2 gate=halves activation=silu bias=true {types}"
+        for m in (1, 300)
+        for types in (
+            "dtype=e4m3 scale=block a_from=bf16",
+            "a_dtype=bf16 b_dtype=e2m1 group_size=32",
+            "b_dtype=u4 group_size=64 zero_point=true",
+            "a_dtype=bf16 b_dtype=e4m3 scale=row",
+        )
+    ),
 ]
 
 

@@ -76,7 +76,7 @@ def _fields(draw, a, b, experts):
         "gate": sometimes(0.25, "halves", "interleaved"),
     }
     if experts:
-        top_k = sometimes(0.5, 1, 2, 3, 8)
+        top_k = sometimes(0.7, 1, 2, 3, 8)
         fields |= dict.fromkeys(("a_layout", "batch", "add_c", "sparse"))
         fields |= {"groups": draw.choice([2, 5, 8, 33, 128]), "top_k": top_k, "n": n % 1024 or n, "k": k % 1024 or k}
         fields["gate"] = sometimes(0.8 if top_k else 0.3, "halves", "interleaved")

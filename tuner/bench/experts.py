@@ -10,38 +10,41 @@ from typing import Any
 
 import torch
 
-from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.measure.timing import copies_of
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.routing import timed
 
 Peer = tuple[str, Callable[..., Any], list[tuple[Any, ...]]]  # a name, a function, and its operands for each launch
 
 
 def expert_peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
-    if w.bias or w.b_layout != "col" or w.out_dtype != w.a_dtype:
+    fp8 = (w.a_dtype, w.b_dtype, w.scale) == ("e4m3", "e4m3", "block") and w.n % SCALE_BLOCK == w.k % SCALE_BLOCK == 0
+    plain = w.a_dtype == w.b_dtype == w.out_dtype
+    if w.bias or w.b_layout != "col" or not (plain or fp8):
         return
 
-    def rotated(*shape: int, deviation: float = 1) -> list[Any]:
-        first = torch.empty(shape, dtype=getattr(torch, DTYPES[w.a_dtype].array), device="cuda").normal_(0, deviation)
+    def rotated(dtype: Type, *shape: int, deviation: float = 1) -> list[Any]:
+        first = torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, deviation)
+        first = first.to(getattr(torch, DTYPES[dtype].array))
         copies = [first, *(first.clone() for _ in range(copies_of(w, first.nbytes, count) - 1))]
         return [copies[launch % len(copies)] for launch in range(count)]
 
     indices = [torch.from_numpy(timed(w, launch)).cuda() for launch in range(count)]
-    if not w.top_k and w.gate == w.activation == "none":
-        sets = zip(rotated(w.m, w.k), rotated(w.groups, w.n, w.k), (each.int() for each in indices), strict=True)
-        yield "torch._grouped_mm", lambda a, b, ends: torch._grouped_mm(a, b.mT, offs=ends), list(sets)
+    x, narrow = rotated(w.given_a_dtype, w.m, w.k), [each.int() for each in indices]
+    if plain and not w.top_k and w.gate == w.activation == "none":
+        sets = list(zip(x, rotated(w.b_dtype, w.groups, w.n, w.k), narrow, strict=True))
+        yield "torch._grouped_mm", lambda a, b, ends: torch._grouped_mm(a, b.mT, offs=ends), sets
     elif w.top_k and (w.gate, w.activation) == ("halves", "silu"):
-        up, down = (
-            rotated(w.groups, 2 * w.n, w.k, deviation=w.k**-0.5),
-            rotated(w.groups, w.k, w.n, deviation=w.n**-0.5),
-        )
-        operands = rotated(w.m, w.k), up, down, [torch.rand(w.m, w.top_k, device="cuda") for _ in range(count)]
-        if find_spec("transformers"):
+        shapes = (2 * w.n, w.k), (w.k, w.n)
+        up, down = (rotated(w.b_dtype, w.groups, n, k, deviation=1 if fp8 else k**-0.5) for n, k in shapes)
+        operands = x, up, down, rotated("f32", w.m, w.top_k)
+        if plain and find_spec("transformers"):
             yield "transformers", _transformers_layer(w), list(zip(*operands, indices, strict=True))
         if rival:
-            narrow = (each.int() for each in indices)
-            yield rival.stem, _module(rival).moe, list(zip(*operands, narrow, strict=True))
+            blocks = [(n // SCALE_BLOCK, k // SCALE_BLOCK) for n, k in shapes] if fp8 else []
+            scales = (rotated("f32", w.groups, *each, deviation=w.k**-0.5) for each in blocks)
+            yield rival.stem, _module(rival).moe, list(zip(*operands, narrow, *scales, strict=True))
 
 
 @cache

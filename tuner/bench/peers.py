@@ -12,7 +12,8 @@ from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.bench.experts import Peer, expert_peers
 from gemmsmith.tuner.measure.harness import Harness
 from gemmsmith.tuner.measure.timing import Replay, race
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.operand import ceil_div
 
 
 def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Path | None = None) -> dict[str, Replay]:
@@ -51,17 +52,25 @@ def _peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
 
 def _dense_peers(w: Workload) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
     plain = w.batch == 1 and not (w.bias or w.add_c) and w.activation == w.gate == "none" and w.out_dtype == w.a_dtype
+    if w.scale == "block" and w.a_dtype == w.b_dtype == "e4m3" and w.a_from == "none" and w.out_dtype == "bf16":
+        a, b = (torch.randn(rows, w.k, device="cuda").to(torch.float8_e4m3fn) for rows in (w.m, w.n))
+        blocks = ceil_div(w.k, SCALE_BLOCK)
+        scales = (
+            torch.rand(blocks, w.m, device="cuda").T,
+            torch.rand(ceil_div(w.n, SCALE_BLOCK), blocks, device="cuda").T,
+        )
+        yield "torch._scaled_mm", partial(torch._scaled_mm, out_dtype=torch.bfloat16), (a, b.T, *scales)
     if DTYPES[w.a_dtype].bits != 16 or not plain or w.k == 0:
         return
     random = partial(torch.randn, dtype=getattr(torch, DTYPES[w.a_dtype].array), device="cuda")
     a = random(w.m, w.k) if w.a_layout == "row" else random(w.k, w.m).T
     aligned = w.a_layout == "row" and w.k % 256 == 0 and w.n % 64 == 0
-    if not w.packed_operand:
+    if not w.packed_operand and not w.weights_only:
         torch.compiler.reset()
         options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
         compiled = torch.compile(lambda a, b: a @ b, dynamic=False, options=options)
         yield "Triton", compiled, (a, random(w.k, w.n) if w.b_layout == "row" else random(w.n, w.k).T)
-    elif aligned and w.a_dtype == "bf16" and w.group_size in (32, 64, 128) and DTYPES[w.b_dtype].bits == 4:
+    elif aligned and w.a_dtype == "bf16" and w.group_size in (32, 64, 128) and w.b_dtype in ("s4", "u4"):
         nibbles = torch.randint(256, (w.n, w.k // 2), dtype=torch.uint8, device="cuda")
         operands = (a, torch._convert_weight_to_int4pack(nibbles, 8), random(w.k // (w.group_size or 1), w.n, 2))
         yield "int4pack_mm", lambda a, b, scales: torch._weight_int4pack_mm(a, b, w.group_size, scales), operands

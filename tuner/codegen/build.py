@@ -28,6 +28,7 @@ def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
         source_sha256=hashlib.sha256(source.encode()).hexdigest(),
     )
     sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
+    formats = [gemm.x.packing.format if gemm.x.packing else None for gemm in plan.gemms]
     manifest = Manifest(
         format=format_of(workload),
         id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
@@ -40,8 +41,10 @@ def build(workload: Workload, arch: Arch, schedule: Schedule) -> Kernel:
         alignment=launches.alignment,
         workspace_bytes=launches.workspace_bytes,
         paths=launches.paths,
-        pack_format=plan.main.x.packing.format if plan.main.x.packing else None,
-        pack=launches.pack,
+        pack_format=formats[0],
+        pack=launches.packs[0],
+        down_pack_format=formats[-1] if workload.top_k else None,
+        down_pack=launches.packs[1],
         resources=Resources(
             registers=plan.main.granted_registers or binary.registers,
             spilled_bytes=binary.spilled_bytes,

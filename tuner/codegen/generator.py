@@ -57,6 +57,14 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         {"groups": 16, "top_k": 2, "gate": "halves", "activation": "silu"},
         Schedule("wgmma_m64n32k16_f16_f16_f32", 32, 128, 64, 32, 128, 4, 8, 8, 8, swap=True, store="tma", blocks=132),
     ),
+    (
+        {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
+        Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 128, 128, 64, 128, 4, 16, 16, 8, store="tma"),
+    ),
+    (
+        {"b_dtype": "s4", "group_size": 32, "act_order": True},
+        Schedule("mma_m16n8k16_f16_f16_f32", 8, 64, 128, 8, 16, 3, 8, 8, 8, swap=True),
+    ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
@@ -80,7 +88,7 @@ def panel() -> Iterator[Plan]:
 
 def _output(plan: Plan) -> object:
     launches = launches_of(plan)
-    calls = launches.alignment, launches.workspace_bytes, launches.paths, launches.pack
+    calls = launches.alignment, launches.workspace_bytes, launches.paths, launches.packs
     return plan.arch.compiler_target, _code(generate(plan)), to_jsonable_python(calls, exclude_none=True)
 
 

@@ -1,21 +1,34 @@
 """A plan's launches, as its manifest lists them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from gemmsmith.tuner.codegen.matrix import Matrix, Size, times
-from gemmsmith.tuner.codegen.parameters import CALL, LAYER
+from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import PITCH_BYTES, REPACK_THREADS, m_multiple, repacking_of
 from gemmsmith.tuner.codegen.side import Side
 from gemmsmith.tuner.codegen.skeleton import Skeleton
 from gemmsmith.tuner.codegen.source import COMBINE_THREADS, REDUCE_THREADS, SORT_THREADS
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import EXTRAS, arrays_of
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
-from gemmsmith.tuner.workload.packing import UNIT_ROWS
+from gemmsmith.tuner.workload.packing import UNIT_ROWS, packing_of
 
 ZERO = Formula()
 M = Formula(terms=((1, 1),))
+
+
+class _Prepared(NamedTuple):
+    """Where a GEMM finds A and its scales, after the launch that puts them there, if there is one."""
+
+    launches: list[Launch]
+    a: Word
+    a_scale: Word
 
 
 def launches_of(plan: Plan) -> "Launches":
@@ -38,33 +51,54 @@ class Launches(ABC):
         return alignment | ({"workspace": 16} if self.workspace_bytes != ZERO else {})
 
     @property
-    def pack(self) -> Pack | None:
-        side, w = self._plan.main.x, self._workload
-        if not side.packing or not w.packed_operand:
+    def packs(self) -> list[Pack | None]:
+        """Of the first GEMM's operand, and of `down`."""
+        gemms = self._plan.gemms
+        return [self._pack(gemms[0], "pack"), self._pack(gemms[1], "pack_down") if gemms[1:] else None]
+
+    def _pack(self, gemm: Skeleton, name: str) -> Pack | None:
+        packing, w = gemm.x.packing, gemm.workload
+        if not packing or not w.packed_operand:
             return None
-        rows = Size(None if w.packed_operand == "a" else side.extent)
-        words = (
-            Word(buffer="source"),
-            Word(scalar="row_stride"),
-            Word(scalar="k_stride"),
-            Word(value=rows.units()),
-            Word(buffer="scales" if w.group_size else None),
-            Word(buffer="zeros" if w.zero_point else None),
-            Word(buffer="packed"),
-            Word(buffer="fault"),
+        rows = Size(None if w.packed_operand == "a" else w.b_columns)
+        given = {"source": True, "scales": w.group_size, "zeros": w.zero_point, "order": w.act_order}
+        words = PACKER.words(
+            Word(),
+            row_stride=Word(scalar="row_stride"),
+            k_stride=Word(scalar="k_stride"),
+            rows=Word(value=rows.units()),
+            **{buffer: Word(buffer=buffer) for buffer in (*filter(given.get, given), "packed", "fault")},
         )
-        launch = Launch(function="pack", blocks=rows.units(UNIT_ROWS) * side.packing.units, threads=128, words=words)
-        return Pack(operand=w.packed_operand, bytes=rows.units(UNIT_ROWS) * side.packing.block_bytes, launch=launch)
+        blocks = rows.units(UNIT_ROWS) * w.groups
+        return Pack(
+            operand=w.packed_operand if gemm is self._plan.main else "down",
+            bytes=blocks * packing.block_bytes + Formula(constant=4 * w.k * w.act_order),
+            launch=Launch(function=name, blocks=blocks * packing.units, threads=128, words=words),
+        )
+
+    def _prepare(self, preparing: Preparing | None, name: str, source: Word, rows: Size) -> "_Prepared":
+        """Reserves the workspace that it needs."""
+        if not preparing:
+            return _Prepared([], source, Word(buffer="a_scale" if self._workload.scales_a else None))
+        w, a = preparing.gemm, preparing.gemm.operand("a")
+        to = self._reserve(rows.units() * (a.ld * a.bits // 8))
+        scales = Word(buffer="a_scale" if w.scales_a else None)
+        if preparing.scales:
+            scales = self._reserve(rows.units(4) * (16 * preparing.scales))
+        order = Word(buffer="b", value=Formula(constant=_packed_bytes(w))) if w.act_order else Word()
+        words = PREPARING.words(Word(), rows=Word(value=rows.units()), source=source, to=to, scales=scales, order=order)
+        blocks = rows.units(preparing.teams) * preparing.segments
+        return _Prepared([Launch(function=name, blocks=blocks, threads=preparing.threads, words=words)], to, scales)
 
     def _reserve(self, size: Formula) -> Word:
         address = Word(buffer="workspace", value=self.workspace_bytes)
         self.workspace_bytes += size
         return address
 
-    def _multiply(
-        self, gemm: Skeleton, name: str, abd: tuple[Matrix, Matrix, Matrix], max_m: int | None, **words: Word
-    ) -> Launch:
+    def _multiply(self, gemm: Skeleton, name: str, abd: Sequence[Matrix], max_m: int | None, **words: Word) -> Launch:
         a, b, d = abd
+        if gemm.b.packing:
+            b = replace(b, batch_stride=Formula(constant=_packed_bytes(gemm.workload)))
         x, y = (b, a) if gemm.schedule.swap else (a, b)
         return Launch(
             function=name,
@@ -99,6 +133,7 @@ class _Gemm(Launches):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         w, gemm, slices = plan.workload, plan.main, plan.schedule.slices_k
+        self._prepared = self._prepare(plan.preparings[0], "prepare", Word(buffer="a"), self._rows)
         self._copies = {side.operand.name: self._copy(side) for side in (gemm.b, gemm.a) if repacking_of(side)}
         self._partials = self._reserve(M * (w.n * w.batch * slices * gemm.sum_bytes)) if slices > 1 else Word()
 
@@ -123,8 +158,8 @@ class _Gemm(Launches):
     def _path(self, repacked: list[Side], multiple: int = 1, max_m: int | None = None) -> Path:
         gemm, w = self._plan.main, self._workload
         a, b = (
-            self._copies[side.operand.name] if side in repacked else Matrix.of(side.operand)
-            for side in (gemm.a, gemm.b)
+            self._copies[side.operand.name] if side in repacked else Matrix.of(side.operand, address)
+            for side, address in ((gemm.a, self._prepared.a), (gemm.b, None))
         )
         main = self._multiply(
             gemm,
@@ -135,9 +170,10 @@ class _Gemm(Launches):
             partials=self._partials,
             alpha=Word(scalar="alpha"),
             beta=Word(scalar="beta"),
-            **{each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)},
+            **{each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)}
+            | {"a_scale": self._prepared.a_scale},
         )
-        launches = [self._repack(repacked), main] if repacked else [main]
+        launches = [*self._prepared.launches, *([self._repack(repacked)] if repacked else []), main]
         if gemm.schedule.slices_k > 1:
             rows = max(1, REDUCE_THREADS // (w.n * w.batch))
             blocks = self._rows.units(rows) * ceil_div(rows * w.n * w.batch, REDUCE_THREADS)
@@ -167,6 +203,8 @@ class _Layer(Launches):
         self._hidden, self._results = (
             self._reserve(pairs * (gemm.workload.operand("d").ld * gemm.out_bytes)) for gemm in plan.gemms
         )
+        self._up = self._prepare(plan.preparings[0], "prepare", Word(buffer="a"), Size(None))
+        self._down = self._prepare(plan.preparings[1], "prepare_down", self._hidden, self._rows)
         self._tokens, self._pair_rows = self._reserve(pairs * 4), self._reserve(pairs * 4)
         self._offsets = self._reserve(Formula(constant=4 * plan.workload.groups))
 
@@ -189,17 +227,31 @@ class _Layer(Launches):
             **routing,
         )
 
-        def multiply(gemm: Skeleton, name: str, addresses: tuple[Word, Word, Word], bias: str, **words: Word) -> Launch:
-            a, b, d = map(Matrix.of, gemm.workload.operands.values(), addresses, [self._rows] * 3)
-            words["bias"] = Word(buffer=bias if w.bias else None)
-            return self._multiply(gemm, name, (a, b, d), max_m, **words, **routing)
+        def multiply(gemm: Skeleton, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
+            a_b_d = map(Matrix.of, gemm.workload.operands.values(), (given.a, Word(buffer=b), d), [self._rows] * 3)
+            return [
+                *given.launches,
+                self._multiply(gemm, name, [*a_b_d], max_m, a_scale=given.a_scale, **words, **routing),
+            ]
+
+        def extras(bias: str, scale: str) -> dict[str, Word]:
+            return {
+                "bias": Word(buffer=bias if w.bias else None),
+                "b_scale": Word(buffer=scale if w.scale != "none" else None),
+            }
 
         alpha, across = Word(scalar="alpha"), ceil_div(w.k, self._plan.schedule.d_offset_factor * COMBINE_THREADS)
         launches = (
             Launch(function="sort", blocks=Formula(constant=w.groups), threads=SORT_THREADS, words=layer),
-            multiply(up, "gemm", (Word(buffer="a"), Word(buffer="b"), self._hidden), "bias", alpha=alpha),
-            multiply(down, "gemm_down", (self._hidden, Word(buffer="down"), self._results), "down_bias"),
+            *multiply(up, "gemm", self._up, "b", self._hidden, alpha=alpha, **extras("bias", "b_scale")),
+            *multiply(down, "gemm_down", self._down, "down", self._results, **extras("down_bias", "down_scale")),
             Launch(function="combine", blocks=M * across, threads=COMBINE_THREADS, words=layer),
         )
         unsorted = max_m is not None and max_m <= up.role.few_tokens
         return Path(m_multiple=1, max_m=max_m, launches=launches[unsorted:])
+
+
+def _packed_bytes(w: Workload) -> int:
+    """Of the units of one matrix of B."""
+    packing = packing_of(w)
+    return ceil_div(w.b_columns, UNIT_ROWS) * packing.block_bytes if packing else 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.intrins.intrinsic import Multiply
+from gemmsmith.tuner.codegen.side import stored_bits
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
@@ -46,8 +47,10 @@ class Outliner:
 
     def schedule(self, block: tuple[int, int], warp: tuple[int, int], **choices: Any) -> Schedule:
         """From tiles along X and Y, with the widest copies unless `choices` say otherwise."""
-        d, widest = self.workload.operand("d"), 128 // self.multiply.bits
-        choices = {"a_offset_factor": widest, "b_offset_factor": widest} | choices
+        d = self.workload.operand("d")
+        choices = {
+            f"{name}_offset_factor": 128 // stored_bits(self.workload, name, self.multiply) for name in "ab"
+        } | choices
         return Schedule(
             self.multiply.name,
             block_m=block[self.swap],

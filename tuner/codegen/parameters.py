@@ -56,3 +56,23 @@ LAYER = Struct(
     results="const Out *",
     d="Out *",
 )
+PREPARING = Struct(
+    "Preparing",
+    rows="u64",
+    source="const char *",
+    to="char *",
+    scales="float *",  # which it writes; or the one that it is given
+    order="const u32 *",
+)
+PACKER = Struct(
+    "Packer",
+    source="const char *",
+    row_stride="i64",
+    k_stride="i64",
+    rows="i64",
+    scales="const char *",
+    zeros="const char *",
+    order="const u32 *",
+    packed="char *",
+    fault="u64 *",
+)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.intrinsic import Multiply
+from gemmsmith.tuner.codegen.preparing import Preparing, preparing_of
 from gemmsmith.tuner.codegen.skeleton import Role, Skeleton
 from gemmsmith.tuner.codegen.warp import Warp
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup
@@ -29,8 +30,13 @@ class Plan:
             inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace
             self.gemms = [skeleton(gemm, arch, skeleton.adapted(inner, gemm, role), role) for gemm, role in parts]
         else:
-            self.gemms = [skeleton(workload, arch, schedule)]
+            self.gemms = [skeleton(workload.gemms[0], arch, schedule)]
         self.main = self.gemms[0]
+
+    @property
+    def preparings(self) -> list[Preparing | None]:
+        """For each GEMM."""
+        return list(map(preparing_of, self.workload.parts, self.workload.gemms))
 
     @property
     def intrinsics(self) -> set[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import Operand
 from gemmsmith.tuner.workload.packing import Packing
@@ -35,6 +36,7 @@ class Side:
     width: int = 16  # bytes of each copy
     packing: Packing | None = None
     repacked: bool = False  # at the tuned M
+    quantised: bool = False  # threads turn it into fragments of a wider type
     gathered: bool = False  # each row comes from its token
     gate_run: int = 0  # so many gate columns lie together in a tile, and then their up columns
     lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
@@ -42,8 +44,14 @@ class Side:
     panels: Panels = NO_PANELS
 
     @property
-    def quantised(self) -> bool:
-        return self.packing is not None and self.packing.kind == "quantised"
+    def widened(self) -> bool:
+        """Whether it is FP8 that threads read as it lies, for a 16-bit instruction."""
+        return self.quantised and not self.packing
+
+
+def stored_bits(workload: Workload, name: str, multiply: Multiply) -> int:
+    """Of an element of a dense operand, in shared memory."""
+    return 8 if name == "b" and workload.weights_only and not workload.group_size else multiply.bits
 
 
 def in_halves(workload: Workload) -> bool:

@@ -18,11 +18,11 @@ from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import Matrix
 from gemmsmith.tuner.codegen.outline import Outliner
 from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE
-from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack
+from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, UNITS_A_STEP, packing_of
 from gemmsmith.tuner.workload.routing import busiest, expected_tiles
@@ -53,7 +53,7 @@ class Skeleton(ABC):
         self.x, self.y = (self.b, self.a) if schedule.swap else (self.a, self.b)
         self.out_bytes = DTYPES[workload.out_dtype].bits // 8
         self.sum_bytes = 8 if self.multiply.d == "f64" else 4
-        self.promote = self.multiply.a in FP8_TYPES and workload.accumulate == "exact"
+        self.promote = (self.multiply.a in FP8_TYPES and workload.accumulate == "exact") or workload.scale == "block"
         self.steps = ceil_div(workload.k, schedule.block_k)
         self.cluster = schedule.cluster_m * schedule.cluster_n * schedule.split_k
         self.team = self.x.block // self.x.warp * (self.y.block // self.y.warp)  # warps or groups on one tile
@@ -115,6 +115,10 @@ class Skeleton(ABC):
             return "a tile is no multiple of the packed unit"
         if x.packing and UNITS_A_STEP % (s.block_k // x.packing.unit_k):
             return "a step would pass the packed operand's end"
+        if (x.widened or self.workload.scale == "block") and s.block_k % SCALE_BLOCK:
+            return "a step is no whole number of scaled blocks, or of FP8's swizzled rows"
+        if self.workload.scale == "block" and self.scale_segment < max(8, self._columns_of_a_warp / 8):
+            return "a warp's columns of B would need more scales than it has quads"
         if s.split_k * s.slices_k > max(1, self.steps):
             return "K has fewer steps than parts"
         if s.split_k * s.slices_k > 1 and (self.b.gate_run or self.grouped):
@@ -177,6 +181,24 @@ class Skeleton(ABC):
     def tiles(self) -> int:
         """The blocks' worth of work at the tuned M."""
         return self.x.clusters * self.y.clusters * self.cluster * self.workload.batch * self.schedule.slices_k
+
+    @property
+    def scale_segment(self) -> int:
+        """How many neighbouring columns of a tile of B always lie within one block of scales."""
+        halves = gcd(self.b.gate_run, self.workload.n) if self.b.gate_run > 1 else 0
+        return gcd(16 if self.schedule.swap else self.b.warp, SCALE_BLOCK, halves)
+
+    @property
+    def _columns_of_a_warp(self) -> int:
+        return self.b.warp * 32 // self.multiply.threads if self.schedule.swap else self.b.warp
+
+    @property
+    def _scale_registers(self) -> int:
+        """For each eight rows of A, and for B: an address, two windows of scales, and those in use."""
+        if self.workload.scale != "block":
+            return 0
+        rows = self.a.warp if self.schedule.swap else self.a.warp * 32 // self.multiply.threads
+        return rows // 8 * (6 if self.schedule.swap else 5) * self.workload.scales_a + 8
 
     @property
     def _sum_registers(self) -> int:
@@ -247,7 +269,12 @@ class Skeleton(ABC):
         """The gate columns that lie together in a tile when it is cut from B's halves."""
 
     def _side(self, name: Literal["a", "b"]) -> Side:
-        w, s, operand, bits = self.workload, self.schedule, self.workload.operand(name), self.multiply.bits
+        w, s, operand, bits = (
+            self.workload,
+            self.schedule,
+            self.workload.operand(name),
+            stored_bits(self.workload, name, self.multiply),
+        )
         extent, block, warp, cluster, factor = (
             (operand.rows, s.block_m, s.warp_m, s.cluster_m, s.a_offset_factor)
             if name == "a"
@@ -265,6 +292,7 @@ class Skeleton(ABC):
             cluster=cluster,
             clusters=clusters,
             bits=bits,
+            quantised=name == "b" and w.weights_only,
             gathered=name == "a" and self.role.gathers,
             gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,
         )

@@ -6,8 +6,9 @@ from importlib.resources import files
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner.codegen.constants import Constants, declare, declare_struct
-from gemmsmith.tuner.codegen.parameters import CALL, LAYER
+from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import REPACK_THREADS, repacking_of
 from gemmsmith.tuner.codegen.side import Side
 from gemmsmith.tuner.codegen.skeleton import Skeleton
@@ -16,6 +17,7 @@ from gemmsmith.tuner.workload.arguments import EXTRAS
 REDUCE_THREADS = 256
 SORT_THREADS = 1024
 COMBINE_THREADS = 128
+FP4_SUM_SHIFT = 32  # part of the format of packed e2m1 weights: see widen_e2m1
 
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
 
@@ -28,7 +30,7 @@ def kernel_file(name: str) -> str:
 def generate(plan: Plan) -> str:
     """The whole translation unit. It does not depend on M, so one compilation serves every M that chooses the plan."""
     flags: Constants = {each.alternative.flag: each.alternative.bit for each in EXTRAS if each.alternative}
-    body = _layer(plan) if plan.workload.top_k else _gemm(plan.main)
+    body = _layer(plan) if plan.workload.top_k else _gemm(plan.main, plan.preparings[0])
     return "\n".join([kernel_file("types.cuh"), kernel_file("convert.cuh"), declare(flags), *body])
 
 
@@ -37,9 +39,11 @@ def _layer(plan: Plan) -> list[str]:
     (up, down), d = plan.gemms, plan.workload.operand("d")
     return [
         "namespace up {\n",
-        *_gemm(up),
-        "} // namespace up\n\n#define gemm gemm_down\nnamespace down {\n",
-        *_gemm(down),
+        *_gemm(up, plan.preparings[0]),
+        "} // namespace up\n",
+        "".join(f"#define {kernel} {kernel}_down\n" for kernel in ("prepare", "gemm", "pack")),
+        "namespace down {\n",
+        *_gemm(down, plan.preparings[1]),
         declare({"SORT_THREADS": SORT_THREADS, "COMBINE_THREADS": COMBINE_THREADS}),
         declare_struct("Combined", {"LDD": d.ld, "RUN": plan.schedule.d_offset_factor}),
         LAYER.declaration,
@@ -48,7 +52,7 @@ def _layer(plan: Plan) -> list[str]:
     ]
 
 
-def _gemm(gemm: Skeleton) -> list[str]:
+def _gemm(gemm: Skeleton, preparing: Preparing | None) -> list[str]:
     used = gemm.intrinsics
     aliases = dict.fromkeys(("LoadX", "LoadY", "StoreMatrices"), "void") | {k: each.name for k, each in used.items()}
     return [
@@ -57,8 +61,15 @@ def _gemm(gemm: Skeleton) -> list[str]:
         *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in used.values()),
         declare(dict(aliases)),
         CALL.declaration,
+        *[PACKER.declaration] * bool(gemm.x.packing),
         *(kernel_file(f"{name}.cuh") for name in _files(gemm)),
+        *(_prepare(preparing) if preparing else ()),
     ]
+
+
+def _prepare(preparing: Preparing) -> list[str]:
+    constants = declare_struct("Prepare", preparing.constants())
+    return [constants, PREPARING.declaration, kernel_file(f"{preparing.file}.cuh")]
 
 
 def _files(gemm: Skeleton) -> list[str]:
@@ -67,7 +78,8 @@ def _files(gemm: Skeleton) -> list[str]:
         "reduce": gemm.schedule.slices_k > 1,
         "pack": gemm.x.packing,
     }
-    return ["routing", "tiling", "epilogue", "packed", *gemm.files, *filter(passes.get, passes)]
+    shared = ["routing", "tiling", "epilogue", "block_scales", "widen", "packed"]
+    return [*shared, *gemm.files, *filter(passes.get, passes)]
 
 
 def _problem(gemm: Skeleton) -> Constants:
@@ -86,6 +98,9 @@ def _problem(gemm: Skeleton) -> Constants:
         "TF32": w.a_dtype == "tf32",
         "PROMOTE": gemm.promote,
         "SCALE": f"Scale::{w.scale}",
+        "SCALES_A": w.scales_a,
+        "B_SCALES_ALONG_K": w.b_layout == "col",
+        "SUM_SHIFT": FP4_SUM_SHIFT if (w.a_dtype, w.b_dtype) == ("bf16", "e2m1") else 0,
         "BIAS": w.bias,
         "ADD_C": w.add_c,
         "ACTIVATION": f"Activation::{w.activation}",
@@ -118,13 +133,14 @@ def _schedule(gemm: Skeleton) -> Constants:
         "Y_OFFSET": gemm.y_offset,
         "ROUTING_OFFSET": gemm.own_shared_bytes(s.stages),
         "GATE_RUN": gemm.b.gate_run,
+        "SCALE_SEGMENT": gemm.scale_segment,
         "REPACK_THREADS": REPACK_THREADS,
         "REDUCE_THREADS": REDUCE_THREADS,
     }
 
 
 def _structs(gemm: Skeleton) -> dict[str, Constants]:
-    structs = {"Packed": _packed(gemm)} if gemm.x.packing else {}
+    structs = {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
     if repacking_of(gemm.a) or repacking_of(gemm.b):
         structs |= {"RepackA": _repack(gemm.a), "RepackB": _repack(gemm.b)}
@@ -139,13 +155,13 @@ def _side(side: Side) -> Constants:
         "TILE_BYTES": side.tile_bytes,
         "PACKING": f"Packing::{side.packing.kind if side.packing else 'none'}",
         "LINES": side.lines,
+        "WIDENED": side.widened,
         "GATHERED": side.gathered,
         "GATE_RUN": side.gate_run,
     }
     if packing := side.packing:
         constants |= {"UNIT_K": packing.unit_k, "UNIT_BYTES": packing.unit_bytes, "UNITS": packing.units}
-        constants["Format"] = "Packed"
-    return constants
+    return constants | ({"Format": "Packed"} if side.quantised else {})
 
 
 def _repack(side: Side) -> Constants:
@@ -165,13 +181,15 @@ def _repack(side: Side) -> Constants:
 
 def _packed(gemm: Skeleton) -> Constants:
     w, packing, dtype = gemm.workload, gemm.x.packing, DTYPES[gemm.x.operand.dtype]
-    assert packing
-    constants: Constants = {"PACKING": f"Packing::{packing.kind}", "BITS": dtype.bits, "SIGNED": dtype.signed}
-    if not w.group_size:
-        return constants | {"FLOATING": not dtype.integer}
-    return constants | {
-        "Real": _C_TYPES[w.a_dtype],
-        "GROUP": packing.group,
-        "GROUP_SIZE": w.group_size,
-        "ZERO_POINT": w.zero_point,
+    constants: Constants = {
+        "PACKING": f"Packing::{packing.kind if packing else 'none'}",
+        "BITS": dtype.bits,
+        "SIGNED": dtype.signed,
+        "MANTISSA": dtype.mantissa,
+        "ORDERED": w.act_order,
     }
+    if w.weights_only:
+        constants["Real"] = _C_TYPES[w.a_dtype]
+    if packing and w.group_size:
+        constants |= {"GROUP": packing.group, "GROUP_SIZE": w.group_size, "ZERO_POINT": w.zero_point}
+    return constants

@@ -12,7 +12,7 @@ from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.outline import Outliner
-from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves, must_repack
+from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.skeleton import Change, Skeleton
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -106,7 +106,12 @@ class Warp(Skeleton):
             fragments *= 2 if multiply.a in FP8_TYPES else 1  # promoted, and on Hopper widened to f16 as well
         narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
         others = OTHER_REGISTERS_WITH_NARROW_COPIES if narrow else OTHER_REGISTERS
-        return self._sum_registers + (4 * fragments // 3 if multiply.sparse else 2 * fragments) + others
+        return (
+            self._sum_registers
+            + (4 * fragments // 3 if multiply.sparse else 2 * fragments)
+            + others
+            + self._scale_registers
+        )
 
     def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 4 * self.a.block * self.a.gathered  # the token of each row
@@ -232,8 +237,8 @@ class Warp(Skeleton):
 
 def _offset_factors(outliner: Outliner, name: Literal["a", "b"]) -> set[int]:
     """Copies of 16 bytes, after repacking if need be; or as wide as the operand allows where it lies."""
-    w, bits = outliner.workload, outliner.multiply.bits
-    if name == w.packed_operand or must_repack(w.operand(name), bits) or w.k == 0:
+    w, bits = outliner.workload, stored_bits(outliner.workload, name, outliner.multiply)
+    if name == w.packed_operand or must_repack(w.gemms[0].operand(name), bits) or w.k == 0:
         return {128 // bits}
     widest = gcd(128 // bits, w.n) if name == "b" and in_halves(w) and w.b_layout == "row" else 128 // bits
     return {widest, gcd(widest, *(gemm.operand(name).aligned_bytes * 8 // bits for gemm in w.gemms))}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from typing import Literal
 
 from gemmsmith.intrins.arch import KIB
@@ -58,9 +58,10 @@ class Warpgroup(Skeleton):
     @staticmethod
     def why_not(workload: Workload) -> str | None:
         w = workload
+        dense: tuple[Literal["a", "b"], ...] = ("a",) if w.packed_operand else ("a", "b")
         if w.k == 0:
             return "TMA cannot address an operand with K = 0"
-        if w.groups > 1 and any(gemm.operand(name).aligned_bytes < 16 for gemm in w.gemms for name in ("a", "b")):
+        if w.groups > 1 and any(gemm.operand(name).aligned_bytes < 16 for gemm in w.gemms for name in dense):
             return "groups are read where they lie, and TMA needs every row aligned to 16 bytes"
         if in_halves(w) and w.b_layout == "row" and w.operand("b").bits == 16 and w.n % 8:
             return "TMA needs the up half of a row-major B aligned to 16 bytes"
@@ -87,9 +88,9 @@ class Warpgroup(Skeleton):
             tiles, sharers = outliner.tiles(rows, width), cluster[0] * cluster[1]
             if rows >= extent_x + 64 or along_x < cluster[0] or along_y < cluster[1] or (pingpong and tiles <= chip):
                 continue
-            if (rows, group_rows) == (256, 64) and not w.packed_operand:
+            if (rows, group_rows) == (256, 64) and not (w.packed_operand or w.weights_only):
                 continue  # four groups pay only when they unpack, and so wait, in turn
-            if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.group_size:
+            if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.weights_only:
                 continue  # the tile that multicast would share is next to nothing
             splits = [(1, slices) for slices in outliner.slices(tiles, (1, 2)) if slices > MAX_CLUSTER or slices == 1]
             most = chip * (4 if width <= 32 else 1) if outliner.divides_k else 0
@@ -140,7 +141,9 @@ class Warpgroup(Skeleton):
     def mostly_empty(self) -> bool:
         """Whether a narrower wgmma, or the other way round, would do the same work."""
         x, y = self.x, self.y
-        return y.block - (8 if y.block <= 32 else 16) >= y.extent or (x.extent <= 32 < y.extent and not x.packing)
+        return y.block - (8 if y.block <= 32 else 16) >= y.extent or (
+            x.extent <= 32 < y.extent and not (x.packing or x.widened)
+        )
 
     def _own_fault(self) -> str | None:
         s = self.schedule
@@ -178,7 +181,8 @@ class Warpgroup(Skeleton):
     @cached_property
     def registers(self) -> int:
         w, operands = self.workload, self.y.block // 2 if self.promote else 0
-        if self.x.packing:
+        operands += self._scale_registers
+        if self.x.packing or self.x.widened:
             operands += self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (4 if self.x.quantised else 1) + 16
         fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none" or w.gate != "none"
         return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
@@ -257,7 +261,7 @@ class Warpgroup(Skeleton):
     def _boxes(self, side: Side) -> int:
         """That make up one block's part of a panel."""
         if self._trims(side):
-            return next(count for count in (4, 3, 2, 1) if side.block % (count * self._grain) == 0)
+            return next(parts for parts in (4, 3, 2, 1) if side.block % (parts * self._grain) == 0)
         return max(1, side.lines // self._copies(side) // side.gate_run) if side.gate_run > 1 and side.k_major else 1
 
     @property
@@ -309,8 +313,9 @@ class Warpgroup(Skeleton):
         s, multiply = self.schedule, self.multiply
         used: dict[str, Intrinsic] = {"Multiply": multiply}
         for quarters, alias in enumerate(("Quarter", "Half", "ThreeQuarters"), 1):
-            width = round_up(multiply.shape.n * quarters // 4, 8) if self.grouped and s.swap else multiply.shape.n
-            used[alias] = MULTIPLY[multiply.name.replace(f"n{multiply.shape.n}k", f"n{width}k")]
+            least = round_up(multiply.shape.n * quarters // 4, 8) if self.grouped and s.swap else multiply.shape.n
+            names = (multiply.name.replace(f"n{multiply.shape.n}k", f"n{width}k") for width in count(least, 8))
+            used[alias] = MULTIPLY[next(name for name in names if name in MULTIPLY)]
         if s.store != "direct" and self.out_bytes == 2:
             used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
         return used
@@ -343,6 +348,7 @@ class Warpgroup(Skeleton):
         # A last tile may overlap its neighbour if it keeps D's alignment, and if C, which may be D, is not read.
         aligned = side is self.a or side.extent % self.schedule.d_offset_factor == 0
         plain = not (side.packing or side.gate_run or self.grouped or self.workload.add_c)
+        plain &= side is self.a or self.workload.scale != "block"
         return {
             "SLIDES": side.k_major and aligned and plain,
             "BOXES": self._boxes(side),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 
 from nvmath.bindings.cublasLt import cuBLASLtError
 
@@ -44,7 +45,8 @@ class Baseline:
 def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kernel: Kernel) -> Baseline | None:
     """`kernel`, any of ours for this workload, lends its epilogue where a second kernel is needed."""
     if workload.groups > 1:
-        return Baseline(*grouped_baseline(harness, workload, rotation.sets), rotation)
+        found = grouped_baseline(harness, workload, rotation.sets)
+        return Baseline(*found, rotation) if found else None
     rivals, fused = [], False
     for whole, name in _stand_ins(workload):
         operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
@@ -55,6 +57,8 @@ def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kern
             rivals += [Baseline(f"{name} and an epilogue kernel", call, operands) for call in calls]
         if rivals:
             break
+    if workload.a_from != "none":
+        rivals = _after_quantising(harness, kernel, rotation, rivals)
     if workload.activation != "none" or (_has_epilogue(workload) and not fused):
         call = own_two_pass_call(harness, workload, kernel)
         rivals.append(Baseline("our plain kernel and an epilogue kernel", call, rotation))
@@ -93,6 +97,20 @@ def own_two_pass_call(harness: Harness, w: Workload, kernel: Kernel) -> Call:
     return partial(_SecondPass(harness, w, kernel).after, multiply)
 
 
+def _after_quantising(harness: Harness, kernel: Kernel, rotation: Rotation, rivals: list[Baseline]) -> list[Baseline]:
+    """cuBLASLt takes an A that is already quantised, so our own pass runs before it."""
+    manifest, m = kernel.manifest, rotation.workload.m
+    alone = tuple(path.model_copy(update={"launches": path.launches[:1]}) for path in manifest.paths)
+    launcher = Launcher(kernel.labelled(paths=alone).manifest, kernel.cubin, harness.gpu.index)
+    workspace, turns = Buffer(harness, manifest.workspace_bytes(m)), cycle(rotation.sets)
+
+    def both(multiply: Call, arguments: Arguments) -> None:
+        launcher.run(m, next(turns) | {"workspace": workspace.address}, harness.stream)
+        multiply(arguments)
+
+    return [Baseline(f"our quantiser and {each.name}", partial(both, each.call), each.rotation) for each in rivals]
+
+
 class _SecondPass:
     """A kernel's epilogue alone, applied to the product that another call leaves in a buffer."""
 
@@ -100,16 +118,19 @@ class _SecondPass:
         self._harness, self._workload = harness, w
         self._products = Buffer(harness, _bare(w).operand("d").total_bytes)
         self._function = harness.load(kernel.source + SECOND_PASS, "second_pass")["second_pass"]
+        self._scales = Buffer(harness, 4 * max(w.m, w.b_columns) * w.batch)  # for those that a stand-in lacks
         widest = kernel.manifest.schedule.d_offset_factor
         self._run = min(widest, 128 // _bare(w).operand("d").bits) if w.n % widest == 0 else 1
 
     def first(self, arguments: Arguments) -> Arguments:
-        return {"a": arguments["a"], "b": arguments["b"], "d": self._products.address, "alpha": 1, "beta": 0}
+        kept = {name: arguments[name] for name in ("a", "b", "a_scale", "b_scale") if name in arguments}
+        return kept | {"d": self._products.address, "alpha": 1, "beta": 0}
 
     def after(self, multiply: Call, arguments: Arguments) -> None:
         w = self._workload
         multiply(self.first(arguments))
-        given = {name: value for name, value in arguments.items() if name in CALL.members}
+        given = dict.fromkeys(("a_scale", "b_scale"), self._scales.address)
+        given |= {name: value for name, value in arguments.items() if name in CALL.members}
         words = CALL.words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
         self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
 
@@ -119,7 +140,7 @@ def _has_epilogue(w: Workload) -> bool:
         w.bias
         or w.add_c
         or w.activation != "none"
-        or w.scale != "none"
+        or w.scale != _bare(w).scale
         or w.out_dtype != _bare(w).out_dtype
         or w.gate != "none"
     )
@@ -127,24 +148,35 @@ def _has_epilogue(w: Workload) -> bool:
 
 def _bare(w: Workload) -> Workload:
     """The product alone, packed."""
-    out = "s32" if DTYPES[w.a_dtype].integer and w.out_dtype != "u32" else w.out_dtype
-    plain = {"bias": False, "add_c": False, "activation": "none", "scale": "none", "gate": "none"}
+    scaled = w.scale == "block" or w.a_from != "none"  # inside the GEMM, where no pass can take them over
+    out = w.out_dtype if not DTYPES[w.a_dtype].integer or w.out_dtype == "u32" else "f32" if scaled else "s32"
+    plain = {
+        "bias": False,
+        "add_c": False,
+        "activation": "none",
+        "scale": w.scale if scaled else "none",
+        "gate": "none",
+    }
     return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
 
 
 def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
     """The workload, in types that cuBLASLt has; then the same in its favourite layout and alignment."""
     a: Type = "s8" if DTYPES[w.a_dtype].integer else w.a_dtype
-    b: Type = a if DTYPES[w.b_dtype].integer else "e4m3" if w.a_dtype == w.b_dtype == "e5m2" else w.b_dtype
+    b: Type = (
+        a if DTYPES[w.b_dtype].integer or w.weights_only else "e4m3" if w.a_dtype == w.b_dtype == "e5m2" else w.b_dtype
+    )
     out = "s32" if w.out_dtype == "u32" else w.out_dtype
-    dense = w.replace(a_dtype=a, b_dtype=b, out_dtype=out, sparse="none", group_size=None, zero_point=False)
+    unpacked = {"sparse": "none", "group_size": None, "zero_point": False, "scale_dtype": None, "act_order": False}
+    dense = w.gemms[0].replace(a_dtype=a, b_dtype=b, out_dtype=out, scale=w.scale if w.scales_a else "none", **unpacked)
     changes = ["dense"] * (w.sparse != "none") + [b] * ((a, b) != (w.a_dtype, w.b_dtype))
     yield dense, " ".join([*changes, "cuBLASLt"])
     if w.k:
         strides = {
             field: None for field in Workload.model_fields if field.startswith(("ld", "stride")) or "offset" in field
         }
-        padded = dense.replace(n=round_up(w.n, 16), k=round_up(w.k, 16), a_layout="row", b_layout="col", **strides)
+        m = round_up(w.m, 4) if w.scales_a and w.scale == "block" else w.m
+        padded = dense.replace(m=m, n=round_up(w.n, 16), k=round_up(w.k, 16), a_layout="row", b_layout="col", **strides)
         yield padded, " ".join([*changes, "cuBLASLt on padded K-major operands"])
         yield _bare(padded), " ".join([*changes, "cuBLASLt on padded K-major operands, with no epilogue"])
 

@@ -25,6 +25,7 @@ WORKSPACE_BYTES = 64 << 20
 _TYPES: dict[Type, str] = {"f64": "64F", "f32": "32F", "tf32": "32F", "f16": "16F", "bf16": "16BF", "s8": "8I"}
 _TYPES |= {"e4m3": "8F_E4M3", "e5m2": "8F_E5M2", "s32": "32I"}
 _ACTIVATIONS = {"none": [], "relu": ["RELU"], "gelu_tanh": ["GELU"]}
+_SCALE_MODES = {"row": ("OUTER_VEC_32F", "OUTER_VEC_32F"), "block": ("BLK128x128_32F", "VEC128_32F")}
 _SCALARS: dict[Type, Any] = {"f64": np.float64, "f32": np.float32, "s32": np.int32, "f16": np.float16}
 
 
@@ -66,9 +67,8 @@ class Matmul:
         self._describe("EPILOGUE", ctypes.c_uint32(getattr(lt.Epilogue, epilogue)))
         if fp8:
             self._describe("FAST_ACCUM", ctypes.c_int8(w.accumulate == "fast"))
-        if w.scale == "row":
-            for side in "AB":
-                self._describe(f"{side}_SCALE_MODE", ctypes.c_int32(lt.MatmulMatrixScale.OUTER_VEC_32F))
+        for side, mode in zip("AB", _SCALE_MODES.get(w.scale, ()), strict=False):
+            self._describe(f"{side}_SCALE_MODE", ctypes.c_int32(getattr(lt.MatmulMatrixScale, mode)))
         self._point_at(sample)
         self._layouts = [self._layout(w.operand(name)) for name in ("b", "a", "d", "d")]
         self._workspace = workspace or Buffer(harness, WORKSPACE_BYTES)

@@ -6,14 +6,16 @@ taken to be in place already, and nothing is gated, weighted or summed.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
 from nvmath.bindings.cublasLt import cuBLASLtError
 
-from gemmsmith.tuner.errors import GpuError
+from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.cublaslt import WORKSPACE_BYTES, Matmul
 from gemmsmith.tuner.measure.harness import Buffer, Harness, Matrix, Pattern
+from gemmsmith.tuner.measure.inputs import WEIGHTS
 from gemmsmith.tuner.measure.timing import Arguments, capture, race
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.routing import TIMED
@@ -25,16 +27,16 @@ MOST_PADDED_BYTES = 2 << 30
 Call = Callable[[Arguments], None]
 
 
-def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Arguments]) -> tuple[str, Call]:
+def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Arguments]) -> tuple[str, Call] | None:
     """Each GEMM finds its fastest way for each kind of routing."""
     chosen: dict[int, list[Call]] = {id(arguments): [] for arguments in sets}
-    for gemm, weights in zip(workload.gemms, ("b", "down"), strict=False):
+    for gemm, weights in zip(workload.gemms, WEIGHTS, strict=False):
         ways = _Ways(harness, gemm, weights, sets)
         for kind in range(len(TIMED)):
             alike = sets[kind :: len(TIMED)]
             calls = list(ways.that_run(alike))
             if not calls:
-                raise GpuError("cuBLASLt has no GEMM for these groups")
+                return None
             replays = {index: capture(harness, call, alike[:1], spaced=False) for index, call in enumerate(calls)}
             times = race(harness, replays, 3, levelled=True)
             for arguments in alike:
@@ -45,20 +47,30 @@ def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Argume
             call(arguments)
 
     whole = not workload.top_k and workload.gate == workload.activation == "none" and not workload.bias
-    return NAME + ("" if whole else ", for the products alone"), run
+    name = f"{workload.a_dtype} {NAME}" if workload.weights_only else NAME
+    return name + ("" if whole and workload.scale == "none" else ", for the products alone"), run
 
 
 class _Ways:
     def __init__(self, harness: Harness, gemm: Workload, weights: str, sets: Sequence[Arguments]) -> None:
         self._harness, self._weights, self._groups = harness, weights, gemm.groups
         plain = {"gate": "none", "activation": "none", "bias": False, "groups": 1, "ldd": None, "d_offset_factor": None}
-        self._plain = w = gemm.replace(n=gemm.b_columns, **plain)
+        plain |= {
+            "scale": "none",
+            "group_size": None,
+            "out_dtype": "s32" if DTYPES[gemm.a_dtype].integer else gemm.out_dtype,
+        }
+        self._plain = w = gemm.replace(
+            n=gemm.b_columns, b_dtype=gemm.a_dtype if gemm.weights_only else gemm.b_dtype, **plain
+        )
         self._pitches = [w.operand(name).ld * w.operand(name).bits // 8 for name in ("a", "d")]
         padded = gemm.groups * max(int(arguments["sizes"].max()) for arguments in sets)
         self._rows = max(gemm.m, min(padded, MOST_PADDED_BYTES // sum(self._pitches)))
-        self._a, self._d = (Buffer(harness, self._rows * pitch) for pitch in self._pitches)
-        a = Matrix(w.a_dtype, (1, self._rows, w.k), (0, w.operand("a").ld, 1), self._a.address)
-        harness.over("fill", a, Pattern.RANDOM, 0, 16, 0, 0, 0, 0, 1.0)
+        self._a = self._random(Matrix.of(w.operand("a")).with_rows(self._rows))
+        self._d = Buffer(harness, self._rows * self._pitches[1])
+        self._widened = (
+            self._random(Matrix.of(w.replace(batch=gemm.groups).operand("b"))) if gemm.weights_only else None
+        )
         self._workspace = Buffer(harness, WORKSPACE_BYTES)
         self._matmul = cache(self._make_matmul)
 
@@ -74,15 +86,23 @@ class _Ways:
         b, top = self._plain.operand("b"), 0
         for group, rows in enumerate(arguments["sizes"].tolist()):
             if rows:
-                self._run(self._matmul(rows, 1), rank, top, arguments[self._weights] + group * b.stride * b.bits // 8)
+                self._run(self._matmul(rows, 1), rank, top, self._b(arguments) + group * b.stride * b.bits // 8)
                 top += rows
 
     def _padded(self, rank: int, arguments: Arguments) -> None:
-        self._run(self._matmul(int(arguments["sizes"].max()), self._groups), rank, 0, arguments[self._weights])
+        self._run(self._matmul(int(arguments["sizes"].max()), self._groups), rank, 0, self._b(arguments))
 
     def _run(self, matmul: Matmul, rank: int, top: int, b: int) -> None:
         a, d = (each.address + top * pitch for each, pitch in zip((self._a, self._d), self._pitches, strict=True))
         matmul.run(matmul.algorithms[: rank + 1][-1], {"a": a, "b": b, "d": d, "alpha": 1, "beta": 0})
+
+    def _b(self, arguments: Arguments) -> int:
+        return self._widened.address if self._widened else int(arguments[self._weights])
+
+    def _random(self, matrix: Matrix) -> Buffer:
+        buffer = Buffer(self._harness, matrix.bytes)
+        self._harness.over("fill", replace(matrix, address=buffer.address), Pattern.RANDOM, 0, 8, 0, 0, 0, 0, 1.0)
+        return buffer
 
     def _make_matmul(self, rows: int, batch: int) -> Matmul:
         return Matmul(self._harness, self._plain.replace(m=rows, batch=batch), {}, workspace=self._workspace)

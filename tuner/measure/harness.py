@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cupy
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nvmath.bindings import cublas
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.dtype import DTYPES, DType, Type
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.measure.sources import REFERENCE
 from gemmsmith.tuner.runtime import driver
@@ -26,7 +26,7 @@ from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
-_KERNELS = ("fill", "expand", "settle", "mix_experts", "compare", "disturb", "scan")
+_KERNELS = ("fill", "expand", "quantise", "settle", "mix_experts", "compare", "disturb", "scan")
 DISTURBED_CYCLES = 500_000
 
 
@@ -43,7 +43,7 @@ class Pattern(IntEnum):
 class Matrix:
     """A batch of strided matrices. Strides count elements, and one of 0 repeats."""
 
-    dtype: Type
+    dtype: Type | Literal["e8m0"]
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
     address: int = 0
@@ -59,9 +59,13 @@ class Matrix:
         *_, between, down, across = 0, 0, 0, *array.strides
         return cls(array.dtype, (batch, rows, columns), (between, down, across))
 
+    @property
+    def format(self) -> DType:
+        return DTYPES["f32" if self.dtype == "tf32" else "u8" if self.dtype == "e8m0" else self.dtype]
+
     def member(self, index: int) -> "Matrix":
         """One of the batch. An absent matrix stays so."""
-        address = self.address and self.address + index * self.strides[0] * DTYPES[self.dtype].bits // 8
+        address = self.address and self.address + index * self.strides[0] * self.format.bits // 8
         return replace(self, shape=(1, *self.shape[1:]), address=address)
 
     def with_rows(self, rows: int) -> "Matrix":
@@ -70,12 +74,12 @@ class Matrix:
     @property
     def bytes(self) -> int:
         last = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return DTYPES[self.dtype].bytes(last + 1) if all(self.shape) else 0
+        return self.format.bytes(last + 1) if all(self.shape) else 0
 
     @property
     def words(self) -> tuple[int, ...]:
-        dtype = DTYPES["f32" if self.dtype == "tf32" else self.dtype]
-        exponent = 0 if dtype.integer else dtype.bits - 1 - dtype.mantissa
+        dtype = self.format
+        exponent = 8 if self.dtype == "e8m0" else 0 if dtype.integer else dtype.bits - 1 - dtype.mantissa
         return self.address, dtype.bits, exponent, dtype.mantissa, dtype.signed, *self.shape, *self.strides
 
     @property

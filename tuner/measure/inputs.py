@@ -4,16 +4,18 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmsmith.intrins.dtype import DTYPES, parse_type
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix, Pattern
 from gemmsmith.tuner.runtime.launcher import Launcher
-from gemmsmith.tuner.workload.arguments import EXTRAS
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.routing import Routing, draw
 
 Kind = Literal["exact", "random", "extreme"]
+WEIGHTS = ("b", "down")  # the B of each part of a workload
 INDICES = ("offsets", "ids")  # the arguments that hold a routing
 
 
@@ -37,40 +39,50 @@ class Inputs:
         self.buffers: dict[str, Buffer] = {}
         self.indices = draw(workload, routing, workload.m) if workload.groups > 1 else None  # the ids or offsets
         self.types = 0  # a wild routing comes with each argument in its alternative type
-        w, exact = workload, kind == "exact"
+        self.order = np.random.default_rng(workload.k).permutation(workload.k) if workload.act_order else None
+        w = workload
         small = Pattern.UNIT if w.accumulate == "fast" else Pattern.SMALL
         values = {"exact": small, "random": Pattern.RANDOM, "extreme": Pattern.EXTREME}[kind]
-        positive = Pattern.SMALL_POSITIVE if exact else Pattern.RANDOM_POSITIVE
+        positive = Pattern.SMALL_POSITIVE if kind == "exact" else Pattern.RANDOM_POSITIVE
 
-        self._factor("a", values)
-        self._factor("b", Pattern.RANDOM if w.group_size else values)
-        if w.group_size:
-            groups = Matrix(w.a_dtype, (1, ceil_div(w.k, w.group_size), w.b_columns), (0, w.b_columns, 1))
-            half = 2 ** (w.operand("b").bits - 1)
-            self._add("scales", groups, positive, magnitude=1 / half)
-            if w.zero_point:
-                self._add("zeros", groups, positive, magnitude=1 if exact else half)
-        for argument in (each for each in EXTRAS if each.applies(w)):
+        self._factor("a", w, values)
+        for name, part in zip(WEIGHTS, w.parts, strict=False):
+            self._factor(name, part, Pattern.RANDOM if w.group_size else values)
+            if w.group_size:
+                self._group_scales(name, part, positive)
+        if self.order is not None:
+            self._upload("order", self.order.astype(np.int32))
+        for argument in (each for each in EXTRAS if each.applies(w) and each.name not in WEIGHTS):
             array, name = argument.array(w), argument.name
             other = argument.alternative if routing == "wild" else None
             dtype = other.dtype(w) if other else DTYPES[array.dtype].array
             self.types |= other.bit if other else 0
-            if name in INDICES:
-                self._upload(name, np.dtype(dtype))
+            if self.indices is not None and name in INDICES:
+                self._upload(name, self.indices.astype(dtype))
             else:
                 matrix = Matrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
-                alignment = array.alignment if name == "down" else 0  # only a factor has an offset factor
-                self._add(
-                    name, matrix, positive if argument.positive else values, alignment, magnitude=self.magnitude(name)
-                )
+                self._add(name, matrix, positive if argument.positive else values, magnitude=self._magnitude(name))
 
-    def magnitude(self, name: str) -> float:
-        """A power of two that keeps the outputs, and what lies between a layer's GEMMs, within f16."""
+    def shrinking(self, name: str) -> float:
+        """A power of two on a layer's weights, which keeps what lies between its GEMMs within f16."""
         w = self.workload
-        if name in ("a_scale", "b_scale"):
-            return 2.0**-7 if DTYPES[w.a_dtype].integer and self._kind != "exact" else 1
-        if w.top_k and name in ("b", "down"):
-            return 2.0 ** -((w.k if name == "b" else w.n).bit_length() // 2)
+        return 2.0 ** -((w.k if name == "b" else w.n).bit_length() // 2) if w.top_k else 1
+
+    def _magnitude(self, name: str) -> float:
+        w, exact = self.workload, self._kind == "exact"
+        integer = DTYPES[w.a_dtype].integer
+        if name == "a" and w.a_from != "none" and exact:
+            return 127 / 128 if integer else 1.75  # whose scales are powers of two
+        if name in WEIGHTS and w.scale == "none" and not w.group_size:
+            return self.shrinking(name)
+        if name in ("a_scale", "b_scale", "down_scale"):
+            return (
+                2.0**-7
+                if integer and not exact
+                else self.shrinking(name.removesuffix("_scale"))
+                if name != "a_scale"
+                else 1
+            )
         return 1
 
     def __getitem__(self, name: str) -> Matrix:
@@ -80,32 +92,45 @@ class Inputs:
         return Buffer(self._harness, size, alignment if self._skewed or alignment < 16 else 0)
 
     def arguments(self, launcher: Launcher) -> dict[str, Buffer]:
-        """The buffers that a call reads, with the packed one made by this kernel's own `pack`."""
-        w, pack = self.workload, launcher.manifest.pack
-        buffers = {name: buffer for name, buffer in self.buffers.items() if name not in ("scales", "zeros")}
-        if pack:
-            source, packed = self[pack.operand], self.allocate(pack.bytes(w.m), 16)
-            row, k = source.strides[1:] if pack.operand == "a" else source.strides[:0:-1]
-            given = {"source": source.address, "row_stride": row, "k_stride": k, "packed": packed.address}
-            given |= {name: self[name].address for name in ("scales", "zeros")}
-            if fault := launcher.pack(w.m, given, self._harness.stream):
+        """The buffers that a call reads, with the packed ones made by this kernel's own `pack`."""
+        w, manifest = self.workload, launcher.manifest
+        buffers = {each.name: self.buffers[each.name] for each in ARGUMENTS if each.name in self.buffers}
+        for pack in filter(None, (manifest.pack, manifest.down_pack)):
+            name = pack.operand
+            source, buffers[name] = self[name], self.allocate(pack.bytes(w.m), 16)
+            row, k = source.strides[1:] if name == "a" else source.strides[:0:-1]
+            given = {"source": source.address, "row_stride": row * source.format.bits // max(8, source.format.bits)}
+            given |= {"k_stride": k, "packed": buffers[name].address}
+            given |= {each: self[f"{name}_{each}"].address for each in ("scales", "zeros")}
+            given |= {"order": self.buffers["order"].address} if w.act_order else {}
+            if fault := launcher.pack(w.m, given, self._harness.stream, name if name == "down" else None):
                 raise RuntimeError(f"pack refused a valid operand at {fault}")
-            buffers[pack.operand] = packed
         return buffers
 
-    def _factor(self, name: Literal["a", "b"], pattern: Pattern) -> None:
-        w, operand = self.workload, self.workload.operand(name)
-        matrix = Matrix.of(operand)
-        if name == w.packed_operand and operand.bits == 4:  # pack takes one value a byte
-            matrix = replace(matrix, dtype="s8" if operand.dtype == "s4" else "u8")
-        period = cancelling_period(w.k) if pattern in (Pattern.UNIT, Pattern.SMALL) else 0
-        along_k = (name == "a", period, name == "b", operand.per_byte if w.sparse == name else 0)
-        self._add(name, matrix, pattern, operand.promised_bytes, operand.bits, along_k, self.magnitude(name))
+    def _factor(self, name: str, part: Workload, pattern: Pattern) -> None:
+        operand = part.operand("a" if name == "a" else "b")
+        matrix, packed = Matrix.of(operand), operand.name == part.packed_operand
+        if packed and operand.dtype in ("s4", "u4"):  # pack takes one integer a byte
+            matrix = Matrix.of(replace(operand, dtype="s8" if operand.dtype == "s4" else "u8"))
+        period = cancelling_period(part.k) if pattern in (Pattern.UNIT, Pattern.SMALL) else 0
+        along_k = (name == "a", period, name != "a", operand.per_byte if part.sparse == name else 0)
+        drawn = replace(matrix, dtype="u4") if matrix.dtype == "e2m1" else matrix  # all of its codes alike
+        self._add(name, drawn, pattern, operand.promised_bytes, operand.bits, along_k, self._magnitude(name))
+        self.matrices[name] = replace(matrix, address=self.buffers[name].address)
 
-    def _upload(self, name: str, dtype: np.dtype[Any]) -> None:
-        assert self.indices is not None
-        self.buffers[name] = self.allocate(self.indices.size * dtype.itemsize, dtype.itemsize if self._skewed else 16)
-        self._harness.upload(self.buffers[name].address, self.indices.astype(dtype))
+    def _group_scales(self, name: str, part: Workload, pattern: Pattern) -> None:
+        """They bring the weights to about 1. Those of e2m1 lie along K, as in a checkpoint."""
+        rows, columns = ceil_div(part.k, part.group_size or 1), part.b_columns
+        strides = (rows * columns, 1, rows) if part.scale_dtype else (rows * columns, columns, 1)
+        matrix = Matrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)
+        half = 2 if part.scale_dtype else 2 ** (part.operand("b").bits - 1)
+        self._add(f"{name}_scales", matrix, pattern, magnitude=self.shrinking(name) / half)
+        if part.zero_point:
+            self._add(f"{name}_zeros", matrix, pattern, magnitude=1 if self._kind == "exact" else half)
+
+    def _upload(self, name: str, array: NDArray[Any]) -> None:
+        self.buffers[name] = self.allocate(array.nbytes, array.itemsize if self._skewed else 16)
+        self._harness.upload(self.buffers[name].address, array)
 
     def _add(
         self,
@@ -117,7 +142,7 @@ class Inputs:
         along_k: tuple[int, int, int, int] = (0, 0, 0, 0),
         magnitude: float = 1,
     ) -> None:
-        bits = DTYPES[matrix.dtype].bits
+        bits = matrix.format.bits
         self.buffers[name] = self.allocate(matrix.bytes, alignment or (bits // 8 if self._skewed else 16))
         self.matrices[name] = replace(matrix, address=self.buffers[name].address)
         seed = len(self.matrices) + 100 * len(self._kind)

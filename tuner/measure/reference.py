@@ -2,17 +2,26 @@
 
 from dataclasses import dataclass, replace
 from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix
 from gemmsmith.tuner.measure.inputs import Inputs
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.routing import Indices, group_sizes
 
 _ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai")
 _GATES = ("none", "halves", "interleaved")
+_LIMITS = {"e4m3": 448.0, "e5m2": 57344.0, "s8": 127.0}
+_UNROUNDED = replace(ABSENT, dtype="f64")
+
+
+def _folds_scales(w: Workload) -> bool:
+    """Whether the reference scales the factors, and not their product."""
+    return w.scale == "block" or w.a_from != "none" or w.weights_only
 
 
 def sum_error(w: Workload) -> float:
@@ -22,17 +31,28 @@ def sum_error(w: Workload) -> float:
     """
     a, k = DTYPES[w.a_dtype], w.k + 16
     if a.integer:
-        return 0
+        return 2.0**-40 * k if _folds_scales(w) else 0  # the reference's own
     unit = 2.0**-53 if w.a_dtype == "f64" else 2.0**-24
-    if w.accumulate == "fast" and w.a_dtype in ("f16", *FP8_TYPES) and not w.group_size:
+    if w.accumulate == "fast" and w.a_dtype in ("f16", *FP8_TYPES) and not w.weights_only:
         unit = 2.0**-11 if w.a_dtype == "f16" else 2.0**-14
     truncation = 0 if w.a_dtype in ("f32", "f64") or unit == 2.0**-11 else sqrt(k) / 2  # biased, so it adds up
     error = unit * k * (8 + truncation)
-    if w.a_dtype == "tf32" or w.group_size:  # the factors themselves are rounded
+    if w.a_dtype == "tf32":  # the factors themselves are rounded
         error += 2.0**-a.mantissa * 8 * sqrt(k)
     if a.bits == 8:  # within each promoted batch
         error += 2.0**-13 * 48 * sqrt(k)
-    return error * (3 if w.group_size else 1)
+    return error * (3 if w.group_size or _folds_scales(w) else 1)  # scaled factors are larger
+
+
+class Scaling(NamedTuple):
+    """The members of `Expansion` that turn a matrix's elements into values."""
+
+    scales: Matrix = ABSENT
+    zeros: Matrix = ABSENT
+    real: Matrix = _UNROUNDED
+    rows: int = 1
+    columns: int = 1
+    groups: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +73,9 @@ class Finishing:
     def words(self, alpha: float, beta: float) -> tuple[float, ...]:
         w = self.workload
         a, b = DTYPES[w.a_dtype], DTYPES[w.b_dtype]
-        sums = replace(ABSENT, dtype=("s32" if a.signed or b.signed else "u32") if a.integer else "f64")
+        sums = replace(
+            ABSENT, dtype=("s32" if a.signed or b.signed else "u32") if a.integer and not _folds_scales(w) else "f64"
+        )
         return (
             *(word for each in (sums, self.c, self.bias, self.a_scale, self.b_scale) for word in each.words),
             *(each.address if each else 0 for each in (self.product, self.errors, self.groups)),
@@ -75,23 +97,23 @@ class Reference:
         if w.top_k and indices is not None:
             self._finishing = self._layer(indices.ravel(), alpha)
         else:
-            self._finishing = self._first_gemm(w, self._expand(inputs["a"]))
+            self._finishing = self._first_gemm(w, self._a(w.m))
 
     def words(self, beta: float) -> tuple[float, ...]:
         return self._finishing.words(self._alpha, beta)
 
     def _first_gemm(self, w: Workload, a: Buffer) -> Finishing:
         inputs, by_row = self._inputs, int(w.scale == "row")
-        product = self._product(w, a, inputs["b"], inputs["scales"], inputs["zeros"])
+        a_scale, b_scale = (ABSENT if _folds_scales(w) else inputs[name] for name in ("a_scale", "b_scale"))
         return Finishing(
             w,
-            product,
-            sum_error=0 if self._exact else sum_error(w) * inputs.magnitude("b"),
+            self._product(w, a, "b"),
+            sum_error=0 if self._exact else sum_error(w) * inputs.shrinking("b"),
             epsilon=0 if self._exact else 2.0**-53 if w.out_dtype == "f64" else 2.0**-24,
             c=inputs["c"],
             bias=replace(inputs["bias"], strides=(w.b_columns * (w.groups > 1), 0, 1)),
-            a_scale=replace(inputs["a_scale"], strides=(w.m * by_row, by_row, 0)),
-            b_scale=replace(inputs["b_scale"], strides=(w.b_columns * by_row, 0, by_row)),
+            a_scale=replace(a_scale, strides=(w.m * by_row, by_row, 0)),
+            b_scale=replace(b_scale, strides=(w.b_columns if by_row else w.groups > 1, 0, by_row)),
             groups=self._groups,
         )
 
@@ -102,17 +124,18 @@ class Reference:
         pairs, rows = valid[np.argsort(ids[valid], kind="stable")], np.full(len(ids), -1)
         rows[pairs] = np.arange(len(pairs))
 
-        a = self._expand(inputs["a"].with_rows(len(pairs)), rows=self._indices(pairs // (w.top_k or 1)))
-        hidden, squares = self._settle(self._first_gemm(w.up, a), alpha)
+        a = self._a(len(pairs), self._indices(pairs // (w.top_k or 1)))
+        quantising = 0 if w.a_from == "none" else 2.0 ** -(DTYPES[w.a_dtype].mantissa + 1)
+        hidden, squares = self._settle(self._first_gemm(w.up, a), alpha, quantising=quantising)
         down = Finishing(
             w.down,
-            self._product(w.down, hidden, inputs["down"]),
-            sum_error=sum_error(w.down) * inputs.magnitude("down"),
+            self._product(w.down, hidden, "down"),
+            sum_error=sum_error(w.down) * inputs.shrinking("down"),
             epsilon=2.0**-24,
             bias=replace(inputs["down_bias"], strides=(w.k, 0, 1)),
             groups=self._groups,
         )
-        results = self._settle(down, 1, self._product(w.down, squares, inputs["down"], squared=True))
+        results = self._settle(down, 1, self._product(w.down, squares, "down", squared=True))
 
         sums, errors = self._doubles(w.m * w.k), self._doubles(w.m * w.k)
         assert self._groups
@@ -121,44 +144,72 @@ class Reference:
         self._harness.over("mix_experts", Matrix.of(w.operand("d")), *words)
         return Finishing(w.down, sums, errors=errors)
 
-    def _settle(self, finishing: Finishing, alpha: float, inherited: Buffer | None = None) -> tuple[Buffer, Buffer]:
+    def _settle(
+        self, finishing: Finishing, alpha: float, inherited: Buffer | None = None, quantising: float = 0
+    ) -> tuple[Buffer, Buffer]:
         d = Matrix.of(finishing.workload.operand("d")).with_rows(self._rows)
         values, squares = self._doubles(self._rows * d.shape[2]), self._doubles(self._rows * d.shape[2])
-        words = (*finishing.words(alpha, 0), inherited.address if inherited else 0, values.address, squares.address)
+        words = (
+            *finishing.words(alpha, 0),
+            inherited.address if inherited else 0,
+            float(quantising),
+            values.address,
+            squares.address,
+        )
         self._harness.over("settle", d, *words)
         return values, squares
 
-    def _product(self, w: Workload, a: Buffer, *b: Matrix, squared: bool = False) -> Buffer:
-        """`b` is the matrix, and any scales and zeros. Groups are widened one at a time, since all may not fit."""
-        n, k = w.b_columns, w.k
-        product = self._doubles(w.batch * self._rows * n)
-        if self._sizes is None:
-            self._harness.multiply(product.address, a.address, (wide := self._expand(*b)).address, w.batch, w.m, n, k)
-            return product
-        top, wide = 0, self._doubles(k * n)
-        for group, rows in enumerate(self._sizes.tolist()):
-            if rows:
-                self._expand(*(each.member(group) for each in b), squared=squared, into=wide)
-                addresses = product.address + 8 * top * n, a.address + 8 * top * k, wide.address
-                self._harness.multiply(*addresses, 1, rows, n, k)
-                top += rows
+    def _a(self, rows: int, tokens: Buffer | None = None) -> Buffer:
+        inputs, w = self._inputs, self._inputs.workload
+        scaling = Scaling(inputs["a_scale"], columns=SCALE_BLOCK) if w.scale == "block" else Scaling()
+        dense = self._doubles(w.batch * rows * w.k)
+        self._expand(inputs["a"].with_rows(rows), scaling, dense, tokens)
+        if w.a_from != "none":
+            segment = SCALE_BLOCK if w.scale == "block" else w.k
+            largest, to = self._doubles(rows * ceil_div(w.k, segment)), Matrix(w.a_dtype, (1, rows, w.k), (0, w.k, 1))
+            self._harness.set_bytes(largest.address, 0, largest.size)
+            for measuring in (True, False):
+                words = (segment, measuring, _LIMITS[w.a_dtype], dense.address, largest.address)
+                self._harness.over("quantise", to, *inputs["a_scale"].words, *words)
+        return dense
+
+    def _scaling(self, w: Workload, name: str) -> Scaling:
+        """Of the weights of that name."""
+        inputs = self._inputs
+        if w.group_size:
+            groups = None if inputs.order is None else self._indices(np.argsort(inputs.order) // w.group_size)
+            real = replace(ABSENT, dtype=w.a_dtype)
+            return Scaling(inputs[f"{name}_scales"], inputs[f"{name}_zeros"], real, w.group_size, groups=groups)
+        scales = inputs[f"{name}_scale"] if _folds_scales(w) else ABSENT
+        if w.scale == "block":
+            return Scaling(scales, rows=SCALE_BLOCK, columns=SCALE_BLOCK)
+        by_column = w.scale == "row"
+        return Scaling(replace(scales, strides=(w.b_columns if by_column else w.groups > 1, 0, by_column)))
+
+    def _product(self, w: Workload, a: Buffer, name: str, *, squared: bool = False) -> Buffer:
+        """With the weights of that name. Groups are widened one at a time, since all may not fit."""
+        n, k, b, scaling = w.b_columns, w.k, self._inputs[name], self._scaling(w, name)
+        product, wide = self._doubles(w.batch * self._rows * n), self._doubles(w.batch * k * n)
+        top = 0
+        for group, rows in enumerate([w.m] if self._sizes is None else self._sizes.tolist()):
+            if not rows:
+                continue
+            if self._sizes is None:
+                self._expand(b, scaling, wide)
+            else:
+                own = scaling._replace(scales=scaling.scales.member(group), zeros=scaling.zeros.member(group))
+                self._expand(b.member(group), own, wide, squared=squared)
+            addresses = product.address + 8 * top * n, a.address + 8 * top * k, wide.address
+            self._harness.multiply(*addresses, w.batch, rows, n, k)
+            top += rows
         return product
 
     def _expand(
-        self,
-        matrix: Matrix,
-        scales: Matrix = ABSENT,
-        zeros: Matrix = ABSENT,
-        *,
-        rows: Buffer | None = None,
-        squared: bool = False,
-        into: Buffer | None = None,
-    ) -> Buffer:
-        dense = into or self._doubles(matrix.shape[0] * matrix.shape[1] * matrix.shape[2])
-        group_size = self._inputs.workload.group_size or 1
-        words = (*scales.words, *zeros.words, group_size, rows.address if rows else 0, squared, dense.address)
-        self._harness.over("expand", matrix, *words)
-        return dense
+        self, matrix: Matrix, scaling: Scaling, dense: Buffer, rows: Buffer | None = None, *, squared: bool = False
+    ) -> None:
+        indices = (each.address if each else 0 for each in (rows, scaling.groups))
+        matrices = (*scaling.scales.words, *scaling.zeros.words, *scaling.real.words)
+        self._harness.over("expand", matrix, *matrices, scaling.rows, scaling.columns, *indices, squared, dense.address)
 
     def _doubles(self, count: int) -> Buffer:
         return Buffer(self._harness, 8 * count)

@@ -46,6 +46,7 @@ class Rotation:
     def __init__(self, harness: Harness, workload: Workload, count: int, packer: Launcher | None = None) -> None:
         inputs, d = Inputs(harness, workload, "random", skewed=False), workload.operand("d")
         originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
+        self.workload = workload
         originals["d"] = inputs.allocate(d.total_bytes, d.promised_bytes)
         self.sets: list[Arguments] = [{"alpha": 1.0, "beta": float(workload.add_c)} for _ in range(count)]
         self._buffers = []

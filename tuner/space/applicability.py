@@ -11,11 +11,11 @@ _WIDENED: dict[Type, Type] = {"s4": "s8", "u4": "u8"}
 
 def swaps(multiply: Multiply, workload: Workload) -> list[bool]:
     """The sides on which `multiply` can take the operands: False for A first, True for B first."""
-    a, b = workload.a_dtype, workload.a_dtype if workload.group_size else workload.b_dtype
+    a, b = workload.a_dtype, workload.a_dtype if workload.weights_only else workload.b_dtype
     if multiply.bits == 8 and not multiply.sparse:
         a, b = _WIDENED.get(a, a), _WIDENED.get(b, b)
-    if packed := workload.packed_operand:
-        allowed = [packed == "b"]  # only the instruction's A side is sparse, or comes from registers
+    if workload.packed_operand or workload.weights_only:
+        allowed = [workload.packed_operand != "a"]  # only the instruction's A side is sparse, or comes from registers
     else:
         allowed = [False, True] if multiply.family in ("mma", "wgmma") else [False]
     return [swap for swap in allowed if (multiply.a, multiply.b) == ((b, a) if swap else (a, b))]
@@ -31,27 +31,17 @@ def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
 def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     """The reason that `multiply` cannot serve `workload`, or None if it can."""
     w = workload
-    if (
-        w.scale == "block"
-        or w.a_from != "none"
-        or w.act_order
-        or w.scale_dtype
-        or (w.weights_only and not w.group_size)
-    ):
-        return "no kernel has this format yet"
-    if w.groups > 1 and DTYPES[w.b_dtype].bits < 16:
-        return "no kernel has quantised groups yet"
     if multiply.sparse != (w.sparse != "none"):
         return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"
     if not swaps(multiply, w):
         return f"it multiplies {multiply.a} by {multiply.b}, not {w.a_dtype} by {w.b_dtype}"
     if reason := why_absent(multiply, arch):
         return reason
-    if multiply.d == "f16" and (w.accumulate == "exact" or w.group_size):
+    if multiply.d == "f16" and (w.accumulate == "exact" or w.weights_only):
         return "f16 sums need accumulate=fast, and unquantised operands"
-    if w.groups > 1 and (multiply.family == "wmma" or multiply.d == "f16"):
+    if w.groups > 1 and (multiply.family not in ("mma", "wgmma") or multiply.d == "f16"):
         return "groups take mma or wgmma, with f32 sums"
-    if w.group_size and (multiply.family not in ("mma", "wgmma") or multiply.shape.k != 16):
+    if w.weights_only and (multiply.family not in ("mma", "wgmma") or multiply.shape.k != 16):
         return "quantised weights are unpacked into the fragments of mma m16n8k16 or wgmma"
     if multiply.family == "wmma" and DTYPES[multiply.a].bits == 4 and (w.a_layout, w.b_layout) != ("row", "col"):
         return "4-bit wmma needs row-major A and column-major B"

@@ -9,7 +9,7 @@ from gemmsmith.tuner.codegen.plan import Plan, skeleton_for
 from gemmsmith.tuner.codegen.skeleton import Change
 from gemmsmith.tuner.codegen.target import Target, usable_multiprocessors
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import packing_of
 
@@ -19,6 +19,8 @@ class Candidates:
         self._workload, self._target, self._skeleton = workload, target, skeleton_for(multiply)
         packing = packing_of(workload)
         depths = [packing.unit_k, 2 * packing.unit_k] if packing else self._skeleton.depths(multiply)
+        if workload.scale == "block" or workload.weights_only:
+            depths = [depth for depth in depths if depth % SCALE_BLOCK == 0]
         self._outliner = Outliner(workload, target, multiply, swap, depths)
 
     def outlines(self) -> Iterator[Plan]:

@@ -161,12 +161,15 @@ class Workload(BaseModel):
         """Itself or, for a layer of experts, its two grouped GEMMs."""
         return (self.up, self.down) if self.top_k else (self,)
 
-    @cached_property
+    @property
     def gemms(self) -> tuple["Workload", ...]:
-        """Its parts as they are multiplied: an A that is first quantised or reordered then lies in workspace."""
-        if self.a_from == "none" and not self.act_order:
-            return self.parts
-        return tuple(each.replace(a_from="none", lda=round_up(each.k, 16), a_offset_factor=None) for each in self.parts)
+        """Its parts as they are multiplied."""
+        return tuple(each if each.a_from == "none" and not each.act_order else each.prepared for each in self.parts)
+
+    @cached_property
+    def prepared(self) -> "Workload":
+        """With an A that has been quantised or reordered into workspace."""
+        return self.replace(a_from="none", lda=round_up(self.k, 16), a_offset_factor=None)
 
     @cached_property
     def up(self) -> "Workload":

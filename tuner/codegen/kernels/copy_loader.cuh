@@ -105,7 +105,8 @@ template <class Operand> struct PackedLoader {
 
   DEVICE PackedLoader(const Source &source, const Tile &tile, u32 first, u32 extent) {
     UNROLL for (u32 i = 0; i < BLOCKS; i++) {
-      next[i] = packed_units<Operand>(source.data, first + i * UNIT_ROWS, extent, tile.first_step) + threadIdx.x * 16;
+      next[i] =
+          packed_units<Operand>(source, tile.batch, first + i * UNIT_ROWS, extent, tile.first_step) + threadIdx.x * 16;
     }
   }
 

@@ -62,11 +62,15 @@ template <class Op, class X> struct MmaCore {
         }
       }
     }
-    if constexpr (X::PACKING != Packing::quantised) load<X, LoadX, Op::M, Op::A_REGISTERS>(to.x, x_tile, warp.row, k);
+    if constexpr (X::WIDENED) {
+      UNROLL for (u32 i = 0; i < ALONG_X; i++) fetch_fp8<X>(to.x + i * 4, x_tile, warp.row + i * 16, k);
+    } else if constexpr (X::PACKING != Packing::quantised) {
+      load<X, LoadX, Op::M, Op::A_REGISTERS>(to.x, x_tile, warp.row, k);
+    }
     load<Y, LoadY, Op::N, Op::B_REGISTERS>(to.y, y_tile, warp.column, k);
   }
 
-  DEVICE void multiply(const Fragments &from) {
+  DEVICE void multiply(const Fragments &from, const auto &scales) {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) {
       UNROLL for (u32 turn = 0; turn < ALONG_Y; turn++) {
         const u32 j = i % 2 ? ALONG_Y - 1 - turn : turn; // back and forth, so that one operand always repeats
@@ -76,7 +80,8 @@ template <class Op, class X> struct MmaCore {
           Op::run(into, x, y, from.metadata[i]);
         else
           Op::run(into, x, y);
-        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_APART; e++) sums[i][j][e] += part[e];
+        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_APART; e++) sums[i][j][e] +=
+            scales.scaled(part[e], i, j * 4 + e);
       }
     }
   }

@@ -21,7 +21,7 @@ struct Core {
     }
   }
 
-  DEVICE void multiply(const Fragments &from) {
+  DEVICE void multiply(const Fragments &from, const auto &) {
     UNROLL for (u32 k = 0; k < SLICE_K / Multiply::K; k++) {
       UNROLL for (u32 i = 0; i < ALONG_X; i++) {
         UNROLL for (u32 j = 0; j < ALONG_Y; j++) Multiply::run(&sums[i][j], &from.x[i].at[k], &from.y[j].at[k]);

@@ -2,6 +2,7 @@
 
 constexpr u32 ROWS = WARP_X / 64;
 using Sums = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
+using Scales = BlockScales<ROWS, 64, Y::BLOCK>;
 
 // The descriptor of an operand's tile, and what to add to it to reach `row` and `k`.
 template <class Operand> DEVICE u64 describe_tile(u32 tile, u32 top) {
@@ -30,7 +31,14 @@ DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stag
   const u32 strip = threadIdx.x / 32 % STRIPS;
   u32 fragments[COUNT][SLICES_HERE][4], metadata[COUNT][SLICES_HERE];
 
-  if constexpr (X::PACKING != Packing::none) {
+  if constexpr (X::WIDENED) {
+    UNROLL for (u32 r = 0; r < COUNT; r++) {
+      UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
+        fetch_fp8<X>(fragments[r][s], stage, top + r * 64 + strip * 16, first_k + s * Op::K);
+      }
+    }
+    pin(fragments);
+  } else if constexpr (X::PACKING != Packing::none) {
     UNROLL for (u32 r = 0; r < COUNT; r++) {
       UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
         const u32 k = first_k + s * Op::K, unit = stage + unit_in_stage<X>(top + r * 64, k);
@@ -52,7 +60,7 @@ DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stag
     UNROLL for (u32 r = 0; r < COUNT; r++) {
       const u32 k = first_k + s * Op::K;
       const u64 x = x_tile + descriptor_step<X>(r * 64, k), y = y_tile + descriptor_step<Y>(0, k);
-      if constexpr (X::PACKING == Packing::quantised)
+      if constexpr (X::WIDENED || X::PACKING == Packing::quantised)
         Op::run(sums[r], fragments[r][s], y, add || s);
       else if constexpr (X::PACKING == Packing::sparse)
         Op::run(sums[r], x, y, add || s, metadata[r][s]);
@@ -65,7 +73,7 @@ DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stag
 
 // One stage's instructions stay in flight while the next are issued.
 template <class Op, u32 COUNT>
-DEVICE void multiply_overlapped(Sums &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
+DEVICE void multiply_overlapped(Sums &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   Ring previous;
   ROLLED for (u32 step = 0; step < steps; step++) {
     ring.wait_until_full();
@@ -81,10 +89,11 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, u32 steps, u32 top, u32 
   previous.release(rank);
 }
 
-// For instructions whose registers must be touched between batches: fragments, metadata, or FP8's short sums, which
-// are added into f32 every BATCH_K. The tensor cores stay busy with the other warpgroups' batches.
+// For instructions whose registers must be touched between batches: fragments, metadata, or short sums, which are
+// scaled and added into f32 every BATCH_K. The tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
-DEVICE void multiply_in_batches(Sums &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
+DEVICE void multiply_in_batches(Sums &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
+                                auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
@@ -97,11 +106,12 @@ DEVICE void multiply_in_batches(Sums &sums, Ring &ring, u32 steps, u32 top, u32 
           issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
         else
           issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
+        if (r == 0) scales.next_block();
         wgmma_wait<0>();
         if (k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1)) ring.release(rank);
         if constexpr (PROMOTE) {
           pin(part);
-          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += part[0][i];
+          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += scales.scaled(part[0][i], r, i);
         }
       }
     }

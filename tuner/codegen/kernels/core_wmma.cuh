@@ -25,7 +25,7 @@ struct Core {
     UNROLL for (u32 j = 0; j < ALONG_Y; j++) load<Y, LoadY>(to.y[j], y_tile, warp.column + j * Multiply::N, k);
   }
 
-  DEVICE void multiply(const Fragments &from) {
+  DEVICE void multiply(const Fragments &from, const auto &) {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) {
       UNROLL for (u32 j = 0; j < ALONG_Y; j++) Multiply::run(sums[i][j], from.x[i], from.y[j]);
     }

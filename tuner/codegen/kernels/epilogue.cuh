@@ -71,7 +71,8 @@ struct Epilogue {
 
   DEVICE Epilogue(const Call &call, u32 end_row, u32 batch, u32 slice)
       : call(call), end_row(end_row), batch(batch), slice(slice), alpha(TAKES_ALPHA ? call.alpha : 1), beta(call.beta) {
-    if constexpr (SCALE == Scale::tensor) alpha *= *call.a_scale * *call.b_scale;
+    if constexpr (SUM_SHIFT > 0) alpha *= 1ull << SUM_SHIFT; // see widen_e2m1
+    if constexpr (SCALE == Scale::tensor) alpha *= (SCALES_A ? *call.a_scale : 1) * call.b_scale[GROUPED ? batch : 0];
   }
   DEVICE Epilogue(const Call &call, const Tile &tile) : Epilogue(call, tile.end_row(), tile.batch, tile.slice) {}
 
@@ -83,8 +84,9 @@ struct Epilogue {
   DEVICE Real linear(Sum sum, Place at, u32 column) const {
     Real value = SIGNED_SUM ? Real(int(sum)) : Real(sum); // integers are summed as u32, which wraps
     if constexpr (SCALE == Scale::row) {
-      const u64 row = u64(member()) * end_row + least(at.row, end_row - 1);
-      value *= alpha * call.a_scale[row] * call.b_scale[u64(batch) * B_COLUMNS + column];
+      const u32 row = least(at.row, end_row - 1);
+      const float of_a = SCALES_A ? call.a_scale[GATHERS ? token_of(call, row) : u64(member()) * end_row + row] : 1;
+      value *= alpha * of_a * call.b_scale[u64(batch) * B_COLUMNS + column];
     } else if constexpr (!INTEGER_OUT) {
       value *= alpha;
     }

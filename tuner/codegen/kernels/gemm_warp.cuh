@@ -52,6 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     advance(filling);
   };
   ROLLED for (u32 step = 0; step < STAGES - 1; step++) load_step(step);
+  BlockScales<WARP_X / 16, 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
   wait_for_copies<STAGES - 2>();
 
   // Fragments are fetched one slice ahead, across the barrier too. The last fetch reads a stale stage, unused.
@@ -65,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
         advance(reading);
       }
       core.fetch(next, reading, reading + Y_OFFSET, warp, (k + Core::SLICE_K) % BLOCK_K);
-      core.multiply(current);
+      if (k % 128 == 0) scales.next_block();
+      core.multiply(current, scales);
       current = next;
     }
   }

@@ -1,33 +1,51 @@
 // Packs the operand X, once for all calls. A block writes one unit.
 
-struct Packer {
-  const char *source; // one element to a byte at least
-  i64 row_stride, k_stride, rows;
-  const u16 *scales, *zeros; // [group][row]
-  char *packed;
-  u64 *fault; // all ones on entry; the least row * K + k that cannot be packed
-};
-
 // Packing interleaves a gate's halves, so that kernels find each pair side by side.
 DEVICE u32 source_row(u32 row) { return GATE == Gate::halves && SWAP ? row / 2 + row % 2 * N : row; }
 
-// The bits of an element; zero outside the operand.
+// Each group's matrix follows the last, in every array.
+DEVICE u64 rows_before(const Packer &job) { return blockIdx.x / (gridDim.x / GROUPS) * job.rows; }
+
+// `fault` is all ones on entry, and ends as the first place that cannot be packed.
+DEVICE void refuse(const Packer &job, u32 row, u64 k) {
+  atomicMin(job.fault, (rows_before(job) + source_row(row)) * K + k);
+}
+
+// The bits of an element; zero outside the operand. Only e2m1 comes two to a byte.
 template <class P> DEVICE u32 element(const Packer &job, u32 row, u64 k) {
+  constexpr u32 PER_WORD = P::BITS == 4 && P::MANTISSA ? 2 : 1;
   if (row >= job.rows || k >= K) return 0;
-  row = source_row(row);
-  const u32 bits =
-      reinterpret_cast<const Word<(P::BITS + 7) / 8> *>(job.source)[row * job.row_stride + k * job.k_stride];
-  if constexpr (P::BITS == 4) {
-    if (u8(bits + (P::SIGNED ? 8 : 0)) > 15) atomicMin(job.fault, u64(row) * K + k);
-    return bits & 15;
+  if constexpr (P::ORDERED) {
+    if (job.order[k] >= K) return refuse(job, row, k), 0;
+    k = job.order[k];
   }
-  return bits;
+  const u64 at = rows_before(job) * (K / PER_WORD) + source_row(row) * job.row_stride + k / PER_WORD * job.k_stride;
+  const u32 bits = reinterpret_cast<const Word<(P::BITS + 7) / 8> *>(job.source)[at];
+  if (P::BITS == 4 && !P::MANTISSA && u8(bits + (P::SIGNED ? 8 : 0)) > 15) refuse(job, row, k);
+  return P::BITS == 4 ? bits >> k % PER_WORD * 4 & 15 : bits;
+}
+
+// A scale or a zero, as a unit keeps it. Those of e2m1 are bytes, laid out like the values, and are widened here.
+template <class P> DEVICE u16 scale_of(const Packer &job, const char *scales, u32 row, u64 k) {
+  constexpr u64 IN_A_ROW = (u64(K) + P::GROUP_SIZE - 1) / P::GROUP_SIZE;
+  if (row >= job.rows || k >= K) return 0;
+  const u64 group = k / P::GROUP_SIZE, first = rows_before(job) * IN_A_ROW;
+  const bool along_k = P::MANTISSA && job.k_stride == 1;
+  const u64 at = first + (along_k ? source_row(row) * IN_A_ROW + group : group * job.rows + source_row(row));
+  if constexpr (P::MANTISSA == 0) return reinterpret_cast<const u16 *>(scales)[at];
+
+  const u32 bits = u8(scales[at]);
+  const bool e8m0 = P::GROUP_SIZE == 32, half = SAME<typename P::Real, f16>;
+  const float scale = e8m0 ? __uint_as_float(max(bits << 23, 1u << 22))
+                           : __uint_as_float(bits >> 7 << 31 | (bits & 127) << 20) * 0x1p120f;
+  if ((!e8m0 && (bits & 127) == 127) || scale >= (half ? 0x1p14f : 0x1p33f)) refuse(job, row, k);
+  return narrow<typename P::Real>(half ? scale : scale * __uint_as_float(127 + 126 - SUM_SHIFT << 23)).bits;
 }
 
 // Writes the two kept cells of a group of four, and returns their positions as four bits of metadata.
 template <class P> DEVICE u32 pack_group(const Packer &job, char *unit, u32 top, u64 first_k, u32 row, u32 cell) {
   using Unit = SparseUnit<P::BITS>;
-  constexpr u32 PER_CELL = P::BITS == 4 ? 2 : 1, MAGNITUDE = P::FLOATING ? (1u << P::BITS - 1) - 1 : ~0u;
+  constexpr u32 PER_CELL = P::BITS == 4 ? 2 : 1, MAGNITUDE = P::MANTISSA ? (1u << P::BITS - 1) - 1 : ~0u;
   const u64 k = first_k + cell * PER_CELL;
   u64 cells = 0;
   u32 kept = 0;
@@ -37,7 +55,7 @@ template <class P> DEVICE u32 pack_group(const Packer &job, char *unit, u32 top,
     cells |= u64(bits) << 16 * i;
     kept |= ((bits & MAGNITUDE) != 0) << i;
   }
-  if (__popc(kept) > 2) atomicMin(job.fault, u64(source_row(top + row)) * K + k);
+  if (__popc(kept) > 2) refuse(job, top + row, k);
   while (__popc(kept) < 2) kept |= kept + 1; // keeps the first zeros as well
   const u32 low = __ffs(kept) - 1, high = 31 - __clz(kept);
   auto *values = reinterpret_cast<Word<Unit::CELL_BYTES> *>(unit + Unit::value(row, cell / 2 * Unit::CELL_BYTES));
@@ -69,8 +87,11 @@ template <class P> DEVICE void pack_quantised(const Packer &job, char *unit, u32
     ROLLED for (u32 nibble = 0; nibble < 8; nibble++) {
       // Register i of the fragment takes nibbles i and i + 4. Flipping the sign bit makes a value unsigned.
       const u64 k = first_k + step * 16 + nibble / 2 % 2 * 8 + lane % 4 * 2 + nibble / 4;
-      const u32 q = element<P>(job, row + nibble % 2 * 8, k) ^ P::SIGNED << P::BITS - 1;
-      UNROLL for (u32 plane = 0; plane < Unit::PLANES; plane++) planes[plane] |= (q >> 4 * plane & 15) << 4 * nibble;
+      const u32 bits = element<P>(job, row + nibble % 2 * 8, k), q = bits ^ P::SIGNED << P::BITS - 1;
+      UNROLL for (u32 plane = 0; plane < Unit::PLANES; plane++) {
+        planes[plane] |=
+            P::MANTISSA ? placed_e2m1(bits, nibble % 4) << nibble / 4 * 16 : (q >> 4 * plane & 15) << 4 * nibble;
+      }
     }
     UNROLL for (u32 plane = 0; plane < Unit::PLANES; plane++) {
       *reinterpret_cast<u32 *>(unit + Unit::word(strip, step, plane, lane)) = planes[plane];
@@ -78,19 +99,21 @@ template <class P> DEVICE void pack_quantised(const Packer &job, char *unit, u32
   }
   if (lane % 4 >= 2) return;
   for (u32 group = 0; group < Unit::GROUPS; group++) {
-    const u64 k = first_k + group * P::GROUP, mine = row + lane % 2 * 8,
-              at = k / P::GROUP_SIZE * job.rows + source_row(mine);
-    const bool inside = k < K && mine < job.rows;
-    reinterpret_cast<u16 *>(unit + Unit::scale(strip, group, lane))[lane % 2] = inside ? job.scales[at] : 0;
-    if (P::ZERO_POINT)
-      reinterpret_cast<u16 *>(unit + Unit::zero(strip, group, lane))[lane % 2] = inside ? job.zeros[at] : 0;
+    const u64 k = first_k + group * P::GROUP;
+    auto keep = [&](u32 offset, const char *scales) {
+      reinterpret_cast<u16 *>(unit + offset)[lane % 2] = scale_of<P>(job, scales, row + lane % 2 * 8, k);
+    };
+    keep(Unit::scale(strip, group, lane), job.scales);
+    if (P::ZERO_POINT) keep(Unit::zero(strip, group, lane), job.zeros);
   }
 }
 
 template <class P> DEVICE void pack_unit(const Packer &job) {
   char *unit = job.packed + u64(blockIdx.x) * X::UNIT_BYTES;
-  const u32 top = blockIdx.x / X::UNITS * UNIT_ROWS;
+  const u32 top = blockIdx.x % (gridDim.x / GROUPS) / X::UNITS * UNIT_ROWS;
   const u64 first_k = u64(blockIdx.x % X::UNITS) * X::UNIT_K;
+  if (const u64 k = first_k + threadIdx.x; P::ORDERED && top == 0 && k < K) // the order follows the last unit
+    reinterpret_cast<u32 *>(job.packed + u64(gridDim.x) * X::UNIT_BYTES)[k] = job.order[k];
   if constexpr (P::PACKING == Packing::sparse)
     pack_sparse<P>(job, unit, top, first_k);
   else

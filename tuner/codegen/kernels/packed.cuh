@@ -1,7 +1,7 @@
 // The formats of packed operands, which depend on no schedule and no architecture. docs/formats.md describes them.
 //
-// An operand is [block of 64 rows][unit along K], and a unit is the very image that a kernel wants in shared memory.
-// A strip is the 16 rows of one warp's fragment.
+// An operand is [group][block of 64 rows][unit along K], and a unit is the very image that a kernel wants in shared
+// memory. A strip is the 16 rows of one warp's fragment.
 
 constexpr u32 UNIT_ROWS = 64, STRIPS = UNIT_ROWS / 16;
 
@@ -26,7 +26,7 @@ template <u32 BITS> struct SparseUnit {
 // Scales follow, and then zeros: a word for each group, strip and pair of rows that a lane holds.
 template <class Q> struct QuantisedUnit {
   static constexpr u32 K = 128, PLANES = Q::BITS / 4, GROUPS = K / Q::GROUP, VALUE_BYTES = UNIT_ROWS * K * Q::BITS / 8;
-  static constexpr bool HALF = SAME<typename Q::Real, f16>;
+  using T = typename Q::Real;
 
   static DEVICE u32 word(u32 strip, u32 step, u32 plane, u32 lane) {
     return (((strip * 2 + step / 4) * PLANES + plane) * 32 + lane) * 16 + step % 4 * 4;
@@ -36,24 +36,8 @@ template <class Q> struct QuantisedUnit {
   }
   static DEVICE u32 zero(u32 strip, u32 group, u32 lane) { return scale(strip, GROUPS + group, lane); }
 
-  static DEVICE u32 fma2(u32 a, u32 b, u32 c) {
-    if constexpr (HALF)
-      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    else
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  }
-
-  // Two nibbles less OFFSET, exactly: placed in the fraction of MAGIC, whose last bit is worth 1, they add to it.
-  template <u32 OFFSET> static DEVICE u32 to_reals(u32 nibbles) {
-    constexpr u32 MAGIC = HALF ? 0x6400 : 0x4300, ONE = HALF ? 0x3c00 : 0x3f80, BOTH = 0x10001;
-    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(nibbles) : "r"(MAGIC * BOTH)); // (a & b) | c
-    return fma2(nibbles, ONE * BOTH, (0x8000 | MAGIC | OFFSET) * BOTH);
-  }
-
   // Writes the fragments of STEPS steps from `first` on: (q - zero) * scale, each operation rounded to A's type.
   template <u32 STEPS> static DEVICE void dequantise(u32 (*fragments)[4], u32 unit, u32 strip, u32 first) {
-    constexpr u32 SIXTEEN = HALF ? 0x4c004c00 : 0x41804180, MINUS_ONE = HALF ? 0xbc00bc00 : 0xbf80bf80;
     Vector<u32, STEPS> planes[PLANES];
     UNROLL for (u32 plane = 0; plane < PLANES; plane++) {
       planes[plane] = shared_at<Vector<u32, STEPS>>(unit + word(strip, first, plane, lane_id()));
@@ -64,10 +48,12 @@ template <class Q> struct QuantisedUnit {
       const u32 zeros = Q::ZERO_POINT ? shared_at<u32>(unit + zero(strip, group, lane_id())) : 0;
       UNROLL for (u32 i = 0; i < 4; i++) {
         const u32 own_row = i % 2 ? 0x3232 : 0x1010;
-        u32 q = to_reals<Q::SIGNED ? 8 : 0>(planes[PLANES - 1].at[step] >> 4 * i);
-        if constexpr (PLANES == 2) q = fma2(q, SIXTEEN, to_reals<0>(planes[0].at[step] >> 4 * i));
-        if constexpr (Q::ZERO_POINT) q = fma2(__byte_perm(zeros, 0, own_row), MINUS_ONE, q);
-        fragments[step][i] = fma2(q, __byte_perm(scales, 0, own_row), 0x80008000);
+        const u32 top = planes[PLANES - 1].at[step];
+        u32 q = Q::MANTISSA ? widen_e2m1<T>(top, i) : widen_integers<T, Q::SIGNED ? 8 : 0>(top >> 4 * i);
+        if constexpr (PLANES == 2)
+          q = fma2<T>(q, power_of_two<T>(4), widen_integers<T, 0>(planes[0].at[step] >> 4 * i));
+        if constexpr (Q::ZERO_POINT) q = fma2<T>(__byte_perm(zeros, 0, own_row), power_of_two<T>(0) | 0x8000 * BOTH, q);
+        fragments[step][i] = fma2<T>(q, __byte_perm(scales, 0, own_row));
       }
     }
   }
@@ -79,7 +65,8 @@ template <class Operand> DEVICE u32 unit_in_stage(u32 row, u32 k) {
 }
 
 // Where a stage's units of one block start in the packed operand. A block past the end repeats the last.
-template <class Operand> DEVICE const char *packed_units(const char *data, u32 row, u32 rows, u32 step) {
+template <class Operand> DEVICE const char *packed_units(const Source &source, u32 group, u32 row, u32 rows, u32 step) {
+  const char *data = source.data + (GROUPED ? group * source.batch_stride : 0);
   const u64 block = least(row, rows - 1) / UNIT_ROWS;
   return data + (block * Operand::UNITS + step * (BLOCK_K / Operand::UNIT_K)) * Operand::UNIT_BYTES;
 }

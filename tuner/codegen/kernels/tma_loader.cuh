@@ -76,7 +76,7 @@ template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
           load_box<(COPIES > 1)>(map, at, to + box * BOX_LINES * 128, full, ranks, policy);
         }
       } else {
-        const char *units = packed_units<Operand>(source.data, first + piece * UNIT_ROWS, extent, step);
+        const char *units = packed_units<Operand>(source, batch, first + piece * UNIT_ROWS, extent, step);
         load_bytes<(COPIES > 1)>(units + part * PART_BYTES, PART_BYTES, to, full, ranks, policy);
       }
     }

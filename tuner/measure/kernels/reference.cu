@@ -43,9 +43,9 @@ struct Matrix {
     double size =
         scalbn(double(fraction + (field ? 1 << mantissa : 0)), max(field, 1) - 1 + least_exponent() - int(mantissa));
     const bool e4m3 = exponent == 4; // has no infinity, and uses those codes for numbers
-    if (field == (1 << exponent) - 1 && (!e4m3 || fraction == 7))
+    if (bits > 4 && field == (1 << exponent) - 1 && (!e4m3 || fraction == 7))
       size = __longlong_as_double(fraction ? -1 : 0x7ffll << 52);
-    return raw >> bits - 1 ? -size : size;
+    return is_signed && raw >> bits - 1 ? -size : size;
   }
 
   __device__ double at(i64 b, i64 row, i64 column) const { return decode(read(index(b, row, column))); }
@@ -138,18 +138,46 @@ extern "C" __global__ void fill(const Filling f) {
 
 struct Expansion {
   Matrix matrix, scales, zeros;
-  i64 group_size;
-  const i64 *rows; // which of the matrix's each row is, or null for all in order
+  Matrix real;                   // the type that each step of dequantising is rounded to; of 64 bits for none
+  i64 scale_rows, scale_columns; // of the matrix, that share a scale
+  const i64 *rows;               // which of the matrix's each row is, or null for all in order
+  const i64 *groups;             // each row's row of scales, or null where they go in order
   i64 squared;
   double *dense; // [batch][row][column]
 };
 
 extern "C" __global__ void expand(const Expansion e) {
   e.matrix.each([&](i64 b, i64 row, i64 column) {
-    double value = e.matrix.at(b, e.rows ? e.rows[row] : row, column);
-    if (e.zeros.data) value -= e.zeros.at(b, row / e.group_size, column);
-    if (e.scales.data) value *= e.scales.at(b, row / e.group_size, column);
+    const i64 source = e.rows ? e.rows[row] : row;
+    double value = e.matrix.at(b, source, column);
+    if (e.scales.data) {
+      const i64 down = e.groups ? e.groups[source] : source / e.scale_rows, across = column / e.scale_columns;
+      if (e.zeros.data) value = e.real.round(value - e.zeros.at(b, down, across));
+      value = e.real.round(value * e.scales.at(b, down, across));
+    }
     e.dense[(b * e.matrix.rows + row) * e.matrix.columns + column] = e.squared ? value * value : value;
+  });
+}
+
+struct Quantising {
+  Matrix to, given_scale; // of `to`, only the shape and the type count
+  i64 segment, measuring;
+  double limit;
+  double *dense;
+  u64 *largest; // of each segment, as bits, which order as positive doubles do
+};
+
+// Turns a dense A into what is left of it after quantising. It runs twice: first only measuring.
+extern "C" __global__ void quantise(const Quantising q) {
+  q.to.each([&](i64, i64 row, i64 column) {
+    double &value = q.dense[row * q.to.columns + column];
+    u64 *largest = q.largest + row * ((q.to.columns - 1) / q.segment + 1) + column / q.segment;
+    if (q.measuring) return void(atomicMax(largest, u64(__double_as_longlong(fabs(value)))));
+    const double found = fmax(double(float(__longlong_as_double(*largest) / q.limit)), 0x1p-100);
+    const double scale = q.given_scale.data ? q.given_scale.at(0, 0, 0) : found, quotient = float(value / scale);
+    if (!q.to.exponent) return void(value = scale * fmin(fmax(rint(quotient), -128.0), q.limit));
+    const int last_place = max(ilogb(quotient), q.to.least_exponent()) - q.to.mantissa;
+    value = scale * fmin(fmax(scalbn(rint(scalbn(quotient, -last_place)), last_place), -q.limit), q.limit);
   });
 }
 
@@ -220,6 +248,7 @@ struct Finishing {
 struct Settling {
   Finishing finishing;
   const double *inherited; // squared errors that come with the product, or null
+  double quantising;       // what that may cost next, as a share of a value
   double *values, *squared_errors;
 };
 
@@ -229,7 +258,7 @@ extern "C" __global__ void settle(const Settling s) {
   d.each([&](i64, i64 row, i64 column) {
     const i64 flat = row * d.columns + column;
     const Truth truth = s.finishing.at(0, row, column);
-    const double error = truth.error + s.finishing.rounding(truth.value);
+    const double error = truth.error + s.finishing.rounding(truth.value) + s.quantising * fabs(truth.value);
     s.values[flat] = truth.value;
     s.squared_errors[flat] = error * error + (s.inherited ? s.inherited[flat] : 0);
   });

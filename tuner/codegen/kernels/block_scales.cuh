@@ -1,0 +1,62 @@
+// Scales for each 128 of K, which multiply a partial sum as it joins the total.
+//
+// A warp holds those of its own rows and columns, four blocks of K to a quad of lanes, and loads the next four while it
+// uses these. Its part of the tile is STRIPS_X strips of 16, STRIP_STEP apart, by WIDTH_Y.
+
+template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
+  static constexpr bool USED = SCALE == Scale::block;
+  static constexpr u32 K_BLOCKS = (u64(K) + 127) / 128, N_BLOCKS = (u64(B_COLUMNS) + 127) / 128;
+  // A register for each eight rows of A, and a last one whose quads are B's segments: columns that share a scale.
+  static constexpr u32 EIGHTS = USED && SCALES_A ? (SWAP ? WIDTH_Y : STRIPS_X * 16) / 8 : 0;
+  static constexpr u32 SEGMENTS = USED ? (SWAP ? STRIPS_X * 16 : WIDTH_Y) / SCALE_SEGMENT : 1;
+
+  const float *from[EIGHTS + 1];
+  float held[EIGHTS + 1], coming[EIGHTS + 1];
+  float a[EIGHTS * (SWAP ? 2 : 1) + 1], b[SEGMENTS]; // this thread's, for the present block
+  u32 block, turn = 0;
+
+  DEVICE BlockScales(const Call &call, const Tile &tile, u32 x, u32 y) : block(tile.first_step * (BLOCK_K / 128)) {
+    if (!USED) return;
+    auto along = [&](bool is_x, u32 i) { return is_x ? x + i / 16 * STRIP_STEP + i % 16 : y + i; };
+    UNROLL for (u32 i = 0; i < EIGHTS; i++) {
+      const u32 row = least(along(!SWAP, i * 8 + lane_id() / 4), tile.end_row() - 1);
+      from[i] = call.a_scale + u64(GATHERS ? token_of(call, row) : row) * K_BLOCKS;
+    }
+    const u32 column = within_operand<GATE_RUN>(along(SWAP, lane_id() / 4 % SEGMENTS * SCALE_SEGMENT));
+    const u32 across = least(column / 128, N_BLOCKS - 1);
+    from[EIGHTS] = call.b_scale + u64(tile.batch) * K_BLOCKS * N_BLOCKS + across * (B_SCALES_ALONG_K ? K_BLOCKS : 1);
+    load_four();
+  }
+
+  // Past the end of K the operands are zeros, and any of the row's own scales will do.
+  DEVICE void load_four() {
+    const u32 mine = least(block + lane_id() % 4, K_BLOCKS - 1);
+    UNROLL for (u32 i = 0; i < EIGHTS; i++) coming[i] = from[i][mine];
+    coming[EIGHTS] = from[EIGHTS][mine * (B_SCALES_ALONG_K ? 1 : N_BLOCKS)];
+    block += 4;
+  }
+
+  DEVICE void next_block() {
+    if (!USED) return;
+    if (turn == 0) {
+      UNROLL for (u32 i = 0; i <= EIGHTS; i++) held[i] = coming[i];
+      load_four();
+    }
+    UNROLL for (u32 i = 0; i < EIGHTS * (SWAP ? 2 : 1); i++) {
+      const u32 row = SWAP ? lane_id() % 4 * 2 + i % 2 : lane_id() / 4;
+      a[i] = __shfl_sync(~0u, held[SWAP ? i / 2 : i], row * 4 + turn);
+    }
+    UNROLL for (u32 i = 0; i < SEGMENTS; i++) b[i] = __shfl_sync(~0u, held[EIGHTS], i * 4 + turn);
+    turn = (turn + 1) % 4;
+  }
+
+  // For the thread's sum `i` of a strip, in the order of mma and wgmma.
+  template <class T> DEVICE T scaled(T part, u32 strip, u32 i) const {
+    if constexpr (USED) {
+      const u32 x = strip * 16 + i % 4 / 2 * 8, y = i / 4 * 8;
+      const float of_a = !SCALES_A ? 1 : a[SWAP ? y / 4 + i % 2 : x / 8];
+      return part * (of_a * b[(SWAP ? x : y) / SCALE_SEGMENT]);
+    }
+    return part;
+  }
+};
