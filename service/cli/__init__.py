@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, queue, recheck, serve, token, tune
+from gemmsmith.service.cli.output import write_utf8
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 app = typer.Typer(help="Tune GEMM kernels, and serve them.", no_args_is_help=True, add_completion=False)
@@ -48,6 +49,7 @@ def _options(
 
 def main() -> None:
     """Exits with 0, 1 for a failure, or 2 for bad input."""
+    write_utf8()
     for each in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(each) == signal.SIG_DFL:  # which it is not under nohup
             signal.signal(each, lambda number, _: sys.exit(128 + number))  # unwinds, as Ctrl-C does

@@ -48,7 +48,11 @@ class Connection(Storage):
 
 def workload_fields(**given: str | bool | None) -> dict[str, str]:
     """An option for each field of a workload. Gives those that were set, as text."""
-    return {name: str(value) for name, value in given.items() if value not in (None, False)}
+    # In the C locale, Python hands over each byte of a non-ASCII argument as a surrogate.
+    typed = {
+        name: str(value).encode(errors="surrogateescape") for name, value in given.items() if value not in (None, False)
+    }
+    return {name: value.decode(errors="surrogateescape") for name, value in typed.items()}
 
 
 def _field_option(name: str) -> inspect.Parameter:

@@ -1,5 +1,6 @@
 """Results go to standard output, and progress to standard error. Users' text is never taken for markup."""
 
+import io
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,13 @@ from rich.console import Console
 from rich.table import Table
 
 errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def write_utf8() -> None:
+    """Whatever the locale, since what `import` prints is a workload file."""
+    for stream, undecodable in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=undecodable)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
