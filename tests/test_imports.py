@@ -1,6 +1,7 @@
 """Workloads from users' files. The sizes all differ, so that a missing swap shows."""
 
 import csv
+import gzip
 import io
 import json
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import gemmsmith
 from typer.testing import CliRunner
 
 from gemmsmith import Client, InvalidInput
@@ -56,6 +58,7 @@ CLEAN = "name,m,n,k,dtype,bias\nqkv,16,6144,4096,bf16,true\nout,1024,512,64,f16,
         CLEAN.replace(",", ";").replace("4096", "4096,00").replace("6144", "6\u00a0144"),
         CLEAN.replace("6144", "6.144E+03").replace("16,", "1.600E+01,", 1),
         CLEAN.replace("bias", "bias,Notes").replace("true", "true,hot"),
+        CLEAN.replace("bias", "bias,notes").replace("true", 'true,"hot,\r\nat 16 tokens"') + '#x,1,1,1,,,"a\nb"',
         "\ufeff" + CLEAN,
         "sep=,\nShapes, for the next release\n\n" + CLEAN,
         CLEAN + "# the same again\n" + CLEAN,
@@ -82,6 +85,7 @@ def test_a_csv_as_people_save_it(text):
         ("m,n,k\n8,4,096,8", "line 2: row: has '8' under no heading"),
         ('m,n,k\n"8,8,8\n9,9,9', "line 2: row: has a cell that runs over several lines"),
         ('m,n,k\n# a, "b\n9,9,9', "line 2: row: has a cell that runs over several lines"),
+        ('m,n,k,notes\n8,8,8,"a\n9,9,9,5"', "line 2: row: has a cell that runs over several lines"),
         ("m,n,k\n#16,8,8\n#REF!,8,8", "line 3: m: "),
         ("m,n,k\n#N/A,8,8", "line 2: m: "),
         ("name,m,n,k\n#1,8,0,8", "line 2: n: "),
@@ -103,6 +107,14 @@ def test_a_row_that_cannot_be_served_is_listed(text, reason):
         (b"8,8,8\n", "header such as m,n,k"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         (b"m,n,k,dtpye\n8,8,8,bf16", "'dtpye' is not a workload field; did you mean dtype"),
+        (b"name,B,m,n,k\nx,2,8,8,8", "'b' is not a workload field; did you mean batch"),
+        (b"\x08\x07\x12\x07pytorch\xff", "is an ONNX model; give"),
+        (b"GGUF\x03\x00\x00\x00\xff", "is a GGUF model"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b'{"_class_name": "UNet2DConditionModel", "hidden_size": 8}', "is a diffusers config; give"),
+        (b'{"producer": {}, "quantization": {"quant_algo": "FP8"}}', "give the folder, or the config.json"),
+        pytest.param(gzip.compress(CLEAN.encode())[:-9], "gzip file that is damaged", id="cut gzip"),
+        pytest.param(gzip.compress(bytes(9 << 20), 1), "expands past the limit of 8 MiB", id="gzip bomb"),
         (b"m,n,k,N\n8,8,8,9", "n appears twice"),
         (b'{"m": 8, "n": 8, "k": 8, "n": 9}', "'n' appears twice"),
         (b'{"m": 8, "n": 8,', "not valid JSON.*line 1"),
@@ -208,6 +220,45 @@ def test_tunableop_rows_left_out():
 def test_deepbench():
     only("set,m,n,k,a_t,b_t\ntraining,48,16,32,true,false\ninference,48,16,32,TRUE,FALSE", MNK)
     only("set,m,n,k,a_t,b_t\ntraining,48,16,32,false,true", MNK | {"a_layout": "col", "b_layout": "row"})
+
+
+def test_aiter():
+    header = "M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle\n"
+    expected = MNK | {"dtype": "bf16", "out_dtype": "f32", "bias": True}
+    only(header + "16,48,32,True,torch.bfloat16,torch.float32,False,False", expected)
+    only("cu_num,M,N,K,q_dtype_w,kernelId,us\n80,16,48,32,torch.int8\t,3,1.5", MNK | {"dtype": "s8", "scale": "row"})
+    only("B,M,N,K\n4, 16, 48, 32", MNK | {"batch": 4})
+    assert "fnuz" in reasons("M,N,K,q_dtype_w\n16,48,32,torch.float8_e4m3fnuz")[0]
+
+
+def test_an_assumed_type_is_mentioned():
+    assert read("B,M,N,K\n4,16,48,32").notes == ["the file names no type, so f16 is assumed; --dtype sets it"]
+    assert read("B,M,N,K\n4,16,48,32", dtype="bf16").notes == read(CLEAN).notes == []
+
+
+def test_too_many_values_of_m_become_a_range_that_can_be_tuned():
+    imported = read("\n".join(f"GemmTunableOp_Half_TN,tn_48_{m}_32" for m in range(3, 301)))
+    assert imported.specs == [Spec.parse(MNK | {"m": "3..300"})] and "became a range" in imported.notes[0]
+    assert len(workloads("m,n,k\n" + "\n".join(f"{m},48,32" for m in range(1, 257)))) == 256
+    listed = [MNK | {"m": list(range(first, first + 150))} for first in (1, 151)]
+    assert read(json.dumps(listed)).specs == [Spec.parse(MNK | {"m": "1..300"})]
+
+
+def test_a_gzip_file_is_the_same_file():
+    assert read_file(gzip.compress(CLEAN.encode()), Options()) == read(CLEAN)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (path := tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(4 << 30)
+    with pytest.raises(InvalidInput, match="larger than the limit of 256 MiB"):
+        read_targets([str(path)], {})
+
+
+def test_names_are_utf8_in_any_locale(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("m,n,k\n8,8,8")
+    result = gemmsmith("import", path, "--name", "größe", LC_ALL="C", PYTHONUTF8="0")
+    assert result.stdout == "name,m,n,k,dtype\ngröße,8,8,8,f16\n"
 
 
 CUTLASS = "tag,Problem,OperationKind,gemm_kind,m,n,k,A,B,C,D,beta,batch_count,accum\nx,1,"
@@ -394,10 +445,10 @@ def test_a_family_has_the_defaults_and_obeys_the_flags_that_it_does_in_transform
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "mamba"}, {}, "'mamba' is unknown"),
+        ({"model_type": ""}, {}, "has no model_type"),
         ({"intermediate_size": None}, {}, "has no intermediate_size"),
         ({"num_attention_heads": 0}, {}, "num_attention_heads should be a whole number"),
-        ({"quantization_config": {"bits": 4}}, {}, "quantised.*--group-size"),
+        ({"quantization_config": {"bits": "many"}}, {}, "quantization_config.bits"),
         ({}, {"tp": 3}, "3 does not divide the model's 8 attention heads"),
         ({}, {"m": ""}, "--m 1,16"),
     ],
@@ -435,9 +486,12 @@ def test_import_lists_a_bad_row_and_goes_on_but_tuning_does_not(tmp_path):
 def test_the_route(server):
     with Client(server.url) as client:
         model = client.import_file(json.dumps(LLAMA).encode(), m=[1, 16], fuse=True, tp=2)
+        mixtral = json.dumps(LLAMA | {"model_type": "mixtral", "num_local_experts": 8}).encode()
+        assert [row.get("groups") for row in client.import_file(mixtral, m=1, ep=2).workloads if "top_k" in row] == [4]
         table = client.import_file(b"m;n;k\n8;8;8\n8;8;x")
         with pytest.raises(InvalidInput, match="colour: is not a workload field"):
             client.import_file(CLEAN.encode(), colour="red")
+    assert "f16 is assumed" in model.notes[0]
     assert (model.format, len(model.workloads)) == ("huggingface", 10)
     assert model.workloads[1] == {"name": "qkv", "m": 16, "n": 72, "k": 96, "dtype": "f16"}
     assert (len(table.workloads), [row.line for row in table.left_out]) == (1, [3])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated
 
 from typer import Argument, Option
@@ -15,21 +15,23 @@ from gemmsmith.tuner.workload.spec import Spec
 
 @dataclass(frozen=True)
 class ModelOptions:
-    tp: Annotated[int, Option(min=1, help="Divide a config.json's layers among this many GPUs")] = 1
-    fuse: Annotated[bool, Option("--fuse", help="Join a config.json's q, k and v, and its gate and up")] = False
+    tp: Annotated[int, Option(min=1, help="Divide a model's layers among this many GPUs")] = 1
+    fuse: Annotated[bool, Option("--fuse", help="Join a model's q, k and v, and its gate and up")] = False
+    experts: Annotated[bool, Option("--experts", help="Make a model's experts one top_k workload")] = False
+    ep: Annotated[int | None, Option(min=1, help="Divide its experts among this many GPUs; implies --experts")] = None
 
     def read(self, targets: Sequence[str], fields: Mapping[str, str], *, lenient: bool = False) -> list[Spec]:
-        return read_targets(targets, fields, tp=self.tp, fuse=self.fuse, lenient=lenient)
+        return read_targets(targets, fields, lenient=lenient, **asdict(self))
 
 
 @option_groups(model=ModelOptions, fields=workload_fields)
 def import_(
-    files: Annotated[list[str], Argument(metavar="FILE...")],
+    files: Annotated[list[str], Argument(metavar="FILE|FOLDER...")],
     model: ModelOptions,
     fields: dict[str, str],
     as_json: Json = False,
 ) -> None:
-    """Print the workloads of a config.json, a trace or a table as workload CSV, and list the rows left out."""
+    """Print the workloads of a model, a trace or a table as workload CSV, and list the rows left out."""
     specs = model.read(files, fields, lenient=True)
     if as_json:
         for row in workload_csv.flat(specs):

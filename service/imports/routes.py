@@ -17,12 +17,19 @@ _FILE = {"required": True, "content": {"application/octet-stream": {"schema": {"
 
 
 @router.post("", openapi_extra={"requestBody": _FILE})
-async def import_file(request: Request, tp: Annotated[int, Query(ge=1)] = 1, fuse: bool = False) -> Import:
+async def import_file(
+    request: Request,
+    tp: Annotated[int, Query(ge=1)] = 1,
+    fuse: bool = False,
+    experts: bool = False,
+    ep: Annotated[int | None, Query(ge=1)] = None,
+) -> Import:
     """The body is the file. Other parameters are fields of a workload, and override the file's. Stores nothing."""
-    options, data = Options(other_parameters(request, "tp", "fuse"), tp, fuse), await request.body()
+    options = Options(other_parameters(request, "tp", "fuse", "experts", "ep"), tp, fuse, experts, ep)
+    data = await request.body()
 
     def read() -> Import:
-        imported = read_file(data, options)
-        return Import(format=imported.format, workloads=flat(imported.specs), left_out=imported.left_out)
+        found = read_file(data, options)
+        return Import(format=found.format, workloads=flat(found.specs), left_out=found.left_out, notes=found.notes)
 
     return await run_in_threadpool(read)

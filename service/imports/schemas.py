@@ -11,3 +11,4 @@ class Import(BaseModel):
     format: str
     workloads: list[dict[str, Any]] = Field(description="One for each name and M, as POST /v1/jobs takes it")
     left_out: list[LeftOut]
+    notes: list[str] = Field([], description="What was assumed, and options that may suit the file")

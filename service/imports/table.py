@@ -13,6 +13,8 @@ from gemmsmith.tuner.errors import InvalidInput
 
 Cells = dict[str, str]
 
+REMARKS = {"comment", "comments", "description", "note", "notes", "remark", "remarks"}
+
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_COLUMNS = 500
@@ -58,14 +60,21 @@ class Table:
     def _is_comment(self, cells: list[str]) -> bool:
         """Also a row that is commented out, but not a spreadsheet's error, a label such as #1, or an open quote."""
         first, *others = (cell for cell in cells if cell)
-        if not first.startswith("#") or any("\n" in cell for cell in cells):
+        if not first.startswith("#") or self._swallows_lines(cells):
             return False
         label = first[1:2].isdigit() and self.columns[0] in ("", "name")
         return not others or (first == cells[0] and not label and not _ERROR_CELL.fullmatch(first))
 
+    def _swallows_lines(self, cells: list[str]) -> bool:
+        """Only a remark may run over several lines, and then none of them may look like a row."""
+        broken = [(column, cell) for column, cell in zip_longest(self.columns, cells, fillvalue="") if "\n" in cell]
+        lines = (line.split(self.delimiter) for _, cell in broken for line in cell.split("\n")[1:])
+        like_rows = (sum(part.strip(' "')[:1].isdigit() for part in line) >= 2 and len(line) >= 3 for line in lines)
+        return any(column not in REMARKS for column, _ in broken) or any(like_rows)
+
     def _convert(self, convert: Callable[[Cells], Fields], cells: list[str]) -> Fields:
         pairs = list(zip_longest(self.columns, cells, fillvalue=""))
-        if any("\n" in cell for cell in cells):
+        if self._swallows_lines(cells):
             raise InvalidInput("row", "has a cell that runs over several lines; is a quote left open?")
         # A first column with no heading is a data frame's index.
         if stray := [cell for column, cell in pairs[1:] if cell and not column]:

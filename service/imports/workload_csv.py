@@ -7,21 +7,22 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 from gemmsmith.service.imports.rows import Fields, LeftOut, Row
-from gemmsmith.service.imports.table import Cells, Table
+from gemmsmith.service.imports.table import REMARKS, Cells, Table
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import FIELDS
 from gemmsmith.tuner.workload.spec import Spec
 
 # A spreadsheet would run a name that starts like a formula, and # starts a comment: both get an apostrophe.
 _FORMULA = r"(?='*[=+@#-])"
-_REMARKS = {"comment", "comments", "description", "note", "notes", "remark", "remarks"}
+_SYNONYMS = dict.fromkeys(("b", "bs", "batch_size", "batch_count"), "batch")
 
 
 def read(table: Table) -> Iterator[Row | LeftOut]:
     for column in table.columns:
-        if column and column not in FIELDS and column not in _REMARKS:
-            close = get_close_matches(column, FIELDS, n=1)
-            remedy = f"did you mean {close[0]}?" if close else f"remove it, or use one of {', '.join(FIELDS)}"
+        if column and column not in FIELDS and column not in REMARKS:
+            close = get_close_matches(_SYNONYMS.get(column, column), FIELDS, n=1)
+            renamed = f"name it notes if it changes no GEMM, or else one of {', '.join(FIELDS)}"
+            remedy = f"did you mean {close[0]}?" if close else renamed
             problem = f"the column {column!r} is not a workload field"
             raise InvalidInput("file", f"line {table.header_line}: {problem}; {remedy}")
 

@@ -40,6 +40,12 @@ class Spec:
                 raise InvalidInput("name", f"workloads named {name!r} may differ only in m, not in {differing[0]}")
         return cls(name, tuple(ordered))
 
+    def thinned(self) -> "Spec":
+        """Itself or, if it has more values of M than one job takes, the range that covers them."""
+        if len(self.workloads) <= MAX_VALUES_OF_M:
+            return self
+        return self.parse(self.fields() | {"m": f"{self.workloads[0].m}..{self.workloads[-1].m}"})
+
     def fields(self) -> dict[str, Any]:
         """What `parse` needs to give this back."""
         values = [workload.m for workload in self.workloads]

@@ -1,0 +1,79 @@
+"""Has transformers build a model, in a process of its own whose time and memory are capped."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from importlib.util import find_spec
+from json import dumps
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.imports.models.config import MAX_BLOCKS, Config, Model
+from gemmsmith.tuner.errors import InvalidInput
+
+MAX_SECONDS = 100  # less than the client waits
+MAX_MEMORY = 4 << 30
+REFUSED = 3  # the exit code with which the builder prints a message in place of a model
+MODEL = TypeAdapter(Model)
+
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONUTF8": "1"}
+_ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count as memory
+# These would have transformers load code, or a quantiser's library.
+_NEVER_PASSED = re.compile(r"auto_map|trust_remote_code|quantization_config|_?(attn|experts)_implementation\w*")
+_BLOCKS = re.compile(r"(n|num|\w*coder)_(\w+_)?(layers?|blocks)")
+_MAX_DEPTH = 20
+_one_at_a_time = threading.Lock()
+
+
+def build(config: Config) -> Model:
+    if not (find_spec("torch") and find_spec("transformers")):
+        remedy = "install gemmsmith[models], or give the checkpoint's folder, which needs neither"
+        raise InvalidInput("file", f"model_type {config.model_type!r} needs PyTorch and transformers; {remedy}")
+    return run(_harmless(config.values))
+
+
+def run(config: Mapping[str, Any]) -> Model:
+    if not _one_at_a_time.acquire(timeout=5):
+        raise ServiceError(503, "another model is being read; try again shortly", {"Retry-After": "10"})
+    try:
+        # -P keeps the working folder, which may be the model's repository, off the path of imports.
+        command = [sys.executable, "-P", "-m", f"{__package__}.builder"]
+        ended = subprocess.run(
+            command,
+            input=dumps(config).encode(),
+            capture_output=True,
+            env=os.environ | _ENVIRONMENT,
+            timeout=MAX_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise InvalidInput("file", f"building the model took more than the limit of {MAX_SECONDS} s") from None
+    finally:
+        _one_at_a_time.release()
+    last = (ended.stdout if ended.returncode in (0, REFUSED) else ended.stderr).strip().rpartition(b"\n")[2]
+    if ended.returncode == 0:
+        return MODEL.validate_json(last)
+    problem = last.decode(errors="replace")
+    if ended.returncode != REFUSED:
+        problem = f"transformers stopped with code {ended.returncode}, given {MAX_MEMORY >> 30} GiB: {problem[:300]}"
+    raise InvalidInput("file", problem)
+
+
+def _harmless(value: Any, depth: int = 0) -> Any:
+    """A config without what would load code. Refuses at once what would only run into a cap."""
+    if depth > _MAX_DEPTH:
+        raise InvalidInput("file", f"the config is nested more than the limit of {_MAX_DEPTH} deep")
+    if isinstance(value, list):
+        return [_harmless(each, depth + 1) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])  # as transformers writes what JSON lacks
+    for key, count in value.items():
+        if isinstance(count, int) and count > MAX_BLOCKS and _BLOCKS.fullmatch(key[:100]):
+            raise InvalidInput("file", f"the config's {key} is {count}, more than the limit of {MAX_BLOCKS:,}")
+    return {key: _harmless(each, depth + 1) for key, each in value.items() if not _NEVER_PASSED.fullmatch(key)}

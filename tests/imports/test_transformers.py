@@ -1,0 +1,115 @@
+"""Models that transformers builds. All but one test build in this process, which saves a start-up."""
+
+import pytest
+from imports.models import BLOCK_FP8, LLAMA, MOE, derived, imported, shapes, types
+
+from gemmsmith import InvalidInput
+from gemmsmith.service.imports.models import building, reader
+from gemmsmith.service.imports.models.config import Config
+from gemmsmith.service.imports.models.families import FAMILIES
+
+SMALL = MOE | {"num_hidden_layers": 2, "head_dim": 128, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+EVERY = SMALL | {"n_embd": 512, "n_head": 4, "n_layer": 2, "d_model": 512, "d_kv": 128, "num_heads": 4, "d_ff": 768}
+EVERY |= {"num_layers": 2, "shared_expert_intermediate_size": 384, "mlp_only_layers": [0], "num_local_experts": 6}
+EVERY |= dict.fromkeys(("attention_bias", "mlp_bias", "add_cross_attention", "is_decoder"), True)
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    builder = pytest.importorskip("gemmsmith.service.imports.models.builder", reason="needs the extra `models`")
+    monkeypatch.setattr(building, "run", builder.describe)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"model_type": family} for family in FAMILIES),
+        {"model_type": "t5", "is_gated_act": True},
+        {"model_type": "t5", "architectures": ["T5EncoderModel"], "is_decoder": False},
+        {"model_type": "qwen3", "architectures": ["Qwen3Model"]},
+    ],
+    ids=lambda changes: " ".join(map(str, changes.values())),
+)
+def test_a_family_is_what_transformers_builds(transformers, monkeypatch, changes):
+    config = EVERY | changes
+    own, model = derived(config, fuse=True, experts=True), building.build(Config(config))
+    monkeypatch.setattr(reader, "FAMILIES", {})
+    monkeypatch.setattr(building, "build", lambda _: model)
+    assert list(derived(config, fuse=True, experts=True).items()) == list(own.items())
+    built = {path for layer in model.layers for path in (layer.path, *model.aliases.get(layer.path, ()))}
+    if "architectures" not in changes:  # a bare model's paths lack their first part
+        paths = {layer.path for layer in FAMILIES[config["model_type"]](Config(config)) if layer.groups == 1}
+        assert paths <= built
+
+
+def test_a_model_that_predicts_no_tokens_has_no_head():
+    for family, name in (("bert", "BertModel"), ("llama", "LlamaForSequenceClassification"), ("t5", "T5EncoderModel")):
+        assert [*derived(EVERY | {"model_type": family, "architectures": [name]})][-1] == "down"
+    for name in ("GPT2LMHeadModel", "GPT2DoubleHeadsModel"):
+        assert "head" in derived(EVERY | {"model_type": "gpt2", "architectures": [name]})
+
+
+def test_latent_attention_and_shared_experts_are_divided_as_engines_do(transformers):
+    config = LLAMA | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1}
+    config |= {"q_lora_rank": 96, "kv_lora_rank": 32, "n_routed_experts": 16, "moe_intermediate_size": 256}
+    layers = derived(config | {"quantization_config": BLOCK_FP8}, tp=2, ep=2, fuse=True)
+    assert shapes(layers) == (
+        "q_a 96 512, q_b 384 96, kv_a 96 512, kv_b 512 32, out 512 256, gate_up 768 512, down 512 384, "
+        "router 16 512, experts 256 512, shared_gate_up 256 512, shared_down 512 128, head 501 512"
+    )
+    assert (layers["experts"]["groups"], layers["experts"]["top_k"]) == (8, 8)
+    assert [name for name, layer in layers.items() if layer.get("scale") != "block"] == ["router", "head"]
+
+
+def test_the_experts_own_activation_is_found_by_trying_it(transformers):
+    config = SMALL | {"model_type": "gpt_oss", "num_local_experts": 6}
+    whole = {"n": 768, "k": 512, "bias": True, "b_layout": "row", "groups": 6, "top_k": 2, "dtype": "bf16"}
+    assert derived(config, experts=True)["experts"] == whole | {"gate": "interleaved", "activation": "swiglu_oai"}
+    layers = derived(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert [name for name, layer in layers.items() if "group_size" in layer] == ["expert_gate_up", "expert_down"]
+    (row,) = imported(MOE | {"model_type": "glm4_moe", "hidden_act": "relu2"}, experts=True).left_out
+    assert "has an activation that this gemmsmith has no kernel for" in row.reason
+
+
+def test_a_multimodal_model_names_its_towers_and_knows_its_checkpoints_paths(transformers):
+    vision = {"model_type": "siglip_vision_model", "num_hidden_layers": 1, "vision_use_head": False}
+    settings = {"quant_method": "fp8", "modules_to_not_convert": ["vision_tower", "language_model.model.*.mlp"]}
+    config = {"model_type": "llava", "text_config": LLAMA, "vision_config": vision, "quantization_config": settings}
+    plain = [name for name, layer in derived(config, fuse=True).items() if types(layer) == {"dtype": "bf16"}]
+    assert plain == ["gate_up", "down", "head", "vision_qkv", "vision_out", "vision_up", "vision_down"]
+    assert "--tp leaves them whole: vision_k" in imported(config, tp=2).notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "home_made"}, "'home_made' is unknown to transformers.*give the checkpoint's folder"),
+        ({"model_type": "vit", "hidden_size": "wide"}, "cannot build this vit config .*hidden_size"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, "more than the limit of 1,000"),
+    ],
+)
+def test_a_config_that_cannot_be_built_says_why(transformers, config, message):
+    with pytest.raises(InvalidInput, match=message):
+        imported(config)
+
+
+def test_without_the_extra_the_error_names_it(monkeypatch):
+    monkeypatch.setattr(building, "find_spec", lambda _: None)
+    assert len(imported(LLAMA | {"num_hidden_layers": 10**9}).specs) == 8
+    with pytest.raises(InvalidInput, match=r"install gemmsmith\[models\]"):
+        imported({"model_type": "vit"})
+
+
+def test_the_builder_runs_no_code_of_the_repository_and_is_stopped_in_time(tmp_path, monkeypatch):
+    pytest.importorskip("transformers", reason="needs the extra `models`")
+    for name in ("transformers", "modeling_own"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('this was run')")
+    monkeypatch.chdir(tmp_path)
+    config = {"model_type": "vit", "num_hidden_layers": 1, "auto_map": {"AutoModel": "modeling_own.Model"}}
+    config |= {"attn_implementation": "someone/kernel", "architectures": ["ViTForImageClassification"]}
+    assert (
+        shapes(derived(config, fuse=True)) == "qkv 2304 768, out 768 768, up 3072 768, down 768 3072, classifier 2 768"
+    )
+    monkeypatch.setattr(building, "MAX_SECONDS", 0.01)
+    with pytest.raises(InvalidInput, match=r"more than the limit of 0\.01 s"):
+        imported(config)

@@ -1,0 +1,105 @@
+"""The GEMMs in a PyTorch model, as the fields of workloads. PyTorch is imported only when a model is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gemmsmith.intrins.intrinsic import Layout
+
+Module = Any  # a torch.nn.Module
+
+UNKNOWN_ACTIVATION = "unknown"  # which no workload takes
+TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer or, with `groups`, a whole layer of experts, where `n` is one expert's width."""
+
+    path: str  # of its module
+    n: int
+    k: int
+    bias: bool = False
+    b_layout: Layout = "col"
+    groups: int = 1
+    top_k: int | None = None
+    gate: str = "none"
+    activation: str = "none"
+
+    def fields(self) -> dict[str, Any]:
+        """All of its workload but M and the types."""
+        names = ("n", "k", "bias", "b_layout", "groups", "top_k", "gate", "activation")
+        return {name: getattr(self, name) for name in names}
+
+
+def layers_of(model: Module) -> Iterator[tuple[Module, Layer]]:
+    """Each layer with the module that holds its weights. They may be on the meta device."""
+    import torch
+
+    for path, module in model.named_modules():
+        weight, kind = getattr(module, "weight", None), type(module).__name__
+        matrix = isinstance(weight, torch.Tensor) and weight.ndim == 2
+        bias = isinstance(getattr(module, "bias", None), torch.Tensor)
+        if matrix and kind == "Conv1D":  # GPT-2's, which stores [inputs, outputs]
+            yield module, Layer(path, module.weight.shape[1], module.weight.shape[0], bias, "row")
+        elif matrix and (isinstance(module, torch.nn.Linear) or kind.endswith(("Linear", "Router", "Gate"))):
+            yield module, Layer(path, module.weight.shape[0], module.weight.shape[1], bias)
+        elif isinstance(module, torch.nn.Linear):  # whose weight is packed, or yet to be made
+            yield module, Layer(path, module.out_features, module.in_features, bias)
+        elif isinstance(module, torch.nn.MultiheadAttention) and module.in_proj_weight is not None:
+            n, k = module.in_proj_weight.shape
+            yield module, Layer(f"{path}.in_proj", n, k, module.in_proj_bias is not None)
+        elif experts := _experts(path, module, model):
+            yield module, experts
+
+
+def stacked_shape(up: tuple[int, ...], down: tuple[int, ...], *, gated: bool) -> tuple[int, int, Layout] | None:
+    """The n, k and b_layout of experts whose weights are stacked in two tensors of these shapes, if they fit."""
+    if len(up) == len(down) == 3:
+        if up[1:] == (down[2] * (1 + gated), down[1]):
+            return down[2], down[1], "col"
+        if up[1:] == (down[2], down[1] * (1 + gated)):
+            return down[1], down[2], "row"
+    return None
+
+
+def _experts(path: str, module: Module, model: Module) -> Layer | None:
+    own = dict(module.named_parameters(recurse=False))
+    up, down, gated = own.get("gate_up_proj", own.get("up_proj")), own.get("down_proj"), "gate_up_proj" in own
+    if up is None or down is None or "gate_proj" in own:
+        return None
+    if not (shape := stacked_shape(tuple(up.shape), tuple(down.shape), gated=gated)):
+        return None
+    n, k, layout = shape
+    block = model.get_submodule(path.rpartition(".")[0])
+    near = (block, *block.children(), getattr(module, "config", None))
+    counts = (getattr(each, key, None) for key in TOP_K_KEYS for each in near)
+    top_k = next((count for count in counts if isinstance(count, int)), None)
+    return Layer(path, n, k, "down_proj_bias" in own, layout, down.shape[0], top_k, *_gating(module, gated))
+
+
+def _gating(module: Module, gated: bool) -> tuple[str, str]:
+    """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
+    import torch
+
+    # Values near 0 tell the GELUs apart, and large ones show a clamp.
+    functional, steps = torch.nn.functional, torch.arange(256, dtype=torch.float64, device="cpu")
+    x = (5 * torch.sin(steps * steps)).sinh()[None]
+    activations = {"silu": functional.silu, "relu": functional.relu, "gelu": functional.gelu}
+    activations["gelu_tanh"] = partial(functional.gelu, approximate="tanh")
+    splits = {"halves": x.chunk(2, -1), "interleaved": (x[:, ::2], x[:, 1::2])} if gated else {"none": (x, x**0)}
+    forms = {(gate, name): act(g) * u for gate, (g, u) in splits.items() for name, act in activations.items()}
+    for gate, (g, u) in splits.items() if gated else ():
+        g = g.clamp(max=7)
+        forms[gate, "swiglu_oai"] = (u.clamp(-7, 7) + 1) * g * torch.sigmoid(1.702 * g)
+
+    plain, (g, u) = next(iter(splits.items()))
+    if gated and hasattr(module, "_apply_gate"):
+        found = module._apply_gate(x)
+    elif hasattr(module, "act_fn"):
+        found = module.act_fn(g) * u
+    else:
+        return plain, UNKNOWN_ACTIVATION
+    matches = (form for form, expected in forms.items() if torch.allclose(found, expected, atol=1e-6))
+    return next(matches, (plain, UNKNOWN_ACTIVATION))
