@@ -94,6 +94,23 @@ def test_check_fails_once_the_lock_no_longer_covers_the_file(locked, tmp_path):
     assert (tmp_path / "gemmsmith.lock").read_bytes() == before
 
 
+def test_a_lock_remembers_the_options_of_its_file(locked, tmp_path):
+    assert locked["source"] == {"files": ["config.json"], "fields": {"m": "16"}, "fuse": True}
+    before = (tmp_path / "gemmsmith.lock").read_bytes()
+    assert "--m 16 --fuse" in command(f"lock {MODEL[0]} --check").stderr
+    command(f"lock {MODEL[0]} --server unusable")
+    assert (tmp_path / "gemmsmith.lock").read_bytes() == before
+    for line in (f"{MODEL[0]} --forget", shutil.copy(MODEL[0], tmp_path / "other.json")):
+        with pytest.raises(InvalidInput, match="no number of tokens"):
+            command(f"lock {line}")
+
+
+def test_an_older_lock_learns_its_options_and_keeps_its_pins(locked, tmp_path):
+    (tmp_path / "gemmsmith.lock").write_text(json.dumps({key: locked[key] for key in locked.keys() - {"source"}}))
+    command(f"lock {MODEL[0]} --fuse --m 16 --server unusable")
+    assert json.loads((tmp_path / "gemmsmith.lock").read_text()) == locked
+
+
 def store_a_verified_kernel(server, fields):
     """As a search on a GPU would. The figures are a stand-in's."""
     kernel = draft(Workload.parse(fields), ARCHS["sm_80"], ["wmma*"])

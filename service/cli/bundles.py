@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,9 +16,10 @@ from gemmsmith.service.cli.options import Connection, Json, option_groups, workl
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.service.client.cache import Cache
-from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
+from gemmsmith.service.client.lock import DEFAULT_PATH, Lock, Source
 from gemmsmith.service.client.pinning import Pinning, Place
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.imports.targets import SHAPE, read_targets
 from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -50,13 +52,16 @@ def lock(
     prefix: Prefix = None,
     update: Annotated[bool, Option("--update", help="Move every pin to the best kernel of today")] = False,
     check: Annotated[bool, Option("--check", help="Only fail if the lock does not cover the files")] = False,
+    forget: Annotated[bool, Option("--forget", help="Drop the options of import that the lock remembers")] = False,
     timeout: Annotated[float | None, Option(min=0, help="Seconds to wait for tuning")] = None,
     as_json: Json = False,
 ) -> None:
     """Pin a kernel for each workload, tuning those that are missing, and write the lock file."""
     if check and update:
         raise InvalidInput("--check", "changes nothing, so it cannot go with --update")
-    specs, earlier = model.read(targets, fields), Lock.read(path) if path.exists() else None
+    earlier = Lock.read(path) if path.exists() else None
+    source = _source(targets, fields, model, earlier.source if earlier and not forget else None)
+    specs = read_targets(targets, source.fields, **source.options)
     places = options.places() or (list(earlier.places()) if earlier else [])
     prefix = prefix or (earlier.prefix if earlier else DEFAULT_PREFIX)
     check_bundle(specs, places, prefix)
@@ -80,12 +85,28 @@ def lock(
             for spec, job in ended:
                 pinning.add(client, spec, job)
             locked = pinning.finish(client, prefix)
-        locked.write(path)
+    if not check:
+        locked = locked.model_copy(update={"source": source if source.files and str(source) else None})
+        if locked != earlier:
+            locked.write(path)
     for name, function in locked.functions.items():
         name_losses(name, function.spans, [pin.m for pin in function.dispatch if not pin.filler])
     if bare := [name for name, each in locked.functions.items() if not each.spans and name not in locked.drafts()]:
         errors.print(f"These have no spans, which `gemmsmith lock --update` adds: {', '.join(bare)}")
     _report(locked, path, as_json)
+
+
+def _source(targets: Sequence[str], fields: dict[str, str], model: ModelOptions, remembered: Source | None) -> Source:
+    """The remembered options hold for the same files, unless any is given: then those given are all there are."""
+    files = sorted(Path(target).name for target in targets if not SHAPE.fullmatch(target))
+    given = Source(files=files, fields=fields, **asdict(model))
+    if not remembered or remembered.files != files or remembered == given:
+        return given
+    if str(given):
+        errors.print(f"The options given take the place of all those in the lock: {remembered}")
+        return given
+    errors.print(f"With the options in the lock: {remembered}")
+    return remembered
 
 
 @option_groups(connection=Connection)

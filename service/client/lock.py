@@ -1,10 +1,11 @@
 """gemmsmith.lock: the kernel pinned for each name, architecture and M, and the hash of their bundle."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, PositiveInt, StringConstraints, ValidationError
 
 from gemmsmith.tuner.bundle.index import Index, Line
 from gemmsmith.tuner.bundle.verify import check_format
@@ -39,10 +40,32 @@ class LockedFunction(BaseModel):
         return sorted({pin.arch for pin in self.dispatch})
 
 
+class Source(BaseModel):
+    """The options that files were imported with. An older gemmsmith passes over this, so it needs no new format."""
+
+    files: list[str]  # without their folders, which differ between checkouts
+    fields: dict[str, str] = {}
+    tp: PositiveInt = 1
+    fuse: bool = False
+    experts: bool = False
+    ep: PositiveInt | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"files", "fields"})
+
+    def __str__(self) -> str:
+        """As they are typed."""
+        given = self.fields | self.model_dump(exclude={"files", "fields"}, exclude_defaults=True)
+        values = {f"--{name.replace('_', '-')}": str(value) for name, value in given.items()}
+        return " ".join(flag if value == "True" else f"{flag} {shlex.quote(value)}" for flag, value in values.items())
+
+
 class Lock(BaseModel):
     format: int
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
     prefix: str
+    source: Source | None = None
     functions: dict[str, LockedFunction]
 
     @classmethod
