@@ -110,7 +110,7 @@ def _unpackable(w: Workload, row: int, k: int) -> InvalidInput:
         dtype, place = w.b_dtype, [*[group] * (w.groups > 1), k, column]
     if w.scale_dtype and w.group_size:
         place[-2] //= w.group_size
-        limit = "2^33 or more" if w.a_dtype == "bf16" else "not exact in f16; use a bf16 A"
+        limit = "2^33 or more" if w.a_dtype == "bf16" else "out of range with an f16 A; use bf16"
         return InvalidInput("scales", f"the scale at {place} is NaN, or {limit}")
     out_of_range = f"the value at {place} is outside the range of {dtype}"
     if w.group_size:
