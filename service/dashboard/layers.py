@@ -1,6 +1,6 @@
 """A model's layers, and what they add up to: the time of its GEMMs, and of the tuning that is left."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -62,10 +62,10 @@ class Total:
         return any(result.contended for _, result in self.counted)
 
 
-def totals(layers: Iterable[Layer], serving: Mapping[str, Result]) -> dict[int, Total]:
-    """By rising number of tokens."""
+def totals(layers: Sequence[Layer], serving: Mapping[str, Result]) -> dict[int, Total]:
+    """By rising number of tokens. Beside layers with counts, one with none has no fair share, and is left out."""
     found: dict[int, Total] = {}
-    for layer in layers:
+    for layer in [layer for layer in layers if layer.count] or layers:
         for m, result in layer.kernels(serving).items():
             if result.speedup:
                 found.setdefault(m, Total(m, [])).counted.append((layer, result))

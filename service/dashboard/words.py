@@ -10,6 +10,7 @@ from sqlalchemy.orm import aliased
 from gemmsmith.intrins.dtype import DTYPES, parse_type
 from gemmsmith.service.dashboard.glossary import workload_fields
 from gemmsmith.service.store.tables import JobRow, KernelRow, LayerRow
+from gemmsmith.tuner.workload.fields import Workload
 
 Condition = ColumnElement[bool]
 
@@ -68,5 +69,7 @@ def _of_fields(word: str) -> Iterator[Condition]:
             yield func.coalesce(stored, field.default) == value
         elif field.name == name and name not in ("name", "m", "n", "k"):
             yield stored.is_(None) if value == "false" else stored.is_not(None)
-        elif (spelt := {word, *types(word)} & set(field.choices)) and field.name != "out_dtype":
-            yield stored.in_(spelt)
+        elif field.name in ("a_dtype", "b_dtype") and (named := types(word)):
+            yield func.coalesce(stored, Workload.model_fields[field.name].default).in_(named)
+        elif word in field.choices and field.name not in ("dtype", "out_dtype"):
+            yield stored == word
