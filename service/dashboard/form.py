@@ -17,7 +17,7 @@ MAIN = ("m", "n", "k", "dtype", "name")
 # A field goes in the first group that matches its name, so a new one needs no line here.
 _GROUPS = {
     "Gates and experts": "gate|groups|top_k",
-    "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|sparse",
+    "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|act_order|sparse",
     "Types and layouts": ".*_dtype|accumulate|.*_layout",
     "Epilogue": "activation|bias|add_c",
     "Strides, alignment and batch": "ld.|.*_offset_factor|batch.*|stride_.",

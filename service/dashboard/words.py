@@ -15,6 +15,7 @@ from gemmsmith.tuner.workload.fields import Workload
 Condition = ColumnElement[bool]
 
 _FAMILIES = {name: f"{'int' if each.integer else 'fp'}{each.bits}" for name, each in DTYPES.items() if each.bits <= 8}
+_FORMATS = {"mxfp4": "scale_dtype=e8m0", "nvfp4": "scale_dtype=e4m3"}
 
 
 def split(search: str) -> list[str]:
@@ -32,7 +33,8 @@ def types(word: str) -> set[str]:
 def of_job(word: str) -> Condition:
     """Part of its name or of a layer's, or a field of its workload."""
     layers = select(LayerRow.job_id).where(LayerRow.name.icontains(word, autoescape=True))
-    return or_(JobRow.name.icontains(word, autoescape=True), JobRow.id.in_(layers), *_of_fields(word.lower()))
+    fields = _of_fields(_FORMATS.get(word.lower(), word.lower()))
+    return or_(JobRow.name.icontains(word, autoescape=True), JobRow.id.in_(layers), *fields)
 
 
 def of_kernel(word: str) -> Condition:

@@ -278,8 +278,9 @@ def test_a_snippet_with_a_bad_token_fails_and_is_not_sent_to_sign_in(api):
 def test_words_find_types_fields_layers_intrinsics_and_ids(api):
     kinds = {
         "123456aa": {"dtype": "f16", "b_dtype": "u4", "group_size": 32, "zero_point": True},
-        "256b": {"dtype": "e5m2", "scale": "row"},
+        "256b": {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
         "cc": {"dtype": "bf16", "gate": "halves", "groups": 8, "top_k": 2, "k": 512},
+        "dd": {"dtype": "bf16", "b_dtype": "e2m1", "group_size": 16, "k": 1024},
     }
     for kernel_id, fields in kinds.items():
         put(api, kernel_id, 1.1, **fields)
@@ -289,14 +290,15 @@ def test_words_find_types_fields_layers_intrinsics_and_ids(api):
     api.http.post("/v1/models", json={"name": "m", "layers": [{"name": "v_proj", "job_id": "256b"}]})
     expected = {
         "123456aa": ["int4", "UINT4", "half", "123456", "zero_point", "group_size=32", "fp16 scale=none"],
-        "256b": ["fp8", "row", "scale=row", "v_proj", "256b"],
+        "256b": ["fp8", "block", "scale=block", "a_from", "v_proj", "256b"],
         "cc": ["mma m16n8k16", "gate", "halves", "top_k=2", "groups=8 bfloat16", "zero_point=false 512"],
+        "dd": ["fp4", "NVFP4", "e2m1"],
     }
     for kernel_id, searches in expected.items():
         for q in searches:
             assert listed(api, q=q) == [kernel_id], q
             assert api.http.get("/functions", params={"q": q}).text.count('class="name"') == 1, q
-    assert listed(api, q="top_k=3") == listed(api, q="fp4") == []
+    assert listed(api, q="top_k=3") == listed(api, q="mxfp4") == []
     assert listed(api, q="256") == ["256b", "123456aa"]
 
 
