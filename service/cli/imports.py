@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,8 +20,9 @@ class ModelOptions:
     experts: Annotated[bool, Option("--experts", help="Make a model's experts one top_k workload")] = False
     ep: Annotated[int | None, Option(min=1, help="Divide its experts among this many GPUs; implies --experts")] = None
 
-    def read(self, targets: Sequence[str], fields: Mapping[str, str], *, lenient: bool = False) -> list[Spec]:
-        return read_targets(targets, fields, lenient=lenient, **asdict(self))
+    def read(self, targets: Sequence[str], fields: Mapping[str, str], **how: Any) -> list[Spec]:
+        """Takes the options of `read_targets`."""
+        return read_targets(targets, fields, **how, **asdict(self))
 
 
 @option_groups(model=ModelOptions, fields=workload_fields)

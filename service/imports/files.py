@@ -46,6 +46,11 @@ class Imported:
     counts: Mapping[str, int] = field(default_factory=dict)  # of a model: each name's calls in one pass
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def reasons(self) -> list[str]:
+        """For each row left out. A model's have no line to speak of."""
+        return [row.reason if self.format in MODELS else str(row) for row in self.left_out]
+
 
 def read_file(data: bytes, options: Options) -> Imported:
     """Tells the format by the content. Raises InvalidInput for a fault of the whole file, or of the options."""

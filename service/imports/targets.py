@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.service.imports.files import MODELS, Imported, read_path, read_stream
+from gemmsmith.service.imports.files import Imported, read_path, read_stream
 from gemmsmith.service.imports.rows import Options
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec, merge
@@ -15,12 +15,17 @@ SHAPE = re.compile(r"(-?[\d.,]+)\s*[xX×]\s*(-?\d+)\s*[xX×]\s*(-?\d+)")
 
 
 def read_targets(
-    targets: Sequence[str], fields: Mapping[str, str], *, lenient: bool = False, **model: Any
+    targets: Sequence[str],
+    fields: Mapping[str, str],
+    *,
+    lenient: bool = False,
+    into: dict[str, Imported] | None = None,
+    **model: Any,
 ) -> list[Spec]:
     """Each target is MxNxK, a file, a folder, or - for standard input. `fields` and `model` are `Options`.
 
     Notes and rows left out are listed on standard error. In a workload CSV or JSON file such rows are mistakes that the
-    user can mend, so there they are an error too, unless `lenient`.
+    user can mend, so there they are an error too, unless `lenient`. `into` gets what was read of each file.
     """
     specs, options = [], Options(fields, **model)
     for target in targets:
@@ -30,8 +35,8 @@ def read_targets(
             specs.append(Spec.parse(dict(zip("mnk", shape.groups(), strict=True)) | dict(fields)))
             continue
         imported = _read(target, options)
-        for row in imported.left_out:
-            print(f"{target}: left out {row.reason if imported.format in MODELS else row}", file=sys.stderr)
+        for reason in imported.reasons:
+            print(f"{target}: left out {reason}", file=sys.stderr)
         for note in imported.notes:
             print(f"{target}: note: {note}", file=sys.stderr)
         if not imported.specs:
@@ -39,6 +44,8 @@ def read_targets(
         if imported.left_out and imported.format in ("csv", "json") and not lenient:
             raise InvalidInput(target, "mend or remove the rows above; `gemmsmith import` prints the file without them")
         specs += imported.specs
+        if into is not None:
+            into[target] = imported
     return [spec.thinned() for spec in merge(specs)]
 
 

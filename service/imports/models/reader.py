@@ -182,7 +182,7 @@ def _distinct(layers: Iterable[Named]) -> Iterator[tuple[str, Named, int]]:
 
 
 def _row(name: str, layer: Named, count: int, types: Types) -> Row | LeftOut:
-    calls = None if layer.kind == "expert_" else count  # how often one expert runs depends on the routing
+    calls = None if layer.kind == "expert_" or layer.tower else count  # these depend on the routing, or on the images
     fields: Fields = {"name": name} | layer.fields() | types.of(layer)
     what = f"{name} ({f'{layer.groups} experts, ' * (layer.role == 'experts')}n={layer.n}, k={layer.k})"
     if layer.role == "experts" and not layer.top_k:
