@@ -1,7 +1,7 @@
 """Submits jobs and follows them, for the commands that tune."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
@@ -42,7 +42,13 @@ class JobOptions:
         return [archs[0] | gpu for gpu in gpus] if gpus and len(archs) == 1 else [*archs, *gpus]
 
     def run(
-        self, client: "Client", work: Iterable[tuple[Spec, Place]], *, bundled: bool, timeout_s: float | None = None
+        self,
+        client: "Client",
+        work: Iterable[tuple[Spec, Place]],
+        *,
+        bundled: bool,
+        timeout_s: float | None = None,
+        on_submit: Callable[[Submitted], None] = lambda submitted: None,
     ) -> Submitted:
         """Returns the jobs as they ended. If it gives up, jobs on a server go on, since others may have joined them."""
         began, tell = time.monotonic(), cache(errors.print)  # each message once
@@ -51,6 +57,7 @@ class JobOptions:
         jobs, names = [job for _, job in submitted], [spec.name for spec, _ in submitted]
         if bundled:
             _refuse_shared_arch(jobs)
+        on_submit(submitted)
         ended = follow(client, jobs, timeout_s, names, began)
         return [(spec, job) for (spec, _), job in zip(submitted, ended, strict=True)]
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -13,9 +14,11 @@ from gemmsmith.service.bundles.lines import lines_of_job
 from gemmsmith.service.cli.bundles import Prefix, check_bundle
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Submitted, Timeout, attached, check_succeeded
+from gemmsmith.service.cli.models import add_pages
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors, figure, print_table
 from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
+from gemmsmith.service.imports.files import Imported
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import InvalidInput
@@ -36,7 +39,8 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Tune shapes or files of workloads, store the winners and print them."""
-    specs, places, local = model.read(targets, fields), options.places(), not connection.server
+    files: dict[str, Imported] = {}
+    specs, places, local = model.read(targets, fields, into=files), options.places(), not connection.server
     prefix = prefix or DEFAULT_PREFIX
     if out:
         check_destination(out)
@@ -48,7 +52,8 @@ def tune(
         options = replace(options, draft=True)
 
     with connection.open(workers=True) as client:
-        ended = options.run(client, product(specs, places or [{}]), bundled=bool(out), timeout_s=timeout)
+        work, pages = product(specs, places or [{}]), partial(add_pages, client, connection.server, files)
+        ended = options.run(client, work, bundled=bool(out), timeout_s=timeout, on_submit=pages)
         _print(ended, client.manifest, as_json)
         check_succeeded(ended)
         if out:

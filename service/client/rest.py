@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from gemmsmith.service.bundles.schemas import Bundle
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.schemas import Import
+from gemmsmith.service.models.schemas import Model
 from gemmsmith.service.schemas import Job, Page, Problem, State, Worker
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
@@ -95,6 +96,11 @@ class Client:
 
     def cancel(self, job_id: str) -> Job:
         return self._ask(Job, "DELETE", _path("jobs", job_id))
+
+    def add_model(self, name: str, layers: Sequence[Fields], left_out: Sequence[str] = ()) -> str:
+        """Each layer has a `name`, a `job_id` and perhaps a `count`. Returns the path of the model's page."""
+        body = {"name": name, "layers": list(map(dict, layers)), "left_out": list(left_out)}
+        return self._ask(Model, "POST", "/v1/models", json=body).url
 
     def workers(self) -> list[Worker]:
         return self._ask(Page[Worker], "GET", "/v1/workers").items

@@ -26,9 +26,9 @@ class ModelRequest(Request):
     )
 
     @classmethod
-    def of(cls, name: str, layers: list[Layer], left_out: Sequence[object]) -> "ModelRequest":
+    def of(cls, name: str, layers: list[Layer], left_out: Sequence[str]) -> "ModelRequest":
         """Cuts text that came from a file, or from its name, down to what can be stored."""
-        reasons = [_printable(str(each))[:MAX_REASON] for each in left_out[:MAX_LAYERS]]
+        reasons = [_printable(each)[:MAX_REASON] for each in left_out[:MAX_LAYERS]]
         return cls(name=_printable(name).strip()[-MAX_NAME_LENGTH:] or "model", layers=layers, left_out=reasons)
 
 
