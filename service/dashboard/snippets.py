@@ -47,7 +47,16 @@ def bundled_name(name: str, workload: Workload) -> str:
 
 
 def _call(w: Workload) -> str:
-    packing = f"q, scales=scales{', zeros=zeros' * w.zero_point}" if w.group_size else "dense"
+    lines = []
+    if w.packed_operand:
+        lines.append(f"{w.packed_operand} = gemm.pack({_unpacked(w)})  # once")
+        if w.top_k:
+            lines.append(f'down = gemm.pack({_unpacked(w, "down_")}, operand="down")')
     arguments = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w))]
-    pack = f"{w.packed_operand} = gemm.pack({packing})  # once\n" if w.packed_operand else ""
-    return f"{pack}d = gemm({', '.join(arguments)})"
+    return "\n".join([*lines, f"d = gemm({', '.join(arguments)})"])
+
+
+def _unpacked(w: Workload, of: str = "") -> str:
+    needed = {"scales": w.group_size, "zeros": w.zero_point, "order": w.act_order}
+    values = of + ("q" if w.group_size else "dense")
+    return ", ".join([values, *(f"{name}={of}{name}" for name in needed if needed[name])])

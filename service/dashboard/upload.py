@@ -29,11 +29,7 @@ router = APIRouter(prefix="/submit/file", route_class=PageRoute)
 
 SHOWN = 200  # rows of each table
 
-FILE = Field(
-    "file",
-    "Workload CSV or JSON, a Hugging Face config.json, a TunableOp file, CUTLASS profiler or DeepBench CSV, "
-    "or a cuBLASLt log",
-)
+FILE = Field("file", "A model's config.json, workload CSV or JSON, a profiler trace, or another tool's table or log")
 MODEL = Field("model", "The title of its page", default="the file's name")
 
 
@@ -77,10 +73,10 @@ def tune_all(request: Request, database: Db, values: Posted, file: Upload) -> Re
         imported = _read(file, values)
         layers, refusals = _submit_each(request, database, imported, _job_options(database, values))
         if not layers:
-            raise InvalidInput("file", f"none of it can be tuned. {[*refusals, *imported.left_out][0]}")
+            raise InvalidInput("file", f"none of it can be tuned. {[*refusals, *imported.reasons][0]}")
     except InvalidInput as error:
         return _preview(request, imported, error)
-    model = ModelRequest.of(values.get("model") or file.name, layers, [*imported.left_out, *refusals])
+    model = ModelRequest.of(values.get("model") or file.name, layers, [*imported.reasons, *refusals])
     with database.transaction() as session:
         return redirect(request, store.record(session, model, began).url)
 
@@ -108,14 +104,20 @@ def _overrides() -> list[Field]:
         Field("dtype", choices=workload_fields()["dtype"].choices, default="the file's"),
         Field("tp", "GPUs that a model's layers are divided among", default="1"),
         Field("fuse", "A model's q, k and v as one layer, and so gate and up", checkbox=True),
+        Field("experts", "A model's experts as one top_k workload", checkbox=True),
+        Field("ep", "GPUs that those experts are divided among", default="1"),
     ]
 
 
 def _read(file: File, values: Mapping[str, str]) -> Imported:
-    tp = values.get("tp", "1")
-    if not re.fullmatch(r"[1-9][0-9]{0,5}", tp):
-        raise InvalidInput("tp", "should be a whole number of GPUs, from 1")
-    return read_file(file.data, Options(form.workload_of(values), int(tp), "fuse" in values))
+    tp, ep = _gpus(values, "tp") or 1, _gpus(values, "ep")
+    return read_file(file.data, Options(form.workload_of(values), tp, "fuse" in values, "experts" in values, ep))
+
+
+def _gpus(values: Mapping[str, str], name: str) -> int | None:
+    if name in values and not re.fullmatch(r"[1-9][0-9]{0,5}", values[name]):
+        raise InvalidInput(name, "should be a whole number of GPUs, from 1")
+    return int(values[name]) if name in values else None
 
 
 def _job_options(database: Database, values: Mapping[str, str]) -> JobRequest:

@@ -364,18 +364,35 @@ def test_joining_a_job_is_said_and_a_double_click_on_cancel_does_not_retune(api,
     expect(page.locator("h1")).to_have_text("theirs queued")
 
 
-def test_a_quantised_config_can_be_given_its_types(api, visit):
+def test_a_quantised_config_is_tuned_in_its_own_types_or_in_those_given(api, visit):
     page = visit("/submit/file")
     fill(page, m=16)
     page.get_by_label("arch").select_option("sm_90")
     choose_file(page, "config.json", json.dumps(LLAMA | {"quantization_config": {"quant_method": "other"}}))
-    expect(page.locator("#upload .error, #preview .loss").first).to_be_visible()
+    says(page, "#preview", "7 rows left out .* dtype f16 gives it in 16 bits")
     expect(page.locator("#upload")).not_to_contain_text("--")
+    page.get_by_text("Quantised types").click()
     page.get_by_label("b_dtype").select_option("u4")
     fill(page, group_size=128)
-    says(page, "#previewed", "16 × 256 × 256 f16 × u4, group_size=128")
+    says(page, "#previewed", "q 12 16 × 256 × 256 f16 × u4, group_size=128 .* head 1 16 × 1024 × 256 f16 $")
+
+    fill(page, group_size="", model="tiny-awq")
+    page.get_by_label("b_dtype").select_option("")
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
+    choose_file(page, "config.json", json.dumps(LLAMA | {"quantization_config": awq}))
+    says(page, "#previewed", "f16 × u4, group_size=64, zero_point")
     press(page, "Tune them all")
-    says(page, "#model", "8 layers in 5 jobs")
+    says(page, "#model", "tiny-awq 8 layers in 5 jobs")
+
+
+def test_a_file_that_the_command_tunes_gets_its_page(api, site, visit, tmp_path):
+    (folder := tmp_path / "tiny-llama").mkdir()
+    (folder / "config.json").write_text(json.dumps(LLAMA))
+    options = "--m=16", "--arch=sm_90", "--server", site.url, "--timeout=0"
+    result = CliRunner().invoke(cli.app, ["tune", str(folder / "config.json"), *options])
+    page = visit(re.search(rf"its page is {site.url}(\S+)", result.output)[1])
+    says(page, "#model", "tiny-llama 8 layers in 5 jobs")
+    says(page, "#layers", "v 16 × 128 × 256 · f16 12 queued shared with k .* head .* 1 queued")
 
 
 def test_the_new_fields_are_in_the_descriptions_the_form_and_the_search(api, visit):

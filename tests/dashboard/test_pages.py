@@ -270,6 +270,17 @@ def test_the_snippets_of_two_pages_work_side_by_side_whatever_the_name(server, t
     subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=tmp_path, check=True)
 
 
+def test_a_snippet_packs_each_operand_that_needs_it(api):
+    fields = {"dtype": "bf16", "b_dtype": "e2m1", "group_size": 32, "groups": 4, "top_k": 2, "gate": "halves"}
+    put(api, "aa", 1.5, **fields)
+    add_job(api, "job", **fields)
+    assert snippets(api.http.get(function_page(**fields)))[2].splitlines()[-3:] == [
+        "b = gemm.pack(q, scales=scales)  # once",
+        'down = gemm.pack(down_q, scales=down_scales, operand="down")',
+        "d = gemm(a, b, ids=ids, weights=weights, down=down)",
+    ]
+
+
 def test_a_snippet_with_a_bad_token_fails_and_is_not_sent_to_sign_in(api):
     api.token("read")
     assert api.http.get("/models/any/bundle.tar.gz", headers={"Authorization": "Bearer"}).status_code == 401

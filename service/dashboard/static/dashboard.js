@@ -51,12 +51,11 @@ on("htmx:afterSwap", ({ target }) => {
 // A preview replaces the fields' notes, but not the fields, where someone may be typing.
 on("htmx:afterSwap", ({ target }) => {
   if (target.id !== "preview") return;
-  const more = target.closest("form").querySelector("details"); // an error about types suggests some of its fields
   document.getElementById("tune").disabled = !document.getElementById("previewed");
   for (const field of target.closest("form").querySelectorAll("[aria-describedby]")) {
     const note = document.getElementById(field.getAttribute("aria-describedby"));
     field.ariaInvalid = note.matches(".error") ? "true" : null;
-    if (field.ariaInvalid && (field.name === "dtype" || field.closest("details"))) more.open = true;
+    if (field.ariaInvalid) field.closest("details")?.toggleAttribute("open", true);
     if (field.ariaInvalid && !document.activeElement.matches("input")) note.scrollIntoView({ block: "nearest" });
   }
 });
