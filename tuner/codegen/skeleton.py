@@ -117,6 +117,8 @@ class Skeleton(ABC):
             return "a step would pass the packed operand's end"
         if (x.widened or self.workload.scale == "block") and s.block_k % SCALE_BLOCK:
             return "a step is no whole number of scaled blocks, or of FP8's swizzled rows"
+        if self.workload.scale == "block" and s.block_k > 4 * SCALE_BLOCK:
+            return "a step would need more scales than a quad holds"
         if self.workload.scale == "block" and self.scale_segment < max(8, self._columns_of_a_warp / 8):
             return "a warp's columns of B would need more scales than it has quads"
         if s.split_k * s.slices_k > max(1, self.steps):
@@ -194,11 +196,11 @@ class Skeleton(ABC):
 
     @property
     def _scale_registers(self) -> int:
-        """For each eight rows of A, and for B: an address, two windows of scales, and those in use."""
+        """For each eight rows of A, and for B: two windows of scales, and those in use."""
         if self.workload.scale != "block":
             return 0
         rows = self.a.warp if self.schedule.swap else self.a.warp * 32 // self.multiply.threads
-        return rows // 8 * (6 if self.schedule.swap else 5) * self.workload.scales_a + 8
+        return rows // 8 * (6 if self.schedule.swap else 3) * self.workload.scales_a + 4
 
     @property
     def _sum_registers(self) -> int:
@@ -245,6 +247,11 @@ class Skeleton(ABC):
     @abstractmethod
     def loading(self) -> str:
         """For people: what fills the ring, with its verb."""
+
+    @property
+    def aliases(self) -> Constants:
+        absent: Constants = dict.fromkeys(("LoadX", "LoadY", "StoreMatrices"), "void")
+        return absent | {alias: each.name for alias, each in self.intrinsics.items()}
 
     @property
     def form(self) -> Form:

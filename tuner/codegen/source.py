@@ -53,13 +53,11 @@ def _layer(plan: Plan) -> list[str]:
 
 
 def _gemm(gemm: Skeleton, preparing: Preparing | None) -> list[str]:
-    used = gemm.intrinsics
-    aliases = dict.fromkeys(("LoadX", "LoadY", "StoreMatrices"), "void") | {k: each.name for k, each in used.items()}
     return [
         "// The workload and the schedule.\n\n" + declare(_problem(gemm) | _schedule(gemm) | gemm.constants()),
         *(declare_struct(name, constants) for name, constants in _structs(gemm).items()),
-        *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in used.values()),
-        declare(dict(aliases)),
+        *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in gemm.intrinsics.values()),
+        declare(gemm.aliases),
         CALL.declaration,
         *[PACKER.declaration] * bool(gemm.x.packing),
         *(kernel_file(f"{name}.cuh") for name in _files(gemm)),

@@ -215,6 +215,7 @@ class Warp(Skeleton):
     def constants(self) -> Constants:
         return {
             "Staged": "f16" if self.multiply.d == "f16" else "Sum",
+            "ROW_STEP": 0,
             "STRIP_STRIDE": self._strip_stride,
             "TOKENS_OFFSET": self._buffer_bytes(self.schedule.stages),
         }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, product
+from itertools import product
 from typing import Literal
 
 from gemmsmith.intrins.arch import KIB
@@ -30,6 +30,7 @@ CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
 MOST_STAGES = 16
 BAND_ROWS = 2048
 LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
+ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
 FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
@@ -183,7 +184,8 @@ class Warpgroup(Skeleton):
         w, operands = self.workload, self.y.block // 2 if self.promote else 0
         operands += self._scale_registers
         if self.x.packing or self.x.widened:
-            operands += self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (4 if self.x.quantised else 1) + 16
+            slices = self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (1 + self._overlapped)
+            operands += slices * (4 if self.x.quantised else 1) + 16
         fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none" or w.gate != "none"
         return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
 
@@ -200,13 +202,16 @@ class Warpgroup(Skeleton):
         return self._rebalanced[1]
 
     @property
-    def _batch_k(self) -> int:
-        """How much of K a warpgroup multiplies before it must wait for the result; 0 if it need not."""
-        if self.promote:
-            return 128
+    def _overlapped(self) -> bool:
+        """Whether a batch of instructions may still run while the next is issued."""
         if self.x.quantised:
-            return 128 if self._sum_registers + self.x.warp // 2 <= 160 else 64
-        return self.schedule.block_k if self.x.packing else 0
+            return not self.promote and self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
+        return not (self.promote or self.x.packing)
+
+    @property
+    def _batch_k(self) -> int:
+        """How much of K is issued at once."""
+        return 128 if self.promote else 64 if self.x.quantised else self.schedule.block_k
 
     def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
@@ -234,10 +239,12 @@ class Warpgroup(Skeleton):
         """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
         length = self.y.gate_run if self.y.gate_run > 1 else self.y.block
         chunk = min(length & -length, SWIZZLE_BYTES // self.out_bytes)
+        if self.grouped and self.schedule.swap:  # a chunk is then whole rows of D, however many
+            chunk = next((rows for rows in (64, 48) if length % rows == 0 and self.out_bytes == 2), chunk)
         needed = stages * self.stage_bytes + self.consumers * 2 * 64 * chunk * self.out_bytes + KIB
         needed += self.grouped * self.workload.groups * GROUP_BYTES
-        halved = self.schedule.blocks and chunk * self.out_bytes == SWIZZLE_BYTES and needed > self.arch.shared_bytes
-        return chunk // 2 if halved else chunk
+        crowded = self.schedule.blocks and needed > self.arch.shared_bytes
+        return {SWIZZLE_BYTES // self.out_bytes: chunk // 2, 48: 16}.get(chunk, chunk) if crowded else chunk
 
     @property
     def _chunk(self) -> int:
@@ -265,6 +272,20 @@ class Warpgroup(Skeleton):
         return max(1, side.lines // self._copies(side) // side.gate_run) if side.gate_run > 1 and side.k_major else 1
 
     @property
+    def _row_step(self) -> int:
+        """Between the heights that a group's tiles can have. Each is a main loop more, so long loops have fewer."""
+        if not self.schedule.swap:
+            return 64
+        return round_up(self.a.block // (4 if self.promote or self.x.quantised else 8), 16 if self.a.block > 32 else 8)
+
+    @cached_property
+    def _widths(self) -> list[Multiply]:
+        """The instruction, after its narrower siblings that a group's tile may take."""
+        name, widest = self.multiply.name, self.multiply.shape.n
+        widths = range(self._row_step, widest, self._row_step) if self.grouped and self.schedule.swap else ()
+        return [MULTIPLY[name.replace(f"n{widest}k", f"n{width}k")] for width in (*widths, widest)]
+
+    @property
     def _grain(self) -> int:
         """The fewest rows of A that an instruction can take."""
         return 8 if self.schedule.swap else 64
@@ -275,7 +296,7 @@ class Warpgroup(Skeleton):
     def fill(self) -> float:
         if not self.grouped:
             return 1
-        w, rows = self.workload, round_up(self.a.block // 4, self._grain)
+        w, rows = self.workload, self._row_step
         return min(1, rows * expected_tiles(w.m, w.groups, rows) / (self.a.clusters * self.a.cluster * self.a.block))
 
     def step_cycles(self, together: int) -> float:
@@ -285,10 +306,13 @@ class Warpgroup(Skeleton):
         reads = x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
         reads /= rates.SHARED_BYTES_PER_CYCLE
         busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
-        if not self._batch_k:
+        if self._overlapped and not self.x.quantised:
             return busy * (LONE_GROUP if self.team * together == 1 else 1)
         promoting = y.block * x.warp / 128 if self.promote else 0  # an addition for each of a thread's sums
-        stalls = depth / self._batch_k * (BATCH_WAIT_CYCLES + promoting) + 2 * self._dequantising_cycles / self.team
+        stalls = (
+            depth / max(128, self._batch_k) * (BATCH_WAIT_CYCLES + promoting)
+            + 2 * self._dequantising_cycles / self.team
+        )
         return rates.bound_by(busy, (busy / self.team + stalls) / together, sharpness=4)
 
     @property
@@ -310,15 +334,16 @@ class Warpgroup(Skeleton):
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
-        s, multiply = self.schedule, self.multiply
-        used: dict[str, Intrinsic] = {"Multiply": multiply}
-        for quarters, alias in enumerate(("Quarter", "Half", "ThreeQuarters"), 1):
-            least = round_up(multiply.shape.n * quarters // 4, 8) if self.grouped and s.swap else multiply.shape.n
-            names = (multiply.name.replace(f"n{multiply.shape.n}k", f"n{width}k") for width in count(least, 8))
-            used[alias] = MULTIPLY[next(name for name in names if name in MULTIPLY)]
+        s = self.schedule
+        used: dict[str, Intrinsic] = {"Multiply": self.multiply}
+        used |= {f"Width{each.shape.n}": each for each in self._widths[:-1]}
         if s.store != "direct" and self.out_bytes == 2:
             used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
         return used
+
+    @property
+    def aliases(self) -> Constants:
+        return super().aliases | {"Widths": f"Choices<{', '.join(each.name for each in self._widths)}>"}
 
     @property
     def form(self) -> Form:
@@ -336,6 +361,8 @@ class Warpgroup(Skeleton):
             "PRODUCER_REGISTERS": self._rebalanced[0],
             "CONSUMER_REGISTERS": self._rebalanced[1],
             "BATCH_K": self._batch_k,
+            "OVERLAPPED": self._overlapped,
+            "ROW_STEP": self._row_step if self._widths[1:] and self._copies(self.b) == 1 else 0,
             "STORE": f"Store::{s.store}",
             "CHUNK": self._chunk,
             "PERSISTENT": s.blocks > 0,

@@ -13,7 +13,7 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
   const float *from[EIGHTS + 1];
   float held[EIGHTS + 1], coming[EIGHTS + 1];
   float a[EIGHTS * (SWAP ? 2 : 1) + 1], b[SEGMENTS]; // this thread's, for the present block
-  u32 block, turn = 0;
+  u32 block;
 
   DEVICE BlockScales(const Call &call, const Tile &tile, u32 x, u32 y) : block(tile.first_step * (BLOCK_K / 128)) {
     if (!USED) return;
@@ -36,18 +36,20 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
     block += 4;
   }
 
-  DEVICE void next_block() {
+  DEVICE void next_four() {
     if (!USED) return;
-    if (turn == 0) {
-      UNROLL for (u32 i = 0; i <= EIGHTS; i++) held[i] = coming[i];
-      load_four();
-    }
+    UNROLL for (u32 i = 0; i <= EIGHTS; i++) held[i] = coming[i];
+    load_four();
+  }
+
+  // Moves on to one of the four.
+  DEVICE void take(u32 turn) {
+    if (!USED) return;
     UNROLL for (u32 i = 0; i < EIGHTS * (SWAP ? 2 : 1); i++) {
       const u32 row = SWAP ? lane_id() % 4 * 2 + i % 2 : lane_id() / 4;
       a[i] = __shfl_sync(~0u, held[SWAP ? i / 2 : i], row * 4 + turn);
     }
     UNROLL for (u32 i = 0; i < SEGMENTS; i++) b[i] = __shfl_sync(~0u, held[EIGHTS], i * 4 + turn);
-    turn = (turn + 1) % 4;
   }
 
   // For the thread's sum `i` of a strip, in the order of mma and wgmma.

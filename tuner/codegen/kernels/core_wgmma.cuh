@@ -2,6 +2,7 @@
 
 constexpr u32 ROWS = WARP_X / 64;
 using Sums = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
+constexpr bool FROM_REGISTERS = X::WIDENED || X::PACKING == Packing::quantised;
 using Scales = BlockScales<ROWS, 64, Y::BLOCK>;
 
 // The descriptor of an operand's tile, and what to add to it to reach `row` and `k`.
@@ -24,35 +25,38 @@ template <class Operand> DEVICE u32 descriptor_step(u32 row, u32 k) {
     return (row * BLOCK_K * 2 + k * 128) / 16;
 }
 
+// What threads give a batch of instructions from their own registers: fragments of weights, or sparse metadata.
+template <u32 COUNT, u32 SLICES> struct Fed {
+  u32 fragments[COUNT][SLICES][4], metadata[COUNT][SLICES];
+
+  template <class Op, class X> DEVICE void fetch(u32 stage, u32 top, u32 first_k) {
+    const u32 strip = threadIdx.x / 32 % STRIPS;
+    UNROLL for (u32 r = 0; r < COUNT; r++) {
+      UNROLL for (u32 s = 0; s < SLICES; s++) {
+        const u32 row = top + r * 64, k = first_k + s * Op::K;
+        if constexpr (X::WIDENED) {
+          fetch_fp8<X>(fragments[r][s], stage, row + strip * 16, k);
+        } else if constexpr (X::PACKING == Packing::sparse) {
+          const u32 unit = stage + unit_in_stage<X>(row, k);
+          metadata[r][s] = SparseUnit<X::BITS>::template metadata<Op::K>(unit, strip, k % X::UNIT_K);
+        } else if constexpr (X::PACKING == Packing::quantised) {
+          using Unit = QuantisedUnit<typename X::Format>;
+          if (s % 4 == 0)
+            Unit::template dequantise<4>(fragments[r] + s, stage + unit_in_stage<X>(row, k), strip, k % X::UNIT_K / 16);
+        }
+      }
+    }
+    if constexpr (X::PACKING == Packing::sparse) pin(metadata);
+    if constexpr (FROM_REGISTERS) pin(fragments);
+  }
+};
+
 // Issues the instructions for DEPTH of K from `first_k`, for COUNT row blocks from `top`.
 template <class Op, class X, u32 DEPTH, u32 COUNT>
 DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stage, u32 top, u32 first_k, bool add) {
   constexpr u32 SLICES_HERE = DEPTH / Op::K;
-  const u32 strip = threadIdx.x / 32 % STRIPS;
-  u32 fragments[COUNT][SLICES_HERE][4], metadata[COUNT][SLICES_HERE];
-
-  if constexpr (X::WIDENED) {
-    UNROLL for (u32 r = 0; r < COUNT; r++) {
-      UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
-        fetch_fp8<X>(fragments[r][s], stage, top + r * 64 + strip * 16, first_k + s * Op::K);
-      }
-    }
-    pin(fragments);
-  } else if constexpr (X::PACKING != Packing::none) {
-    UNROLL for (u32 r = 0; r < COUNT; r++) {
-      UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
-        const u32 k = first_k + s * Op::K, unit = stage + unit_in_stage<X>(top + r * 64, k);
-        if constexpr (X::PACKING == Packing::sparse)
-          metadata[r][s] = SparseUnit<X::BITS>::template metadata<Op::K>(unit, strip, k % X::UNIT_K);
-        else if (s % 4 == 0)
-          QuantisedUnit<typename X::Format>::template dequantise<4>(fragments[r] + s, unit, strip, k % X::UNIT_K / 16);
-      }
-    }
-    if constexpr (X::PACKING == Packing::sparse)
-      pin(metadata);
-    else
-      pin(fragments);
-  }
+  Fed<COUNT, SLICES_HERE> fed;
+  fed.template fetch<Op, X>(stage, top, first_k);
 
   const u64 x_tile = describe_tile<X>(stage, top), y_tile = describe_tile<Y>(stage + Y_OFFSET, 0);
   wgmma_fence();
@@ -60,10 +64,10 @@ DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stag
     UNROLL for (u32 r = 0; r < COUNT; r++) {
       const u32 k = first_k + s * Op::K;
       const u64 x = x_tile + descriptor_step<X>(r * 64, k), y = y_tile + descriptor_step<Y>(0, k);
-      if constexpr (X::WIDENED || X::PACKING == Packing::quantised)
-        Op::run(sums[r], fragments[r][s], y, add || s);
+      if constexpr (FROM_REGISTERS)
+        Op::run(sums[r], fed.fragments[r][s], y, add || s);
       else if constexpr (X::PACKING == Packing::sparse)
-        Op::run(sums[r], x, y, add || s, metadata[r][s]);
+        Op::run(sums[r], x, y, add || s, fed.metadata[r][s]);
       else
         Op::run(sums[r], x, y, add || s);
     }
@@ -71,15 +75,18 @@ DEVICE void issue(Multiply::Accumulator (*sums)[Multiply::D_REGISTERS], u32 stag
   wgmma_commit();
 }
 
-// One stage's instructions stay in flight while the next are issued.
+// One batch of instructions stays in flight while the next is made ready and issued. ptxas sees which registers that
+// batch still reads, and gives the next one others.
 template <class Op, u32 COUNT>
 DEVICE void multiply_overlapped(Sums &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   Ring previous;
   ROLLED for (u32 step = 0; step < steps; step++) {
     ring.wait_until_full();
-    if constexpr (COUNT > 0) issue<Op, X, BLOCK_K, COUNT>(sums, ring.stage(), top, 0, step);
-    wgmma_wait<1>();
-    if (step) previous.release(rank);
+    UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
+      if constexpr (COUNT > 0) issue<Op, X, BATCH_K, COUNT>(sums, ring.stage(), top, k, step || k);
+      wgmma_wait<1>();
+      if (step && k == 0) previous.release(rank);
+    }
     previous = ring;
     ring.advance();
   }
@@ -89,54 +96,54 @@ DEVICE void multiply_overlapped(Sums &sums, Scales &, Ring &ring, u32 steps, u32
   previous.release(rank);
 }
 
-// For instructions whose registers must be touched between batches: fragments, metadata, or short sums, which are
-// scaled and added into f32 every BATCH_K. The tensor cores stay busy with the other warpgroups' batches.
+// Waits for each batch: to add short sums into f32, or where there are no registers for two batches' operands. The
+// tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
-DEVICE void multiply_in_batches(Sums &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
-                                auto &&all_issued) {
+DEVICE void multiply_in_turn(Sums &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
   Multiply::Accumulator part[1][Multiply::D_REGISTERS];
-  ROLLED for (u32 step = 0; step < steps; step++) {
-    ring.wait_until_full();
-    UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
-      UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
-        if constexpr (PROMOTE)
-          issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
-        else
-          issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
-        if (r == 0) scales.next_block();
-        wgmma_wait<0>();
-        if (k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1)) ring.release(rank);
-        if constexpr (PROMOTE) {
-          pin(part);
-          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += scales.scaled(part[0][i], r, i);
+  // Scales come in a loop of their own. Under a branch, ptxas would wait for them as soon as they were asked for.
+  ROLLED for (u32 step = 0; step < steps;) {
+    scales.next_four();
+    ROLLED for (u32 turn = 0; (turn < 4 || !Scales::USED) && step < steps; step++, ring.advance()) {
+      UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
+        scales.take(turn++);
+        if (k == 0) ring.wait_until_full();
+        UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
+          if constexpr (PROMOTE)
+            issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
+          else
+            issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
+          wgmma_wait<0>();
+          if (k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1)) ring.release(rank);
+          if constexpr (PROMOTE) {
+            pin(part);
+            UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += scales.scaled(part[0][i], r, i);
+          }
         }
       }
     }
-    ring.advance();
   }
   all_issued();
   pin(sums);
 }
 
 template <class Op, u32 COUNT = ROWS> DEVICE void multiply_with(auto &&...arguments) {
-  if constexpr (BATCH_K)
-    multiply_in_batches<Op>(arguments...);
-  else
+  if constexpr (OVERLAPPED)
     multiply_overlapped<Op, COUNT>(arguments...);
+  else
+    multiply_in_turn<Op>(arguments...);
 }
 
-// A group's last tile is often nearly empty. With `rows` of A left, a warpgroup takes a narrower instruction or fewer.
-DEVICE void multiply(int rows, auto &&...arguments) {
-  if constexpr (GROUPED && SWAP) {
-    if (Quarter::N < Half::N && rows <= Quarter::N) return multiply_with<Quarter>(arguments...);
-    if (Half::N < ThreeQuarters::N && rows <= Half::N) return multiply_with<Half>(arguments...);
-    if (ThreeQuarters::N < Multiply::N && rows <= ThreeQuarters::N) return multiply_with<ThreeQuarters>(arguments...);
-  } else if constexpr (GROUPED && !BATCH_K) {
-    if (rows <= 0) return multiply_with<Multiply, 0>(arguments...);
-    if (ROWS > 1 && rows <= 64) return multiply_with<Multiply, 1>(arguments...);
+// A group's tile is seldom full. For its `rows` of A, a warpgroup takes the narrowest instruction, or fewer of them.
+template <class Op, class... Wider> DEVICE void multiply(Choices<Op, Wider...>, int rows, auto &&...arguments) {
+  if constexpr (sizeof...(Wider) > 0) {
+    if (rows > Op::N) return multiply(Choices<Wider...>{}, rows, arguments...);
+  } else if constexpr (GROUPED && !SWAP && OVERLAPPED) {
+    if (rows <= 0) return multiply_with<Op, 0>(arguments...);
+    if (ROWS > 1 && rows <= 64) return multiply_with<Op, 1>(arguments...);
   }
-  multiply_with<Multiply>(arguments...);
+  multiply_with<Op>(arguments...);
 }

@@ -133,3 +133,19 @@ DEVICE Place corner_in_d(u32 x, u32 y) {
   const Place at = place_in_d(x, y);
   return {at.row, GATED ? at.column / 2 : at.column};
 }
+
+// Asks L2 for a tile's bias and scales. A short kernel would otherwise end by waiting for them to come from DRAM.
+DEVICE void prefetch_for_epilogue(const Call &call, const Tile &tile) {
+  auto prefetch = [](const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
+  constexpr u32 WIDTH = SWAP ? X::BLOCK : Y::BLOCK;
+  constexpr bool INTERLEAVED_BY_PACK = GATE == Gate::halves && GATE_RUN == 1;
+  if (threadIdx.x % 128 >= 32) return;
+  const u32 index = (SWAP ? tile.x : tile.y) + lane_id() * WIDTH / 32;
+  const u32 column =
+      least(INTERLEAVED_BY_PACK ? index / 2 + lane_id() % 2 * N : within_operand<GATE_RUN>(index), B_COLUMNS - 1);
+  if (BIAS) prefetch(call.bias + u64(GROUPED ? tile.batch : 0) * B_COLUMNS + column);
+  if (SCALE == Scale::row) prefetch(call.b_scale + u64(tile.batch) * B_COLUMNS + column);
+  if (SCALE == Scale::tensor) prefetch(call.b_scale + (GROUPED ? tile.batch : 0));
+  if (SCALES_A && SCALE != Scale::block && BATCH == 1 && !GATHERS)
+    prefetch(call.a_scale + (SCALE == Scale::row ? least(tile.first_row() + lane_id() * 8, tile.end_row() - 1) : 0));
+}

@@ -2,40 +2,52 @@
 // `combine` weights each token's rows and sums them, in the order of its ids.
 
 // Many loads are in flight before any is used.
-DEVICE void for_each_pair(const Layer &layer, auto &&visit) {
-  ROLLED for (u32 first = threadIdx.x; first < layer.pairs; first += 8 * SORT_THREADS) {
-    u32 experts[8];
-    UNROLL for (u32 i = 0; i < 8; i++) {
-      experts[i] = expert_of(layer.ids, layer.types, least<u32>(first + i * SORT_THREADS, layer.pairs - 1));
+template <class Id> DEVICE void for_each_pair(const Layer &layer, auto &&visit) {
+  ROLLED for (u32 first = threadIdx.x; first < layer.pairs; first += 16 * SORT_THREADS) {
+    Id ids[16];
+    UNROLL for (u32 i = 0, pair = first; i < 16; i++, pair += SORT_THREADS) {
+      ids[i] = pair < u32(layer.pairs) ? static_cast<const Id *>(layer.ids)[pair] : GROUPS;
     }
-    UNROLL for (u32 i = 0, pair = first; i < 8; i++, pair += SORT_THREADS) {
-      visit(pair, pair < layer.pairs ? experts[i] : GROUPS);
-    }
+    UNROLL for (u32 i = 0; i < 16; i++) visit(first + i * SORT_THREADS, ids[i]);
   }
 }
 
 // A block for each expert counts the pairs that go before its own, so that none waits for another. Their order within
-// an expert may vary, and changes no bit: a row's sums do not depend on where it lies.
-extern "C" __global__ void __launch_bounds__(SORT_THREADS, 1) sort(const __grid_constant__ Layer layer) {
-  __shared__ u32 next_row;
-  if (threadIdx.x == 0) next_row = 0;
+// an expert may vary, and changes no bit: a row's sums do not depend on where it lies. Ids are read as unsigned.
+template <class Id> DEVICE void sort_by(const Layer &layer) {
+  constexpr u32 ROOM = 4096;
+  __shared__ u32 first_row, count, own[ROOM];
+  if (threadIdx.x == 0) first_row = count = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
   u32 earlier = 0;
-  for_each_pair(layer, [&](u32, u32 expert) { earlier += expert < blockIdx.x; });
+  for_each_pair<Id>(layer, [&](u32 pair, Id id) {
+    earlier += id < blockIdx.x;
+    if (id == blockIdx.x) own[least(atomicAdd(&count, 1), ROOM - 1)] = pair;
+  });
   UNROLL for (u32 distance = 16; distance; distance /= 2) earlier += __shfl_xor_sync(~0u, earlier, distance);
-  if (lane_id() == 0) atomicAdd(&next_row, earlier);
+  if (lane_id() == 0) atomicAdd(&first_row, earlier);
   __syncthreads();
 
-  for_each_pair(layer, [&](u32 pair, u32 expert) {
-    if (expert != blockIdx.x) return;
-    const u32 row = atomicAdd(&next_row, 1);
-    layer.tokens[row] = pair / TOP_K;
-    layer.rows[pair] = row;
-  });
-  __syncthreads();
-  if (threadIdx.x == 0) layer.offsets[blockIdx.x] = next_row;
+  const u32 first = first_row;
+  auto place = [&](u32 pair, u32 row) { layer.tokens[row] = pair / TOP_K, layer.rows[pair] = row; };
+  if (threadIdx.x == 0) layer.offsets[blockIdx.x] = first + count;
+  if (count <= ROOM) {
+    for (u32 i = threadIdx.x; i < count; i += SORT_THREADS) place(own[i], first + i);
+  } else { // too many to remember, so they are found again
+    __syncthreads();
+    for_each_pair<Id>(layer, [&](u32 pair, Id id) {
+      if (id == blockIdx.x) place(pair, atomicAdd(&first_row, 1));
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(SORT_THREADS, 1) sort(const __grid_constant__ Layer layer) {
+  if (layer.types & IDS_INT64)
+    sort_by<u64>(layer);
+  else
+    sort_by<u32>(layer);
 }
 
 extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine(const __grid_constant__ Layer layer) {

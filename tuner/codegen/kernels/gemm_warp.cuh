@@ -52,6 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     advance(filling);
   };
   ROLLED for (u32 step = 0; step < STAGES - 1; step++) load_step(step);
+  prefetch_for_epilogue(call, tile);
   BlockScales<WARP_X / 16, 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
   wait_for_copies<STAGES - 2>();
 
@@ -66,7 +67,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
         advance(reading);
       }
       core.fetch(next, reading, reading + Y_OFFSET, warp, (k + Core::SLICE_K) % BLOCK_K);
-      if (k % 128 == 0) scales.next_block();
+      if (k % 128 == 0) {
+        const u32 turn = (step * (BLOCK_K / 128) + k / 128) % 4;
+        if (turn == 0) scales.next_four();
+        scales.take(turn);
+      }
       core.multiply(current, scales);
       current = next;
     }

@@ -70,13 +70,14 @@ struct Block {
         continue;
       }
       Scales scales(call, tile, tile.x + top + warp % 4 * 16, tile.y);
+      prefetch_for_epilogue(call, tile);
       // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
       if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
       auto pass_turn = [&] {
         if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
       };
       const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
-      multiply(rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
+      multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
 
       const Epilogue epilogue(call, tile);
       const Place corner = corner_in_d(tile.x + top, tile.y);

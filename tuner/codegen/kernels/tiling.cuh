@@ -47,6 +47,12 @@ struct Tiling {
       (SWAP ? part.along_y : part.along_x) = group.end_strip - before.end_strip;
       (SWAP ? part.extent_y : part.extent_x) = group.end_row;
       Tile tile = part.in_layer(group.matrix, index - before.end_strip * along_n(), rank);
+      if constexpr (ROW_STEP > 0) { // a group's tiles share its rows evenly, so that none is nearly empty
+        const u32 height = ceil_div(group.end_row - before.end_row, part.along_y * ROW_STEP) * ROW_STEP;
+        const u32 rows = least(height, Y::BLOCK);
+        tile.y = tile.y / Y::BLOCK * rows;
+        tile.end_y = least(group.end_row, before.end_row + tile.y + rows);
+      }
       (SWAP ? tile.y : tile.x) += before.end_row;
       return tile;
     } else {

@@ -43,6 +43,8 @@ template <> struct WordOf<1> {
 };
 template <int BYTES> using Word = typename WordOf<BYTES>::Type;
 
+template <class...> struct Choices {};
+
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
