@@ -125,6 +125,7 @@ CASES = [
         for types in (
             "dtype=e4m3 scale=block a_from=bf16",
             "a_dtype=bf16 b_dtype=e2m1 group_size=32",
+            "b_dtype=e2m1 group_size=16 scale=tensor",
             "b_dtype=u4 group_size=64 zero_point=true",
             "a_dtype=bf16 b_dtype=e4m3 scale=row",
         )

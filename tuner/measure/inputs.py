@@ -124,7 +124,9 @@ class Inputs:
         strides = (rows * columns, 1, rows) if part.scale_dtype else (rows * columns, columns, 1)
         matrix = Matrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)
         half = 2 if part.scale_dtype else 2 ** (part.operand("b").bits - 1)
-        self._add(f"{name}_scales", matrix, pattern, magnitude=self.shrinking(name) / half)
+        self._add(
+            f"{name}_scales", matrix, pattern, magnitude=(self.shrinking(name) if part.scale == "none" else 1) / half
+        )
         if part.zero_point:
             self._add(f"{name}_zeros", matrix, pattern, magnitude=1 if self._kind == "exact" else half)
 

@@ -20,8 +20,8 @@ _UNROUNDED = replace(ABSENT, dtype="f64")
 
 
 def _folds_scales(w: Workload) -> bool:
-    """Whether the reference scales the factors, and not their product."""
-    return w.scale == "block" or w.a_from != "none" or w.weights_only
+    """Whether the reference scales A itself, and not the product."""
+    return w.scale == "block" or w.a_from != "none"
 
 
 def sum_error(w: Workload) -> float:
@@ -104,16 +104,16 @@ class Reference:
 
     def _first_gemm(self, w: Workload, a: Buffer) -> Finishing:
         inputs, by_row = self._inputs, int(w.scale == "row")
-        a_scale, b_scale = (ABSENT if _folds_scales(w) else inputs[name] for name in ("a_scale", "b_scale"))
+        a_scale = ABSENT if _folds_scales(w) else inputs["a_scale"]
         return Finishing(
             w,
             self._product(w, a, "b"),
-            sum_error=0 if self._exact else sum_error(w) * inputs.shrinking("b"),
+            sum_error=0 if self._exact else self._sum_error(w, "b"),
             epsilon=0 if self._exact else 2.0**-53 if w.out_dtype == "f64" else 2.0**-24,
             c=inputs["c"],
             bias=replace(inputs["bias"], strides=(w.b_columns * (w.groups > 1), 0, 1)),
             a_scale=replace(a_scale, strides=(w.m * by_row, by_row, 0)),
-            b_scale=replace(b_scale, strides=(w.b_columns if by_row else w.groups > 1, 0, by_row)),
+            b_scale=self._after(w, "b"),
             groups=self._groups,
         )
 
@@ -130,8 +130,9 @@ class Reference:
         down = Finishing(
             w.down,
             self._product(w.down, hidden, "down"),
-            sum_error=sum_error(w.down) * inputs.shrinking("down"),
+            sum_error=self._sum_error(w.down, "down"),
             epsilon=2.0**-24,
+            b_scale=self._after(w.down, "down"),
             bias=replace(inputs["down_bias"], strides=(w.k, 0, 1)),
             groups=self._groups,
         )
@@ -180,11 +181,18 @@ class Reference:
             groups = None if inputs.order is None else self._indices(np.argsort(inputs.order) // w.group_size)
             real = replace(ABSENT, dtype=w.a_dtype)
             return Scaling(inputs[f"{name}_scales"], inputs[f"{name}_zeros"], real, w.group_size, groups=groups)
-        scales = inputs[f"{name}_scale"] if _folds_scales(w) else ABSENT
-        if w.scale == "block":
-            return Scaling(scales, rows=SCALE_BLOCK, columns=SCALE_BLOCK)
-        by_column = w.scale == "row"
-        return Scaling(replace(scales, strides=(w.b_columns if by_column else w.groups > 1, 0, by_column)))
+        return (
+            Scaling(inputs[f"{name}_scale"], rows=SCALE_BLOCK, columns=SCALE_BLOCK) if w.scale == "block" else Scaling()
+        )
+
+    def _sum_error(self, w: Workload, name: str) -> float:
+        """Of the product, which is not shrunk if the scale that follows it does that."""
+        return sum_error(w) * (1 if self._after(w, name).address else self._inputs.shrinking(name))
+
+    def _after(self, w: Workload, name: str) -> Matrix:
+        """The scales of those weights that multiply the product."""
+        scales, by_column = ABSENT if w.scale == "block" else self._inputs[f"{name}_scale"], w.scale == "row"
+        return replace(scales, strides=(w.b_columns if by_column else w.groups > 1, 0, by_column))
 
     def _product(self, w: Workload, a: Buffer, name: str, *, squared: bool = False) -> Buffer:
         """With the weights of that name. Groups are widened one at a time, since all may not fit."""

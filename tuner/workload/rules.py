@@ -45,7 +45,10 @@ def _types(w: Workload) -> None:
 
 
 def _scales(w: Workload) -> None:
-    if w.scale != "none" and (DTYPES[w.b_dtype].bits > 8 or w.group_size):
+    if w.b_dtype == "e2m1":
+        if w.scale not in ("none", "tensor"):
+            raise InvalidInput("scale", "can only be tensor with e2m1, for NVFP4's global scale of each expert")
+    elif w.scale != "none" and (DTYPES[w.b_dtype].bits > 8 or w.group_size):
         raise InvalidInput("scale", f"applies to FP8 and integer inputs, not {w.a_dtype}; use alpha")
     if w.scale == "block":
         if w.b_dtype not in FP8_TYPES:

@@ -16,7 +16,10 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
   u32 block;
 
   DEVICE BlockScales(const Call &call, const Tile &tile, u32 x, u32 y) : block(tile.first_step * (BLOCK_K / 128)) {
-    if (!USED) return;
+    if (USED) locate(call, tile, x, y);
+  }
+
+  DEVICE void locate(const Call &call, const Tile &tile, u32 x, u32 y) {
     auto along = [&](bool is_x, u32 i) { return is_x ? x + i / 16 * STRIP_STEP + i % 16 : y + i; };
     UNROLL for (u32 i = 0; i < EIGHTS; i++) {
       const u32 row = least(along(!SWAP, i * 8 + lane_id() / 4), tile.end_row() - 1);
@@ -37,19 +40,17 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
   }
 
   DEVICE void next_four() {
-    if (!USED) return;
-    UNROLL for (u32 i = 0; i <= EIGHTS; i++) held[i] = coming[i];
-    load_four();
+    UNROLL for (u32 i = 0; i < EIGHTS + USED; i++) held[i] = coming[i];
+    if (USED) load_four();
   }
 
   // Moves on to one of the four.
   DEVICE void take(u32 turn) {
-    if (!USED) return;
     UNROLL for (u32 i = 0; i < EIGHTS * (SWAP ? 2 : 1); i++) {
       const u32 row = SWAP ? lane_id() % 4 * 2 + i % 2 : lane_id() / 4;
       a[i] = __shfl_sync(~0u, held[SWAP ? i / 2 : i], row * 4 + turn);
     }
-    UNROLL for (u32 i = 0; i < SEGMENTS; i++) b[i] = __shfl_sync(~0u, held[EIGHTS], i * 4 + turn);
+    UNROLL for (u32 i = 0; i < SEGMENTS * USED; i++) b[i] = __shfl_sync(~0u, held[EIGHTS], i * 4 + turn);
   }
 
   // For the thread's sum `i` of a strip, in the order of mma and wgmma.

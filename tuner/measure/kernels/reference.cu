@@ -216,10 +216,12 @@ struct Finishing {
   double alpha, beta;
   double sum_error, epsilon; // what rounding may cost the product, and the epilogue's unit; both 0 for an exact case
 
+  __device__ double scale_of_b(i64 group, i64 column) const { return b_scale.data ? b_scale.at(group, 0, column) : 1; }
+
   __device__ Truth before_activation(i64 b, i64 row, i64 column) const {
     const i64 flat = (b * d.rows + row) * d.columns * (gate ? 2 : 1) + column, group = groups ? groups[row] : b;
     const double sum = sums.exponent ? product[flat] : sums.round(product[flat]);
-    const double gain = a_scale.data ? alpha * a_scale.at(b, row, 0) * b_scale.at(group, 0, column) : alpha;
+    const double gain = alpha * (a_scale.data ? a_scale.at(b, row, 0) : 1) * scale_of_b(group, column);
     const double added = c.data && beta != 0 ? beta * c.at(b, row, column) : 0;
     const double offset = bias.data ? bias.at(group, 0, column) : 0;
     return {gain * sum + added + offset, fabs(gain) * (errors ? errors[flat] : sum_error) +
@@ -259,8 +261,9 @@ extern "C" __global__ void settle(const Settling s) {
     const i64 flat = row * d.columns + column;
     const Truth truth = s.finishing.at(0, row, column);
     const double error = truth.error + s.finishing.rounding(truth.value) + s.quantising * fabs(truth.value);
+    const double gain = s.finishing.scale_of_b(s.finishing.groups[row], column);
     s.values[flat] = truth.value;
-    s.squared_errors[flat] = error * error + (s.inherited ? s.inherited[flat] : 0);
+    s.squared_errors[flat] = error * error + (s.inherited ? gain * gain * s.inherited[flat] : 0);
   });
 }
 
