@@ -53,7 +53,7 @@ class Database:
     @contextmanager
     def transaction(self, lock: str | None = None) -> Iterator[Session]:
         """Commits if the block ends well, and otherwise stores nothing. Those with the same `lock` take turns."""
-        with _outages(), self._sessions.begin() as session:
+        with explained(), self._sessions.begin() as session:
             if not self._sqlite:
                 session.execute(_IDLE_LIMIT)
             if lock:
@@ -69,7 +69,7 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """For the few queries that run so often that the cost of a session, and of a transaction, shows."""
-        with _outages(), self._reader.connect() as connection:
+        with explained(), self._reader.connect() as connection:
             yield connection
 
     def check_file(self) -> None:
@@ -96,7 +96,8 @@ class Database:
 
 
 @contextmanager
-def _outages() -> Iterator[None]:
+def explained() -> Iterator[None]:
+    """Turns the errors of a database that is lost or damaged into ours. Every transaction does."""
     try:
         yield
     except (exc.OperationalError, exc.TimeoutError) as error:

@@ -8,7 +8,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.database import Database
+from gemmsmith.service.store.database import Database, explained
 from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.store.tables import BestRow, BlobRow, BundleRow, JobRow, KernelRow, TrialRow
 
@@ -33,7 +33,8 @@ def collect(database: Database, before: datetime) -> Collected:
 
     collected = Collected(in_batches(_old_trials), in_batches(_losers))
     in_batches(_borrowed_bundles)
-    Queue(database).forget(before)
+    with explained():
+        Queue(database).forget(before)
     return collected
 
 

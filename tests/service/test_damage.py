@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import pytest
 from in_process import SLOW, SMALL, on_postgresql, on_sqlite, problem, serving
 from sqlalchemy import delete, select, text, update
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ from gemmsmith.service.store import blobs, gc
 from gemmsmith.service.store.tables import BlobRow, BundleRow, KernelRow, now
 from gemmsmith.tuner.bundle.archive import from_archive, to_archive
 from gemmsmith.tuner.bundle.index import CHECKSUMS, sha256, write_checksums
+from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -128,13 +130,17 @@ def test_doctor_finds_a_bundle_that_was_made_of_a_damaged_cubin(api, monkeypatch
 def test_a_damaged_sqlite_file_is_named_with_its_remedy(api, monkeypatch):
     api.submit()
     with api.database.reading() as connection:
-        page = connection.scalar(text("SELECT rootpage FROM sqlite_master WHERE name = 'jobs'"))
+        query = "SELECT rootpage FROM sqlite_master WHERE tbl_name IN ('tokens', 'workflow_status') AND rootpage"
+        pages = connection.scalars(text(query)).all()
         size = connection.scalar(text("PRAGMA page_size"))
         connection.execute(text("PRAGMA wal_checkpoint(TRUNCATE)"))
     api.database.engine.dispose()
     with Path(api.database.engine.url.database).open("r+b") as file:
-        file.seek((page - 1) * size)
-        file.write(b"\xff" * size)
+        for page in pages:
+            file.seek((page - 1) * size)
+            file.write(b"\xff" * size)
+    with pytest.raises(GemmsmithError, match="restore a backup"):
+        gc.collect(api.database, now())
     assert "restore a backup" in problem(api.http.get("/v1/jobs"), 500)["detail"]
     ok, detail = examine(api, monkeypatch)
     assert not ok and "restore a backup" in detail
