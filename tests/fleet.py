@@ -79,6 +79,11 @@ class Fleet:
     def host_of(self, worker_id):
         return self.hosts[int(worker_id.rpartition("-")[2])]
 
+    def answers(self, url):
+        with suppress(httpx.TransportError):
+            return self._http.get(f"{url}/healthz").is_success
+        return False
+
     def request(self, method, path, **options):
         """Tries each API process in turn, as a load balancer would, until one answers."""
 

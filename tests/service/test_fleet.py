@@ -29,7 +29,9 @@ def fleet(postgres, tmp_path):
 
 
 def test_a_short_fault_run_loses_nothing(postgres, tmp_path):
-    assert fault_run(tmp_path, postgres, jobs=25, workers=2, kills=4, seed=0, seconds_a_trial=0.1)["blobs"] > 0
+    faults = {"kills": 4, "corruptions": 3, "outage_s": 2, "rounds": 0}
+    figures = fault_run(tmp_path, postgres, jobs=25, workers=2, **faults, seed=0, seconds_a_trial=0.1)
+    assert figures["downloads checked"] > 25
 
 
 def test_a_job_outlives_its_workers_and_keeps_its_trials(fleet):
