@@ -78,6 +78,14 @@ def stand_in_tuner(gpu, **rig_options):
     return Tuner(gpu, partial(StandInRig, **rig_options))
 
 
+def tuner_after_a_kill(marker, gpu):
+    """The first process to ask is killed."""
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return stand_in_tuner(gpu)
+
+
 def _work(name, index, rig_options):
     from gemmsmith.service.cli.serve import become_a_service, migrated
     from gemmsmith.service.store.settings import Settings

@@ -24,6 +24,8 @@ from gemmsmith.tuner.runtime.driver import Gpu, attached_gpus
 from gemmsmith.tuner.search.tuning import Tuner
 
 RESTART_S = 1
+START_TRIES = 3  # since a kill or an outage can fall on a start too
+START_OUTAGE_S = 60
 DRAIN_S = 10  # and a worker is killed; its peers then find it silent
 
 MakeTuner = Callable[[Gpu], Tuner]
@@ -72,8 +74,12 @@ def local_workers(
     try:
         for gpu in gpus:
             start(gpu, "stopped without warning")
-        while not all(_has_started(database, gpu, process) for gpu, process in processes.items()):
-            time.sleep(0.05)
+        for gpu in gpus:
+            tries = 1
+            while not _await_start(database, gpu, processes[gpu]):
+                if (tries := tries + 1) > START_TRIES:
+                    raise GemmsmithError(f"the worker {worker_id(gpu)} failed to start; `gemmsmith doctor` may say why")
+                start(gpu, "stopped without warning")
         supervisor.start()
         yield
     finally:
@@ -83,17 +89,27 @@ def local_workers(
         _drain(list(processes.values()))
 
 
-def _has_started(database: Database, gpu: Gpu | None, process: BaseProcess) -> bool:
-    """Or another process of its identity has. Raises if there is no point in waiting."""
-    exited = process.exitcode is not None
-    with database.transaction() as session:
-        listed = next((each for each in registry.alive(session) if each.id == worker_id(gpu)), None)
-    if exited:
-        fault = (listed and listed.fault) or "it failed to start; `gemmsmith doctor` may say why"
-        raise GemmsmithError(f"the worker {worker_id(gpu)} cannot work: {fault}")
-    if not listed and (stopped := stopped_holder(_lock_path(database.settings, gpu))):
-        raise GemmsmithError(stopped)
-    return bool(listed and not listed.fault)
+def _await_start(database: Database, gpu: Gpu | None, process: BaseProcess) -> bool:
+    """False if it died and left no fault. Another process of its identity may start in its place."""
+    last_answer = time.monotonic()
+    while True:
+        exited = process.exitcode is not None
+        try:
+            with database.transaction() as session:
+                listed = next((each for each in registry.alive(session) if each.id == worker_id(gpu)), None)
+        except Unavailable:
+            if time.monotonic() > last_answer + START_OUTAGE_S:
+                raise
+            time.sleep(RESTART_S)
+            continue
+        last_answer = time.monotonic()
+        if process.exitcode == 1 and exited and listed and listed.fault:
+            raise GemmsmithError(f"the worker {listed.id} cannot work: {listed.fault}")
+        if exited or (listed and not listed.fault):
+            return not exited
+        if not listed and (stopped := stopped_holder(_lock_path(database.settings, gpu))):
+            raise GemmsmithError(stopped)
+        time.sleep(0.05)
 
 
 def _drain(processes: list[BaseProcess]) -> None:
@@ -117,7 +133,8 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
             status = 0
         except Exception as error:
             log.error("%s", error, exc_info=not isinstance(error, Unavailable), extra={"worker": worker_id(gpu)})
-            report_fault(database, gpu, error)
+            if not isinstance(error, Unavailable):
+                report_fault(database, gpu, error)
         finally:
             os._exit(status)  # without joining the thread of a job; the GPU's child process follows
 

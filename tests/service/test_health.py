@@ -3,11 +3,12 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from in_process import H100, on_sqlite
 from sqlalchemy import text
-from stand_in import stand_in_gpu
+from stand_in import stand_in_gpu, tuner_after_a_kill
 
 from gemmsmith.service.jobs import store
 from gemmsmith.service.store.queue import LOCK
@@ -43,6 +44,12 @@ def test_a_worker_that_cannot_take_jobs_never_passes_for_idle(api):
     with pytest.raises(GemmsmithError, match=r"cannot work: .*no such table"), local_workers(api.database, [None]):
         pass
     assert api.http.get("/healthz").json()["status"] == "degraded"
+
+
+@on_sqlite
+def test_a_worker_that_is_killed_while_it_starts_is_started_again(api, tmp_path):
+    with local_workers(api.database, [stand_in_gpu()], partial(tuner_after_a_kill, tmp_path / "killed")):
+        assert [each["fault"] for each in api.http.get("/v1/workers").json()["items"]] == [None]
 
 
 @on_sqlite
