@@ -34,19 +34,22 @@ KILLS = ("worker", "host", "api", "gpu process")
 WRITERS, LOCKS = 16, 4
 
 # The database itself counts every write that ends a job or changes an ended one, and every finished trial redone.
+# A finalist gains its `final_us` later, which redoes nothing.
 AUDIT_POSTGRESQL = """
 CREATE TABLE audit (what text, job text);
 CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS
     $$ BEGIN INSERT INTO audit VALUES (TG_TABLE_NAME, to_jsonb(NEW) ->> TG_ARGV[0]); RETURN NULL; END $$;
 CREATE TRIGGER ended AFTER INSERT OR UPDATE ON jobs FOR EACH ROW
     WHEN (NEW.finished_at IS NOT NULL) EXECUTE FUNCTION audit('id');
-CREATE TRIGGER redone AFTER UPDATE ON trials FOR EACH ROW EXECUTE FUNCTION audit('job_id');
+CREATE TRIGGER redone AFTER UPDATE OF schedule, outcome, time_us, detail, elapsed_s ON trials
+    FOR EACH ROW EXECUTE FUNCTION audit('job_id');
 """
 AUDIT_SQLITE = """
 CREATE TABLE audit (what text, job text);
 CREATE TRIGGER born AFTER INSERT ON jobs WHEN NEW.finished_at BEGIN INSERT INTO audit VALUES ('jobs', NEW.id); END;
 CREATE TRIGGER ended AFTER UPDATE ON jobs WHEN NEW.finished_at BEGIN INSERT INTO audit VALUES ('jobs', NEW.id); END;
-CREATE TRIGGER redone AFTER UPDATE ON trials BEGIN INSERT INTO audit VALUES ('trials', NEW.job_id); END;
+CREATE TRIGGER redone AFTER UPDATE OF schedule, outcome, time_us, detail, elapsed_s ON trials
+    BEGIN INSERT INTO audit VALUES ('trials', NEW.job_id); END;
 """
 
 
@@ -164,9 +167,10 @@ def fault_run(folder, postgres, *, jobs, workers, kills, corruptions, outage_s, 
             tally["folders left whole"] += 1
 
     assert len(set(accepted)) == jobs
-    assert sorted(map(tuple, store.rows("SELECT what, job FROM audit"))) == sorted(
-        ("jobs", job) for (job,) in store.rows("SELECT id FROM jobs WHERE state = 'succeeded'")
-    )
+    audited = Counter(map(tuple, store.rows("SELECT what, job FROM audit")))
+    ended_once = Counter(("jobs", job) for (job,) in store.rows("SELECT id FROM jobs WHERE state = 'succeeded'"))
+    faulty = store.rows("SELECT job_id, outcome, detail FROM trials WHERE outcome != 'ok'")
+    assert audited == ended_once, (audited - ended_once, ended_once - audited, faulty)
     tally["mended by doctor"] = len(audit(store.database).damaged)
     tally["mended on reading"] = sum(host.log.read_text().count("damaged blob made again") for host in fleet.hosts)
     blobs = store.rows("SELECT sha256, data FROM blobs")
