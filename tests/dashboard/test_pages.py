@@ -348,7 +348,7 @@ def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
     assert "▲ 2.00× these kernels 640.0 µs cuBLASLt 1.28 ms This counts 2 of 3 layers" in two
     assert "No layer was raced at this M" in three
     experts = add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100)
-    assert re.search("▲ 2.00× .* counts 1 of 2 layers.* a lone expert's", text(api.http.get(experts)))
+    assert re.search("▲ 2.00× .* counts 1 of 2 layers. The work of expert_up does not", text(api.http.get(experts)))
     assert "still needs kernels for head" in text(api.http.get(f"{model}/bundle.tar.gz"), 409)
 
 
