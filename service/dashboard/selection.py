@@ -16,6 +16,8 @@ from gemmsmith.tuner.codegen.generator import generator_version
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
 _gpu = func.coalesce(MeasurementRow.gpu, "")
+# Found first, in one pass over the table: reading each row's details through an index is several times as slow.
+_CONTENDED = select(MeasurementRow.kernel_id, MeasurementRow.gpu).where(results.IS_CONTENDED).correlate(None)
 _FEW = 2000
 
 
@@ -74,7 +76,7 @@ class Selection(BaseModel):
             (self.status == "best", results.IS_BEST),
             (self.status == "unpinned", results.IS_UNPINNED),
             (self.status == "pinned", results.IS_PINNED),
-            (self.status == "contended", results.IS_CONTENDED),
+            (self.status == "contended", tuple_(MeasurementRow.kernel_id, MeasurementRow.gpu).in_(_CONTENDED)),
             (self.status == "verified", _gpu != ""),
             (self.status == "draft", _gpu == ""),
         )
