@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -25,6 +26,11 @@ while True:
 """
 
 
+def seen_by_nvml():
+    """For a failure's message, since the verdict depends on what this driver and container report."""
+    return subprocess.getoutput("nvidia-smi -q -d UTILIZATION,PIDS")
+
+
 @pytest.mark.gpu
 def test_a_busy_second_process_contends_and_an_idle_one_does_not():
     workload = Workload.parse({"m": 512, "n": 1024, "k": 1024})
@@ -34,10 +40,12 @@ def test_a_busy_second_process_contends_and_an_idle_one_does_not():
             kernel = draft(workload, parse_arch(tuner.gpu.arch))
             assert neighbour.stdout.readline() == "idle\n"
             with tuner.working(lambda: False):
-                tuner.race(workload, [kernel], baseline=True)  # by its end, the neighbour's start has been sampled
-                assert not tuner.race(workload, [kernel], baseline=True).contended
+                tuner.race(workload, [kernel], baseline=True)  # tunes the baseline, which later races keep
+                time.sleep(2)  # a sample covers up to a second, and the next race's must not have the neighbour's start
+                idle = tuner.race(workload, [kernel], baseline=True).contended, seen_by_nvml()
                 print(file=neighbour.stdin, flush=True)
                 assert neighbour.stdout.readline() == "busy\n"
-                assert tuner.race(workload, [kernel], baseline=True).contended
+                busy = tuner.race(workload, [kernel], baseline=True).contended, seen_by_nvml()
         finally:
             neighbour.kill()
+    assert (idle[0], busy[0]) == (False, True), f"{idle[1]}\n{busy[1]}"

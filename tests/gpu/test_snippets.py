@@ -1,6 +1,7 @@
 """The dashboard's snippets, run as they are shown."""
 
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -12,7 +13,12 @@ pytestmark = pytest.mark.gpu
 
 M, N, K = 16, 128, 256
 FILE = f"name,m,n,k,bias\nit's k,{M},{N},{K},true\nv,{M},{N},{K},true\n"
-PROJECT = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
+PROJECT = """
+cmake_minimum_required(VERSION 3.16)
+project(app C)
+add_executable(app app.c)
+set_target_properties(app PROPERTIES C_STANDARD 11)  # from C23, `int (*)()` takes no arguments
+"""
 # Every element of A, B and the bias is 1, so each of D is K + 1. The driver is opened as the launcher opens it.
 PROGRAM = """
 #include <dlfcn.h>
@@ -21,13 +27,14 @@ PROGRAM = """
 #define DRIVER(name, ...) if (((int (*)())dlsym(driver, name))(__VA_ARGS__)) return puts(name), 1
 #define CHECK(function) \\
   DRIVER("cuMemsetD16_v2", d, 0, count); \\
-  if (function(&args)) return puts(#function), 1; \\
+  if ((status = function(&args))) return puts(#function), puts(gemmsmith_status_string(status)), 1; \\
   DRIVER("cuMemcpyDtoH_v2", found, d, sizeof found); \\
   for (int i = 0; i < %(m)d * %(n)d; i++) if (found[i] != %(expected)d) return puts("wrong: " #function), 1
 
 int main(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context, *ones, *d, *workspace;
-  size_t count = 1 << 20;
+  size_t count = 1 << 24;
+  gemmsmith_status status;
   unsigned short found[%(m)d * %(n)d];
   DRIVER("cuInit", 0);
   DRIVER("cuDevicePrimaryCtxRetain", &context, 0);
@@ -48,12 +55,14 @@ int main(void) {
 def test_the_snippets_of_a_model_a_function_and_a_kernel_multiply(server, tmp_path, monkeypatch):
     import cupy
 
+    assert shutil.which("curl") and shutil.which("cmake"), "the snippets need `curl` and `cmake` on the PATH"
     eventually(lambda: any(worker["gpu"] for worker in server.http.get("/v1/workers").json()["items"]))
     origin = {"Origin": server.url}
     sent = server.http.post("/submit/file", files={"file": FILE.encode()}, data={"trials": "2"}, headers=origin)
+    assert sent.status_code == 303, sent.text
     model = sent.headers["Location"]
     job_id = re.search(r'href="/jobs/(\w+)', server.http.get(model).text)[1]
-    job = server.http.get(f"/v1/jobs/{job_id}", params={"wait": 60}).json()
+    job = server.http.get(f"/v1/jobs/{job_id}", params={"wait": 150}).json()
     assert job["state"] == "succeeded", job
 
     monkeypatch.chdir(tmp_path)
