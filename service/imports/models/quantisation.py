@@ -27,7 +27,7 @@ _MODELOPT = {
 }
 
 
-class _Settings(BaseModel):
+class _Settings(BaseModel, str_max_length=10_000):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
@@ -50,6 +50,14 @@ class _Group(_Settings):
     targets: list[str] = ["Linear"]
     weights: _Values | None = None
     input_activations: _Values | None = None
+
+
+class _Sparsity(_Settings):
+    format: str = "dense"
+
+
+class _Algorithm(_Settings):
+    quant_algo: str
 
 
 class _Quantisation(_Settings):
@@ -76,10 +84,10 @@ class _Quantisation(_Settings):
     dynamic: Annotated[dict[str, dict[str, Any]], Field(max_length=_MAX_RULES)] = {}
     # compressed-tensors
     config_groups: Annotated[dict[str, _Group], Field(max_length=_MAX_RULES)] = {}
-    sparsity_config: dict[str, Any] = {}
+    sparsity_config: _Sparsity = _Sparsity()
     # ModelOpt
     quant_algo: str = ""
-    quantized_layers: dict[str, dict[str, Any]] = {}
+    quantized_layers: dict[str, _Algorithm] = {}
     # bitsandbytes
     load_in_4bit: bool = False
     bnb_4bit_quant_type: str = "fp4"
@@ -197,7 +205,7 @@ def _modelopt(algorithm: str) -> Format:
 def _modelopt_layers(q: _Quantisation) -> list[_Rule]:
     paths: dict[str, list[str]] = {}
     for path, settings in q.quantized_layers.items():
-        paths.setdefault(str(settings.get("quant_algo")), []).append(path)
+        paths.setdefault(settings.quant_algo, []).append(path)
     if len(paths) > _MAX_RULES:
         raise InvalidInput("file", f"quantized_layers has more than the limit of {_MAX_RULES} formats")
     return [_Rule(Modules(each), _modelopt(algorithm)) for algorithm, each in paths.items()]
@@ -218,7 +226,7 @@ def _gptq(q: _Quantisation, rules: list[_Rule]) -> Quantisation:
 
 
 def _compressed(q: _Quantisation, rules: list[_Rule]) -> Quantisation:
-    if (storage := q.sparsity_config.get("format", "dense")) != "dense":
+    if (storage := q.sparsity_config.format) != "dense":
         return Quantisation(rules, Format(f"compressed-tensors' {storage}"))
     rest = None
     for group in q.config_groups.values():
