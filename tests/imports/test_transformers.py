@@ -49,6 +49,18 @@ def test_a_model_that_predicts_no_tokens_has_no_head():
         assert "head" in derived(EVERY | {"model_type": "gpt2", "architectures": [name]})
 
 
+def test_listing_a_models_workloads_runs_none_of_its_code():
+    torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+    from gemmsmith.torch import workloads
+
+    normed, experts = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(8, 8)), torch.nn.Module()
+    normed.parametrizations.weight.register_forward_hook(lambda *_: pytest.fail("a weight was computed"))
+    experts.up_proj, experts.down_proj = (torch.nn.Parameter(torch.ones(2, 8, 8)) for _ in range(2))
+    experts.act_fn = lambda _: pytest.fail("an activation was tried")
+    model = torch.nn.Sequential(normed, experts, torch.nn.LazyLinear(8), torch.nn.Linear(8, 16))
+    assert [(row["n"], row["k"]) for row in workloads(model, m=1)] == [(16, 8)]
+
+
 def test_latent_attention_and_shared_experts_are_divided_as_engines_do(transformers):
     config = LLAMA | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1}
     config |= {"q_lora_rank": 96, "kv_lora_rank": 32, "n_routed_experts": 16, "moe_intermediate_size": 256}

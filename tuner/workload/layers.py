@@ -33,25 +33,11 @@ class Layer:
         return {name: getattr(self, name) for name in names}
 
 
-def layers_of(model: Module) -> Iterator[tuple[Module, Layer]]:
+def layers_of(model: Module, of_class: type = object) -> Iterator[tuple[Module, Layer]]:
     """Each layer with the module that holds its weights. They may be on the meta device."""
-    import torch
-
     for path, module in model.named_modules():
-        weight, kind = getattr(module, "weight", None), type(module).__name__
-        matrix = isinstance(weight, torch.Tensor) and weight.ndim == 2
-        bias = isinstance(getattr(module, "bias", None), torch.Tensor)
-        if matrix and kind == "Conv1D":  # GPT-2's, which stores [inputs, outputs]
-            yield module, Layer(path, module.weight.shape[1], module.weight.shape[0], bias, "row")
-        elif matrix and (isinstance(module, torch.nn.Linear) or kind.endswith(("Linear", "Router", "Gate"))):
-            yield module, Layer(path, module.weight.shape[0], module.weight.shape[1], bias)
-        elif isinstance(module, torch.nn.Linear):  # whose weight is packed, or yet to be made
-            yield module, Layer(path, module.out_features, module.in_features, bias)
-        elif isinstance(module, torch.nn.MultiheadAttention) and module.in_proj_weight is not None:
-            n, k = module.in_proj_weight.shape
-            yield module, Layer(f"{path}.in_proj", n, k, module.in_proj_bias is not None)
-        elif experts := _experts(path, module, model):
-            yield module, experts
+        if isinstance(module, of_class) and (layer := _linear(path, module) or _experts(path, module, model)):
+            yield module, layer
 
 
 def stacked_shape(up: tuple[int, ...], down: tuple[int, ...], *, gated: bool) -> tuple[int, int, Layout] | None:
@@ -61,6 +47,25 @@ def stacked_shape(up: tuple[int, ...], down: tuple[int, ...], *, gated: bool) ->
             return down[2], down[1], "col"
         if up[1:] == (down[2], down[1] * (1 + gated)):
             return down[1], down[2], "row"
+    return None
+
+
+def _linear(path: str, module: Module) -> Layer | None:
+    import torch
+
+    # Not `module.weight`, which a parametrisation computes, and may change its state to do so.
+    weight, kind = dict(module.named_parameters(recurse=False)).get("weight"), type(module).__name__
+    shape = weight.shape if weight is not None and weight.ndim == 2 else None
+    bias = isinstance(getattr(module, "bias", None), torch.Tensor)
+    if shape and kind == "Conv1D":  # GPT-2's, which stores [inputs, outputs]
+        return Layer(path, shape[1], shape[0], bias, "row")
+    if shape and (isinstance(module, torch.nn.Linear) or kind.endswith(("Linear", "Router", "Gate"))):
+        return Layer(path, shape[0], shape[1], bias)
+    if isinstance(module, torch.nn.Linear):  # whose weight is packed, computed, or yet to be made
+        return Layer(path, module.out_features, module.in_features, bias)
+    if isinstance(module, torch.nn.MultiheadAttention) and module.in_proj_weight is not None:
+        n, k = module.in_proj_weight.shape
+        return Layer(f"{path}.in_proj", n, k, module.in_proj_bias is not None)
     return None
 
 

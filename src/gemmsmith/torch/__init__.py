@@ -18,6 +18,7 @@ from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.runtime.packing import Packed
 from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.layers import layers_of
 from gemmsmith.tuner.workload.spec import Spec
 
 __all__ = ["Operator", "Outcome", "swap", "workloads"]
@@ -134,7 +135,7 @@ class _TunedLinear(torch.nn.Linear):  # type: ignore[misc]
 
 
 def _linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Linear]]:
-    return ((name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    return ((layer.path, module) for module, layer in layers_of(model, torch.nn.Linear))
 
 
 def _obstacle(layer: torch.nn.Linear) -> str | None:
