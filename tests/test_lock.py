@@ -105,6 +105,13 @@ def test_a_lock_remembers_the_options_of_its_file(locked, tmp_path):
             command(f"lock {line}")
 
 
+def test_a_lock_names_its_file_in_any_locale(locked, tmp_path):
+    as_in_the_c_locale = "größe.json".encode().decode("ascii", "surrogateescape")
+    shutil.copy(MODEL[0], as_in_the_c_locale)
+    command(f"lock {as_in_the_c_locale} --fuse --m 16")
+    assert json.loads((tmp_path / "gemmsmith.lock").read_bytes())["source"]["files"] == ["größe.json"]
+
+
 def test_an_older_lock_learns_its_options_and_keeps_its_pins(locked, tmp_path):
     (tmp_path / "gemmsmith.lock").write_text(json.dumps({key: locked[key] for key in locked.keys() - {"source"}}))
     command(f"lock {MODEL[0]} --fuse --m 16 --server unusable")

@@ -19,7 +19,7 @@ from gemmsmith.service.client.cache import Cache
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock, Source
 from gemmsmith.service.client.pinning import Pinning, Place
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.imports.targets import SHAPE, read_targets
+from gemmsmith.service.imports.targets import SHAPE, as_text, read_targets
 from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -98,7 +98,7 @@ def lock(
 
 def _source(targets: Sequence[str], fields: dict[str, str], model: ModelOptions, remembered: Source | None) -> Source:
     """The remembered options hold for the same files, unless any is given: then those given are all there are."""
-    files = sorted(Path(target).name for target in targets if not SHAPE.fullmatch(target))
+    files = sorted(as_text(Path(target).name) for target in targets if not SHAPE.fullmatch(target))
     given = Source(files=files, fields=fields, **asdict(model))
     if not remembered or remembered.files != files or remembered == given:
         return given

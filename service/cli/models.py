@@ -10,6 +10,7 @@ from gemmsmith.service.cli.output import errors
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.service.imports.folders import CONFIG
+from gemmsmith.service.imports.targets import as_text
 from gemmsmith.service.models.schemas import Layer, ModelRequest
 
 if TYPE_CHECKING:
@@ -35,5 +36,5 @@ def add_pages(client: "Client", server: str | None, files: Mapping[str, Imported
 
 def _title(target: str) -> str:
     """Every checkpoint's config has the same name, so it takes its folder's."""
-    path = Path(target).absolute()
+    path = Path(as_text(str(Path(target).absolute())))
     return "standard input" if target == "-" else path.parent.name if path.name == CONFIG else path.name

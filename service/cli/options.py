@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from gemmsmith.service.imports.targets import as_text
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.tuner.workload.fields import FIELDS, Workload
 
@@ -48,11 +49,7 @@ class Connection(Storage):
 
 def workload_fields(**given: str | bool | None) -> dict[str, str]:
     """An option for each field of a workload. Gives those that were set, as text."""
-    # In the C locale, Python hands over each byte of a non-ASCII argument as a surrogate.
-    typed = {
-        name: str(value).encode(errors="surrogateescape") for name, value in given.items() if value not in (None, False)
-    }
-    return {name: value.decode(errors="surrogateescape") for name, value in typed.items()}
+    return {name: as_text(str(value)) for name, value in given.items() if value not in (None, False)}
 
 
 def _field_option(name: str) -> inspect.Parameter:

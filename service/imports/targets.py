@@ -14,6 +14,11 @@ from gemmsmith.tuner.workload.spec import Spec, merge
 SHAPE = re.compile(r"(-?[\d.,]+)\s*[xX×]\s*(-?\d+)\s*[xX×]\s*(-?\d+)")
 
 
+def as_text(argument: str) -> str:
+    """In the C locale, Python hands over each byte of a non-ASCII argument as a surrogate, which JSON cannot hold."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def read_targets(
     targets: Sequence[str],
     fields: Mapping[str, str],
@@ -36,9 +41,9 @@ def read_targets(
             continue
         imported = _read(target, options)
         for reason in imported.reasons:
-            print(f"{target}: left out {reason}", file=sys.stderr)
+            print(f"{as_text(target)}: left out {reason}", file=sys.stderr)
         for note in imported.notes:
-            print(f"{target}: note: {note}", file=sys.stderr)
+            print(f"{as_text(target)}: note: {note}", file=sys.stderr)
         if not imported.specs:
             raise InvalidInput(target, "none of its rows can be served")
         if imported.left_out and imported.format in ("csv", "json") and not lenient:
