@@ -1,4 +1,10 @@
-"""Models that transformers builds. All but one test build in this process, which saves a start-up."""
+"""Models that transformers builds. They are built in this process, since another would import PyTorch again."""
+
+import io
+import os
+import resource
+import subprocess
+import sys
 
 import pytest
 from imports.models import BLOCK_FP8, LLAMA, MOE, derived, imported, shapes, types
@@ -15,8 +21,13 @@ EVERY |= dict.fromkeys(("attention_bias", "mlp_bias", "add_cross_attention", "is
 
 
 @pytest.fixture
-def transformers(monkeypatch):
-    builder = pytest.importorskip("gemmsmith.service.imports.models.builder", reason="needs the extra `models`")
+def builder():
+    yield pytest.importorskip("gemmsmith.service.imports.models.builder", reason="needs the extra `models`")
+    building._ask.cache_clear()
+
+
+@pytest.fixture
+def transformers(builder, monkeypatch):
     monkeypatch.setattr(building, "run", builder.describe)
 
 
@@ -112,16 +123,36 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
         imported({"model_type": "vit"})
 
 
-def test_the_builder_runs_no_code_of_the_repository_and_is_stopped_in_time(tmp_path, monkeypatch):
-    pytest.importorskip("transformers", reason="needs the extra `models`")
-    for name in ("transformers", "modeling_own"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('this was run')")
-    monkeypatch.chdir(tmp_path)
+def test_the_builder_is_capped_gets_no_code_to_load_and_is_asked_once_for_each_config(builder, monkeypatch, capsys):
+    asked, caps = [], {}
+
+    def in_this_process(command, input, env, **_):
+        asked.append(env["HF_HUB_OFFLINE"])
+        monkeypatch.setattr(sys, "stdin", io.BytesIO(input))
+        builder.main()
+        return subprocess.CompletedProcess(command, 0, capsys.readouterr().out.encode())
+
+    monkeypatch.setattr(subprocess, "run", in_this_process)
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: caps.update({kind: limits[0]}))
     config = {"model_type": "vit", "num_hidden_layers": 1, "auto_map": {"AutoModel": "modeling_own.Model"}}
     config |= {"attn_implementation": "someone/kernel", "architectures": ["ViTForImageClassification"]}
-    assert (
-        shapes(derived(config, fuse=True)) == "qkv 2304 768, out 768 768, up 3072 768, down 768 3072, classifier 2 768"
-    )
-    monkeypatch.setattr(building, "MAX_SECONDS", 0.01)
-    with pytest.raises(InvalidInput, match=r"more than the limit of 0\.01 s"):
-        imported(config)
+    for fuse, attention in ((True, "qkv 2304 768"), (False, "q 768 768, k 768 768, v 768 768")):
+        others = "out 768 768, up 3072 768, down 768 3072, classifier 2 768"
+        assert shapes(derived(config, fuse=fuse)) == f"{attention}, {others}"
+        with pytest.raises(InvalidInput, match="'home_made' is unknown to transformers"):
+            imported({"model_type": "home_made"}, fuse=fuse)
+    assert asked == ["1", "1"]
+    assert caps == {resource.RLIMIT_DATA: 4 << 30, resource.RLIMIT_CPU: 100}
+
+
+def test_the_builders_process_runs_no_code_of_the_repository_and_is_stopped_in_time(tmp_path, monkeypatch):
+    for folder in ("repository", "installation"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "torch.py").write_text(f"raise SystemExit('the {folder} was run')")
+    monkeypatch.chdir(tmp_path / "repository")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installation"), prepend=os.pathsep)
+    with pytest.raises(InvalidInput, match=r"stopped with code 1.*the installation was run"):
+        building.run({})
+    monkeypatch.setattr(building, "MAX_SECONDS", 0.001)
+    with pytest.raises(InvalidInput, match=r"more than the limit of 0\.001 s"):
+        building.run({})

@@ -14,7 +14,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
-from gemmsmith.service.imports.models.building import MAX_MEMORY, MAX_SECONDS, MODEL, REFUSED
+from gemmsmith.service.imports.models.building import ANSWER, MAX_MEMORY, MAX_SECONDS
 from gemmsmith.service.imports.models.config import Config, Model
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.layers import Layer, Module, layers_of
@@ -100,10 +100,10 @@ def main() -> None:
         soft, hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard))
     try:
-        print(MODEL.dump_json(describe(json.load(sys.stdin))).decode())
+        answer: Model | str = describe(json.load(sys.stdin))
     except InvalidInput as error:
-        print(error.problem)
-        sys.exit(REFUSED)
+        answer = error.problem
+    print(ANSWER.dump_json(answer).decode())
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Has transformers build a model, in a process of its own whose time and memory are capped."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from importlib.util import find_spec
-from json import dumps
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -18,8 +19,7 @@ from gemmsmith.tuner.errors import InvalidInput
 
 MAX_SECONDS = 100  # less than the client waits
 MAX_MEMORY = 4 << 30
-REFUSED = 3  # the exit code with which the builder prints a message in place of a model
-MODEL = TypeAdapter(Model)
+ANSWER: TypeAdapter[Model | str] = TypeAdapter(Model | str)  # what the builder prints: the model, or why there is none
 
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONUTF8": "1"}
 _ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count as memory
@@ -38,29 +38,28 @@ def build(config: Config) -> Model:
 
 
 def run(config: Mapping[str, Any]) -> Model:
+    if isinstance(answer := ANSWER.validate_json(_ask(json.dumps(config))), str):
+        raise InvalidInput("file", answer)
+    return answer
+
+
+@lru_cache(maxsize=4)  # the upload form sends its file again with every change of an option
+def _ask(config: str) -> bytes:
     if not _one_at_a_time.acquire(timeout=5):
         raise ServiceError(503, "another model is being read; try again shortly", {"Retry-After": "10"})
     try:
         # -P keeps the working folder, which may be the model's repository, off the path of imports.
-        command = [sys.executable, "-P", "-m", f"{__package__}.builder"]
-        ended = subprocess.run(
-            command,
-            input=dumps(config).encode(),
-            capture_output=True,
-            env=os.environ | _ENVIRONMENT,
-            timeout=MAX_SECONDS,
-        )
+        command, variables = [sys.executable, "-P", "-m", f"{__package__}.builder"], os.environ | _ENVIRONMENT
+        ended = subprocess.run(command, input=config.encode(), capture_output=True, env=variables, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired:
         raise InvalidInput("file", f"building the model took more than the limit of {MAX_SECONDS} s") from None
     finally:
         _one_at_a_time.release()
-    last = (ended.stdout if ended.returncode in (0, REFUSED) else ended.stderr).strip().rpartition(b"\n")[2]
-    if ended.returncode == 0:
-        return MODEL.validate_json(last)
-    problem = last.decode(errors="replace")
-    if ended.returncode != REFUSED:
-        problem = f"transformers stopped with code {ended.returncode}, given {MAX_MEMORY >> 30} GiB: {problem[:300]}"
-    raise InvalidInput("file", problem)
+    last = (ended.stderr if ended.returncode else ended.stdout).strip().rpartition(b"\n")[2]
+    if ended.returncode:
+        problem = f"transformers stopped with code {ended.returncode}, given {MAX_MEMORY >> 30} GiB"
+        raise InvalidInput("file", f"{problem}: {last.decode(errors='replace')[:300]}")
+    return last
 
 
 def _harmless(value: Any, depth: int = 0) -> Any:
