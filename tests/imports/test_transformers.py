@@ -103,6 +103,12 @@ def test_a_multimodal_model_names_its_towers_and_knows_its_checkpoints_paths(tra
     assert "--tp leaves them whole: vision_k" in imported(config, tp=2).notes[-1]
 
 
+def test_an_unknown_model_type_is_read_as_the_architecture_that_it_names(transformers):
+    found = imported(LLAMA | {"model_type": "home_made", "architectures": ["LlamaForCausalLM"]})
+    assert found.specs == imported(LLAMA).specs
+    assert "assumed to have the layers of transformers' LlamaForCausalLM" in found.notes[0]
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -22,15 +22,21 @@ from gemmsmith.tuner.workload.layers import Layer, Module, layers_of
 _INSTEAD = "give the checkpoint's folder, which is read from its headers"
 # For a config that names no architecture: one that predicts tokens, or else the bare model.
 _TASKS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
+# Kimi K2, for one, has a model_type of its own and DeepSeek's architecture.
+_BY_ARCHITECTURE = {name: model_type for model_type, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
 
 
 def describe(values: Mapping[str, Any]) -> Model:
     config, version = Config(values), f"transformers {transformers.__version__}"
+    notes = []
     if config.model_type not in transformers.CONFIG_MAPPING:
         problem = f"model_type {config.model_type!r} is unknown to {version}, and a repository's own code is never run"
-        raise InvalidInput("file", f"{problem}; upgrade transformers, or {_INSTEAD}")
+        if not (twin := _BY_ARCHITECTURE.get(config.architecture)):
+            raise InvalidInput("file", f"{problem}; upgrade transformers, or {_INSTEAD}")
+        notes.append(f"{problem}, so it is assumed to have the layers of transformers' {config.architecture}")
+        config = Config({**values, "model_type": twin})
     try:
-        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(values)))
+        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(config.values)))
         with torch.device("meta"):
             model = _architecture(config, type(settings))._from_config(settings)
         # A linear layer with n_groups is block-diagonal, and so not one GEMM.
@@ -44,8 +50,8 @@ def describe(values: Mapping[str, Any]) -> Model:
     except Exception as error:  # a model's constructor may raise anything
         problem = f"{version} cannot build this {config.model_type} config ({_cause(error)})"
         raise InvalidInput("file", f"{problem}; {_INSTEAD}") from None
-    unread = sorted(set(_unread(model, {module for module, _ in found})))
-    notes = [f"the GEMMs of {', '.join(unread)} are stored in a way that is not read, and are missing"] * bool(unread)
+    if unread := ", ".join(sorted(set(_unread(model, {module for module, _ in found})))):
+        notes.append(f"the GEMMs of {unread} are stored in a way that is not read, and are missing")
     return Model([layer for _, layer in found], heads if type(heads) is int else None, aliases, notes=notes)
 
 
