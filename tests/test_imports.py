@@ -233,6 +233,8 @@ def test_aiter():
 
 def test_an_assumed_type_is_mentioned():
     assert read("B,M,N,K\n4,16,48,32").notes == ["the file names no type, so f16 is assumed; --dtype sets it"]
+    assert read("m,n,k,dtype\n8,8,8,bf16\n8,8,16,").notes[0].startswith("some rows name no type, so f16 is assumed")
+    assert read("m,n,k,dtype\n8,8,8,bf16\nbad,,,").notes == []
     assert read("B,M,N,K\n4,16,48,32", dtype="bf16").notes == read(CLEAN).notes == []
 
 
@@ -240,6 +242,7 @@ def test_too_many_values_of_m_become_a_range_that_can_be_tuned():
     imported = read("\n".join(f"GemmTunableOp_Half_TN,tn_48_{m}_32" for m in range(3, 301)))
     assert imported.specs == [Spec.parse(MNK | {"m": "3..300"})] and "became a range" in imported.notes[0]
     assert len(workloads("m,n,k\n" + "\n".join(f"{m},48,32" for m in range(1, 257)))) == 256
+    assert read("m,n,k\n" + "\n".join(f"{m},48,32" for m in range(1, 300)), m="16", dtype="f16").notes == []
     listed = [MNK | {"m": list(range(first, first + 150))} for first in (1, 151)]
     assert read(json.dumps(listed)).specs == [Spec.parse(MNK | {"m": "1..300"})]
 

@@ -1,11 +1,10 @@
 """From a file in any supported format to specs, and the rows left out."""
 
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 from gemmsmith.service.imports import (
     aiter,
@@ -14,6 +13,7 @@ from gemmsmith.service.imports import (
     deepbench,
     folders,
     foreign,
+    merging,
     profiler,
     tunableop,
     workload_csv,
@@ -23,19 +23,15 @@ from gemmsmith.service.imports.contents import MAX_BYTES, MAX_UPLOADED_BYTES, ST
 from gemmsmith.service.imports.models import config, reader, safetensors
 from gemmsmith.service.imports.models.reader import Checkpoint
 from gemmsmith.service.imports.models.types import TYPE_FIELDS
-from gemmsmith.service.imports.rows import Fields, Item, LeftOut, Note, Options, Row, whole
+from gemmsmith.service.imports.rows import Item, LeftOut, Options, Row
 from gemmsmith.service.imports.table import Table
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.spec import MAX_VALUES_OF_M, Spec, merge
-
-MAX_WORKLOADS = 20_000
+from gemmsmith.tuner.workload.spec import Spec
 
 Format = Literal[
     "csv", "json", "huggingface", "safetensors", "profiler", "tunableop", "cutlass", "deepbench", "aiter", "cublaslt"
 ]
 MODELS = ("huggingface", "safetensors")
-
-_CROWDED = f"where a function has more than {MAX_VALUES_OF_M} values of M, they became a range"
 
 
 @dataclass(frozen=True)
@@ -82,21 +78,16 @@ def _imported(content: Checkpoint | tuple[Format, Iterable[Item]], options: Opti
     given = {key: value for key, value in options.fields.items() if value not in (None, "")}
     if isinstance(content, Checkpoint):
         kind: Format = "huggingface" if content.tensors is None else "safetensors"
-        items: Iterable[Item] = reader.read(content, replace(options, fields=given))
         overrides = {key: value for key, value in given.items() if key not in TYPE_FIELDS}
+        items = merging.gathered(reader.read(content, replace(options, fields=given)), overrides)
     else:
         options.check_unused()
-        (kind, items), overrides = content, given
-    rows, notes = _distinct(items)
-    specs, left_out = _specs(rows, overrides, given)
+        kind, items = content[0], merging.gathered(content[1], given)
+    specs, left_out, notes = merging.specs_of(items, given)
     if not specs and not left_out:
         raise InvalidInput("file", "has no workloads")
-    stated = [given, *(row.fields for _, row in rows if isinstance(row, Row))]
-    if specs and not any(fields.get(name) for fields in stated for name in ("dtype", "a_dtype")):
-        notes.append("the file names no type, so f16 is assumed; --dtype sets it")
-    tunable = [spec.thinned() for spec in specs]
-    counts = {row.fields["name"]: row.calls for _, row in rows if isinstance(row, Row) and row.calls}
-    return Imported(kind, tunable, left_out, counts, list(dict.fromkeys(notes + [_CROWDED] * (tunable != specs))))
+    counts = {row.fields["name"]: row.calls for row in items if isinstance(row, Row) and row.calls}
+    return Imported(kind, specs, left_out, counts, notes)
 
 
 def _content(text: str, path: Path | None) -> Checkpoint | tuple[Format, Iterable[Item]]:
@@ -123,71 +114,3 @@ def _content(text: str, path: Path | None) -> Checkpoint | tuple[Format, Iterabl
     workload_json.check_preamble(text)
     expected = "a CSV with a header such as m,n,k, workload JSON, a config.json, a safetensors file, a trace or a log"
     raise InvalidInput("file", f"{'is in no known format' if text.strip() else 'is empty'}; it should be {expected}")
-
-
-def _distinct(items: Iterable[Item]) -> tuple[list[tuple[str, Row | LeftOut]], list[str]]:
-    """Each row with a key that its repeats share, and the notes. Counting before checking refuses a huge file quickly.
-
-    The rows of a function with too many values of M all get the range of those values.
-    """
-    rows: list[tuple[str, Row | LeftOut]] = []
-    values: dict[str, set[int]] = defaultdict(set)
-    notes = []
-    for item in items:
-        if isinstance(item, Note):
-            notes.append(str(item))
-            continue
-        m = whole(item.fields.get("m")) if isinstance(item, Row) else 0
-        function = repr(item if isinstance(item, LeftOut) else item.fields | {"m": ...} if m else item.fields)
-        values[function].add(m)
-        _check_count(len(values))
-        rows.append((function, item))
-    ranges = {function: f"{min(ms)}..{max(ms)}" for function, ms in values.items() if len(ms) > MAX_VALUES_OF_M}
-    _check_count(sum(len(ms) for function, ms in values.items() if function not in ranges))
-    for index, (function, row) in enumerate(rows):
-        if isinstance(row, Row):
-            fields = row.fields | {"m": ranges[function]} if function in ranges else row.fields
-            rows[index] = repr(fields), row._replace(fields=fields)
-    return rows, notes + [_CROWDED] * bool(ranges)
-
-
-def _specs(
-    rows: list[tuple[str, Row | LeftOut]], overrides: Mapping[str, Any], given: Mapping[str, Any]
-) -> tuple[list[Spec], list[LeftOut]]:
-    specs, left_out, count = [], [], 0
-    first_of_name: dict[str, Spec] = {}
-    problems: dict[str, InvalidInput | None] = {}
-    for key, row in rows:
-        if isinstance(row, LeftOut):
-            left_out.append(row)
-            continue
-        if key not in problems:
-            try:
-                spec = Spec.parse(_overridden(row.fields, overrides))
-                merge([first_of_name.setdefault(spec.name, spec), spec])
-            except InvalidInput as error:
-                problems[key] = error
-            else:
-                problems[key] = None
-                specs.append(spec)
-                count += len(spec.workloads)
-                _check_count(count)
-        if problem := problems[key]:
-            left_out.append(LeftOut(row.line, row.why(problem, of_option=problem.field in given)))
-            _check_count(len(left_out))
-    if not specs and (option := next((each for each in problems.values() if each and each.field in given), None)):
-        raise option
-    return merge(specs), list(dict.fromkeys(left_out))
-
-
-def _overridden(own: Fields, given: Mapping[str, Any]) -> Fields:
-    """`dtype` replaces both input types, and an output type that only follows them."""
-    if "dtype" in given:
-        follows = own.get("out_dtype") == (own.get("a_dtype") or own.get("dtype"))
-        own = own | {"a_dtype": None, "b_dtype": None} | ({"out_dtype": None} if follows else {})
-    return own | dict(given)
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_WORKLOADS:
-        raise InvalidInput("file", f"has more than the limit of {MAX_WORKLOADS:,} workloads; divide it")
