@@ -103,6 +103,14 @@ def test_a_multimodal_model_names_its_towers_and_knows_its_checkpoints_paths(tra
     assert "--tp leaves them whole: vision_k" in imported(config, tp=2).notes[-1]
 
 
+@pytest.mark.parametrize("changes", [{}, {"expert_dtype": "fp4"}])
+def test_it_is_mentioned_when_unusual_layers_are_assumed_to_be_quantised(transformers, changes):
+    config = LLAMA | changes | {"model_type": "mamba", "num_hidden_layers": 1, "quantization_config": BLOCK_FP8}
+    assert "assumed that these are quantised: mixer_in_proj, x_proj" in imported(config).notes[0]
+    listing = BLOCK_FP8 | {"modules_to_not_convert": ["x_proj"]}
+    assert imported(config | {"quantization_config": listing}).notes == []
+
+
 def test_an_unknown_model_type_is_read_as_the_architecture_that_it_names(transformers):
     found = imported(LLAMA | {"model_type": "home_made", "architectures": ["LlamaForCausalLM"]})
     assert found.specs == imported(LLAMA).specs

@@ -134,8 +134,9 @@ class Quantisation:
     towers: bool = True  # whether `rest` includes those outside the language model
 
     @property
-    def lists_modules(self) -> bool:
-        return any(rule.modules for rule in self.rules)
+    def is_indiscriminate(self) -> bool:
+        """Whether it quantises every layer that it does not name, and names none to leave alone."""
+        return bool(self.rest) and not any(rule.modules and not rule.format for rule in self.rules)
 
     def format_of(self, paths: Sequence[str], *, spared: bool, tower: bool) -> Format | None:
         """`paths` name one layer. One that is `spared`, as heads and routers are, is quantised only by name."""

@@ -89,8 +89,8 @@ def _layers(checkpoint: Checkpoint, config: Config) -> tuple[Model, list[Named]]
         missing = "".join(f"; {note}" for note in model.notes)
         raise InvalidInput("file", f"the model has no linear layers, and convolutions are not imported{missing}")
     unsure = dict.fromkeys(layer.name for layer in layers if layer.format and not layer.is_usual)
-    if unsure and declared and not declared.lists_modules and not model.stored:
-        assumption = f"the config lists no modules, so it is assumed that these are quantised too: {', '.join(unsure)}"
+    if unsure and declared and declared.is_indiscriminate and not model.stored:
+        assumption = f"the config exempts no modules, so it is assumed that these are quantised: {', '.join(unsure)}"
         model.notes.append(f"{assumption}; the checkpoint's folder tells for certain")
     return model, layers
 
