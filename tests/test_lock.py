@@ -10,8 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
-from c_api import EXAMPLE, build_example, build_mock_driver, run
-from support import gemmsmith
+from c_api import EXAMPLE, build, build_example, build_mock_driver, run
 from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
@@ -28,7 +27,7 @@ from gemmsmith.tuner.runtime.driver import attached_gpus
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
-MODEL = [EXAMPLE / "config.json", "--fuse", "--m", "16"]
+CONFIG = EXAMPLE / "config.json"
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +55,10 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def model_lock(server, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    result = gemmsmith("lock", *MODEL, "--draft", "--arch", "sm_90", "--server", server.url, cwd=folder)
-    assert result.returncode == 0 and "drafts" in result.stderr, result.stderr
-    return folder / "gemmsmith.lock"
+    path = tmp_path_factory.mktemp("model") / "gemmsmith.lock"
+    result = command(f"lock {CONFIG} --fuse --m 16 --draft --arch sm_90 --server {server.url} --lock {path}")
+    assert "drafts" in result.stderr
+    return path
 
 
 @pytest.fixture
@@ -67,24 +66,24 @@ def locked(model_lock, tmp_path):
     return json.loads(shutil.copy(model_lock, tmp_path / "gemmsmith.lock").read_text())
 
 
-def test_a_config_becomes_a_program_with_no_gpu_toolkit_or_network(server, locked, tmp_path):
+def test_a_config_becomes_a_program_with_no_gpu_or_toolkit_and_cmake_fetches_the_same_by_hash(server, locked, tmp_path):
     assert list(locked["functions"]) == ["down", "gate_up", "head", "out", "qkv"]
     assert locked["functions"]["qkv"]["workload"] == {"n": 512, "k": 256, "a_dtype": "bf16", "b_dtype": "bf16"}
     assert server.url.rpartition("/")[2] not in json.dumps(locked)
     command("fetch")
-    offline = f"-DFETCHCONTENT_SOURCE_DIR_KERNELS={tmp_path / 'kernels'}"
-    result = run(build_example(tmp_path / "build", tmp_path / "gemmsmith.lock", offline), CUDA_VISIBLE_DEVICES="")
+    offline = "-DFETCHCONTENT_SOURCE_DIR_KERNELS="
+    example = build_example(tmp_path / "build", tmp_path / "gemmsmith.lock", f"{offline}{tmp_path / 'kernels'}")
+    result = run(example, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1 and result.stderr.startswith(("GEMMSMITH_NO_DRIVER: ", "GEMMSMITH_NO_DEVICE: "))
-
-
-def test_cmake_fetches_by_hash_and_the_example_notices_a_kernel_that_writes_nothing(server, model_lock, tmp_path):
-    example = build_example(tmp_path / "build", model_lock, f"-DGEMMSMITH_SERVER={server.url}")
     result = run(example, LD_LIBRARY_PATH=str(build_mock_driver(tmp_path / "libcuda.so.1").parent))
-    assert (result.returncode, result.stderr) == (1, "wrong outputs at M = 1\n")
+    assert (result.returncode, result.stderr) == (1, "wrong outputs at M = 1\n")  # the mock's kernels write nothing
+
+    build("cmake", "build", offline, f"-DGEMMSMITH_SERVER={server.url}")
+    assert contents(tmp_path / "build" / "_deps" / "kernels-src") == contents(tmp_path / "kernels")
 
 
 def test_check_fails_once_the_lock_no_longer_covers_the_file(locked, tmp_path):
-    check, before = f"lock {MODEL[0]} --check", (tmp_path / "gemmsmith.lock").read_bytes()
+    check, before = f"lock {CONFIG} --check", (tmp_path / "gemmsmith.lock").read_bytes()
     command(f"{check} --fuse --m 16")
     for options in ("--fuse --m 16,32", "--fuse --m 16 --arch sm_80", "--fuse --m 16 --dtype f16"):
         with pytest.raises(GemmsmithError, match="does not cover down, gate_up, head, out, qkv"):
@@ -97,24 +96,24 @@ def test_check_fails_once_the_lock_no_longer_covers_the_file(locked, tmp_path):
 def test_a_lock_remembers_the_options_of_its_file(locked, tmp_path):
     assert locked["source"] == {"files": ["config.json"], "fields": {"m": "16"}, "fuse": True}
     before = (tmp_path / "gemmsmith.lock").read_bytes()
-    assert "--m 16 --fuse" in command(f"lock {MODEL[0]} --check").stderr
-    command(f"lock {MODEL[0]} --server unusable")
+    assert "--m 16 --fuse" in command(f"lock {CONFIG} --check").stderr
+    command(f"lock {CONFIG} --server unusable")
     assert (tmp_path / "gemmsmith.lock").read_bytes() == before
-    for line in (f"{MODEL[0]} --forget", shutil.copy(MODEL[0], tmp_path / "other.json")):
+    for line in (f"{CONFIG} --forget", shutil.copy(CONFIG, tmp_path / "other.json")):
         with pytest.raises(InvalidInput, match="no number of tokens"):
             command(f"lock {line}")
 
 
 def test_a_lock_names_its_file_in_any_locale(locked, tmp_path):
     as_in_the_c_locale = "größe.json".encode().decode("ascii", "surrogateescape")
-    shutil.copy(MODEL[0], as_in_the_c_locale)
+    shutil.copy(CONFIG, as_in_the_c_locale)
     command(f"lock {as_in_the_c_locale} --fuse --m 16")
     assert json.loads((tmp_path / "gemmsmith.lock").read_bytes())["source"]["files"] == ["größe.json"]
 
 
 def test_an_older_lock_learns_its_options_and_keeps_its_pins(locked, tmp_path):
     (tmp_path / "gemmsmith.lock").write_text(json.dumps({key: locked[key] for key in locked.keys() - {"source"}}))
-    command(f"lock {MODEL[0]} --fuse --m 16 --server unusable")
+    command(f"lock {CONFIG} --fuse --m 16 --server unusable")
     assert json.loads((tmp_path / "gemmsmith.lock").read_text()) == locked
 
 
