@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 SCHEDULES = int(os.environ.get("SCHEDULES", 4))  # of each case
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_varied_schedules_are_right(case, certified):
     workload, arch = parse(case)[0], gpu(0).arch
     try:

@@ -205,7 +205,9 @@ class Warpgroup(Skeleton):
     def _overlapped(self) -> bool:
         """Whether a batch of instructions may still run while the next is issued."""
         if self.x.quantised:
-            return not self.promote and self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
+            # Wide instructions last long enough for the other groups to dequantise meanwhile, and overlap costs 3%.
+            roomy = self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
+            return roomy and self.y.block <= 64 and not self.promote
         return not (self.promote or self.x.packing)
 
     @property
