@@ -77,8 +77,9 @@ class Anatomy:
         plan, s = self._plan, self._plan.schedule
         block, warp = Tile(s.block_m, s.block_n), Tile(s.warp_m, s.warp_n)
         m, n, _ = plan.multiply.shape
+        whole = "The first product" if plan.role.top_k else "Gates and ups" if plan.b.gate_run else "The output, D"
         return [
-            Level("The output, D", Tile(plan.workload.m, plan.workload.b_columns), block, "block tile"),
+            Level(whole, Tile(plan.workload.m, plan.workload.b_columns), block, "block tile"),
             Level("One block", block, warp, f"{self._member} tile"),
             Level(f"One {self._member}", warp, Tile(n, m) if s.swap else Tile(m, n), "instruction"),
         ]

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import outcomes, plots, results, served, snippets, words
+from gemmsmith.service.dashboard import calls, outcomes, plots, results, served, snippets, words
 from gemmsmith.service.dashboard.downloads import Download
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, Filter, PageNumber, PageRoute, Sheet, address, render
 from gemmsmith.service.dashboard.results import Result
@@ -19,7 +19,6 @@ from gemmsmith.service.http.web import Db
 from gemmsmith.service.schemas import Text
 from gemmsmith.service.store.tables import JobRow, KernelRow, LayerRow, MeasurementRow, ModelRow
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
-from gemmsmith.tuner.workload.arguments import ARGUMENTS
 from gemmsmith.tuner.workload.spec import Spec
 
 router = APIRouter(prefix="/functions", route_class=PageRoute)
@@ -93,7 +92,7 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
             function=function,
             kernels=results.by_id(session, [line.id for line in dispatch.lines] if dispatch else (), place.gpu),
             chart=place.gpu and dispatch and plots.function_against_m(function.kernels.values(), dispatch.spans),
-            arguments=[(each, each.array(workload)) for each in ARGUMENTS if each.applies(workload)],
+            variables=calls.variables(workload),
             layers=session.execute(layers.limit(PAGE_SIZE)).all(),
             jobs=outcomes.listed(session, _jobs(session, function_id, SHOWN_JOBS)),
             history=[each for each in history if each.arch == place.arch],

@@ -62,10 +62,15 @@ class Total:
         return any(result.contended for _, result in self.counted)
 
 
+def countable(layers: Sequence[Layer]) -> Sequence[Layer]:
+    """Beside layers with counts, one with none has no fair share."""
+    return [layer for layer in layers if layer.count] or layers
+
+
 def totals(layers: Sequence[Layer], serving: Mapping[str, Result]) -> dict[int, Total]:
-    """By rising number of tokens. Beside layers with counts, one with none has no fair share, and is left out."""
+    """By rising number of tokens."""
     found: dict[int, Total] = {}
-    for layer in [layer for layer in layers if layer.count] or layers:
+    for layer in countable(layers):
         for m, result in layer.kernels(serving).items():
             if result.speedup:
                 found.setdefault(m, Total(m, [])).counted.append((layer, result))
@@ -75,6 +80,10 @@ def totals(layers: Sequence[Layer], serving: Mapping[str, Result]) -> dict[int, 
 @dataclass(frozen=True)
 class Progress:
     jobs: Sequence[Job]  # each once
+
+    @classmethod
+    def of(cls, layers: Sequence[Layer]) -> "Progress":
+        return cls(list({layer.job.id: layer.job for layer in layers}.values()))
 
     @property
     def open(self) -> list[Job]:

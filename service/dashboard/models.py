@@ -1,16 +1,16 @@
 """The list of models, and the page of one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.dashboard import figures, plots, served, snippets
 from gemmsmith.service.dashboard.downloads import Download, attachment
-from gemmsmith.service.dashboard.layers import Layer, Progress, Total, totals
+from gemmsmith.service.dashboard.layers import Layer, Progress, Total, countable, totals
 from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, address, redirect, render
 from gemmsmith.service.dashboard.results import Result
 from gemmsmith.service.dashboard.served import Dispatch, Place
@@ -112,16 +112,12 @@ def model_page(
     model_id: Text,
     gpu: Filter = "",
     arch: Filter = "",
-    tokens: int | None = None,
+    tokens: Annotated[int | None, Query(ge=1)] = None,
     page: PageNumber = 1,
 ) -> Response:
     with database.transaction() as session:
         model = Model.read(session, model_id, gpu, arch)
-    by_tokens = totals(model.layers, model.kernels) if model.place.gpu else {}
-    fullest = sorted(by_tokens, key=lambda each: -len(by_tokens[each].counted))[:MAX_CHOICES]
-    tokens = next(iter(fullest), 0) if tokens is None else tokens
-    progress, first = Progress(list({layer.job.id: layer.job for layer in model.layers}.values())), model.layers[0].spec
-    whole = [each for each in by_tokens.values() if len(each.counted) == len(model.layers)]
+    progress, first = Progress.of(model.layers), model.layers[0].spec
     ready = not (progress.open or model.obstacle)
     return render(
         request,
@@ -129,12 +125,26 @@ def model_page(
         model=model,
         progress=progress,
         seconds_left=progress.seconds_left(now()),
-        choices=sorted(fullest),
-        total=by_tokens.get(tokens) or Total(tokens, []),
-        chart=plots.model_against_tokens(whole),
         sheet=Sheet.cut(page, model.layers),
         snippets=ready and snippets.of(request, model.row.name, first.name, first.workloads[0], **model.place.query),
+        **_times(model, tokens),
     )
+
+
+def _times(model: Model, tokens: int | None) -> dict[str, object]:
+    """By default, at the fewest tokens at which the most layers were raced."""
+    by_tokens = totals(model.layers, model.kernels) if model.place.gpu else {}
+    fullest = sorted(by_tokens.values(), key=lambda each: -len(each.counted))[:MAX_CHOICES]
+    tokens = tokens or (fullest[0].tokens if fullest else 0)
+    summed = {layer.spec.name for layer in countable(model.layers)}
+    uncountable = [layer.spec.name for layer in model.layers if layer.spec.name not in summed]
+    whole = [each for each in by_tokens.values() if len(each.counted) == len(summed)]
+    return {
+        "choices": sorted(fullest, key=lambda each: each.tokens),
+        "total": by_tokens.get(tokens) or Total(tokens, []),
+        "uncountable": uncountable,
+        "chart": plots.model_against_tokens(whole, "the counted layers" if uncountable else "all layers"),
+    }
 
 
 @router.get("/{model_id}/bundle.tar.gz")

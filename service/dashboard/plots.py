@@ -32,14 +32,14 @@ def function_against_m(results: Collection[Result], spans: Sequence[Span]) -> Ch
     )
 
 
-def model_against_tokens(totals: Sequence[Total]) -> Chart | None:
+def model_against_tokens(totals: Sequence[Total], label: str) -> Chart | None:
     if len(totals) < 2:
         return None
     points = []
     for each in totals:
-        times = f"{figures.long_time(each.time_us)}, {figures.ratio(each.speedup)}"
+        times = f"{figures.long_time(each.time_us)}, {figures.ratio(each.speedup)}" + ", contended" * each.contended
         points.append(Point(each.tokens, each.speedup, f"{figures.counted(each.tokens, 'token')}\n{times}"))
-    return _speedups("Tokens", "all layers", points, baseline_of(r for each in totals for _, r in each.counted))
+    return _speedups("Tokens", label, points, baseline_of(r for each in totals for _, r in each.counted))
 
 
 def _speedups(across: str, label: str, points: Sequence[Point], baseline: str, *others: Series) -> Chart:

@@ -5,11 +5,11 @@ from shlex import quote
 
 from fastapi import Request
 
+from gemmsmith.service.dashboard import calls
 from gemmsmith.service.dashboard.pages import address
 from gemmsmith.service.http import access
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.arguments import EXTRAS
 from gemmsmith.tuner.workload.fields import Workload, digest
 
 
@@ -29,7 +29,7 @@ def of(request: Request, title: str, name: str, workload: Workload, /, **query: 
             f"add_subdirectory({folder})\n"
             f"target_link_libraries(app PRIVATE {prefix})  # {prefix}.h declares {symbols(prefix, [name])[name]}(&args)"
         ),
-        "Python": f"import gemmsmith\n\ngemm = gemmsmith.load({folder!r})[{name!r}]\n{_call(workload)}",
+        "Python": f"import gemmsmith\n\ngemm = gemmsmith.load({folder!r})[{name!r}]\n{calls.python(workload)}",
     }
 
 
@@ -44,19 +44,3 @@ def bundled_name(name: str, workload: Workload) -> str:
     except InvalidInput:
         return workload.default_name
     return name
-
-
-def _call(w: Workload) -> str:
-    lines = []
-    if w.packed_operand:
-        lines.append(f"{w.packed_operand} = gemm.pack({_unpacked(w)})  # once")
-        if w.top_k:
-            lines.append(f'down = gemm.pack({_unpacked(w, "down_")}, operand="down")')
-    arguments = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w))]
-    return "\n".join([*lines, f"d = gemm({', '.join(arguments)})"])
-
-
-def _unpacked(w: Workload, of: str = "") -> str:
-    needed = {"scales": w.group_size, "zeros": w.zero_point, "order": w.act_order}
-    values = of + ("q" if w.group_size else "dense")
-    return ", ".join([values, *(f"{name}={of}{name}" for name in needed if needed[name])])

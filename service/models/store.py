@@ -26,6 +26,8 @@ def record(session: Session, request: ModelRequest, began: datetime | None = Non
     names = Counter(layer.name for layer in request.layers)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise InvalidInput("layers", f"two are named {repeated[0]!r}; give one of them with the sum of their counts")
+    if odd := [name for name in names if not name.isprintable() or name != name.strip()]:  # no function could have it
+        raise InvalidInput("layers", f"the name {odd[0]!r} should be printable, with no space at either end")
     layers = [(layer, jobs.row_of(session, layer.job_id)) for layer in request.layers]
     model_id = digest([request.name, *([layer.name, layer.count, _work(job)] for layer, job in layers)])[:32]
     insert(session, ModelRow, replace=True, id=model_id, name=request.name, left_out=request.left_out, created_at=now())

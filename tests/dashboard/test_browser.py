@@ -1,4 +1,4 @@
-"""The dashboard in Chromium. One server shows each test's own store, and a stand-in takes the place of the GPU."""
+"""The dashboard in Chromium. One tab and one server show each test's own store, with a stand-in for the GPU."""
 
 import csv
 import hashlib
@@ -8,18 +8,16 @@ import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
-import stand_in
 import uvicorn
 from dashboard.stock import add_job, add_model, compiled, function_page, put
-from fleet import Host
 from in_process import H100, H200, SMALL
 from playwright.sync_api import expect, sync_playwright
 from support import eventually
@@ -31,29 +29,43 @@ from gemmsmith.service.http.access import Policy
 from gemmsmith.service.jobs import finals
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.server.app import create_app
-from gemmsmith.service.store import tokens
+from gemmsmith.service.store import registry, tokens
 from gemmsmith.service.store.queue import LOCK
 from gemmsmith.service.store.settings import Settings
-from gemmsmith.service.store.tables import JobRow, WorkerRow, now
+from gemmsmith.service.store.tables import JobRow, KernelRow, WorkerRow, now
 from gemmsmith.service.workers import membership
 from gemmsmith.tuner.measure.trial import Trial
 
 PATIENCE_MS = 60_000
 NAME = "=<img src=x onerror=alert(1)> 'q\"kv'"
+ABORTED = "htmx:afterRequest", "htmx:sendAbort"  # logged when leaving a page cuts its refresh short
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 12, "torch_dtype": "float16"}
+
+# Lets `refresh` run at once the timers by which a page polls.
+TIMERS = """{
+  const start = setTimeout, waiting = new Map();
+  window.setTimeout = (run, delay) => {
+    const id = start(() => (waiting.delete(id), run()), delay);
+    if (delay >= 1000) waiting.set(id, run);
+    return id;
+  };
+  window.hurry = () => [...waiting].forEach(([id, run]) => (clearTimeout(id), waiting.delete(id), run()));
+}"""
 
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need `chromium` on the PATH"
+def tab():
+    chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # the first takes far less CPU
+    assert chromium, "these tests need `chromium-headless-shell` or `chromium` on the PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_context(
-            permissions=["clipboard-read", "clipboard-write"]
-        )
+        launched = playwright.chromium.launch(executable_path=chromium)
+        context = launched.new_context(permissions=["clipboard-read", "clipboard-write"])
+        context.add_init_script(TIMERS)
+        context.set_default_timeout(PATIENCE_MS)
+        yield context.new_page()
 
 
 @pytest.fixture(scope="module")
@@ -78,28 +90,37 @@ def store_settings(blank_sqlite, tmp_path):
 
 
 @pytest.fixture
-def visit(browser, site, api):
+def visit(tab, site, api):
     """Opens a path. The test fails on any error in the console, any dialog, and any request elsewhere."""
-    site.app, page, faults, allowed = create_app(api.database), browser.new_page(), [], []
+    site.app, faults, allowed = create_app(api.database), [], []
 
     def logged(message):
-        if message.type in ("error", "warning") and not (allowed and f"status of {allowed.pop(0)}" in message.text):
+        if message.type not in ("error", "warning") or message.text.startswith(ABORTED):
+            return
+        if not (allowed and f"status of {allowed.pop(0)}" in message.text):
             faults.append(message.text)
+
+    def requested(request):
+        if not request.url.startswith(f"{site.url}/"):
+            faults.append(request.url)
 
     def open_page(path, *refusals):
         """Chromium logs each answer with a 4xx, so a test names those that it is about to ask for."""
         allowed.extend(refusals)
-        page.goto(site.url + path)
-        return page
+        tab.goto(site.url + path)
+        return tab
 
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("console", logged)
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-    page.on("request", lambda request: request.url.startswith(f"{site.url}/") or faults.append(request.url))
+    listeners = {"console": logged, "request": requested}
+    listeners |= dict.fromkeys(("pageerror", "dialog"), lambda fault: faults.append(fault))
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.emulate_media(color_scheme="light")
     yield open_page
-    page.close()
-    browser.clear_cookies()
+    tab.goto("about:blank")
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.context.clear_cookies()
     assert faults == []
 
 
@@ -119,6 +140,12 @@ def follow(page, name):
 def says(page, selector, pattern):
     """`pattern` is a regular expression in which a space stands for any white space."""
     expect(page.locator(selector)).to_contain_text(re.compile(pattern.replace(" ", r"\s*"), re.S))
+
+
+def refresh(page):
+    """As if each part of the page that refreshes itself had waited for its turn."""
+    page.evaluate("hurry()")
+    return page
 
 
 def download(page, link):
@@ -150,21 +177,40 @@ def served_by_hand(api, *arguments):
 
 
 @pytest.fixture
-def worker(api, tmp_path):
-    arguments = [sys.executable, stand_in.__file__, H100, "0", json.dumps({"seconds_a_trial": 0.7})]
-    host = Host(arguments, tmp_path, GEMMSMITH_DATABASE_URL=api.database.settings.database_url)
-    try:
-        eventually(lambda: any(each["gpu"] for each in api.http.get("/v1/workers").json()["items"]), 120)
-        yield
-    finally:
-        host.kill()
+def worker(api, monkeypatch):
+    """Runs a job, which stands still after its first trial until the block ends."""
+    monkeypatch.setattr(registry, "SILENT_FOR", timedelta(hours=1))  # it sends no heartbeats
+    api.register()
+    tuner, begun, resumed = api.tuners.of(), threading.Event(), threading.Event()
+
+    def pausing(task):
+        def on_trial(trial):
+            task.on_trial(trial)
+            begun.set()
+            resumed.wait()
+
+        return type(tuner).tune(tuner, replace(task, on_trial=on_trial))
+
+    @contextmanager
+    def tuning(job_id):
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(api.run, job_id)
+            try:
+                assert begun.wait(PATIENCE_MS / 1000)
+                yield
+            finally:
+                resumed.set()
+            assert running.result()["state"] == "succeeded"
+
+    monkeypatch.setattr(tuner, "tune", pausing)
+    return tuning
 
 
 def test_a_job_is_submitted_and_watched_on_its_gpu_and_its_kernel_downloaded(api, worker, visit):
     page = visit("/", 422)
     says(page, "#activity", f"{H100} sm_90 · \\S+ idle")
     follow(page, "Submit")
-    fill(page, m=64, n="wide", k=256, name=NAME, trials=4)
+    fill(page, m=64, n="wide", k=256, name=NAME, trials=2)
     page.keyboard.press("Enter")
     expect(page.locator("#n")).to_have_accessible_description(re.compile("valid integer"))
     expect(page.locator("#n")).to_be_focused()
@@ -173,13 +219,13 @@ def test_a_job_is_submitted_and_watched_on_its_gpu_and_its_kernel_downloaded(api
     expect(page).to_have_url(re.compile(r"/submit\?m=64&n=128&k=256"))
     page.keyboard.press("Enter")
 
-    expect(page.locator("h1")).to_have_text(f"{NAME} running")
-    gpus = page.context.new_page()
-    gpus.goto(page.url.partition("/jobs")[0])
-    says(gpus, "#activity > :first-child", f"{H100}.*{re.escape('<img')}.* [0-4] of 4 trials")
-    gpus.close()
-    page.get_by_role("link", name="Outcome").focus()
-    expect(page.locator("h1")).to_have_text(f"{NAME} succeeded")
+    expect(page.locator("h1")).to_have_text(f"{NAME} queued")
+    with worker(open_jobs(api)[0]["id"]):
+        says(visit("/"), "#activity > :first-child", f"{H100}.*{re.escape('<img')}.* 1 of 2 trials")
+        follow(page, NAME)
+        expect(page.locator("h1")).to_have_text(f"{NAME} running")
+        page.get_by_role("link", name="Outcome").focus()
+    expect(refresh(page).locator("h1")).to_have_text(f"{NAME} succeeded")
     expect(page.get_by_role("link", name="Outcome")).to_be_focused()
     expect(page.locator("#job")).not_to_have_attribute("hx-trigger", re.compile(""))
     expect(page.locator(".chart canvas")).to_be_visible()
@@ -299,7 +345,7 @@ def test_an_upload_becomes_a_model_with_every_name_a_bundle_and_a_lock(api, site
 
     for job in open_jobs(api):
         api.run(job["id"])
-    says(page, "#total", "GEMM time for 32 tokens .* ▲ 1.10× .* counts 2 of 3 layers")  # by its own refresh
+    says(refresh(page), "#total", "GEMM time for 32 tokens .* ▲ 1.10× .* counts 2 of 3 layers")
     follow(page, "64")
     says(page, "#total", "GEMM time for 64 tokens .* counts 1 of 3 layers")
     lock, bundle = download(page, "Lock file"), download(page, "Download the bundle")
@@ -399,16 +445,18 @@ def test_the_new_fields_are_in_the_descriptions_the_form_and_the_search(api, vis
     put(api, "123456", 1.2, dtype="e4m3", gate="halves")
     put(api, "other", 1.2, dtype="f16", b_dtype="s4", group_size=32)
     add_job(api, "job", dtype="e4m3", gate="halves")
+    with api.database.transaction() as session:
+        session.get(KernelRow, "other").intrinsic = "mma_m16n8k16_f16_f16_f32"
     page = visit(function_page(dtype="e4m3", gate="halves"))
-    says(page, "main", r"e4m3, gate=halves .* e4m3 \[256, 128\]")
+    says(page, "main", r"e4m3, gate=halves .* b float8_e4m3fn or uint8 \[256, 128\], transposed")
     follow(page, "Tune more")
     expect(page.get_by_role("combobox", name="gate")).to_have_value("halves")
     expect(page.get_by_label("top_k", exact=True)).to_be_visible()
     follow(page, "Kernels")
-    for words, found in {"gate": "e4m3", "fp8": "e4m3", "1234": "e4m3", "int4": "s4"}.items():
+    for words, found in {"gate": "e4m3", "fp8": "e4m3", "1234": "e4m3", "int4": "s4", "mma m16n8k16": "s4"}.items():
         fill(page, Search=words)
         press(page, "Search")
-        expect(page).to_have_url(re.compile(f"q={words}"))
+        expect(page).to_have_url(re.compile(f"q={words.split()[0]}"))
         expect(page.locator("tbody tr")).to_have_text([re.compile(found)])
     says(visit("/intrinsics?q=mma m16n8k16 int8"), "tbody", "mma_m16n8k16_s8_s8_s32")
 
@@ -422,13 +470,28 @@ def test_the_first_command_works_with_no_gpu_that_can_work(api, visit):
     assert "draft" in served_by_hand(api, *arguments).output
 
 
-def test_a_second_snippet_leaves_the_first_one_s_bundle_alone(api, visit, tmp_path):
-    model = add_model(api, {"q": (1, {}), "k": (1, {})})
-    api.run(open_jobs(api)[0]["id"])
-    for path in (function_page(), model):
-        press(page := visit(path), "Copy the snippet: curl")
-        subprocess.run(["bash", "-ec", page.evaluate("navigator.clipboard.readText()")], cwd=tmp_path, check=True)
-    assert sorted(sorted(gemmsmith.load(each)) for each in (tmp_path / "bundles").iterdir()) == [["k", "q"], ["q"]]
+def test_the_snippets_of_three_pages_work_side_by_side_whatever_the_name(api, visit, tmp_path):
+    name, folder = 'it\'s "$(touch ran)" `touch ran` \\', tmp_path / "project"
+    model = add_model(api, {name: (1, {}), "k": (1, {})}, name=name, draft=True)
+    kernel_id = api.run(open_jobs(api)[0]["id"])["kernel_id"]
+    folder.mkdir()
+    shown = []
+    for path in (f"/kernels/{kernel_id}", function_page(), model):
+        shown.append(visit(path).locator(".snippet code").all_text_contents())
+        subprocess.run(["bash", "-ec", shown[-1][0]], cwd=folder, check=True)
+    assert [len(list(each.iterdir())) for each in folder.iterdir()] == [3]
+
+    for (_, _, python), names in zip(shown, ([name], [name], [name, "k"]), strict=True):
+        bundle = re.search(r"load\('(.*?)'\)", python)[1]
+        assert f"gemmsmith.load({bundle!r})[{name!r}]" in python
+        assert set(gemmsmith.load(folder / bundle)) == set(names)
+    declared = [re.search(r"(\S+) declares (\w+)", cmake).groups() for _, cmake, _ in shown]
+    includes = "".join(f'#include "{header}"\n' for header, _ in declared)
+    calls = " + ".join(f"{symbol}(0)" for _, symbol in declared)
+    (folder / "app.c").write_text(f"{includes}int main(void) {{ return {calls}; }}\n")
+    project = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
+    (folder / "CMakeLists.txt").write_text(project + "\n".join(cmake for _, cmake, _ in shown))
+    subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=folder, check=True)
 
 
 def test_every_page_fits_a_narrow_dark_window(api, visit):
@@ -483,7 +546,7 @@ def test_signing_in_and_out(api, site, visit):
     visit("/")
     with api.database.transaction() as session:
         tokens.revoke(session, "laptop")
-    expect(page.locator("h1")).to_have_text("Sign in")  # the page's own refresh finds out
+    expect(refresh(page).locator("h1")).to_have_text("Sign in")
     sign_in(page, spare)
     press(page, "Sign out")
     expect(page.locator("h1")).to_have_text("Sign in")

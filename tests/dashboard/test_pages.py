@@ -1,20 +1,18 @@
-"""What the pages say and refuse, on each kind of database."""
+"""What the pages say and refuse: on each kind of database, unless the test has no query of its own to try."""
 
 import csv
 import html
 import io
 import json
 import re
-import subprocess
 from dataclasses import replace
 
 import pytest
 from dashboard.stock import OWN, add_job, add_model, compiled, function_page, put, snippets, text
 from fastapi.routing import iter_route_contexts
-from in_process import H100, H200, SMALL
+from in_process import H100, H200, SMALL, on_sqlite
 from sqlalchemy import update
 
-import gemmsmith
 from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.http import access
@@ -156,6 +154,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
         ({"gpu": "A\x00"}, "gpu", "pattern"),
     ],
 )
+@on_sqlite
 def test_an_error_stands_beside_its_field_and_the_rest_is_kept(api, fields, field, says):
     response = api.http.post("/submit", data=SMALL | {"arch": "sm_90", "name": '"kept"'} | fields, headers=OWN)
     assert response.status_code == 422
@@ -174,6 +173,7 @@ def test_a_refused_workload_of_a_file_is_named_and_holds_no_other_back(api):
     assert "not UTF-8" in text(api.http.post("/submit/file/preview", files={"file": b"\xff"}, headers=OWN))
 
 
+@on_sqlite
 def test_an_error_of_an_upload_stands_beside_its_field_or_else_the_file(api):
     good = b"m,n,k\n1,64,64\n"
     for file, values, field in [
@@ -208,6 +208,7 @@ def test_a_bad_address_gets_a_page_that_says_why(api):
         assert says in text(api.http.get(path), status), path
 
 
+@on_sqlite
 def test_no_form_can_be_sent_from_another_site(api):
     api.http.cookies[access.COOKIE] = api.token("admin")["Authorization"].split()[1]
     posts = [each.path for each in iter_route_contexts(api.http.app.routes) if "POST" in (each.methods or ())]
@@ -223,6 +224,7 @@ def test_no_form_can_be_sent_from_another_site(api):
             assert api.http.post(path, headers=headers).status_code == 403, (path, headers)
 
 
+@on_sqlite
 def test_revoking_needs_admin_and_a_reason(api):
     put(api, "aa", 1.5)
     tuner, admin = api.token("tune") | OWN, api.token("admin") | OWN
@@ -232,12 +234,14 @@ def test_revoking_needs_admin_and_a_reason(api):
     assert api.http.get("/v1/kernels/aa", headers=admin).json()["status"] == "verified"
 
 
+@on_sqlite
 def test_signing_in_leads_only_to_this_site(api):
     form = {"token": api.token("read")["Authorization"].split()[1]}
     for back in ("//elsewhere.invalid", "/\\elsewhere.invalid", "/\t/elsewhere.invalid", "https://elsewhere.invalid"):
         assert api.http.post("/sign-in", params={"next": back}, data=form, headers=OWN).headers["Location"] == "/"
 
 
+@on_sqlite
 def test_an_intrinsic_of_each_family_has_a_page(api):
     for family, intrinsic in {each.family: each for each in CATALOGUE.values()}.items():
         assert ("opaque" in text(api.http.get(f"/intrinsics/{intrinsic.name}"))) == family.startswith("wmma")
@@ -245,6 +249,7 @@ def test_an_intrinsic_of_each_family_has_a_page(api):
     assert "wmma_m8n8k32_s4_s4_s32 sm_75 and later a=32 b=32 d=8 Exists only for row-major A" in page
 
 
+@on_sqlite
 def test_the_reference_has_every_route_and_no_dead_link(api):
     response = api.http.get("/docs")
     for path, operations in api.http.get("/openapi.json").json()["paths"].items():
@@ -252,35 +257,28 @@ def test_the_reference_has_every_route_and_no_dead_link(api):
     assert set(re.findall(r'href="#([^"]+)', response.text)) <= set(re.findall(r' id="([^"]+)', response.text))
 
 
-def test_the_snippets_of_two_pages_work_side_by_side_whatever_the_name(server, tmp_path):
-    name, fields = 'it\'s "$(touch ran)" `touch ran` \\', {"m": 8, "n": 24, "k": 96, "dtype": "u8"}
-    job = server.finished_job(fields | {"name": name}, draft=True)
-    project, source, calls = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n", "", []
-    for path in (f"/kernels/{job['kernel_id']}", function_page(**fields)):
-        curl, cmake, python = snippets(server.http.get(path))
-        subprocess.run(["bash", "-ec", curl], cwd=tmp_path, check=True)
-        folder = re.search(r"load\('(.*?)'\)", python)[1]
-        assert f"gemmsmith.load({folder!r})[{name!r}]" in python
-        assert list(gemmsmith.load(tmp_path / folder)) == [name]
-        header, symbol = re.search(r"(\S+) declares (\w+)", cmake).groups()
-        project, source, calls = f"{project}{cmake}\n", f'{source}#include "{header}"\n', [*calls, f"{symbol}(0)"]
-    assert [len(list(each.iterdir())) for each in tmp_path.iterdir()] == [2]
-    (tmp_path / "app.c").write_text(f"{source}int main(void) {{ return {' + '.join(calls)}; }}\n")
-    (tmp_path / "CMakeLists.txt").write_text(project)
-    subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=tmp_path, check=True)
-
-
-def test_a_snippet_packs_each_operand_that_needs_it(api):
-    fields = {"dtype": "bf16", "b_dtype": "e2m1", "group_size": 32, "groups": 4, "top_k": 2, "gate": "halves"}
+@on_sqlite
+def test_a_function_s_page_lists_the_arrays_of_its_snippet_as_pack_takes_them(api):
+    fields = {"dtype": "bf16", "b_dtype": "u4", "group_size": 32, "groups": 4, "top_k": 2, "gate": "halves"}
     put(api, "aa", 1.5, **fields)
     add_job(api, "job", **fields)
-    assert snippets(api.http.get(function_page(**fields)))[2].splitlines()[-3:] == [
-        "b = gemm.pack(q, scales=scales)  # once",
-        'down = gemm.pack(down_q, scales=down_scales, operand="down")',
+    response = api.http.get(function_page(**fields))
+    assert snippets(response)[2].splitlines()[-3:] == [
+        "b = gemm.pack(values, scales=scales)  # once",
+        'down = gemm.pack(down_values, scales=down_scales, operand="down")  # once',
         "d = gemm(a, b, ids=ids, weights=weights, down=down)",
     ]
+    for array in ("values uint8 [4, 256, 128]", "scales bfloat16 [4, 8, 128]", "down_scales bfloat16 [4, 2, 256]"):
+        assert f" {array} ·" in text(response)
 
 
+@on_sqlite
+def test_a_kernel_s_page_names_the_routing_of_its_race(api):
+    put(api, "aa", 1.5, raced={"routing": "all even"})
+    assert "depends on the routing. Those of the race were all even." in text(api.http.get("/kernels/aa"))
+
+
+@on_sqlite
 def test_a_snippet_with_a_bad_token_fails_and_is_not_sent_to_sign_in(api):
     api.token("read")
     assert api.http.get("/models/any/bundle.tar.gz", headers={"Authorization": "Bearer"}).status_code == 401
@@ -313,6 +311,7 @@ def test_words_find_types_fields_layers_intrinsics_and_ids(api):
     assert listed(api, q="256") == ["256b", "123456aa"]
 
 
+@on_sqlite
 def test_the_forms_and_the_reference_have_every_field_and_choice_of_a_workload(api):
     submit, upload, reference = (api.http.get(path).text for path in ("/submit", "/submit/file", "/docs"))
     for name, schema in Workload.model_json_schema()["properties"].items():
@@ -323,6 +322,7 @@ def test_the_forms_and_the_reference_have_every_field_and_choice_of_a_workload(a
             assert set(re.findall(r"<option[^>]*>(\w+)<", field)) - {"automatic"} == choices, name
 
 
+@on_sqlite
 def test_a_baseline_that_is_not_cublaslt_is_never_called_that(api):
     own = {"baseline": "our plain kernel and an epilogue kernel"}
     put(api, "aa", 0.5, raced=own, m=1)
@@ -352,11 +352,22 @@ def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
     assert "still needs kernels for head" in text(api.http.get(f"{model}/bundle.tar.gz"), 409)
 
 
+@on_sqlite
+def test_a_model_that_wins_at_one_number_of_tokens_shows_where_it_loses(api):
+    put(api, "q1", 2.0, m=1)
+    put(api, "q2", 0.5, m=2)
+    both = {"m": [1, 2]}
+    response = api.http.get(add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100))
+    assert re.search("▲ 2.00× .* Tokens ▼ where the baseline is faster 1 2 ▼ Speedup against tokens", text(response))
+    assert "the counted layers" in response.text
+
+
 def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
     layers = {"q": (2, {})}
     assert add_model(api, layers) == add_model(api, layers, trials=5) != add_model(api, layers, name="other")
     layer = {"name": "q", "job_id": api.submit().json()["id"]}
-    for each, status in [([layer, layer], 422), ([layer | {"job_id": "none"}], 404), ([], 422)]:
+    odd = [([layer | {"name": name}], 422) for name in ("q ", " ", "q\N{ZERO WIDTH SPACE}")]
+    for each, status in [([layer, layer], 422), ([layer | {"job_id": "none"}], 404), ([], 422), *odd]:
         assert api.http.post("/v1/models", json={"name": "m", "layers": each}).status_code == status
     for scope, status in [("read", 403), ("tune", 200)]:
         sent = api.http.post("/v1/models", json={"name": "m", "layers": [layer]}, headers=api.token(scope))

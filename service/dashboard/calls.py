@@ -1,0 +1,60 @@
+"""How Python calls a workload's function: the arrays that it takes, and the lines that pass them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gemmsmith.tuner.runtime.packing import pack_signature
+from gemmsmith.tuner.runtime.signature import Expected, expected_of, packed_operands
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS
+from gemmsmith.tuner.workload.fields import Workload
+
+
+class Variable(NamedTuple):
+    name: str
+    expected: Expected
+    meaning: str
+
+    @property
+    def transposed(self) -> bool:
+        return bool(self.expected.strides and self.expected.strides[-1] != 1)
+
+
+def variables(w: Workload) -> Iterator[Variable]:
+    """By the names that `python` gives them. A packed operand is listed as `pack` takes it."""
+    for each in ARGUMENTS:
+        if each.name in packed_operands(w):
+            yield from _to_pack(w, each.name).values()
+        elif each.applies(w):
+            yield Variable(each.name, expected_of(each.array(w)), each.meaning)
+
+
+def python(w: Workload) -> str:
+    """The function is `gemm`."""
+    lines = []
+    for operand in packed_operands(w):
+        given = [each.name if key == "values" else f"{key}={each.name}" for key, each in _to_pack(w, operand).items()]
+        given += ['operand="down"'] * (operand == "down")
+        lines.append(f"{operand} = gemm.pack({', '.join(given)})  # once")
+    given = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w))]
+    if w.scale_dtype == "e4m3" and w.scale == "none" and not w.top_k:  # NVFP4, which is wrong without it
+        given.append("alpha=global_scale")
+    return "\n".join([*lines, f"d = gemm({', '.join(given)})"])
+
+
+def _to_pack(w: Workload, operand: str) -> dict[str, Variable]:
+    """By `pack`'s names for them. It takes values in either layout, so none is said to be transposed."""
+    part, prefix = (w.down, "down_") if operand == "down" else (w, "")
+    return {
+        key: Variable(prefix + key, expected, f"{_meaning(w, key)}, for pack to make {operand}")
+        for key, expected in pack_signature(part, w.m, k_major=False).items()
+    }
+
+
+def _meaning(w: Workload, key: str) -> str:
+    if key == "order":
+        return "the rows sorted by their group"
+    if key != "values":
+        return f"one for every {w.group_size} along K" + " and laid out like the values" * bool(w.scale_dtype)
+    if w.b_dtype == "e2m1":
+        return "two along K to a byte"
+    return "one to an element" + " and already pruned" * (w.sparse != "none")
