@@ -10,7 +10,7 @@ import pytest
 from imports.models import BLOCK_FP8, LLAMA, MOE, derived, imported, shapes, types
 
 from gemmsmith import InvalidInput
-from gemmsmith.service.imports.models import building, reader
+from gemmsmith.service.imports.models import building, families, reader
 from gemmsmith.service.imports.models.config import Config
 from gemmsmith.service.imports.models.families import FAMILIES
 
@@ -123,6 +123,7 @@ def test_an_unknown_model_type_is_read_as_the_architecture_that_it_names(transfo
         ({"model_type": "home_made"}, "'home_made' is unknown to transformers.*give the checkpoint's folder"),
         ({"model_type": "vit", "hidden_size": "wide"}, "cannot build this vit config .*hidden_size"),
         ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, "more than the limit of 1,000"),
+        ({"model_type": "swin", "depths": [2, 10**9, 2, 2]}, "depths is 1000000000, more than the limit of 1,000"),
     ],
 )
 def test_a_config_that_cannot_be_built_says_why(transformers, config, message):
@@ -132,6 +133,7 @@ def test_a_config_that_cannot_be_built_says_why(transformers, config, message):
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setattr(building, "find_spec", lambda _: None)
+    monkeypatch.setattr(families, "MAX_BLOCKS", 10)
     assert len(imported(LLAMA | {"num_hidden_layers": 10**9}).specs) == 8
     with pytest.raises(InvalidInput, match=r"install gemmsmith\[models\]"):
         imported({"model_type": "vit"})

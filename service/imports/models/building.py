@@ -25,7 +25,7 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEV
 _ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count as memory
 # These would have transformers load code, or a quantiser's library.
 _NEVER_PASSED = re.compile(r"auto_map|trust_remote_code|quantization_config|_?(attn|experts)_implementation\w*")
-_BLOCKS = re.compile(r"(n|num|\w*coder)_(\w+_)?(layers?|blocks)")
+_BLOCKS = re.compile(r"(n|num|\w*coder)_(\w+_)?(layers?|blocks)|(\w*coder_)?depths?")
 _MAX_DEPTH = 20
 _one_at_a_time = threading.Lock()
 
@@ -72,7 +72,8 @@ def _harmless(value: Any, depth: int = 0) -> Any:
         return value
     if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
         return float(value["__float__"])  # as transformers writes what JSON lacks
-    for key, count in value.items():
-        if isinstance(count, int) and count > MAX_BLOCKS and _BLOCKS.fullmatch(key[:100]):
-            raise InvalidInput("file", f"the config's {key} is {count}, more than the limit of {MAX_BLOCKS:,}")
+    for key, counts in value.items():
+        for count in counts if isinstance(counts, list) else [counts]:  # a vision model has one for each stage
+            if isinstance(count, int) and count > MAX_BLOCKS and _BLOCKS.fullmatch(key[:100]):
+                raise InvalidInput("file", f"the config's {key} is {count}, more than the limit of {MAX_BLOCKS:,}")
     return {key: _harmless(each, depth + 1) for key, each in value.items() if not _NEVER_PASSED.fullmatch(key)}
