@@ -1,5 +1,6 @@
 """The list of models, and the page of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -136,15 +137,21 @@ def _times(model: Model, tokens: int | None) -> dict[str, object]:
     by_tokens = totals(model.layers, model.kernels) if model.place.gpu else {}
     fullest = sorted(by_tokens.values(), key=lambda each: -len(each.counted))[:MAX_CHOICES]
     tokens = tokens or (fullest[0].tokens if fullest else 0)
-    summed = {layer.spec.name for layer in countable(model.layers)}
-    uncountable = [layer.spec.name for layer in model.layers if layer.spec.name not in summed]
+    total, summed = by_tokens.get(tokens) or Total(tokens, []), countable(model.layers)
+    uncountable = _names(model.layers, but=summed)
     whole = [each for each in by_tokens.values() if len(each.counted) == len(summed)]
     return {
         "choices": sorted(fullest, key=lambda each: each.tokens),
-        "total": by_tokens.get(tokens) or Total(tokens, []),
+        "total": total,
         "uncountable": uncountable,
+        "unraced": _names(summed, but=[layer for layer, _ in total.counted]),
         "chart": plots.model_against_tokens(whole, "the counted layers" if uncountable else "all layers"),
     }
+
+
+def _names(layers: Sequence[Layer], but: Sequence[Layer]) -> list[str]:
+    skipped = {layer.spec.name for layer in but}
+    return [layer.spec.name for layer in layers if layer.spec.name not in skipped]
 
 
 @router.get("/{model_id}/bundle.tar.gz")

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from dashboard.stock import OWN, add_job, add_model, compiled, function_page, put, snippets, text
 from fastapi.routing import iter_route_contexts
-from in_process import H100, H200, SMALL, on_sqlite
+from in_process import H100, H200, SLOW, SMALL, on_sqlite
 from sqlalchemy import update
 
 from gemmsmith.intrins.catalogue import CATALOGUE
@@ -346,6 +346,7 @@ def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
     one, two, three = (text(api.http.get(model, params={"tokens": tokens})) for tokens in (1, 2, 3))
     assert "speedup over cuBLASLt ▲ 1.98× these kernels 650.0 µs cuBLASLt 1.28 ms The sum" in one
     assert "▲ 2.00× these kernels 640.0 µs cuBLASLt 1.28 ms This counts 2 of 3 layers" in two
+    assert "No kernel that serves was raced at this M for head." in two
     assert "No layer was raced at this M" in three
     experts = add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100)
     assert re.search("▲ 2.00× .* counts 1 of 2 layers. The work of expert_up does not", text(api.http.get(experts)))
@@ -360,6 +361,11 @@ def test_a_model_that_wins_at_one_number_of_tokens_shows_where_it_loses(api):
     response = api.http.get(add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100))
     assert re.search("▲ 2.00× .* Tokens ▼ where the baseline is faster 1 2 ▼ Speedup against tokens", text(response))
     assert "the counted layers" in response.text
+
+
+@on_sqlite
+def test_a_model_says_that_its_search_was_pinned(api):
+    assert "sm_90 · only *dp4a* ·" in text(api.http.get(add_model(api, {"q": (1, {})}, intrinsics=SLOW)))
 
 
 def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
