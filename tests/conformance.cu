@@ -76,7 +76,7 @@ template <class Op, bool SPARSE> DEVICE void warpgroup(Buffers io) {
   u32 a[4], metadata = io.metadata[threadIdx.x];
   typename Op::Accumulator d[Op::D_REGISTERS];
   copy(shared + B_TILE, io.b, Op::N * 128);
-  show_stores_to_copy_engine();
+  show_stores_to_async_units();
   __syncthreads();
   read(a, io.a), read(d, io.d);
   pin(d), pin(a), wgmma_fence();
