@@ -9,6 +9,7 @@ Measured kernels come from the release's stand-in, so their figures are the cost
 import argparse
 import json
 import lzma
+import pickle
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -163,6 +164,12 @@ def make_packed(out):
         np.savez_compressed(out / f"{name}.npz", **arrays, data=packed.data.get(), pack_format=packed.pack_format)
 
 
+def make_pickles(out):
+    weights = gemmsmith.quantise(np.arange(64.0).reshape(32, 2), group_size=32)
+    packed = gemmsmith.Packed(np.arange(4, dtype=np.uint8), "sparse1-f16-b-k2-n1", (2, 1))
+    (out / "operands.pickle").write_bytes(pickle.dumps((weights, packed)))
+
+
 def make_the_rest(out):
     from in_process import Tuners
 
@@ -170,6 +177,7 @@ def make_the_rest(out):
         make_bundle(Path(scratch), tuners, out)
         make_stores(Path(scratch), tuners, out)
     make_tables(out)
+    make_pickles(out)
 
 
 if __name__ == "__main__":

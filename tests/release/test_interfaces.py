@@ -1,11 +1,14 @@
 """All that a program could use in the release is still there. Only what is optional may be added."""
 
 import json
+import pickle
 
+import numpy as np
 import pytest
 from release import caller, surface
 from release.recorded import HERE, released
 
+import gemmsmith
 from gemmsmith.tuner.workload.fields import Workload
 
 PROSE = {"title", "description", "summary", "examples", "info", "tags"}
@@ -15,6 +18,14 @@ def test_workloads_keep_their_identities():
     for row in map(json.loads, (HERE / "identities.jsonl").read_text().splitlines()):
         w = Workload.parse(row["fields"])
         assert (w.id, w.function_id, w.default_name) == (row["id"], row["function_id"], row["name"])
+
+
+def test_pickled_operands_still_open():
+    weights, packed = pickle.loads((HERE / "operands.pickle").read_bytes())
+    today = gemmsmith.quantise(np.arange(64.0).reshape(32, 2), group_size=32)
+    assert np.array_equal(weights.dequantise(), today.dequantise())
+    assert isinstance(packed, gemmsmith.Packed)
+    assert (packed.data.tolist(), packed.pack_format, packed.shape) == ([0, 1, 2, 3], "sparse1-f16-b-k2-n1", (2, 1))
 
 
 def test_commands_keep_their_options():

@@ -1,0 +1,5 @@
+"""Where pickles from the first release look for `Quantised`."""
+
+from gemmsmith.tuner.runtime.weights import Quantised
+
+__all__ = ["Quantised"]
