@@ -19,13 +19,11 @@ _OF_BUNDLE = (
 _OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
 _OF_DOWN = ("_pack_down", "_packed_down_bytes")  # which any other function leaves free
 # The bundle's folder is on the include path, where a header of one of these names would hide the system's.
-# They are ISO C's, and those that the launcher or the C++ library includes.
+# They are those that the launcher or the C++ library includes, so that a program would not build.
 _HEADERS = {
-    *("assert", "complex", "ctype", "errno", "fenv", "float", "inttypes", "iso646", "limits", "locale", "math"),
-    *("setjmp", "signal", "stdalign", "stdarg", "stdatomic", "stdbool", "stddef", "stdint", "stdio", "stdlib"),
-    *("stdnoreturn", "string", "tgmath", "threads", "time", "uchar", "wchar", "wctype"),
-    *("alloca", "dlfcn", "endian", "features", "libintl", "pthread", "sched", "semaphore", "strings", "syscall"),
-    *("syslimits", "unistd"),
+    *("alloca", "assert", "ctype", "dlfcn", "endian", "errno", "features", "libintl", "limits", "locale", "math"),
+    *("pthread", "sched", "semaphore", "stdarg", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string"),
+    *("strings", "syscall", "syslimits", "time", "unistd", "wchar", "wctype"),
 }
 # The prefix names a CMake library. These are CMake's own targets, keywords of target_link_libraries, and what it links.
 _CMAKE_WORDS = {
