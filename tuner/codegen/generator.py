@@ -65,6 +65,13 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         {"b_dtype": "s4", "group_size": 32, "act_order": True},
         Schedule("mma_m16n8k16_f16_f16_f32", 8, 64, 128, 8, 16, 3, 8, 8, 8, swap=True),
     ),
+    *(
+        (weights, Schedule("mma_m16n8k16_bf16_bf16_f32", 8, 64, 128, 8, 16, 3, 8, 16, 8, swap=True))
+        for weights in (
+            {"a_dtype": "bf16", "b_dtype": "e2m1", "group_size": 16},
+            {"a_dtype": "bf16", "b_dtype": "e4m3", "scale": "row"},
+        )
+    ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
