@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
+from sweep import random_workload
 
 from gemmsmith import Function
 from gemmsmith.tuner.manifest import format
+from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, LATER_EXTRAS, format_of
 from gemmsmith.tuner.workload.arguments import EXTRAS
 
 
@@ -21,6 +23,14 @@ def test_the_docs_list_each_argument_as_it_is_declared():
 def test_an_argument_is_a_keyword_and_a_buffer(argument):
     assert inspect.signature(Function.__call__).parameters[argument.name].default is None
     assert format.Word(buffer=argument.name).buffer == argument.name
+
+
+def test_a_later_argument_comes_only_with_a_later_field():
+    """Or stored kernels would ignore it, and older readers would call its manifests damaged."""
+    workloads = list(map(random_workload, range(200)))
+    for argument in LATER_EXTRAS:
+        formats = {format_of(each) for each in workloads if argument.applies(each)}
+        assert formats and FIRST_FORMAT not in formats, argument.name
 
 
 def test_a_path_has_a_max_m_in_writing_only_if_it_is_set():

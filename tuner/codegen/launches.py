@@ -227,24 +227,18 @@ class _Layer(Launches):
             **routing,
         )
 
+        first = {each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)} | routing
+        second = first | {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
+
         def multiply(gemm: Skeleton, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
             a_b_d = map(Matrix.of, gemm.workload.operands.values(), (given.a, Word(buffer=b), d), [self._rows] * 3)
-            return [
-                *given.launches,
-                self._multiply(gemm, name, [*a_b_d], max_m, a_scale=given.a_scale, **words, **routing),
-            ]
-
-        def extras(bias: str, scale: str) -> dict[str, Word]:
-            return {
-                "bias": Word(buffer=bias if w.bias else None),
-                "b_scale": Word(buffer=scale if w.scale != "none" else None),
-            }
+            return [*given.launches, self._multiply(gemm, name, [*a_b_d], max_m, **words | {"a_scale": given.a_scale})]
 
         alpha, across = Word(scalar="alpha"), ceil_div(w.k, self._plan.schedule.d_offset_factor * COMBINE_THREADS)
         launches = (
             Launch(function="sort", blocks=Formula(constant=w.groups), threads=SORT_THREADS, words=layer),
-            *multiply(up, "gemm", self._up, "b", self._hidden, alpha=alpha, **extras("bias", "b_scale")),
-            *multiply(down, "gemm_down", self._down, "down", self._results, **extras("down_bias", "down_scale")),
+            *multiply(up, "gemm", self._up, "b", self._hidden, alpha=alpha, **first),
+            *multiply(down, "gemm_down", self._down, "down", self._results, **second),
             Launch(function="combine", blocks=M * across, threads=COMBINE_THREADS, words=layer),
         )
         unsorted = max_m is not None and max_m <= up.role.few_tokens

@@ -99,8 +99,6 @@ def _problem(gemm: Skeleton) -> Constants:
         "SCALES_A": w.scales_a,
         "B_SCALES_ALONG_K": w.b_layout == "col",
         "SUM_SHIFT": FP4_SUM_SHIFT if (w.a_dtype, w.b_dtype) == ("bf16", "e2m1") else 0,
-        "BIAS": w.bias,
-        "ADD_C": w.add_c,
         "ACTIVATION": f"Activation::{w.activation}",
         "GATE": f"Gate::{w.gate}",
         "GROUPS": w.groups,
@@ -138,7 +136,8 @@ def _schedule(gemm: Skeleton) -> Constants:
 
 
 def _structs(gemm: Skeleton) -> dict[str, Constants]:
-    structs = {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
+    structs: dict[str, Constants] = {"Has": {each.name.upper(): each.applies(gemm.workload) for each in EXTRAS}}
+    structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
     if repacking_of(gemm.a) or repacking_of(gemm.b):
         structs |= {"RepackA": _repack(gemm.a), "RepackB": _repack(gemm.b)}

@@ -84,7 +84,7 @@ OPERANDS = (
     Argument("b", "the right factor", lambda w: True, lambda w: matrix(w.operand("b"))),
     Argument("d", "the output", lambda w: True, lambda w: matrix(w.operand("d"))),
 )
-# `gemmsmith_args` has them in this order, so a new one goes at the end.
+# `gemmsmith_args` has them in this order, so a new one goes at the end. It applies only where a new field is set.
 EXTRAS = (
     Argument(
         "c",

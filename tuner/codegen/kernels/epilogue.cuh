@@ -90,8 +90,8 @@ struct Epilogue {
     } else if constexpr (!INTEGER_OUT) {
       value *= alpha;
     }
-    if (ADD_C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
-    if constexpr (BIAS) value += widen(call.bias[u64(GROUPED ? batch : 0) * B_COLUMNS + column]);
+    if (Has::C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
+    if constexpr (Has::BIAS) value += widen(call.bias[u64(GROUPED ? batch : 0) * B_COLUMNS + column]);
     return value;
   }
 
@@ -143,7 +143,7 @@ DEVICE void prefetch_for_epilogue(const Call &call, const Tile &tile) {
   const u32 index = (SWAP ? tile.x : tile.y) + lane_id() * WIDTH / 32;
   const u32 column =
       least(INTERLEAVED_BY_PACK ? index / 2 + lane_id() % 2 * N : within_operand<GATE_RUN>(index), B_COLUMNS - 1);
-  if (BIAS) prefetch(call.bias + u64(GROUPED ? tile.batch : 0) * B_COLUMNS + column);
+  if (Has::BIAS) prefetch(call.bias + u64(GROUPED ? tile.batch : 0) * B_COLUMNS + column);
   if (SCALE == Scale::row) prefetch(call.b_scale + u64(tile.batch) * B_COLUMNS + column);
   if (SCALE == Scale::tensor) prefetch(call.b_scale + (GROUPED ? tile.batch : 0));
   if (SCALES_A && SCALE != Scale::block && BATCH == 1 && !GATHERS)
