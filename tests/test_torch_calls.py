@@ -182,3 +182,28 @@ def test_a_packed_a_that_numpy_saved_gives_d_its_rows_on_a_given_stream(gpu, mon
     saved = Packed(packed.data, packed.pack_format, tuple(np.array(packed.shape)))
     d = function(saved, zeros(w.n, w.k, dtype=torch.float16).T, stream=7)
     assert (d.shape, len(packed.data), streams) == ((40, w.n), kernel.manifest.pack.bytes(40), [STREAM, 7])
+
+
+def test_a_tensor_given_twice_keeps_its_binding_and_its_checks(gpu):
+    kernel = kernel_for(add_c=True)
+    function, a, b = Function("f", [Entry(kernel, 100)]), zeros(5, K), zeros(N, K).T
+    bindings = set()
+    for d in (zeros(5, N), zeros(5, N)):
+        check(gpu, kernel, lambda d=d: function(a, b, c=d, out=d), 5, {"a": a, "b": b, "c": d}, beta=1)
+        bindings.add(function._bindings.latest)
+    assert len(bindings) == 1
+    with pytest.raises(InvalidInput, match=r"^c: has shape"):
+        function(a, b, c=zeros(4, N), out=d)
+
+
+def test_under_autocast_a_layer_gives_pytorchs_type_at_every_m(gpu):
+    kernel, layer = kernel_for(dtype="f32"), torch.nn.Linear(K, N, bias=False)
+    won = Span(arch="sm_90", min_m=1, max_m=4, kernel_id=kernel.manifest.id, speedup=1.1)
+    swap(layer, {"up": Function("up", [Entry(kernel, 1000)], [won])})
+    x = torch.zeros(4, K)
+    check(gpu, kernel, lambda: layer(x), 4, {"a": x, "b": layer.weight})
+    with torch.autocast("cpu", torch.bfloat16):
+        inputs = [x, x.bfloat16(), torch.zeros(5, K)]
+        assert [layer(each).dtype for each in inputs] == [torch.bfloat16] * 3
+        assert torch.compile(layer, backend="eager", fullgraph=True)(x).dtype == torch.bfloat16
+    check(gpu, kernel, lambda: layer(x), 4, {"a": x, "b": layer.weight})

@@ -2,10 +2,10 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial
-from operator import attrgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
 from gemmsmith.tuner.errors import InvalidInput
@@ -122,6 +122,18 @@ class _Torch(Library):
         return int(array.get_device())
 
     def guard(self, *arrays: Any) -> Callable[..., bool]:
+        """PyTorch's own says no to any tensor that comes twice, as when `c` is `out`, so it sees each only once."""
+        identities = list(map(id, arrays))
+        firsts = list(map(identities.index, identities))
+        distinct = itemgetter(*sorted(set(firsts)))
+        if len(set(firsts)) in (1, len(arrays)):
+            return self._guard(arrays)
+        check, repeated = self._guard(distinct(arrays)), itemgetter(*firsts)
+        return lambda *others: (
+            len(others) == len(firsts) and all(map(is_, others, repeated(others))) and check(*distinct(others))
+        )
+
+    def _guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         guards = sys.modules["torch"]._C._dynamo.guards
         return guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gemmsmith.torch import operators
-from gemmsmith.torch.layer import linear
+from gemmsmith.torch.layer import autocasts, linear
 from gemmsmith.torch.operators import Tensor, lines_of, spans_of, traced
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.runtime.packing import Packed
@@ -123,6 +123,8 @@ class _TunedLinear(torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if traced():
+            if autocasts(input, self.weight):
+                return super().forward(input)
             return torch.ops.gemmsmith.linear.default(self.gemmsmith_key, input, self.weight, self.bias)
         try:  # Module.__getattr__ takes about a microsecond for each
             weight, bias = self._parameters["weight"], self._parameters["bias"]

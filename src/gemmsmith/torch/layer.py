@@ -37,6 +37,13 @@ def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _bind_and_call(key, x, weight, bias) if d is None else d
 
 
+def autocasts(x: Tensor, weight: Tensor) -> bool:
+    """Whether PyTorch's own layer would work in another type."""
+    device = x.device.type
+    enabled = not x.is_meta and torch.is_autocast_enabled(device)
+    return enabled and not x.dtype == weight.dtype == torch.get_autocast_dtype(device)
+
+
 def _form(key: str, x: Tensor, bias: Tensor | None) -> object:
     return key, x.shape, x.stride(), bias is None
 
@@ -48,7 +55,8 @@ def _bind_and_call(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
     arrays = {"a": x.view(-1, x.shape[-1]), "b": weight.t(), "bias": bias}
     views = {name: TORCH.view(name, array, 0) for name, array in arrays.items() if array is not None}
     function, pays, _ = choose(key, views["a"].device, views["a"].shape[0])
-    call = _caller(calls_of(function).prepared(views), list(views), x) if pays else _in_pytorch
+    ours = pays and not autocasts(x, weight)  # a guard also notices whether autocast is on
+    call = _caller(calls_of(function).prepared(views), list(views), x) if ours else _in_pytorch
     if len(_by_form) >= REMEMBERED_FORMS:
         _by_form.clear()
     _latest[key] = _by_form[_form(key, x, bias)] = Binding(bias is None, TORCH.guard(*tensors), call)
