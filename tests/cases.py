@@ -116,6 +116,8 @@ CASES = [
     "16x520x14336 dtype=e4m3 scale=row a_from=bf16",
     *(f"70x200x656 a_dtype=bf16 b_dtype=e4m3 scale=block pin={family}" for family in ("mma", "wgmma")),
     f"{RAGGED} a_dtype=f16 b_dtype=e5m2 scale=row gate=halves",
+    *(f"16x256x256 a_dtype=bf16 b_dtype=e4m3 b_layout=row scale=block pin={family}" for family in ("mma", "wgmma")),
+    "27x419x84 b_dtype=e5m2 b_layout=row gate=halves",
     *(f"70x203x274 a_dtype={a} b_dtype=e2m1 group_size={size}" for a in ("f16", "bf16") for size in (16, 32)),
     f"{RAGGED} b_dtype=u4 group_size=32 zero_point=true act_order=true",
     "900x264x272 dtype=s8 scale=row groups=9",

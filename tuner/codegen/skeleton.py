@@ -307,7 +307,8 @@ class Skeleton(ABC):
             units = block // UNIT_ROWS * (s.block_k // packing.unit_k)
             return side(packing=packing, tile_bytes=units * packing.unit_bytes)
 
-        k_major, width = operand.k_major or not self.multiply.transposes, factor * bits // 8
+        turned = self.multiply.transposes and bits == self.multiply.bits  # weights that threads widen lie along K
+        k_major, width = operand.k_major or not turned, factor * bits // 8
         lines, line_bytes = (block, s.block_k * bits // 8) if k_major else (s.block_k, block * bits // 8)
         panels = self._panels(name, lines, line_bytes, k_major)
         return side(
