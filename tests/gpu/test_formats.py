@@ -90,6 +90,14 @@ def test_a_row_of_zeros_gives_zeros_and_a_nan_stays_in_its_row(name, function, a
     assert name == "s8_tensor" or d[20].isnan().all()  # where neither the integers nor their scale can carry it
 
 
+@pytest.mark.parametrize("name", ["e4m3_tensor", "s8_tensor"])
+def test_a_static_scale_saturates_an_infinity(name, function, arguments):
+    arguments["a"][5, 7], arguments["a"][6, 7] = 1e4, -1e4
+    saturated = function(**arguments)
+    arguments["a"][5, 7], arguments["a"][6, 7] = torch.inf, -3e37
+    assert torch.equal(function(**arguments), saturated)
+
+
 @pytest.mark.parametrize(("name", "operand", "place"), [("gpt_oss", "down", [2, 1, 150]), ("nvfp4", "b", [16, 199])])
 def test_pack_names_a_scale_that_is_nan(name, operand, place, layers, function):
     given = uploaded(layers[name].packed[operand])

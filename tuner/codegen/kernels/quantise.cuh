@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(Prepare::THREADS) prepare(const __g
     Vector<u8, P::RUN> bytes;
     UNROLL for (u32 i = 0; i < P::RUN; i++) {
       const float value = widen(values.at[i]), guess = value * reciprocal;
-      bytes.at[i] = quantised<P>(fmaf(fmaf(-guess, scale, value), reciprocal, guess));
+      const bool overflowed = SCALE == Scale::tensor && fabsf(guess) > 0x1p127f; // which correcting would make a NaN
+      bytes.at[i] = quantised<P>(overflowed ? guess : fmaf(fmaf(-guess, scale, value), reciprocal, guess));
     }
     if (team == segment && first + k < K)
       *reinterpret_cast<Word<P::RUN> *>(job.to + row * P::LDD + first + k) = reinterpret_cast<Word<P::RUN> &>(bytes);
