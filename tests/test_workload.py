@@ -7,6 +7,7 @@ from strategies import workloads
 
 from gemmsmith import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.roofline import least_bytes
 from gemmsmith.tuner.workload.spec import Spec
 
 SIZES = {"m": 16, "n": 32, "k": 64}
@@ -123,3 +124,8 @@ def test_importing_the_package_loads_neither_cuda_nor_the_server():
     script = "import gemmsmith, sys; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"cuda", "cupy", "fastapi", "sqlalchemy", "dbos", "optuna", "torch"}
+
+
+def test_the_roofline_counts_each_expert_that_one_token_takes():
+    layer = Workload.parse({"m": 1, "n": 64, "k": 32, "groups": 8, "top_k": 2, "gate": "halves"})
+    assert least_bytes(layer) == 2 * (2 * 32 + 2 * 3 * 64 * 32)

@@ -14,7 +14,7 @@ _WIDE_OPERATIONS = 67e12  # f32 without tensor cores, and f64 with
 def least_bytes(workload: Workload) -> int:
     """Each input read once, and the output written once. Of groups, only those that a typical routing touches."""
     w, d = workload, workload.operand("d")
-    weights = sum(_bytes(gemm, gemm.operand("b")) * groups_touched(gemm) / gemm.groups for gemm in w.gemms)
+    weights = sum(_bytes(gemm, gemm.operand("b")) for gemm in w.gemms) * groups_touched(w) / w.groups
     return _bytes(w, w.operand("a")) + round(weights) + _bytes(w, d) * (1 + w.add_c)
 
 

@@ -12,6 +12,7 @@ Routing = Literal["even", "skewed", "one", "wild"]
 Indices = NDArray[np.int64]
 
 TIMED: tuple[Routing, ...] = ("even", "skewed")  # launch i of a timing has TIMED[i % 2], with the seed i
+FEW_TOKENS = 16  # past which it hardly matters that a token's experts all differ
 DESCRIPTION = "seeded and in turn: even (every group as likely), and skewed (log-normal odds with a sigma of 1)"
 
 
@@ -51,8 +52,11 @@ def expected_tiles(rows: int, groups: int, height: int) -> float:
     return float(np.mean(np.sum(-(-_samples(rows, groups) // height), axis=1)))
 
 
-def groups_touched(gemm: Workload) -> float:
-    return expected_tiles(gemm.m, gemm.groups, gemm.m) if gemm.groups > 1 else 1
+def groups_touched(w: Workload) -> float:
+    if w.top_k and w.m <= FEW_TOKENS:
+        return float(np.mean([np.count_nonzero(group_sizes(w, timed(w, launch))) for launch in range(4)]))
+    rows = w.m * (w.top_k or 1)
+    return expected_tiles(rows, w.groups, rows) if w.groups > 1 else 1
 
 
 @lru_cache(maxsize=256)
