@@ -37,12 +37,16 @@ _CANDIDATES = (
     .outerjoin(MeasurementRow)
     .outerjoin(BestRow, and_(BestRow.kernel_id == KernelRow.id, BestRow.gpu == MeasurementRow.gpu))
     .where(KernelRow.revoked_at.is_(None))
-    .order_by(KernelRow.created_at.desc())
 )
 _OF_WORKLOADS = {
-    "sqlite": _CANDIDATES.where(KernelRow.workload_id.in_(bindparam("ids", expanding=True))),
+    # Given many ids, SQLite would walk every kernel in the index of the bare column, to spare itself a sort.
+    "sqlite": _CANDIDATES.where(KernelRow.workload_id.in_(bindparam("ids", expanding=True))).order_by(
+        cast(KernelRow.created_at, Text).desc()
+    ),
     # An array keeps the statement the same for any number of ids, so it is prepared and planned once.
-    "postgresql": _CANDIDATES.where(KernelRow.workload_id == any_(bindparam("ids", type_=ARRAY(Text)))),
+    "postgresql": _CANDIDATES.where(KernelRow.workload_id == any_(bindparam("ids", type_=ARRAY(Text)))).order_by(
+        KernelRow.created_at.desc()
+    ),
 }
 
 

@@ -11,12 +11,13 @@ import pytest
 from dashboard.stock import OWN, add_job, add_model, compiled, function_page, put, snippets, text
 from fastapi.routing import iter_route_contexts
 from in_process import H100, H200, SLOW, SMALL, on_sqlite
-from sqlalchemy import update
+from sqlalchemy import event, update
 
 from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.http import access
 from gemmsmith.service.jobs import store as jobs
+from gemmsmith.service.kernels import best
 from gemmsmith.service.store.tables import JobRow, KernelRow
 from gemmsmith.tuner.measure.trial import Trial
 from gemmsmith.tuner.workload.fields import Workload
@@ -366,6 +367,16 @@ def test_a_model_that_wins_at_one_number_of_tokens_shows_where_it_loses(api):
 @on_sqlite
 def test_a_model_says_that_its_search_was_pinned(api):
     assert "sm_90 · only *dp4a* ·" in text(api.http.get(add_model(api, {"q": (1, {})}, intrinsics=SLOW)))
+
+
+@on_sqlite
+def test_the_kernels_of_a_large_model_are_found_without_reading_all_others(api):
+    sent = []
+    with api.database.reading() as connection:
+        event.listen(connection, "before_cursor_execute", lambda _, __, *statement: sent.append(statement[:2]))
+        best.candidates(connection, list(map(str, range(500))))
+        plan = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {sent[0][0]}", sent[0][1]).all()
+    assert "SEARCH kernels USING INDEX ix_kernels_workload_id" in plan[0].detail
 
 
 def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
