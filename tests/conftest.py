@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # a full collection walks every library that any test imports
 
 
 def pytest_collection_modifyitems(items):
@@ -44,14 +46,16 @@ def blank_sqlite(tmp_path_factory):
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def store_settings(request, tmp_path):
-    """Of an empty, migrated database of each kind."""
+def store_settings(request, tmp_path_factory):
+    """Of an empty, migrated database of each kind. It is always in the same place, so `serving` can keep its app."""
     from gemmsmith.service.store.settings import Settings
 
+    shutil.rmtree(folder := tmp_path_factory.getbasetemp() / "store", ignore_errors=True)
+    folder.mkdir()
     if request.param == "postgresql":
-        return Settings.of(tmp_path, request.getfixturevalue("postgres").migrated_database())
-    shutil.copy(request.getfixturevalue("blank_sqlite"), tmp_path)
-    return Settings.of(tmp_path)
+        return Settings.of(folder, request.getfixturevalue("postgres").migrated_database("store"))
+    shutil.copy(request.getfixturevalue("blank_sqlite"), folder)
+    return Settings.of(folder)
 
 
 @pytest.fixture(scope="session")
@@ -64,9 +68,11 @@ def stand_in_tuners():
 
 
 @pytest.fixture
-def api(store_settings, stand_in_tuners):
+def api(store_settings, stand_in_tuners, monkeypatch):
     """The service in this process, on each kind of database, where a job runs only when the test says so."""
-    from in_process import serving
+    from in_process import remembered_space, serving
 
+    for user in ("search.tuning", "space.draft"):
+        monkeypatch.setattr(f"gemmsmith.tuner.{user}.build_space", remembered_space)
     with serving(store_settings, stand_in_tuners) as running:
         yield running

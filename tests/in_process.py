@@ -2,12 +2,16 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, lru_cache
 
+import httpx
 import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 from stand_in import stand_in_gpu, stand_in_tuner
+from typer.testing import CliRunner
 
+from gemmsmith.service.cli import app
 from gemmsmith.service.jobs.run import run_job
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import tokens
@@ -15,6 +19,7 @@ from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import LOCK, Offer
 from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
+from gemmsmith.tuner.space.legal import build_space
 
 H100, H200 = "Stand-in H100", "Stand-in H200"
 SMALL = {"m": 64, "n": 64, "k": 256, "dtype": "s8"}
@@ -22,6 +27,14 @@ SLOW = ["*dp4a*"]  # no tensor cores, so any open search beats it
 
 on_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 on_postgresql = pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+
+
+_space = cache(build_space)
+
+
+def remembered_space(workload, target, intrinsics=()):
+    """Most tests tune the same few workloads."""
+    return dict(_space(workload, target, tuple(intrinsics)))
 
 
 class Tuners(ExitStack):
@@ -78,17 +91,39 @@ class Api:
         with self.database.transaction() as session:
             return {"Authorization": f"Bearer {tokens.create(session, name or scope, scope)}"}
 
+    def command(self, *words):
+        return command(self.database.settings, *words)
+
+    def forward(self, request):
+        """For the `httpx.MockTransport` of a client."""
+        response = self.http.send(request)
+        return httpx.Response(response.status_code, content=response.content)
+
     def count(self, table):
         with self.database.transaction() as session:
             return session.scalar(select(func.count()).select_from(table))
 
 
+@lru_cache(8)
+def _service(settings, policy):
+    """An app keeps no state, and a new one would compile its routes and its SQL again."""
+    return create_app(Database(settings), policy)
+
+
 @contextmanager
 def serving(settings, tuners=None, policy=None):
-    database = Database(settings)
-    with TestClient(create_app(database, policy), base_url="http://localhost", follow_redirects=False) as http:
-        yield Api(http, database, tuners)
-    database.engine.dispose()
+    database = (service := _service(settings, policy)).state.database
+    try:
+        with TestClient(service, base_url="http://localhost", follow_redirects=False) as http:
+            yield Api(http, database, tuners)
+    finally:
+        database.engine.dispose()
+
+
+def command(settings, *words):
+    """Runs it on that store, in this process, which saves a start-up. Raises what the command does."""
+    store = [f"--data-dir={settings.data_dir}", f"--database-url={settings.database_url}"]
+    return CliRunner().invoke(app, [*map(str, words), *store], catch_exceptions=False)
 
 
 def problem(response, status):

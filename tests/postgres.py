@@ -42,14 +42,15 @@ class Postgres:
         """With no checkpoint, so the next start recovers from the log."""
         self._run("pg_ctl", "stop", "--mode=immediate")
 
-    def database(self, template="template0"):
-        """The URL of a new one."""
-        name, server = f"test_{next(self._numbers)}", f"postgresql://gemmsmith@127.0.0.1:{self._port}"
+    def database(self, name=None, template="template0"):
+        """The URL of a new one, which replaces any of that name."""
+        name, server = name or f"test_{next(self._numbers)}", f"postgresql://gemmsmith@127.0.0.1:{self._port}"
+        execute(f"{server}/postgres", f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
         execute(f"{server}/postgres", f"CREATE DATABASE {name} TEMPLATE {template}")
         return f"{server}/{name}"
 
-    def migrated_database(self):
-        return self.database(self._template)
+    def migrated_database(self, name=None):
+        return self.database(name, self._template)
 
     @cached_property
     def _template(self):

@@ -8,23 +8,21 @@ from importlib.resources import files
 
 import httpx
 import pytest
-from fleet import Fleet
-from in_process import serving
+from in_process import command, serving
 from postgres import program
 from release import caller
 from release.recorded import HERE, cut_to, released, unpacked
 from sqlalchemy import inspect, text
-from typer.testing import CliRunner
+from stand_in import stand_in_gpu, stand_in_tuner
 
 import gemmsmith
-from gemmsmith.service.cli import app
 from gemmsmith.service.store import migration
 from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.workers.processes import local_workers
 
 
-def command(settings, *arguments):
-    store = [f"--data-dir={settings.data_dir}", f"--database-url={settings.database_url}"]
-    result = CliRunner().invoke(app, [*map(str, arguments), *store], catch_exceptions=False)
+def succeed(settings, *words):
+    result = command(settings, *words)
     assert result.exit_code == 0, result.output
 
 
@@ -48,7 +46,7 @@ def upgraded(kind, recorded, request, tmp_path):
         url = request.getfixturevalue("postgres").database()
         restore = [program("psql"), "--no-psqlrc", "--set=ON_ERROR_STOP=1", "--single-transaction", "--file=-", url]
         subprocess.run(restore, input=unpacked("postgresql/dump.sql"), check=True, stdout=subprocess.DEVNULL)
-    command(settings := Settings.of(tmp_path, url), "migrate")
+    succeed(settings := Settings.of(tmp_path, url), "migrate")
     with serving(settings) as api:
         api.http.headers.update(recorded["headers"])
         yield api
@@ -92,9 +90,7 @@ def test_a_migration_may_rebuild_a_table_but_not_orphan_its_children(upgraded, r
 
 def test_queued_and_running_jobs_complete(upgraded, recorded):
     jobs = {job["state"]: f"/v1/jobs/{job['id']}" for job in recorded["answers"]["/v1/jobs"]["items"]}
-    settings = upgraded.database.settings
-    with Fleet(settings.data_dir, settings.database_url) as fleet:
-        fleet.add_gpu()
+    with local_workers(upgraded.database, [stand_in_gpu()], stand_in_tuner):
         ended = [upgraded.http.get(jobs[state], params={"wait": 120}).json() for state in ("running", "queued")]
     assert [(job["state"], job["error"]) for job in ended] == [("succeeded", None)] * 2
     path = f"{jobs['running']}/trials"
@@ -106,9 +102,9 @@ def test_the_lock_still_pins_its_bundle(upgraded, kind, tmp_path):
     lock, settings = tmp_path / "gemmsmith.lock", upgraded.database.settings
     lock.write_bytes(pinned := (HERE / kind / lock.name).read_bytes())
     (tmp_path / "workloads.csv").write_text("name,m,n,k\nplain,16,64,128\nplain,64,64,128\n")
-    command(settings, "lock", tmp_path / "workloads.csv", "--lock", lock)
+    succeed(settings, "lock", tmp_path / "workloads.csv", "--lock", lock)
     assert lock.read_bytes() == pinned
-    command(settings, "fetch", "--lock", lock, "--out", tmp_path / "kernels", "--cache-dir", tmp_path / "cache")
+    succeed(settings, "fetch", "--lock", lock, "--out", tmp_path / "kernels", "--cache-dir", tmp_path / "cache")
     pins = json.loads(pinned)["functions"]["plain"]["dispatch"]
     dispatch = gemmsmith.load(tmp_path / "kernels")["plain"].dispatch
     assert [(each["manifest"]["id"], each["max_m"]) for each in dispatch] == [
@@ -117,9 +113,5 @@ def test_the_lock_still_pins_its_bundle(upgraded, kind, tmp_path):
 
 
 def test_the_python_caller_is_served(upgraded, recorded, tmp_path):
-    def forward(request):
-        response = upgraded.http.send(request)
-        return httpx.Response(response.status_code, content=response.content)
-
     token = recorded["headers"]["Authorization"].removeprefix("Bearer ")
-    caller.fetch(tmp_path / "up.tar.gz", token=token, transport=httpx.MockTransport(forward))
+    caller.fetch(tmp_path / "up.tar.gz", token=token, transport=httpx.MockTransport(upgraded.forward))

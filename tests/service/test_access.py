@@ -5,14 +5,13 @@ import re
 
 import pytest
 from fastapi.routing import iter_route_contexts
-from in_process import problem, serving
-from support import gemmsmith
+from in_process import on_sqlite, problem, serving
 
 from gemmsmith.service.http import access
 from gemmsmith.service.http.access import Policy
+from gemmsmith.service.server.run import Server
 from gemmsmith.service.store import tokens
-
-either_database = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+from gemmsmith.tuner.errors import InvalidInput
 
 # Written out, so that a new route that changes anything fails here until someone has chosen its scope.
 WRITES = {
@@ -35,7 +34,7 @@ def call(api, method, path, headers=None):
     return api.http.request(method, re.sub(r"\{.*?\}", "x", path), headers=headers)
 
 
-@either_database
+@on_sqlite
 def test_every_rest_route_demands_its_scope(api):
     held = {scope: api.token(scope) for scope in tokens.SCOPES}
     documented = api.http.app.openapi()["paths"]
@@ -54,7 +53,7 @@ def test_every_rest_route_demands_its_scope(api):
     assert api.http.get("/healthz").json() == {"status": "ok"}
 
 
-@either_database
+@on_sqlite
 def test_every_page_demands_a_token_and_no_reader_can_post_one(api):
     reader, api.http.headers["Origin"] = api.token("read"), "http://localhost"
     pages = [(method, path) for method, path in routes(api) if not access.scope_of(method, path)]
@@ -78,7 +77,7 @@ def test_a_token_is_stored_hashed_and_revoking_the_last_one_leaves_the_server_cl
     problem(api.http.get("/v1/jobs"), 401)
 
 
-@either_database
+@on_sqlite
 def test_anonymous_reads_are_reads_only(store_settings):
     with serving(store_settings, policy=Policy(anonymous_reads=True)) as api:
         api.token("admin")
@@ -87,7 +86,7 @@ def test_anonymous_reads_are_reads_only(store_settings):
         problem(api.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_mistyped"}), 401)
 
 
-@either_database
+@on_sqlite
 def test_with_no_token_a_foreign_host_or_origin_is_refused(api):
     for host in ("localhost:8000", "127.0.0.1", "[::1]:80"):
         assert api.http.get("/v1/jobs", headers={"Host": host, "Origin": f"http://{host}"}).status_code == 200
@@ -98,7 +97,7 @@ def test_with_no_token_a_foreign_host_or_origin_is_refused(api):
         assert "Origin" in problem(api.http.post("/v1/jobs", headers=headers), 403)["detail"]
 
 
-@either_database
+@on_sqlite
 def test_a_cookie_works_only_from_the_servers_own_pages(api):
     bearer = api.token("tune")
     cookie = {"Cookie": f"{access.COOKIE}={bearer['Authorization'].split()[1]}", "Host": "gemm.example"}
@@ -107,24 +106,21 @@ def test_a_cookie_works_only_from_the_servers_own_pages(api):
     problem(api.http.delete("/v1/jobs/x", headers=bearer | {"Origin": "https://other.example"}), 404)
 
 
-@either_database
+@on_sqlite
 def test_an_exposed_server_stays_closed_if_its_tokens_vanish(store_settings):
     with serving(store_settings, policy=Policy(exposed=True)) as api:
         problem(api.http.get("/v1/jobs"), 401)
 
 
-@either_database
+@on_sqlite
 def test_the_token_command_and_the_refusal_to_listen_beyond_loopback_without_one(api):
-    def run(*arguments):
-        return gemmsmith(*arguments, "--data-dir", api.database.settings.data_dir)
+    with pytest.raises(InvalidInput, match="token create"):
+        Server(api.database, "0.0.0.0", 0, anonymous_reads=False)
 
-    refused = run("serve", "--host", "0.0.0.0", "--port", 0)
-    assert (refused.returncode, "token create" in refused.stderr) == (2, True)
-
-    secret = run("token", "create", "ci", "--scope", "tune").stdout.strip()
+    secret = api.command("token", "create", "ci", "--scope", "tune").stdout.strip()
     api.http.headers["Authorization"] = f"Bearer {secret}"
     assert api.submit().status_code == 202
-    assert run("token", "revoke", "ci").returncode == 0
+    assert api.command("token", "revoke", "ci").exit_code == 0
     problem(api.submit(), 401)
-    listed = json.loads(run("token", "list", "--json").stdout)
+    listed = json.loads(api.command("token", "list", "--json").stdout)
     assert (listed["name"], listed["scope"], bool(listed["revoked_at"])) == ("ci", "tune", True)

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from in_process import H100, SMALL, on_postgresql, problem
+from in_process import H100, SMALL, on_postgresql, on_sqlite, problem
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, text
-from support import gemmsmith
 
 from gemmsmith.service.logs import JsonFormatter
 from gemmsmith.service.server.run import Server
@@ -35,13 +34,14 @@ def test_the_migrations_make_exactly_the_tables(api):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_processes_that_start_together_migrate_once(kind, postgres, tmp_path):
+def test_those_that_start_together_migrate_once(kind, postgres, tmp_path):
+    """Neither a file's lock nor the database's tells a thread from a process."""
     url = postgres.database() if kind == "postgresql" else ""
     folders = [tmp_path / str(host if url else 0) for host in range(3)]  # hosts share no file to lock
+    databases = [Database(Settings.of(each, url)) for each in folders]
     with ThreadPoolExecutor(3) as pool:
-        results = pool.map(lambda each: gemmsmith("migrate", "--data-dir", each, GEMMSMITH_DATABASE_URL=url), folders)
-    assert [(each.returncode, each.stderr) for each in results] == [(0, "")] * 3
-    with Database(Settings.of(folders[0], url)).reading() as connection:
+        list(pool.map(Database.migrate, databases))
+    with databases[0].reading() as connection:
         assert len(connection.execute(text("SELECT * FROM gemmsmith_version")).all()) == 1
 
 
@@ -75,7 +75,7 @@ def test_an_unusable_url_is_refused_without_being_repeated(url, tmp_path):
     assert "secret" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+@on_postgresql
 def test_a_lost_database_gives_503_and_the_server_recovers_by_itself(api, postgres):
     job = api.submit().json()
     postgres.crash()
@@ -88,7 +88,7 @@ def test_a_lost_database_gives_503_and_the_server_recovers_by_itself(api, postgr
     assert api.http.get("/v1/jobs").json()["items"] == [job]
 
 
-@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_full_disk_gives_503_and_damages_nothing(api):
     def no_room(connection, *_):
         connection.execute("PRAGMA max_page_count = 1")  # growth now fails with SQLITE_FULL, as on a full disk
@@ -151,7 +151,7 @@ def test_text_that_cannot_be_encoded_is_refused_like_any_other(api):
             tokens.revoke(session, "\udcff")
 
 
-@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+@on_postgresql
 @pytest.mark.parametrize("setting", ["transaction_read_only = on", "idle_in_transaction_session_timeout = 1"])
 def test_a_standby_or_a_transaction_that_timed_out_is_an_outage_and_not_a_failure(api, setting):
     def write():

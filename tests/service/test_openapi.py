@@ -1,16 +1,15 @@
 """Schemathesis, against the document that the server gives out."""
 
-import pytest
 import schemathesis
 from hypothesis import given, settings
-from in_process import SMALL
+from in_process import SMALL, on_postgresql, on_sqlite
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
 from gemmsmith.tuner.workload.fields import Workload
 
 
-@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)  # which refuses more values than SQLite
+@on_postgresql  # which refuses more values than SQLite
 def test_no_request_causes_a_server_error(api):
     api.register()
     api.tune()
@@ -30,7 +29,7 @@ def test_no_request_causes_a_server_error(api):
         check()
 
 
-@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+@on_sqlite
 def test_sending_every_documented_default_changes_no_workload(api):
     document = api.http.get("/openapi.json").json()
     query = {each["name"]: each["schema"] for each in document["paths"]["/v1/kernels/best"]["get"]["parameters"]}

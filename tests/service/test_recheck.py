@@ -9,18 +9,18 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import httpx
+import in_process
 import pytest
-from in_process import H100, H200, SMALL
+from in_process import H100, H200, SMALL, on_sqlite
 from sqlalchemy import select, update
 from stand_in import StandInRig, stand_in_gpu, stand_in_tuner
 from support import eventually
-from typer.testing import CliRunner
 
-from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.client.rest import Client
 from gemmsmith.service.kernels import best, store
 from gemmsmith.service.store.database import Unavailable
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.service.workers import idle, processes
 from gemmsmith.service.workers.ledgers import DatabaseLedger
@@ -34,7 +34,6 @@ from gemmsmith.tuner.workload.fields import Workload
 
 OTHER = SMALL | {"n": 128}
 PASS, CRASH = Verdict(None, ("today's",)), ChildLost("crashed", "illegal address")
-on_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
 
 class Scripted:
@@ -82,15 +81,14 @@ def released(api, *workloads):
 
 
 @pytest.fixture
-def command(api, monkeypatch, tmp_path):
+def command(api, monkeypatch):
     """Gives the exit code and the findings, by id."""
 
     def run(*arguments, tuner=None, data_dir=None):
         monkeypatch.setattr(processes, "usable_gpus", lambda: [tuner.gpu] if tuner else [])
         monkeypatch.setattr(tuning, "Tuner", lambda gpu: nullcontext(tuner))
-        place = [] if data_dir else ["--database-url", api.database.settings.database_url]
-        words = ["recheck", "--json", "--data-dir", data_dir or tmp_path, *place, *arguments]
-        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        settings = Settings.of(data_dir) if data_dir else api.database.settings
+        result = in_process.command(settings, "recheck", "--json", *arguments)
         return result.exit_code, {each.get("id"): each for each in map(json.loads, result.stdout.splitlines())}
 
     return run
@@ -183,11 +181,7 @@ def test_a_bundle_is_checked_with_or_without_a_store_that_knows_it(api, command,
 def test_a_server_counts_what_is_due_and_revokes_only_for_an_admin(api, command, monkeypatch):
     old, twin = released(api, SMALL, SMALL | {"m": 63})
 
-    def forward(request):
-        answer = api.http.request(request.method, str(request.url), content=request.content, headers=request.headers)
-        return httpx.Response(answer.status_code, content=answer.content)
-
-    transport, server = httpx.MockTransport(forward), ("--server", "http://localhost", "--token")
+    transport, server = httpx.MockTransport(api.forward), ("--server", "http://localhost", "--token")
     monkeypatch.setattr(Connection, "open", lambda self, workers: Client(self.server, self.token, transport=transport))
     reader, admin = (api.token(scope)["Authorization"].split()[1] for scope in ("read", "admin"))
 

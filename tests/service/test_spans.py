@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
-from in_process import problem
+from in_process import on_sqlite, problem
 from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, load
@@ -19,7 +19,6 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.search.survey import cells
 
 WIDE = {"n": 2048, "k": 256, "dtype": "s8"}
-on_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
