@@ -15,17 +15,23 @@ from gemmsmith.tuner.runtime.driver import attached_gpus
 no_gpu = pytest.mark.skipif(bool(attached_gpus()), reason="is about a machine with no GPU")
 
 
-def lines(result):
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
+def output(*words):
+    """Of a command that runs in this process."""
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
 
 
 def test_intrinsics_by_type_architecture_and_workload():
-    listed = lines(gemmsmith("intrinsics", "--json", "--dtype", "int4", "--arch", "sm_75"))
+    listed = lines(output("intrinsics", "--json", "--dtype", "int4", "--arch", "sm_75"))
     assert {"wmma_m8n8k32_s4_s4_s32", "mma_m8n8k32_s4_u4_s32"} <= {each["name"] for each in listed}
     assert {each["min_arch"] for each in listed} == {"sm_75"}
-    table = gemmsmith("intrinsics", "8x8x32", "--dtype", "s4", "--a-layout", "col", "--intrinsic", "wmma_m8n8k32_s4*")
-    assert "no: 4-bit wmma needs row-major A and column-major B" in table.stdout
+    table = output("intrinsics", "8x8x32", "--dtype", "s4", "--a-layout", "col", "--intrinsic", "wmma_m8n8k32_s4*")
+    assert "no: 4-bit wmma needs row-major A and column-major B" in table
 
 
 @pytest.mark.parametrize(
@@ -44,7 +50,7 @@ def test_bad_input_is_one_line_and_exit_code_2(arguments, message, tmp_path):
 
 @no_gpu
 def test_without_a_gpu_doctor_passes_and_bench_says_why_not(tmp_path):
-    checks = {each["check"]: each for each in lines(gemmsmith("doctor", "--json", "--data-dir", tmp_path))}
+    checks = {each["check"]: each for each in lines(output("doctor", "--json", "--data-dir", tmp_path))}
     assert "measuring does not" in checks["gpu"]["detail"]
     bench = gemmsmith("bench", "8x8x8", "--data-dir", tmp_path)
     assert (bench.returncode, "bench needs a GPU" in bench.stderr) == (1, True)
@@ -64,12 +70,13 @@ def test_the_wheel_makes_a_draft_outside_the_checkout(tmp_path):
     )
 
     result = gemmsmith("tune", "16x64x64", "--json", "--data-dir", tmp_path / "data", **installed)
-    (manifest,) = lines(result)
+    assert result.returncode == 0, result.stderr
+    (manifest,) = lines(result.stdout)
     assert (manifest["status"], manifest["arch"], manifest["time_us"]) == ("draft", "sm_90", None)
     assert "drafts" in result.stderr
+    assert [path.name for path in (tmp_path / "data").glob("*.db*")] == ["gemmsmith.db"]  # whole, so it can be moved
 
 
 def test_version_names_the_release_and_its_formats():
-    result = CliRunner().invoke(app, ["--version"])
-    assert result.exit_code == 0
-    assert result.stdout.startswith(f"gemmsmith {version('gemmsmith')}\n") and f"1 to {FORMAT}" in result.stdout
+    text = output("--version")
+    assert text.startswith(f"gemmsmith {version('gemmsmith')}\n") and f"1 to {FORMAT}" in text

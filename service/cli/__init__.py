@@ -1,7 +1,9 @@
 """The command line. A command imports what is slow to load only when it runs."""
 
+import atexit
 import signal
 import sys
+from gc import freeze
 from typing import Annotated
 
 import typer
@@ -50,6 +52,7 @@ def _options(
 def main() -> None:
     """Exits with 0, 1 for a failure, or 2 for bad input."""
     write_utf8()
+    atexit.register(freeze)  # or the last collections would walk every imported module, for most of a second
     for each in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(each) == signal.SIG_DFL:  # which it is not under nohup
             signal.signal(each, lambda number, _: sys.exit(128 + number))  # unwinds, as Ctrl-C does

@@ -18,13 +18,8 @@ _PROBE = {"m": 64, "n": 64, "k": 64}
 @option_groups(connection=Connection)
 def doctor(connection: Connection, as_json: Json = False) -> None:
     """Check the compiler, each GPU, and the server or all of the store, which it mends. Having no GPU is no failure."""
-    checks: dict[str, Callable[[], str]] = {
-        "compiler": _compiler,
-        "server" if connection.server else "store": lambda: (
-            _server(connection) if connection.server else _store(connection)
-        ),
-        "gpu": _gpus,
-    }
+    place, examine = ("server", _server) if connection.server else ("store", _store)
+    checks: dict[str, Callable[[], str]] = {"compiler": _compiler, place: lambda: examine(connection), "gpu": _gpus}
     results = []
     for name, check in checks.items():
         try:

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.kernels import store
+from gemmsmith.service.kernels import manifests, store
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
 from gemmsmith.tuner.codegen.generator import generator_version
@@ -93,7 +93,7 @@ def fits(candidate: Candidate, device: Arch) -> bool:
     """A later GPU may have less shared memory than the one that a kernel was built for."""
     if candidate.arch == device.name:
         return True
-    return max(Manifest.model_validate_json(candidate.manifest).symbols.values()) <= device.shared_bytes
+    return max(manifests.parse(candidate.id, candidate.manifest).symbols.values()) <= device.shared_bytes
 
 
 def document(candidate: Candidate, gpu: str | None, device: str | None = None) -> str:
@@ -116,7 +116,7 @@ def find(
 ) -> Manifest | None:
     among = filter(only, candidates(session.connection(), [workload.id])[workload.id])
     chosen = choose(among, workload, arch, gpu, intrinsics, allow_draft)
-    return Manifest.model_validate_json(document(chosen, gpu)) if chosen else None
+    return manifests.parse(chosen.id, document(chosen, gpu)) if chosen else None
 
 
 def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[str]) -> NotFound:

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.tables import BlobRow, KernelRow
@@ -17,7 +18,6 @@ from gemmsmith.tuner.bundle.verify import unpack
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.manifest.format import Manifest
 
 IS_ARCHIVE = ~exists().where(KernelRow.cubin_sha256 == BlobRow.sha256) & ~exists().where(
     KernelRow.source_sha256 == BlobRow.sha256
@@ -46,7 +46,7 @@ def read(session: Session, digest: str) -> bytes:
 
 def _copies(session: Session, owner: KernelRow) -> Iterator[bytes]:
     """Cheapest first. The compiler or the generator may have changed, but a kernel that a lock pins is in a bundle."""
-    manifest, arch = Manifest.model_validate(owner.manifest), ARCHS[owner.arch]
+    manifest, arch = manifests.parse(owner.id, owner.manifest), ARCHS[owner.arch]
     with suppress(GemmsmithError):
         yield compile_source(blobs.get(session, owner.source_sha256).decode(), arch).cubin
     with suppress(GemmsmithError, AssertionError, LookupError, ValueError):  # its schedule may no longer be legal

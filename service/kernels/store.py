@@ -7,7 +7,7 @@ from sqlalchemy import Row, delete, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.kernels import rebuild
+from gemmsmith.service.kernels import manifests, rebuild
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database, insert, newest_rows, share
 from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow, now
@@ -119,7 +119,7 @@ def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Man
 
 
 def present(row: KernelRow, measured: MeasurementRow | None, gpu: str | None = None) -> Manifest:
-    return Manifest.model_validate(row.manifest | figures(row, measured, gpu))
+    return manifests.parse(row.id, row.manifest | figures(row, measured, gpu))
 
 
 def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | None, gpu: str | None) -> Json:

@@ -1,5 +1,6 @@
 """Reads the whole store, and mends the damage that nobody has come across yet."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sqlalchemy import Text, cast, select
@@ -64,15 +65,7 @@ def _identity(text: str) -> tuple[str, str] | None:
 def _check_part(database: Database, digest: str) -> str | None:
     """Says what became of a damaged cubin or source. One that only revoked kernels need is left as it is."""
     try:
-        with database.transaction() as session:
-            try:
-                blobs.get(session, digest)
-                return None
-            except (blobs.Damaged, NotFound):
-                rebuild.read(session, digest)
-                return f"made {digest} again"
-    except NotFound:  # it has just been collected
-        return None
+        return _mend(database, digest)
     except blobs.Damaged:
         revoked = DatabaseLedger(database, Queue(database)).retire(digest)
         return f"revoked {', '.join(revoked)}, to be tuned again" if revoked else None
@@ -80,15 +73,19 @@ def _check_part(database: Database, digest: str) -> str | None:
 
 def _check_archive(database: Database, digest: str) -> str | None:
     try:
-        with database.transaction() as session:
-            try:
-                if (data := blobs.get(session, digest)).startswith(GZIP):  # or it is a leftover that nothing needs
-                    read_archive(digest, data)
-                return None
-            except blobs.Damaged:
-                bundles.read(session, digest)
-                return f"made {digest} again"
-    except NotFound:
-        return None
+        return _mend(database, digest)
     except (blobs.Damaged, InvalidInput):
         return f"lost the bundle {digest}, so a lock that pins it needs a backup or `gemmsmith lock --update`"
+
+
+def _mend(database: Database, digest: str) -> str | None:
+    """None if the blob is whole, or has just been collected."""
+    with suppress(NotFound), database.transaction() as session:
+        try:
+            data = blobs.get(session, digest)
+        except (blobs.Damaged, NotFound):
+            bundles.read(session, digest)
+            return f"made {digest} again"
+        if data.startswith(GZIP):
+            read_archive(digest, data)  # it may have been made of a damaged cubin
+    return None

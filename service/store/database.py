@@ -1,6 +1,8 @@
 """The connection to the store."""
 
+import json
 import sqlite3
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,20 +35,25 @@ class Unavailable(GemmsmithError):
 
 class Corrupt(ServiceError):
     def __init__(self, cause: str) -> None:
-        super().__init__(500, f"the SQLite file is damaged ({cause}); restore a backup, or use a new data folder")
+        super().__init__(500, f"the store is damaged ({cause}); restore a backup, or use a new data folder")
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._sqlite = settings.database_url.startswith("sqlite")
-        options = {"pool_pre_ping": True, "connect_args": _POSTGRESQL, "json_deserializer": from_json}
+        options: dict[str, Any] = (
+            {"json_deserializer": _stored_json}
+            if self._sqlite
+            else {"json_deserializer": from_json, "pool_pre_ping": True, "connect_args": _POSTGRESQL}
+        )
         try:
-            self.engine = create_engine(settings.database_url, **({} if self._sqlite else options))
+            self.engine = create_engine(settings.database_url, **options)
         except (ValueError, exc.ArgumentError):  # whose message may quote a password
             raise InvalidInput("database-url", f"has a malformed port or option; it should be {URL_FORMS}") from None
         if self._sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
+        weakref.finalize(self, self.engine.dispose)  # SQLite moves its log into its file when the last user closes it
         self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
 
@@ -101,6 +108,8 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (exc.OperationalError, exc.TimeoutError) as error:
+        if _cause(error).startswith("Could not decode to UTF-8"):  # sqlite3 gives it no code
+            raise Corrupt("a row has text that is not UTF-8") from error
         hint = "; is a gemmsmith process stopped, as by Ctrl-Z?" * (_cause(error) == "database is locked")
         raise Unavailable(f"the database is unavailable: {_cause(error)}{hint}") from error
     except exc.DBAPIError as error:
@@ -125,6 +134,13 @@ def _refusals() -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     return str(getattr(error, "orig", error)).partition("\n")[0]
+
+
+def _stored_json(stored: str) -> Any:
+    try:
+        return json.loads(stored)
+    except ValueError:
+        raise Corrupt("a row has malformed JSON") from None
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

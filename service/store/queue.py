@@ -79,3 +79,4 @@ class Queue:
             status=["SUCCESS", "ERROR", "CANCELLED"], end_time=before.isoformat(), limit=500
         ):
             self._client.delete_workflows([each.workflow_id for each in old])
+        self._client.destroy()  # nothing else opens its own connections

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 from in_process import SLOW, SMALL, on_postgresql, on_sqlite, problem, serving
 from sqlalchemy import delete, select, text, update
-from typer.testing import CliRunner
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.cli import app, doctor
+from gemmsmith.service.cli import doctor
 from gemmsmith.service.http.access import Policy
 from gemmsmith.service.kernels import store
 from gemmsmith.service.store import blobs, gc
@@ -56,9 +55,7 @@ def of_another_generator(api, kernel_id):
 def examine(api, monkeypatch):
     """What `doctor` says of the store."""
     monkeypatch.setattr(doctor, "_gpus", lambda: "not asked")
-    settings = api.database.settings
-    words = ["doctor", "--json", f"--data-dir={settings.data_dir}", f"--database-url={settings.database_url}"]
-    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    result = api.command("doctor", "--json")
     (check,) = (each for each in map(json.loads, result.stdout.splitlines()) if each["check"] == "store")
     assert result.exit_code == (not check["ok"])
     return check["ok"], check["detail"]
@@ -144,6 +141,19 @@ def test_a_damaged_sqlite_file_is_named_with_its_remedy(api, monkeypatch):
     assert "restore a backup" in problem(api.http.get("/v1/jobs"), 500)["detail"]
     ok, detail = examine(api, monkeypatch)
     assert not ok and "restore a backup" in detail
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    "damage", ["substr(manifest, 2)", "replace(manifest, 'paths', 'pathz')", "replace(manifest, 'paths', x'ff')"]
+)
+def test_a_damaged_manifest_is_named_with_its_remedy(api, monkeypatch, damage):
+    kernel_id = api.tune(draft=True)["kernel_id"]
+    with api.database.transaction() as session:
+        session.execute(text(f"UPDATE kernels SET manifest = {damage}"))
+    for response in (api.http.get(f"/v1/kernels/{kernel_id}"), bundle(api, kernel_id)):
+        assert "restore a backup" in problem(response, 500)["detail"]
+    assert "restore a backup" in examine(api, monkeypatch)[1]
 
 
 @on_postgresql
