@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.cli.imports import ModelOptions
-from gemmsmith.service.cli.jobs import JobOptions, attached, check_succeeded
+from gemmsmith.service.cli.jobs import JobOptions, Timeout, attached, check_succeeded
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.spans import name_losses
@@ -53,7 +53,7 @@ def lock(
     update: Annotated[bool, Option("--update", help="Move every pin to the best kernel of today")] = False,
     check: Annotated[bool, Option("--check", help="Only fail if the lock does not cover the files")] = False,
     forget: Annotated[bool, Option("--forget", help="Drop the options of import that the lock remembers")] = False,
-    timeout: Annotated[float | None, Option(min=0, help="Seconds to wait for tuning")] = None,
+    timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Pin a kernel for each workload, tuning those that are missing, and write the lock file."""

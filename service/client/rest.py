@@ -31,6 +31,8 @@ _LONGEST_PAUSE_S = 60  # a longer Retry-After fails the request, unless the clie
 _LONGEST_WAIT_S = 3600
 _PASSING_STATUSES = (429, 502, 503, 504)
 _TIMEOUT_S = 120
+_CONNECT_S = 5
+_LAST_CHANCE_S = 10  # for an answer, once the deadline of `keep_trying` is near
 
 
 class Client:
@@ -47,7 +49,7 @@ class Client:
             base_url=_checked_url(server),
             headers={"Authorization": f"Bearer {token}"} if token else {},
             transport=transport,
-            timeout=httpx.Timeout(_TIMEOUT_S, connect=5),
+            timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_S),
         )
         self._server = self._http.base_url.netloc.decode()
         self._answered = False
@@ -84,11 +86,11 @@ class Client:
         """Starts a job, joins an open one, or answers from the store. `budget` has `trials` or `seconds`."""
         body = {"workload": dict(workload), "arch": arch, "gpu": gpu, "intrinsics": list(intrinsics)}
         options = {"budget": dict(budget or {}), "draft": draft, "retune": retune, "priority": priority}
-        return self._ask(Job, "POST", "/v1/jobs", json=body | options)
+        return self._ask(Job, "POST", "/v1/jobs", json=body | options, timeout=self._patience())
 
     def job(self, job_id: str, wait: float = 0) -> Job:
         """Answers when the job ends, or after `wait` seconds."""
-        return self._ask(Job, "GET", _path("jobs", job_id), params={"wait": wait}, timeout=_TIMEOUT_S + wait)
+        return self._ask(Job, "GET", _path("jobs", job_id), params={"wait": wait}, timeout=self._patience(wait))
 
     def jobs(self, *, state: State | None = None) -> Iterator[Job]:
         """Newest first."""
@@ -154,6 +156,14 @@ class Client:
         """Checked against its hash."""
         return self._request("GET", _path("blobs", sha256), sha256)
 
+    @property
+    def _left_s(self) -> float:
+        return inf if self._deadline is None else self._deadline - time.monotonic()
+
+    def _patience(self, wait: float = 0) -> httpx.Timeout:
+        """For a request about a job, so that a server that hangs cannot hold a caller long past its deadline."""
+        return httpx.Timeout(wait + min(_TIMEOUT_S, max(self._left_s, _LAST_CHANCE_S)), connect=_CONNECT_S)
+
     def _pages(self, kind: type[Page[Answer]], path: str, **filters: object) -> Iterator[Answer]:
         cursor = None
         while True:
@@ -187,9 +197,10 @@ class Client:
                 else:
                     return response.content
             pause_s = max(asked_s, _PAUSES_S[min(failures, len(_PAUSES_S) - 1)])
+            left_s = self._left_s
+            if passing and left_s <= 0:
+                raise failure
             if passing and self._answered and self._deadline is not None:
-                if (left_s := self._deadline - time.monotonic()) <= 0:
-                    raise failure
                 self._on_wait(failure)
                 pause_s = min(pause_s, left_s, _LONGEST_WAIT_S)
             elif failures >= len(_PAUSES_S) or pause_s > _LONGEST_PAUSE_S:

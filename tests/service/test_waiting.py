@@ -13,10 +13,8 @@ import httpx
 import pytest
 from in_process import SMALL, on_sqlite
 from support import COMMAND, environment, eventually
-from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, InvalidInput
-from gemmsmith.service.cli import app
 from gemmsmith.service.cli.jobs import JobOptions
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.client import rest
@@ -25,12 +23,6 @@ from gemmsmith.service.store.tables import JobRow
 from gemmsmith.service.workers.processes import local_workers
 from gemmsmith.service.workers.worker import worker_id
 from gemmsmith.tuner.workload.spec import Spec
-
-
-def command(api, *words):
-    settings = api.database.settings
-    store = [f"--data-dir={settings.data_dir}", f"--database-url={settings.database_url}"]
-    return CliRunner().invoke(app, [*words, *store], catch_exceptions=False)
 
 
 def submit(client, m):
@@ -92,12 +84,12 @@ def test_jobs_are_listed_and_cancelled_however_long_tmpdir_is(api, tmp_path, mon
     (long := tmp_path / ("long" * 30)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
     first, second = (api.submit(SMALL | {"m": m, "name": "[b]up"}).json()["id"] for m in (1, 2))
-    assert f"{first} cancelled" in command(api, "jobs", "cancel", first).stdout
-    assert [json.loads(line)["id"] for line in command(api, "jobs", "--json").stdout.splitlines()] == [second, first]
-    table = command(api, "jobs", "--state", "queued").stdout
+    assert f"{first} cancelled" in api.command("jobs", "cancel", first).stdout
+    assert [json.loads(line)["id"] for line in api.command("jobs", "--json").stdout.splitlines()] == [second, first]
+    table = api.command("jobs", "--state", "queued").stdout
     assert (first in table, second in table, "[b]up" in table, "none is running" in table) == (False, True, True, True)
     with pytest.raises(InvalidInput, match="no job has the id absent"):
-        command(api, "jobs", "cancel", second, "absent")
+        api.command("jobs", "cancel", second, "absent")
     assert api.job(second)["state"] == "queued"
 
 
@@ -120,8 +112,7 @@ def faltering(api, monkeypatch):
                 return httpx.Response(given[0], headers={"Retry-After": given[1]})
             if request.method == "GET" and request.url.path.startswith("/v1/jobs/"):
                 api.run(request.url.path.rpartition("/")[2])
-            response = api.http.send(request)
-            return httpx.Response(response.status_code, content=response.content)
+            return api.forward(request)
 
         @contextmanager
         def opening(self, *, workers):
@@ -129,7 +120,7 @@ def faltering(api, monkeypatch):
 
         monkeypatch.setattr(Connection, "open", opening)
         clock.pauses.clear()
-        return command(api, "tune", "8x72x64", "--draft", "--server=http://localhost", *words)
+        return api.command("tune", "8x72x64", "--draft", "--server=http://localhost", *words)
 
     clock.run = run
     return clock
@@ -152,6 +143,19 @@ def test_waiting_ends_at_the_timeout_and_at_once_for_a_server_that_never_answere
     assert sum(faltering.pauses) == 3
 
 
+def test_a_server_that_hangs_is_not_waited_for_long_past_the_timeout():
+    def hang(request):
+        limits.append(request.extensions["timeout"]["read"])
+        raise httpx.ReadTimeout("timed out")
+
+    limits, client = [], Client("http://localhost", transport=httpx.MockTransport(hang))
+    client.keep_trying(0)
+    for request in (lambda: submit(client, 1), lambda: client.job("slow", wait=1)):
+        with pytest.raises(GemmsmithError, match="timed out"):
+            request()
+    assert limits == [10, 11]
+
+
 @on_sqlite
 def test_fetch_says_when_no_server_is_set(api, tmp_path, monkeypatch):
     monkeypatch.delenv("GEMMSMITH_SERVER", raising=False)
@@ -159,4 +163,4 @@ def test_fetch_says_when_no_server_is_set(api, tmp_path, monkeypatch):
         json.dumps({"format": 1, "sha256": "0" * 64, "prefix": "p", "functions": {}})
     )
     with pytest.raises(InvalidInput, match="GEMMSMITH_SERVER"):
-        command(api, "fetch", f"--lock={lock}", f"--out={tmp_path / 'out'}", f"--cache-dir={tmp_path}")
+        api.command("fetch", f"--lock={lock}", f"--out={tmp_path / 'out'}", f"--cache-dir={tmp_path}")
