@@ -81,12 +81,13 @@ def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
         if count > MAX_KERNELS:
             raise InvalidInput("workloads", f"need more than the limit of {MAX_KERNELS} kernels in one bundle")
     for spec in merge(specs):
-        for device in archs:
-            yield from (NamedKernel(name=spec.name, id=each) for each in _serving(session, spec, device, request))
+        # GPUs that share an architecture's kernels must all run them, so the one with the least room has the last word.
+        by_arch = dict(_serving(session, spec, each, request) for each in sorted(archs, key=lambda a: -a.shared_bytes))
+        yield from (NamedKernel(name=spec.name, id=each) for ids in by_arch.values() for each in ids)
 
 
-def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest) -> list[str]:
-    """A kernel for each M, all of the nearest architecture that has them, since a launcher keeps to one."""
+def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest) -> tuple[str, list[str]]:
+    """The nearest architecture that has a kernel for each M, and their ids. A launcher keeps to one."""
     stored = best.candidates(session.connection(), [each.id for each in spec.workloads])
 
     def chosen(workload: Workload, arch: str) -> best.Candidate | None:
@@ -95,7 +96,7 @@ def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest)
 
     for arch in compatible_archs(device.name):
         if len(ids := [each.id for w in spec.workloads if (each := chosen(w, arch))]) == len(spec.workloads):
-            return ids
+            return arch, ids
     missing = next(each for each in spec.workloads if not chosen(each, device.name))
     miss = best.miss(session, missing, device.name, ())
     raise ServiceError(miss.status, f"{spec.name} at m = {missing.m}: {miss}")

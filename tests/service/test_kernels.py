@@ -125,21 +125,22 @@ def test_a_model_that_no_worker_has_now_gets_the_kernel_of_its_own_architecture(
 def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
     measurement = Measurement(baseline="cuBLASLt", checks=(), driver="stand-in", trials=1, tuning_seconds=0)
 
-    def store_for(arch, time_us, m=64, shared_bytes=None):
+    def store_for(arch, time_us, m=64, shared_bytes=1024):
         kernel = draft(Workload.parse(SMALL), ARCHS[arch], SLOW)
         fields = kernel.manifest.model_dump(mode="json")
-        fields["workload"]["m"], fields["id"] = m, f"{arch}-{m}"
-        fields["paths"][0]["launches"][0]["shared_bytes"] = shared_bytes or 1024
+        fields["workload"]["m"], fields["id"] = m, f"{arch}_{m}_{time_us}"
+        fields["paths"][0]["launches"][0]["shared_bytes"] = shared_bytes
         kernel = replace(kernel, manifest=Manifest.model_validate(fields))
         with api.database.transaction() as session:
             store.save(session, kernel.labelled(gpu=f"a GPU of {arch}", time_us=time_us, measurement=measurement))
 
-    def bundled(*archs):
-        return api.http.post("/v1/bundles", json={"workloads": [SMALL | {"name": "f"}], "arch": archs})
+    def bundled(*archs, m=64):
+        made = api.http.post("/v1/bundles", json={"workloads": [SMALL | {"name": "f", "m": m}], "arch": archs})
+        return [line["kernel_id"] for line in made.json()["functions"]["f"]]
 
     store_for("sm_80", 1)
     assert "Built for sm_80, and never run or timed on sm_89." in api.best(arch="sm_89").json()["notes"]
-    assert [line["arch"] for line in bundled("sm_86", "sm_89").json()["functions"]["f"]] == ["sm_80"]
+    assert bundled("sm_86", "sm_89") == ["sm_80_64_1"]
     assert api.submit(arch="sm_89", intrinsics=SLOW).status_code == 202
     store_for("sm_86", 2)
     served = [api.best(arch=arch).json().get("arch") for arch in ("sm_75", "sm_80", "sm_86", "sm_87", "8.8", "sm_89")]
@@ -148,6 +149,9 @@ def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
     store_for("sm_80", 1, m=65, shared_bytes=100 << 10)
     assert api.best(m=65, arch="sm_80").status_code == 200
     assert "shared memory" in problem(api.best(m=65, arch="sm_86"), 404)["detail"]
+    store_for("sm_80", 2, m=65)
+    assert bundled("sm_80", m=65) == ["sm_80_65_1"]
+    assert bundled("sm_80", "sm_86", m=65) == bundled("sm_86", "sm_80", m=65) == ["sm_80_65_2"]
 
 
 def test_a_revocation_during_the_end_of_a_search_leaves_the_kernel_no_title(api):
