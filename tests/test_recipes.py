@@ -30,7 +30,7 @@ def folder(archive, tmp_path):
 def guarded(archive):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            known = self.headers["Authorization"] == "Bearer gms_secret"
+            known = self.headers["Authorization"] == "Bearer gms_secret" and " /v1/blobs/" in self.requestline
             self.send_response(200 if known else 401)
             self.end_headers()
             self.wfile.write(archive * known)
@@ -45,19 +45,20 @@ def configure(project, build, *options):
     result = run("cmake", "-S", project, "-B", build, *options, GEMMSMITH_TOKEN="gms_secret")
     assert result.returncode == 0, result.stderr
     assert (build / "_deps/kernels-src/gemmsmith.h").exists()
+    (downloaded,) = build.glob("*.tar.gz")
+    downloaded.unlink()  # so that the next source is asked too, in a build that has already found its compiler
 
 
-@pytest.mark.parametrize("source", ["guarded", "folder"])
-def test_the_manuals_cmake_recipe_gets_the_bundle(archive, source, request, tmp_path):
+def test_the_manuals_cmake_recipe_gets_the_bundle(archive, folder, guarded, tmp_path):
     manual = (EXAMPLE.parents[1] / "docs/bundles.md").read_text()
     first, rest = re.search(r"```cmake\n(.*?)```", manual, re.DOTALL)[1].split("\n", 1)
     (tmp_path / "app.c").touch()
     (tmp_path / "CMakeLists.txt").write_text(f"{first}\nproject(app C)\nadd_library(app app.c)\n{rest}")
-    configure(
-        tmp_path, tmp_path / "build", f"-Dserver={request.getfixturevalue(source)}", f"-Dsha256={sha256(archive)}"
-    )
+    for server in (folder, guarded):
+        configure(tmp_path, tmp_path / "build", f"-Dserver={server}", f"-Dsha256={sha256(archive)}")
 
 
-def test_the_example_gets_its_bundle_from_a_folder(archive, folder, tmp_path):
+def test_the_example_gets_its_bundle_from_a_folder_or_with_a_token(archive, folder, guarded, tmp_path):
     (lock := tmp_path / "gemmsmith.lock").write_text(json.dumps({"sha256": sha256(archive)}))
-    configure(EXAMPLE, tmp_path / "build", f"-DGEMMSMITH_SERVER={folder}", f"-DGEMMSMITH_LOCK={lock}")
+    for server in (folder, f"{guarded}/"):
+        configure(EXAMPLE, tmp_path / "build", f"-DGEMMSMITH_SERVER={server}", f"-DGEMMSMITH_LOCK={lock}")

@@ -20,8 +20,9 @@ endif()
 
 # FetchContent would unpack a file:// mirror's blob where it lies, and fail since it has no suffix.
 set(archive "${CMAKE_CURRENT_BINARY_DIR}/${sha256}.tar.gz")
+string(REGEX REPLACE "/+$" "" server "${GEMMSMITH_SERVER}")
 if(NOT FETCHCONTENT_SOURCE_DIR_KERNELS)
-  file(DOWNLOAD "${GEMMSMITH_SERVER}/v1/blobs/${sha256}" "${archive}" EXPECTED_HASH SHA256=${sha256} ${authorization})
+  file(DOWNLOAD "${server}/v1/blobs/${sha256}" "${archive}" EXPECTED_HASH SHA256=${sha256} ${authorization})
 endif()
 include(FetchContent)
 FetchContent_Declare(kernels URL "${archive}")
