@@ -87,12 +87,12 @@ def tuner_after_a_kill(marker, gpu):
 
 
 def _work(name, index, rig_options):
-    from gemmsmith.service.cli.serve import become_a_service, migrated
+    from gemmsmith.service.cli.serve import awaited, become_a_service
     from gemmsmith.service.store.settings import Settings
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
-    database = migrated(Settings.of(Path(os.environ["GEMMSMITH_DATA_DIR"]), os.environ["GEMMSMITH_DATABASE_URL"]))
+    database = awaited(Settings.of(Path(os.environ["GEMMSMITH_DATA_DIR"]), os.environ["GEMMSMITH_DATABASE_URL"]))
     with local_workers(database, [stand_in_gpu(name, int(index))], partial(stand_in_tuner, **json.loads(rig_options))):
         while True:
             signal.pause()

@@ -1,7 +1,9 @@
 """gemmsmith serve, worker and migrate"""
 
+import logging
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +16,8 @@ from gemmsmith.service.store.settings import MAX_QUEUED, Settings
 
 if TYPE_CHECKING:
     from gemmsmith.service.store.database import Database
+
+log = logging.getLogger(__name__)
 
 
 @option_groups(storage=Storage)
@@ -30,7 +34,7 @@ def serve(
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
-    database = migrated(replace(storage.settings(), max_queued=max_queued))
+    database = awaited(replace(storage.settings(), max_queued=max_queued))
     server = Server(database, host, port, anonymous_reads=anonymous_reads)
     with nullcontext() if no_workers else local_workers(database):
         server.run()
@@ -42,7 +46,7 @@ def worker(storage: Storage) -> None:
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
-    with local_workers(migrated(storage.settings())):
+    with local_workers(awaited(storage.settings())):
         while True:
             signal.pause()
 
@@ -59,6 +63,22 @@ def migrated(settings: Settings) -> "Database":
     database = Database(settings)
     database.migrate()
     return database
+
+
+def awaited(settings: Settings) -> "Database":
+    """Migrated, for a service, whose host may come up before the database's. A mistyped URL is logged at once."""
+    from gemmsmith.service.store.database import Unavailable
+    from gemmsmith.service.workers.processes import RESTART_S, START_OUTAGE_S
+
+    deadline = time.monotonic() + START_OUTAGE_S
+    while True:
+        try:
+            return migrated(settings)
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s", error)
+            time.sleep(RESTART_S)
 
 
 def become_a_service() -> None:

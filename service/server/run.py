@@ -24,9 +24,8 @@ class Server:
         try:
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             exposed = not ipaddress.ip_address(address[0]).is_loopback
-            with database.reading() as connection:
-                if exposed and not tokens.ever_made(connection):
-                    raise InvalidInput("--host", "must be loopback until `gemmsmith token create` has made a token")
+            if exposed and not _has_tokens(database):
+                raise InvalidInput("--host", "must be loopback until `gemmsmith token create` has made a token")
             self._listener = socket.create_server(address, family=family, backlog=2048)
             self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
         except UnicodeError:
@@ -44,3 +43,8 @@ class Server:
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # or each full collection would walk every imported module while requests wait
         server.run([self._listener])
+
+
+def _has_tokens(database: Database) -> bool:
+    with database.reading() as connection:
+        return tokens.ever_made(connection)

@@ -96,7 +96,8 @@ class Database:
                     connection.execute(text("PRAGMA foreign_keys = OFF"))  # which does nothing after a BEGIN
                 self._lock(session, "schema")
                 migration.upgrade(connection)
-            DBOS.migrate(self.settings.database_url)
+            with explained():
+                DBOS.migrate(self.settings.database_url)
             if self._sqlite:
                 with self.transaction("schema") as session:
                     migration.make_portable(session.connection())

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -14,6 +15,7 @@ from in_process import H100, SMALL, on_postgresql, on_sqlite, problem
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, text
 
+from gemmsmith.service.cli import serve
 from gemmsmith.service.logs import JsonFormatter
 from gemmsmith.service.server.run import Server
 from gemmsmith.service.store import tokens
@@ -86,6 +88,18 @@ def test_a_lost_database_gives_503_and_the_server_recovers_by_itself(api, postgr
     finally:
         postgres.start()
     assert api.http.get("/v1/jobs").json()["items"] == [job]
+
+
+def test_a_service_that_starts_in_an_outage_waits_a_minute_for_the_database(tmp_path, monkeypatch, caplog):
+    settings, seconds = Settings.of(tmp_path, f"sqlite:///{tmp_path}/later/store.db"), count(step=25)
+    monkeypatch.setattr(serve, "time", clock := SimpleNamespace(monotonic=lambda: next(seconds), sleep=lambda _: None))
+    with pytest.raises(Unavailable):
+        serve.awaited(settings)
+    assert caplog.text.count("unable to open database file") == 2
+
+    clock.sleep = lambda _: (tmp_path / "later").mkdir()
+    with serve.awaited(settings).reading() as connection:
+        assert connection.scalar(text("SELECT count(*) FROM jobs")) == 0
 
 
 @on_sqlite
