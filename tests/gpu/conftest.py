@@ -14,7 +14,9 @@ def certified():
 
     def verdict(kernel):
         sandbox.prepare(kernel.manifest.workload)
-        return sandbox.call("certify", kernel, limit_s=30)
+        found = sandbox.call("certify", kernel, limit_s=30)
+        sandbox.release()  # for tests that run beside this one
+        return found
 
     yield verdict
     sandbox.close()

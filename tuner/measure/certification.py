@@ -13,7 +13,7 @@ from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
 WAVES = 4  # times that the GPU is filled over
-ROUNDS = 3
+ROUNDS = ((True, False), (False, False), (True, True), (False, True))  # with dependent launch, and cramped
 MOST_STREAMS = 32
 MOST_ELEMENTS = 1 << 28  # of an operand, at more rows than the kernel was tuned for
 
@@ -69,8 +69,8 @@ def _crowded(harness: Harness, launcher: Launcher, case: Case, full: int) -> Fau
 
     streams = min(MOST_STREAMS, max(2, ceil_div(full, _blocks(launcher.manifest, m))))
     calls = [case.call(launcher) for _ in range(streams)]
-    for turn in range(ROUNDS):
-        harness.side_by_side([partial(twice, call, turn != 1) for call in calls])
+    for overlap, cramped in ROUNDS:
+        harness.side_by_side([partial(twice, call, overlap) for call in calls], cramped=cramped)
         for call in calls:
             if fault := case.judge(call):
                 yield f"{fault}, beside other streams"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import cupy
@@ -28,6 +29,7 @@ GUARD_BYTES = 1 << 16
 THREADS = 256
 _KERNELS = ("fill", "expand", "quantise", "settle", "mix_experts", "compare", "disturb", "scan")
 DISTURBED_CYCLES = 500_000
+CRAMPED_MULTIPROCESSORS = 4
 
 
 class Pattern(IntEnum):
@@ -127,6 +129,8 @@ class Harness:
         self.cupy_stream.use()
         self.stream: int = self.cupy_stream.ptr
         self._kernels = self.load(REFERENCE, *_KERNELS)
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        ok(cu.cuFuncSetAttribute(self._kernels["disturb"], limit, self.gpu.shared_bytes))
         self._findings = Buffer(self, _FINDINGS.size)
         self._eviction = Buffer(self, 3 * driver.attribute(index, "L2_CACHE_SIZE"))
         self._cublas = cublas.create()
@@ -136,13 +140,15 @@ class Harness:
         module = ok(cu.cuModuleLoadData(compile_source(source, ARCHS[self.gpu.arch]).cubin))
         return {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in names}
 
-    def launch(self, function: Any, grid: tuple[int, int], *words: float, stream: int | None = None) -> None:
+    def launch(
+        self, function: Any, grid: tuple[int, int], *words: float, stream: int | None = None, shared_bytes: int = 0
+    ) -> None:
         """Passes one struct, of a double for each float and a 64-bit integer for each other word."""
         packed = struct.pack("".join("d" if isinstance(word, float) else "q" for word in words), *words)
         argument = ctypes.create_string_buffer(packed)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
         stream = stream or self.stream
-        ok(cu.cuLaunchKernel(function, *grid, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0))
+        ok(cu.cuLaunchKernel(function, *grid, 1, THREADS, 1, 1, shared_bytes, stream, ctypes.addressof(parameters), 0))
 
     def set_bytes(self, address: int, value: int, size: int) -> None:
         if size:
@@ -189,15 +195,17 @@ class Harness:
         self.synchronise()
         return Findings(*_FINDINGS.unpack(found.raw))
 
-    def side_by_side(self, tasks: Sequence[Callable[[int], None]]) -> None:
+    def side_by_side(self, tasks: Sequence[Callable[[int], None]], *, cramped: bool) -> None:
         """Gives each task a stream of its own, beside one that keeps half of the multiprocessors busy.
 
+        If `cramped`, that one takes all but a few for itself, so that even a small grid must share the rest.
         They run as the branches of a graph, which starts them together however slowly the host queued them.
         """
         streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(len(tasks) + 1)]
         with self.capturing() as graphs:
             fork = self.cupy_stream.record()
-            for task, stream in zip([self._disturb, *tasks], streams, strict=True):
+            disturb: Callable[[int], None] = partial(self._disturb, cramped)
+            for task, stream in zip([disturb, *tasks], streams, strict=True):
                 stream.wait_event(fork)
                 task(stream.ptr)
                 self.cupy_stream.wait_event(stream.record())
@@ -214,9 +222,11 @@ class Harness:
         finally:
             graphs.append(self.cupy_stream.end_capture())
 
-    def _disturb(self, stream: int) -> None:
+    def _disturb(self, cramped: bool, stream: int) -> None:
         words = (self._eviction.address, self._eviction.size // 8, DISTURBED_CYCLES, self._findings.address)
-        self.launch(self._kernels["disturb"], (self.gpu.multiprocessors // 2, 1), *words, stream=stream)
+        every = self.gpu.multiprocessors
+        blocks, shared_bytes = (every - CRAMPED_MULTIPROCESSORS, self.gpu.shared_bytes) if cramped else (every // 2, 0)
+        self.launch(self._kernels["disturb"], (max(1, blocks), 1), *words, stream=stream, shared_bytes=shared_bytes)
 
     def evict_l2(self) -> None:
         self._scan(self._eviction.base, self._eviction.whole_size)
