@@ -15,9 +15,8 @@ from gemmsmith.tuner.codegen.skeleton import Skeleton
 from gemmsmith.tuner.codegen.source import COMBINE_THREADS, REDUCE_THREADS, SORT_THREADS
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import EXTRAS, arrays_of
-from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
-from gemmsmith.tuner.workload.packing import UNIT_ROWS, packing_of
+from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes
 
 ZERO = Formula()
 M = Formula(terms=((1, 1),))
@@ -85,7 +84,7 @@ class Launches(ABC):
         scales = Word(buffer="a_scale" if w.scales_a else None)
         if preparing.scales:
             scales = self._reserve(rows.units(4) * (16 * preparing.scales))
-        order = Word(buffer="b", value=Formula(constant=_packed_bytes(w))) if w.act_order else Word()
+        order = Word(buffer="b", value=Formula(constant=packed_bytes(w))) if w.act_order else Word()
         words = PREPARING.words(Word(), rows=Word(value=rows.units()), source=source, to=to, scales=scales, order=order)
         blocks = rows.units(preparing.teams) * preparing.segments
         return _Prepared([Launch(function=name, blocks=blocks, threads=preparing.threads, words=words)], to, scales)
@@ -98,7 +97,7 @@ class Launches(ABC):
     def _multiply(self, gemm: Skeleton, name: str, abd: Sequence[Matrix], max_m: int | None, **words: Word) -> Launch:
         a, b, d = abd
         if gemm.b.packing:
-            b = replace(b, batch_stride=Formula(constant=_packed_bytes(gemm.workload)))
+            b = replace(b, batch_stride=Formula(constant=packed_bytes(gemm.workload)))
         x, y = (b, a) if gemm.schedule.swap else (a, b)
         return Launch(
             function=name,
@@ -243,9 +242,3 @@ class _Layer(Launches):
         )
         unsorted = max_m is not None and max_m <= up.role.few_tokens
         return Path(m_multiple=1, max_m=max_m, launches=launches[unsorted:])
-
-
-def _packed_bytes(w: Workload) -> int:
-    """Of the units of one matrix of B."""
-    packing = packing_of(w)
-    return ceil_div(w.b_columns, UNIT_ROWS) * packing.block_bytes if packing else 0

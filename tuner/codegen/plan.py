@@ -11,9 +11,11 @@ from gemmsmith.tuner.codegen.warp import Warp
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.packing import packed_bytes
 
 SKELETONS: tuple[type[Skeleton], ...] = (Warp, Warpgroup)
 EXPERTS_FOR_A_PAIR = 8  # or more, and so few pairs share an expert that sorting costs more than it saves
+SHORT_LAYER_BYTES = 32 << 20  # of one token's second matrices. Past it, fetching a little early gains nothing
 
 
 def skeleton_for(multiply: Multiply) -> type[Skeleton]:
@@ -26,7 +28,7 @@ class Plan:
         self.multiply = MULTIPLY[schedule.intrinsic]
         skeleton = skeleton_for(self.multiply)
         if workload.top_k:
-            parts = zip(workload.gemms, _roles(workload.top_k, workload.groups), strict=True)
+            parts = zip(workload.gemms, _roles(workload, workload.top_k), strict=True)
             inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace
             self.gemms = [skeleton(gemm, arch, skeleton.adapted(inner, gemm, role), role) for gemm, role in parts]
         else:
@@ -47,7 +49,11 @@ class Plan:
         return next(filter(None, (gemm.fault() for gemm in self.gemms)), None)
 
 
-def _roles(top_k: int, groups: int) -> tuple[Role, Role]:
+def _roles(w: Workload, top_k: int) -> tuple[Role, Role]:
     """Unsorted, each pair takes a line of the table of groups, so there can be no more pairs than that."""
-    few_tokens = max(1, groups // (EXPERTS_FOR_A_PAIR * top_k)) if top_k <= groups else 0
-    return Role(top_k, few_tokens, gathers=True), Role(top_k, few_tokens)
+    few_tokens = max(1, w.groups // (EXPERTS_FOR_A_PAIR * top_k)) if top_k <= w.groups else 0
+    down = w.down.operand("b")
+    size = packed_bytes(w.down) or down.total_bytes // w.groups
+    aligned = size % 16 == 0 and (w.packed_operand or down.promised_bytes % 16 == 0)
+    fetched = size if aligned and size * top_k <= SHORT_LAYER_BYTES else 0
+    return Role(top_k, few_tokens, gathers=True, down_bytes=fetched), Role(top_k, few_tokens)

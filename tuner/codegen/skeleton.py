@@ -36,6 +36,7 @@ class Role(NamedTuple):
     top_k: int = 0
     few_tokens: int = 0  # so many are not worth sorting
     gathers: bool = False  # it is the first, whose rows come from their tokens
+    down_bytes: int = 0  # of an expert's second matrix, if the first GEMM should start to fetch it
 
 
 ALONE = Role()

@@ -105,6 +105,7 @@ def _problem(gemm: Skeleton) -> Constants:
         "TOP_K": role.top_k,
         "FEW_PAIRS": role.few_tokens * role.top_k,
         "GATHERS": role.gathers,
+        "DOWN_BYTES": role.down_bytes,
         "TAKES_ALPHA": role.gathers or not role.top_k,
     }
 

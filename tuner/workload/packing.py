@@ -44,3 +44,9 @@ def packing_of(workload: Workload) -> Packing | None:
         unit_bytes = UNIT_ROWS * (64 + (8 if bits == 16 else 16))
     units = ceil_div(workload.k, unit_k * UNITS_A_STEP) * UNITS_A_STEP
     return Packing(kind, unit_k, unit_bytes, units, group, f"{kind}1-{dtype}-{details}-{shape}")
+
+
+def packed_bytes(workload: Workload) -> int:
+    """Of the units of one matrix of B."""
+    packing = packing_of(workload)
+    return ceil_div(workload.b_columns, UNIT_ROWS) * packing.block_bytes if packing else 0

@@ -76,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
       current = next;
     }
   }
+  if (threadIdx.x == 0) prefetch_down(call, tiling, blockIdx.x, tile);
   wait_for_copies<0>();
   write_sums(core, Epilogue(call, tile), tile.x + warp.row, tile.y + warp.column);
 }

@@ -48,6 +48,7 @@ struct Block {
         x.load(ring.stage(), ring.full(), step, tile.batch, leader);
         y.load(ring.stage() + Y_OFFSET, ring.full(), step, tile.batch, leader);
       }
+      if (leader) prefetch_down(call, tiling, index, tile);
     } while (next(index, tile));
 
     // No thread may leave while its copies are in flight, nor the block while others can still signal its barriers.

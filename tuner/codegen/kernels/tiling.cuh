@@ -88,3 +88,19 @@ struct Tiling {
                            : index * Operand::BLOCK;
   }
 };
+
+// DRAM idles while a layer's first GEMM drains and its second starts. So the last TOP_K strips of the first ask L2 for
+// part of what as many strips of the second will start on: in all, about what DRAM can deliver meanwhile.
+DEVICE void prefetch_down(const Call &call, const Tiling &tiling, u32 index, const Tile &tile) {
+#if __CUDA_ARCH__ >= 900
+  constexpr u32 BRIDGE_BYTES = 8 << 20, WIDTH = SWAP ? X::BLOCK : Y::BLOCK;
+  constexpr u32 FOR_A_COLUMN = least(DOWN_BYTES, BRIDGE_BYTES / (TOP_K + !TOP_K)) / B_COLUMNS / 16 * 16;
+  if constexpr (FOR_A_COLUMN > 0) {
+    const u32 strip = Group::strips() - 1 - index / tiling.along_n(), column = SWAP ? tile.x : tile.y;
+    if (strip >= TOP_K || column >= B_COLUMNS) return;
+    const char *down = static_cast<const char *>(call.down) + u64(Group::at(Group::holding(strip)).matrix) * DOWN_BYTES;
+    const u32 bytes = least(WIDTH, B_COLUMNS - column) * FOR_A_COLUMN;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(down + column * FOR_A_COLUMN), "r"(bytes));
+  }
+#endif
+}
