@@ -222,7 +222,9 @@ def test_a_request_from_a_newer_server_fails_with_the_reason_and_is_still_listed
     assert "later" in job["error"] and "upgrade" in job["error"]
 
 
-def test_any_error_can_be_stored_as_a_jobs_reason(api):
+def test_any_error_can_be_stored_as_a_jobs_reason(api, monkeypatch):
+    monkeypatch.setattr("gemmsmith.service.jobs.run.log.disabled", True)  # xdist cannot relay such a log
+
     def fail():
         raise RuntimeError("a\0b\udcff")
 
