@@ -8,6 +8,7 @@ from typing import Literal
 
 from gemmsmith.intrins.arch import KIB
 from gemmsmith.intrins.catalogue import MULTIPLY, matrix_move
+from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.intrins.ptx import Form
 from gemmsmith.tuner.codegen import rates
@@ -202,18 +203,24 @@ class Warpgroup(Skeleton):
         return self._rebalanced[1]
 
     @property
+    def _roomy(self) -> bool:
+        """Whether registers can hold dequantised weights for 128 of K."""
+        return self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
+
+    @property
     def _overlapped(self) -> bool:
         """Whether a batch of instructions may still run while the next is issued."""
-        if self.x.quantised:
-            # Wide instructions last long enough for the other groups to dequantise meanwhile, and overlap costs 3%.
-            roomy = self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
-            return roomy and self.y.block <= 64 and not self.promote
+        if self.x.quantised:  # wide instructions last long enough for the other groups to dequantise meanwhile
+            return self._roomy and self.y.block <= 64 and not self.promote
         return not (self.promote or self.x.packing)
 
     @property
     def _batch_k(self) -> int:
-        """How much of K is issued at once."""
-        return 128 if self.promote else 64 if self.x.quantised else self.schedule.block_k
+        """How much of K is issued at once. Long batches of weights have been measured only for dense integers."""
+        if self.promote or not self.x.quantised:
+            return 128 if self.promote else self.schedule.block_k
+        measured = DTYPES[self.workload.b_dtype].integer and not self.grouped
+        return 128 if measured and self._roomy and not self._overlapped else 64
 
     def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
