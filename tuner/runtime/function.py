@@ -129,3 +129,7 @@ class Function:
 def calls_of(function: Function) -> Calls:
     """For `gemmsmith.torch`, which has a shorter way to them."""
     return function._calls
+
+
+def spans_of(function: Function) -> Sequence[Span]:
+    return function._spans

@@ -13,8 +13,8 @@ import torch
 
 from gemmsmith.torch import operators
 from gemmsmith.torch.layer import autocasts, linear
-from gemmsmith.torch.operators import Tensor, lines_of, spans_of, traced
-from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.torch.operators import Tensor, lines_of, traced
+from gemmsmith.tuner.runtime.function import Function, spans_of
 from gemmsmith.tuner.runtime.packing import Packed
 from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.fields import Workload

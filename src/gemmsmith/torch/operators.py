@@ -17,11 +17,10 @@ from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest import kernel
 from gemmsmith.tuner.manifest.format import Manifest
-from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 from gemmsmith.tuner.runtime.packing import Packed
 from gemmsmith.tuner.runtime.signature import EXTRA_NAMES
 from gemmsmith.tuner.workload.arguments import matrix
@@ -61,10 +60,6 @@ _registry: dict[str, Function] = {}
 
 def lines_of(function: Function) -> list[Line]:
     return [Line(entry.kernel.manifest, entry.max_m) for entry in calls_of(function).entries]
-
-
-def spans_of(function: Function) -> list[Span]:
-    return [Span.model_validate(span) for span in function.spans]
 
 
 def register(function: Function) -> str:
