@@ -80,16 +80,10 @@ def _named(ledger: "Ledger", targets: Sequence[str]) -> Subjects:
 
 
 def _bundled(path: Path) -> Iterator[Kernel]:
-    from gemmsmith.tuner.bundle.index import kernel_paths
     from gemmsmith.tuner.bundle.load import load
-    from gemmsmith.tuner.bundle.verify import read_bundle
+    from gemmsmith.tuner.runtime.function import calls_of
 
-    files = read_bundle(path)
-    for function in load(path).values():
-        for line in function.dispatch:
-            manifest = Manifest.model_validate(line["manifest"])
-            _, cubin, source = kernel_paths(manifest.id)
-            yield Kernel(manifest, files[cubin], files[source].decode())
+    return (entry.kernel for function in load(path).values() for entry in calls_of(function).entries)
 
 
 @contextmanager
