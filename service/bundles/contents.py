@@ -91,8 +91,7 @@ def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest)
     stored = best.candidates(session.connection(), [each.id for each in spec.workloads])
 
     def chosen(workload: Workload, arch: str) -> best.Candidate | None:
-        able = (each for each in stored[workload.id] if each.arch == arch and best.fits(each, device))
-        return best.choose(able, workload, arch, None, (), request.allow_draft)
+        return best.choose(best.able(stored[workload.id], arch, device), workload, arch, None, (), request.allow_draft)
 
     for arch in compatible_archs(device.name):
         if len(ids := [each.id for w in spec.workloads if (each := chosen(w, arch))]) == len(spec.workloads):

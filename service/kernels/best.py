@@ -1,7 +1,7 @@
 """Which kernel is best for a workload, architecture and GPU model."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from math import inf, log
 
 from pydantic_core import to_json
@@ -15,6 +15,7 @@ from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import runs_on
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.search.tuning import Result
 from gemmsmith.tuner.space.legal import satisfies
@@ -83,17 +84,16 @@ def choose_for(
 ) -> Candidate | None:
     """Of the device's own architecture if there is one, and otherwise of the nearest whose kernels run on it."""
     for arch in compatible_archs(device.name):
-        able = (each for each in among if each.arch == arch and fits(each, device))
-        if chosen := choose(able, workload, arch, gpu, pins, allow_draft):
+        if chosen := choose(able(among, arch, device), workload, arch, gpu, pins, allow_draft):
             return chosen
     return None
 
 
-def fits(candidate: Candidate, device: Arch) -> bool:
-    """A later GPU may have less shared memory than the one that a kernel was built for."""
-    if candidate.arch == device.name:
-        return True
-    return max(manifests.parse(candidate.id, candidate.manifest).symbols.values()) <= device.shared_bytes
+def able(among: Iterable[Candidate], arch: str, device: Arch) -> Iterator[Candidate]:
+    """Those built for `arch` that the device can run. Its own need no parsing to tell."""
+    for each in (each for each in among if each.arch == arch):
+        if arch == device.name or runs_on(manifests.parse(each.id, each.manifest), device.name, device.shared_bytes):
+            yield each
 
 
 def document(candidate: Candidate, gpu: str | None, device: str | None = None) -> str:
