@@ -86,8 +86,11 @@ class Lock(BaseModel):
                 fault = "it has a merge conflict; keep either side, and run `gemmsmith lock` again"
             raise InvalidInput(str(path), f"is not a valid lock file: {fault}") from None
 
+    def encoded(self) -> bytes:
+        return self.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n"
+
     def write(self, path: Path) -> None:
-        write_file(path, self.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n")
+        write_file(path, self.encoded())
 
     def pins(self) -> Iterator[tuple[str, Workload, Pin]]:
         """Those that were asked for, and so no filler."""

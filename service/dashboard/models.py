@@ -170,7 +170,7 @@ def download_lock(request: Request, database: Db, model_id: Text, gpu: Filter = 
         model = Model.read(session, model_id, gpu, arch)
         download = model.download(session)
     lock = download.lock(database, [layer.spec for layer in model.layers], model.place.gpu)
-    return attachment(lock.model_dump_json(indent=2, exclude_defaults=True) + "\n", "gemmsmith.lock")
+    return attachment(lock.encoded(), "gemmsmith.lock")
 
 
 @router.post("/{model_id}/tune")

@@ -17,7 +17,7 @@ from gemmsmith.service.jobs import stretches
 from gemmsmith.service.kernels import best, store
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
 from gemmsmith.tuner.manifest.format import Manifest
-from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.manifest.span import Span, label_of
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -102,11 +102,11 @@ class Dispatch:
             assert line.max_m
             for span in line.spans:
                 if first < span.min_m:
-                    yield Segment(_label(first, span.min_m - 1), line.id, None)
+                    yield Segment(label_of(first, span.min_m - 1), line.id, None)
                 yield Segment(span.label, line.id, span)
                 first = span.max_m + 1
             if first <= line.max_m:
-                yield Segment(f"from {first}" if line is self.lines[-1] else _label(first, line.max_m), line.id, None)
+                yield Segment(f"from {first}" if line is self.lines[-1] else label_of(first, line.max_m), line.id, None)
             first = line.max_m + 1
 
 
@@ -114,7 +114,3 @@ def _own_span(kernel: Manifest) -> Span:
     """The one M at which every tuned kernel was raced."""
     m = kernel.workload.m
     return Span(arch=kernel.arch, min_m=m, max_m=m, kernel_id=kernel.id, speedup=kernel.speedup)
-
-
-def _label(low: int, high: int) -> str:
-    return str(low) if low == high else f"{low}..{high}"

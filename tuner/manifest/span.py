@@ -22,7 +22,11 @@ class Span(BaseModel):
 
     @property
     def label(self) -> str:
-        return str(self.min_m) if self.min_m == self.max_m else f"{self.min_m}..{self.max_m}"
+        return label_of(self.min_m, self.max_m)
+
+
+def label_of(min_m: int, max_m: int) -> str:
+    return str(min_m) if min_m == max_m else f"{min_m}..{max_m}"
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
