@@ -139,7 +139,7 @@ class MockGpu:
         """As well, a CPU tensor passes for one on GPU 0, whose current stream is STREAM."""
         import torch
 
-        from gemmsmith.torch import layer, operators
+        from gemmsmith.torch import launching, operators
 
         guards = torch._C._dynamo.guards
         with self.in_python(), pytest.MonkeyPatch.context() as patch:
@@ -148,8 +148,7 @@ class MockGpu:
             patch.setattr(torch._C, "_cuda_getCurrentRawStream", [STREAM].__getitem__, raising=False)
             patch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
             patch.setattr(operators, "_registry", {})
-            patch.setattr(layer, "_latest", {})
-            patch.setattr(layer, "_by_form", {})
+            patch.setattr(launching, "_routes", {})
             _forget(operators)
             try:
                 yield self

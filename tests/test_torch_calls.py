@@ -131,20 +131,21 @@ def test_a_layer_copies_an_input_that_is_strided_or_misaligned(gpu):
 
 
 @pytest.mark.parametrize(
-    ("weight", "message"),
+    "weight",
     [
-        (lambda: zeros(N, K, dtype=torch.float32), "b: has type float32"),
-        (lambda: zeros(K, N).T, "b: has strides"),
-        (lambda: zeros(N + 8, K), "b: has shape"),
-        (lambda: zeros(N * K + 1)[1:].view(N, K), "b: its address lacks"),
+        lambda: zeros(N, K, dtype=torch.float32),
+        lambda: zeros(K, N).T,
+        lambda: zeros(N + 8, K),
+        lambda: zeros(N * K + 1)[1:].view(N, K),
     ],
 )
-def test_a_layer_notices_that_its_weight_has_changed(gpu, weight, message):
+def test_pytorch_takes_over_a_layer_whose_weight_no_longer_fits(gpu, weight):
     layer = swapped(kernel_for())
     layer(zeros(5, K))
-    layer.weight.data = weight()
-    with pytest.raises(InvalidInput, match=message):
-        layer(zeros(5, K))
+    layer.weight.data = weight().normal_()
+    x = torch.randn(5, K, dtype=layer.weight.dtype)
+    assert torch.equal(layer(x), torch.nn.functional.linear(x, layer.weight))
+    assert len(gpu.launches) == 1
 
 
 def test_a_layer_pruned_after_the_swap_uses_its_pruned_weight(gpu):
@@ -207,3 +208,15 @@ def test_under_autocast_a_layer_gives_pytorchs_type_at_every_m(gpu):
         assert [layer(each).dtype for each in inputs] == [torch.bfloat16] * 3
         assert torch.compile(layer, backend="eager", fullgraph=True)(x).dtype == torch.bfloat16
     check(gpu, kernel, lambda: layer(x), 4, {"a": x, "b": layer.weight})
+
+
+def test_under_autocast_a_16_bit_layer_takes_f32_as_pytorchs_does(gpu):
+    layer, x = swapped(kernel_for()), torch.zeros(4, K)
+    with torch.autocast("cpu", torch.bfloat16):
+        for call in (layer, layer, torch.compile(layer, backend="eager", fullgraph=True)):
+            assert call(x).dtype == torch.bfloat16
+    assert len(gpu.launches) == 3
+    with torch.autocast("cpu", torch.float16):
+        assert layer(x).dtype == torch.float16
+    with pytest.raises(InvalidInput, match=r"^a: has type float32"):
+        layer(x)

@@ -201,19 +201,19 @@ def test_other_tracers_see_the_operator():
     assert "gemmsmith.linear" in str(torch.export.export(layer, (meta(3, 64),)).graph)
 
 
-def test_asking_for_gradients_is_an_error():
-    layer, x = mlp("meta")[0], meta(3, 64)
+def test_pytorch_computes_a_layers_gradients_but_an_operator_has_none():
+    layer, x = mlp()[0], torch.ones(3, 64, dtype=torch.bfloat16)
     swap(layer, {"up": function(UP)})
+    for call in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        (gradient,) = torch.autograd.grad(call(x).sum(), layer.weight)
+        assert torch.equal(gradient, torch.full_like(layer.weight, 3))
     with pytest.raises(GemmsmithError, match="inference_mode"):
-        layer(x)
-    with pytest.raises(GemmsmithError, match="inference_mode"):
-        Operator(function(UP))(x, meta(128, 64).T, bias=layer.bias)
-    with pytest.raises(RuntimeError, match="inference_mode"):
-        torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+        Operator(function(UP))(x, layer.weight.T, bias=layer.bias)
 
 
-def test_a_call_on_the_cpu_is_an_error():
-    layer = mlp()[0]
+def test_pytorch_runs_a_swapped_layer_on_the_cpu():
+    layer, x = mlp()[0], torch.randn(3, 64, dtype=torch.bfloat16)
+    expected = layer(x)
     swap(layer, {"up": function(UP)})
-    with torch.no_grad(), pytest.raises(InvalidInput, match="not on a CUDA device"):
-        layer(torch.zeros(3, 64, dtype=torch.bfloat16))
+    with torch.no_grad():
+        assert torch.equal(layer(x), expected)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gemmsmith import Function, GemmsmithError, InvalidInput, prune, quantise
+from gemmsmith import Function, InvalidInput, prune, quantise
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.runtime import driver
@@ -117,8 +117,11 @@ def test_bad_calls_are_errors(model):
         model(integers(2, K, dtype=torch.float16))
     with pytest.raises(InvalidInput, match="shape"):
         model(integers(2, K // 2))
-    with torch.enable_grad(), pytest.raises(GemmsmithError, match="inference"):
-        model(integers(2, K))
+
+
+def test_gradients_come_from_pytorch(model):
+    with torch.enable_grad():
+        assert model(integers(2, K)).grad_fn is not None
 
 
 def test_graph_capture(model):

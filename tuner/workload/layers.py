@@ -1,13 +1,14 @@
 """The GEMMs in a PyTorch model, as the fields of workloads. PyTorch is imported only when a model is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import product
 from typing import Any
 
 from gemmsmith.intrins.intrinsic import Layout
 
 Module = Any  # a torch.nn.Module
+Tensor = Any
 
 UNKNOWN_ACTIVATION = "unknown"  # which no workload takes
 TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
@@ -27,6 +28,11 @@ class Layer:
     gate: str = "none"
     activation: str = "none"
 
+    @property
+    def weights(self) -> int:
+        matrices = 1 if self.groups == 1 else 2 if self.gate == "none" else 3
+        return matrices * self.groups * self.n * self.k
+
     def fields(self) -> dict[str, Any]:
         """All of its workload but M and the types."""
         names = ("n", "k", "bias", "b_layout", "groups", "top_k", "gate", "activation")
@@ -36,8 +42,12 @@ class Layer:
 def layers_of(model: Module, of_class: type = object) -> Iterator[tuple[Module, Layer]]:
     """Each layer with the module that holds its weights. They may be on the meta device."""
     for path, module in model.named_modules():
-        if isinstance(module, of_class) and (layer := _linear(path, module) or _experts(path, module, model)):
+        if isinstance(module, of_class) and (layer := layer_of(model, path, module)):
             yield module, layer
+
+
+def layer_of(model: Module, path: str, module: Module) -> Layer | None:
+    return _linear(path, module) or _experts(path, module, model)
 
 
 def stacked_shape(up: tuple[int, ...], down: tuple[int, ...], *, gated: bool) -> tuple[int, int, Layout] | None:
@@ -57,7 +67,7 @@ def _linear(path: str, module: Module) -> Layer | None:
     weight, kind = dict(module.named_parameters(recurse=False)).get("weight"), type(module).__name__
     shape = weight.shape if weight is not None and weight.ndim == 2 else None
     bias = isinstance(getattr(module, "bias", None), torch.Tensor)
-    if shape and kind == "Conv1D":  # GPT-2's, which stores [inputs, outputs]
+    if shape and any(base.__name__ == "Conv1D" for base in type(module).__mro__):  # GPT-2's: [inputs, outputs]
         return Layer(path, shape[1], shape[0], bias, "row")
     if shape and (isinstance(module, torch.nn.Linear) or kind.endswith(("Linear", "Router", "Gate"))):
         return Layer(path, shape[0], shape[1], bias)
@@ -77,6 +87,8 @@ def _experts(path: str, module: Module, model: Module) -> Layer | None:
     if not (shape := stacked_shape(tuple(up.shape), tuple(down.shape), gated=gated)):
         return None
     n, k, layout = shape
+    if not gated and getattr(module, "is_transposed", False):  # which the shapes cannot tell
+        n, k, layout = k, n, "row"
     block = model.get_submodule(path.rpartition(".")[0])
     near = (block, *block.children(), getattr(module, "config", None))
     counts = (getattr(each, key, None) for key in TOP_K_KEYS for each in near)
@@ -86,25 +98,47 @@ def _experts(path: str, module: Module, model: Module) -> Layer | None:
 
 def _gating(module: Module, gated: bool) -> tuple[str, str]:
     """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
+    gates = ("halves", "interleaved") if gated else ("none",)
+    found = None
+    if gated and hasattr(module, "_apply_gate"):
+        found = form_of(module._apply_gate, gates)
+    elif hasattr(module, "act_fn") and (form := form_of(module.act_fn)):
+        found = gates[0], form[1]
+    return found or (gates[0], UNKNOWN_ACTIVATION)
+
+
+def form_of(function: Callable[[Tensor], Tensor], gates: Sequence[str] = ("none",)) -> tuple[str, str] | None:
+    """The gate and the activation that give what the function does, if any."""
     import torch
 
     # Values near 0 tell the GELUs apart, and large ones show a clamp.
-    functional, steps = torch.nn.functional, torch.arange(256, dtype=torch.float64, device="cpu")
-    x = (5 * torch.sin(steps * steps)).sinh()[None]
-    activations = {"silu": functional.silu, "relu": functional.relu, "gelu": functional.gelu}
-    activations["gelu_tanh"] = partial(functional.gelu, approximate="tanh")
-    splits = {"halves": x.chunk(2, -1), "interleaved": (x[:, ::2], x[:, 1::2])} if gated else {"none": (x, x**0)}
-    forms = {(gate, name): act(g) * u for gate, (g, u) in splits.items() for name, act in activations.items()}
-    for gate, (g, u) in splits.items() if gated else ():
-        g = g.clamp(max=7)
-        forms[gate, "swiglu_oai"] = (u.clamp(-7, 7) + 1) * g * torch.sigmoid(1.702 * g)
+    steps = torch.arange(512, dtype=torch.float64, device="cpu")
+    x = (torch.sin(steps * steps) * (5 + steps // 256 * 9)).sinh()[None]
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            found = function(x.clone())
+    except Exception:  # it takes other arguments, or has weights of its own
+        return None
+    if not isinstance(found, torch.Tensor) or (found.dtype, found.device) != (x.dtype, x.device):
+        return None
+    for gate, name in product(gates, ("silu", "relu", "gelu", "gelu_tanh", "swiglu_oai")):
+        if (gate, name) != ("none", "swiglu_oai"):
+            expected = activated(x, gate, name)
+            if found.shape == expected.shape and torch.allclose(found, expected, atol=1e-6):
+                return gate, name
+    return None
 
-    plain, (g, u) = next(iter(splits.items()))
-    if gated and hasattr(module, "_apply_gate"):
-        found = module._apply_gate(x)
-    elif hasattr(module, "act_fn"):
-        found = module.act_fn(g) * u
-    else:
-        return plain, UNKNOWN_ACTIVATION
-    matches = (form for form, expected in forms.items() if torch.allclose(found, expected, atol=1e-6))
-    return next(matches, (plain, UNKNOWN_ACTIVATION))
+
+def activated(h: Tensor, gate: str, activation: str) -> Tensor:
+    """What a kernel makes of a product, in PyTorch."""
+    from torch.nn import functional
+
+    g, u = (h, None) if gate == "none" else h.chunk(2, -1) if gate == "halves" else (h[..., ::2], h[..., 1::2])
+    if activation == "swiglu_oai":
+        g = g.clamp(max=7)
+        return (u.clamp(-7, 7) + 1) * g * (1.702 * g).sigmoid()  # type: ignore[union-attr]
+    if activation == "gelu_tanh":
+        g = functional.gelu(g, approximate="tanh")
+    elif activation != "none":
+        g = getattr(functional, activation)(g)
+    return g if u is None else g * u

@@ -1,4 +1,4 @@
-"""The custom operator `gemmsmith::gemm`, and what it shares with `gemmsmith::linear`.
+"""The custom operator `gemmsmith::gemm`, and what it shares with those behind swapped layers.
 
 Each is a plain function, which an eager call runs directly, and is registered with the dispatcher for tracers.
 An operator's arguments cannot hold a Function, so they name one by its key.
@@ -14,15 +14,15 @@ from torch.compiler import is_compiling
 
 from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.torch.policy import PLAIN, Policy
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest import kernel
-from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 from gemmsmith.tuner.runtime.packing import Packed
-from gemmsmith.tuner.runtime.signature import EXTRA_NAMES
+from gemmsmith.tuner.runtime.signature import EXTRA_NAMES, check_keywords, with_extras
 from gemmsmith.tuner.workload.arguments import matrix
 from gemmsmith.tuner.workload.fields import Workload, digest
 
@@ -39,16 +39,6 @@ GEMM_OPTIONS = {
 }
 
 
-class Line(NamedTuple):
-    manifest: Manifest
-    max_m: int
-
-    @property
-    def slower(self) -> bool:
-        """Whether cuBLASLt won at the tuned M, which is all that a function with no spans knows."""
-        return self.manifest.speedup is not None and self.manifest.speedup < 1
-
-
 class Choice(NamedTuple):
     function: Function
     pays: bool  # as far as is known
@@ -58,17 +48,49 @@ class Choice(NamedTuple):
 _registry: dict[str, Function] = {}
 
 
-def lines_of(function: Function) -> list[Line]:
-    return [Line(entry.kernel.manifest, entry.max_m) for entry in calls_of(function).entries]
+class Operator:
+    """A function of a bundle that torch.compile can trace. Make it outside the compiled code."""
+
+    def __init__(self, function: Function) -> None:
+        self._key = register(function)
+
+    def __call__(
+        self,
+        a: Tensor | Packed,
+        b: Tensor | Packed,
+        *,
+        alpha: float = 1,
+        beta: float | None = None,
+        **extras: Tensor | Packed | None,
+    ) -> Tensor:
+        """Returns a new D, computed on the current stream."""
+        check_keywords(extras)
+        pack_format, shape = None, []
+        if isinstance(a, Packed):
+            a, pack_format, shape = a.data, a.pack_format, list(a.shape)
+        elif isinstance(b, Packed):
+            b, pack_format, shape = b.data, b.pack_format, list(b.shape)
+        if isinstance(down := extras.get("down"), Packed):
+            extras["down"], pack_format = down.data, pack_format and f"{pack_format} {down.pack_format}"
+        if not traced():
+            return multiply(self._key, a, b, shape, pack_format, alpha=alpha, beta=beta, **extras)
+        given = extras | {"alpha": alpha, "beta": beta, "pack_format": pack_format, "packed_shape": shape}
+        return torch.ops.gemmsmith.gemm.default(self._key, a, b, *[given.get(name) for name in GEMM_OPTIONS])
+
+    with_extras(__call__)
 
 
 def register(function: Function) -> str:
     """Returns the function's key. It is the same in every process, as PyTorch keeps compiled graphs on disk."""
-    lines = lines_of(function)
-    choices = [(line.manifest.id, line.max_m, line.slower) for line in lines]
+    manifests = [(entry.kernel.manifest, entry.max_m) for entry in calls_of(function).entries]
+    choices = [(each.id, max_m, each.speedup is not None and each.speedup < 1) for each, max_m in manifests]
     key = f"{function.name}:{digest([*choices, *function.spans])[:16]}"
     _registry.setdefault(key, function)
     return key
+
+
+def loaded(key: str) -> Function | None:
+    return _registry.get(key)
 
 
 def traced() -> bool:
@@ -86,7 +108,7 @@ def multiply(
     """`gemm`, by keyword."""
     if torch.is_grad_enabled():
         refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
-    w = _workload(key)
+    w = workload_of(key)
     function, _, size = choose(key, TORCH.device("a", a), _rows(w, a, packed_shape))
     workspace = a.new_empty(size, dtype=torch.uint8) if size else None
     if pack_format:
@@ -98,7 +120,7 @@ def multiply(
 
 
 def _fake_gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
-    w, options = _workload(key), _options(values)
+    w, options = workload_of(key), _options(values)
     refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
     d = matrix(w.operand("d").at(_rows(w, a, options["packed_shape"])))
     return a.new_empty_strided(d.shape, d.strides, dtype=getattr(torch, DTYPES[d.dtype].array))
@@ -109,14 +131,16 @@ def _options(values: tuple[Any, ...]) -> dict[str, Any]:
     return {name: value for name, value in zip(GEMM_OPTIONS, values, strict=False) if value is not None}
 
 
+def wants_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def refuse_gradients(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                raise GemmsmithError(
-                    "gemmsmith kernels are for inference and have no gradients, but an input or weight requires one; "
-                    "call them under torch.inference_mode() or torch.no_grad()"
-                )
+    if wants_gradients(*tensors):
+        raise GemmsmithError(
+            "gemmsmith kernels are for inference and have no gradients, but an input or weight requires one; "
+            "call them under torch.inference_mode() or torch.no_grad()"
+        )
 
 
 def _rows(w: Workload, a: Tensor, packed_shape: list[int]) -> Any:
@@ -136,23 +160,19 @@ def _registered(key: str) -> Function:
     return _registry[key]
 
 
-def _workload(key: str) -> Workload:
+def workload_of(key: str) -> Workload:
     return calls_of(_registered(key)).workload
 
 
 @lru_cache(maxsize=16384)
-def choose(key: str, device: int, m: int) -> Choice:
+def choose(key: str, device: int, m: int, policy: Policy = PLAIN) -> Choice:
     function, gpu = _registered(key), driver.gpu(device)
     entry = kernel.choose(calls_of(function).entries, m, gpu.arch, gpu.shared_bytes)
     spans = spans_of(function)
     if not entry:  # PyTorch keeps what was never raced. With no spans, the call itself says what is missing.
         return Choice(function, not any(span.arch in compatible_archs(gpu.arch) for span in spans), 0)
     manifest = entry.kernel.manifest
-    if spans := [span for span in spans if span.arch == manifest.arch]:
-        pays = any(span.min_m <= m <= span.max_m and not span.lost for span in spans)
-    else:
-        pays = not Line(manifest, entry.max_m).slower
-    return Choice(function, pays, manifest.workspace_bytes(m))
+    return Choice(function, policy.pays(function, manifest.arch, m), manifest.workspace_bytes(m))
 
 
 # torch.library.custom_op would put several Python wrappers around every call that a compiled graph makes.

@@ -1,88 +1,123 @@
-"""The custom operator `gemmsmith::linear`, behind a swapped layer.
+"""The custom operators behind swapped layers: `gemmsmith::linear`, `gemmsmith::fused` and `gemmsmith::experts`.
 
-What depends on M or on an address is decided in here, where it cannot split a compiled graph. Once a form of call is
-known, it makes no tensor but D, in its final shape, and any workspace.
+A tracer gets PyTorch's own operators where it is known that they will run, so that a compiler can fuse them. What
+depends on an address or on a dynamic M is decided inside the operator, where it cannot split a graph.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from gemmsmith.torch.operators import Tensor, choose, define, refuse_gradients
-from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.runtime.binding import UNBOUND, Binding, Caller, allocation, caller
-from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call
-from gemmsmith.tuner.runtime.function import calls_of
-from gemmsmith.tuner.runtime.prepared import Run
-from gemmsmith.tuner.workload.arguments import packed_strides
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.torch.launching import autocast_type, launched, policy_of
+from gemmsmith.torch.operators import Tensor, define, loaded, refuse_gradients, wants_gradients, workload_of
+from gemmsmith.torch.policy import archs_of
+from gemmsmith.tuner.workload.layers import activated
 
-# A binding's label is whether the layer lacks a bias.
-_latest: dict[str, Binding] = {}
-_by_form: dict[object, Binding] = {}
+
+def recorded_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """As `launched`, for a tracer. So are the next two."""
+    x = _admitted(key, x, [weight] if bias is None else [weight, bias])
+    return None if x is None else torch.ops.gemmsmith.linear.default(key, x, weight, bias)
+
+
+def recorded_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor | None:
+    x = _admitted(key, x, weights + biases)
+    return None if x is None else torch.ops.gemmsmith.fused.default(key, x, weights, biases)
+
+
+def recorded_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor | None:
+    if x.dtype != parameters[0].dtype or wants_gradients(weights) or _admitted(key, x, list(parameters)) is None:
+        return None
+    return torch.ops.gemmsmith.experts.default(key, x, ids, weights, list(parameters))
+
+
+def _admitted(key: str, x: Tensor, parameters: list[Tensor]) -> Tensor | None:
+    """The input as the kernel takes it, unless the call is PyTorch's."""
+    dtype, m = autocast_type(x) or x.dtype, x.numel() // x.shape[-1]
+    if dtype != parameters[0].dtype or wants_gradients(x, *parameters):
+        return None
+    known_m = None if torch.jit.is_tracing() or not has_static_value(m) else int(m)
+    if not _may_pay(key, dtype, known_m, 1 + len(parameters)):
+        return None
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_pay(key: str, dtype: torch.dtype, m: int | None, tensors: int) -> bool:
+    if not (function := loaded(key)):
+        return False
+    w = workload_of(key)
+    if dtype != getattr(torch, DTYPES[w.a_dtype].array):
+        return False
+    return m is None or any(policy_of(w, tensors).pays(function, arch, m) for arch in archs_of(function))
 
 
 def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled():
+    d = launched(key, x, weight) if bias is None else launched(key, x, weight, bias)
+    if d is None:
         refuse_gradients(x, weight, bias)
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    binding = _latest.get(key, UNBOUND)
-    if binding.label is not (bias is None) or not binding.matches(*tensors):
-        binding = _by_form.get(_form(key, x, bias), UNBOUND)
-        if not binding.matches(*tensors):
-            return _bind_and_call(key, x, weight, bias)
-        _latest[key] = binding
-    d = binding.call(tensors, 1.0, 0.0, None)
-    return _bind_and_call(key, x, weight, bias) if d is None else d
+        return torch.nn.functional.linear(x, weight, bias).contiguous()
+    return d
 
 
-def autocasts(x: Tensor, weight: Tensor) -> bool:
-    """Whether PyTorch's own layer would work in another type."""
-    device = x.device.type
-    enabled = not x.is_meta and torch.is_autocast_enabled(device)
-    return enabled and not x.dtype == weight.dtype == torch.get_autocast_dtype(device)
+def fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor:
+    """Layers side by side, with the function's layout, gate and activation."""
+    if (d := launched(key, x, *weights, *biases)) is not None:
+        return d
+    refuse_gradients(x, *weights, *biases)
+    w, a = workload_of(key), x.reshape(-1, x.shape[-1])
+    matrices = [each.T if w.b_layout == "col" else each for each in weights]
+    widths = [each.shape[1] for each in matrices]
+    d = a.new_empty(len(a), sum(widths))
+    for index, (b, out) in enumerate(zip(matrices, d.split(widths, 1), strict=True)):
+        if biases:
+            torch.addmm(biases[index], a, b, out=out)
+        else:
+            torch.mm(a, b, out=out)
+    return activated(d, w.gate, w.activation).view(_shape(key, x, weights))
 
 
-def _form(key: str, x: Tensor, bias: Tensor | None) -> object:
-    return key, x.shape, x.stride(), bias is None
+def experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
+    if (d := launched(key, x, ids, weights, *parameters)) is not None:
+        return d
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    refuse_gradients(x, weights, *parameters)
+    w, names = workload_of(key), ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+    module = SimpleNamespace(
+        **dict(zip(names, parameters, strict=False)),
+        num_experts=len(parameters[0]),
+        has_gate=True,  # to transformers, the name of any activation that the module applies itself
+        has_bias=len(parameters) > 2,
+        is_transposed=w.b_layout == "row",
+        _apply_gate=lambda h: activated(h, w.gate, w.activation),
+    )
+    return grouped_mm_experts_forward(module, x, ids, weights)
 
 
-def _bind_and_call(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not x.is_contiguous() or x.data_ptr() % 16:
-        return linear(key, x.clone(memory_format=torch.contiguous_format), weight, bias)
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    arrays = {"a": x.view(-1, x.shape[-1]), "b": weight.t(), "bias": bias}
-    views = {name: TORCH.view(name, array, 0) for name, array in arrays.items() if array is not None}
-    function, pays, _ = choose(key, views["a"].device, views["a"].shape[0])
-    ours = pays and not autocasts(x, weight)  # a guard also notices whether autocast is on
-    call = _caller(calls_of(function).prepared(views), list(views), x) if ours else _in_pytorch
-    if len(_by_form) >= REMEMBERED_FORMS:
-        _by_form.clear()
-    _latest[key] = _by_form[_form(key, x, bias)] = Binding(bias is None, TORCH.guard(*tensors), call)
-    d = call(tensors, 1.0, 0.0, None)
-    return calls_of(function).refuse(views) if d is None else d
+def _shape(key: str, x: Tensor, weights: list[Tensor]) -> tuple[int, ...]:
+    w = workload_of(key)
+    columns = sum(each.shape[w.b_layout == "row"] for each in weights)
+    return *x.shape[:-1], columns if w.gate == "none" else columns // 2
 
 
-def _caller(call: Call, names: list[str], x: Tensor) -> Caller:
-    shape, launch = (*x.shape[:-1], call.d.shape[1]), call.run
-    if size := call.missing_workspace_bytes:
-        launch = partial(_with_workspace, launch, TORCH.allocator((size,), (1,), "uint8", call.device))
-    return caller(launch, names, TORCH, TORCH.streams("a", x), **allocation(TORCH, call, shape, packed_strides(shape)))
-
-
-def _with_workspace(run: Run, allocate: Callable[[], Tensor], *inputs: Any) -> bool:
-    workspace = allocate()
-    return run(*inputs, workspace.data_ptr())
-
-
-def _in_pytorch(tensors: Any, *_: Any) -> Tensor:
-    return torch.nn.functional.linear(*tensors)
-
-
-def _fake(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _fake_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     refuse_gradients(x, weight, bias)
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-define(linear, _fake, "str key, Tensor x, Tensor weight, Tensor? bias")
+def _fake_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor:
+    refuse_gradients(x, *weights, *biases)
+    return x.new_empty(_shape(key, x, weights))
+
+
+def _fake_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
+    refuse_gradients(x, weights, *parameters)
+    return x.new_empty(x.shape)
+
+
+define(linear, _fake_linear, "str key, Tensor x, Tensor weight, Tensor? bias")
+define(fused, _fake_fused, "str key, Tensor x, Tensor[] weights, Tensor[] biases")
+define(experts, _fake_experts, "str key, Tensor x, Tensor ids, Tensor weights, Tensor[] parameters")

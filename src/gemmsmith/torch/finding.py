@@ -1,0 +1,55 @@
+"""Finds a model's sites."""
+
+from collections.abc import Iterator
+
+import torch
+
+from gemmsmith.torch.linear import LinearSite
+from gemmsmith.torch.sites import Site
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.layers import Layer, Module, layer_of
+
+
+def sites_of(model: Module) -> list[Site]:
+    """One for each layer, whether or not a kernel can serve it."""
+    sites = []
+    for path, module in model.named_modules():
+        if hasattr(type(module), "gemmsmith_site"):
+            sites.append(checked(module.gemmsmith_site(path)))
+        elif layer := layer_of(model, path, module):
+            sites.append(checked(_site(module, layer)))
+    return sites
+
+
+def checked(site: Site) -> Site:
+    try:
+        if not site.obstacle:
+            _ = site.workload
+    except InvalidInput as error:
+        site.obstacle = f"no kernel takes it: {error}"
+    return site
+
+
+def strays_of(model: Module, sites: list[Site]) -> Iterator[Site]:
+    """The other modules that hold matrices, so that a report accounts for all. An embedding multiplies nothing."""
+    known = {each for site in sites for each in site.module.modules()}
+    for path, module in model.named_modules():
+        if module not in known and not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            own = (each for each in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(each))
+            if weights := sum(each.numel() for each in own if each.squeeze().ndim > 1):
+                yield Site(path, module, weights, obstacle=f"gemmsmith has no kernels for a {type(module).__name__}")
+
+
+def _site(module: Module, layer: Layer) -> Site:
+    packages = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
+    if isinstance(module, torch.nn.Linear):
+        return LinearSite.of(module, layer)
+    if ("transformers", "Conv1D") in packages:
+        from gemmsmith.torch.conv1d import Conv1DSite
+
+        return Conv1DSite.of(module, layer)
+    if layer.groups > 1 and hasattr(module, "is_transposed"):
+        from gemmsmith.torch.experts import ExpertsSite
+
+        return ExpertsSite.of(module, layer)
+    return Site(layer.path, module, layer.weights, obstacle=f"{type(module).__name__} multiplies in its own code")

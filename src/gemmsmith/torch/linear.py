@@ -1,0 +1,132 @@
+"""nn.Linear as a site, alone and fused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
+
+import torch
+
+from gemmsmith.torch.launching import is_plain, launched
+from gemmsmith.torch.operators import Tensor, register, traced
+from gemmsmith.torch.sites import Product, Site
+from gemmsmith.torch.tracing import recorded_fused, recorded_linear
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.workload.layers import Layer, Module
+
+TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+
+
+class TunedLinear(torch.nn.Linear):  # type: ignore[misc]
+    gemmsmith_key: str
+
+    def forward(self, input: Tensor) -> Tensor:
+        if traced():
+            weight, bias = self.weight, self.bias
+            d = recorded_linear(self.gemmsmith_key, input, weight, bias)
+        else:
+            try:  # Module.__getattr__ takes about a microsecond for each
+                weight, bias = self._parameters["weight"], self._parameters["bias"]
+            except KeyError:  # pruning and sharding put plain attributes in their place
+                weight, bias = self.weight, self.bias
+            key = self.gemmsmith_key
+            d = launched(key, input, weight) if bias is None else launched(key, input, weight, bias)
+        return torch.nn.functional.linear(input, weight, bias) if d is None else d
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, gemmsmith={self.gemmsmith_key}"
+
+
+class LinearSite(Site):
+    """A swapped layer is the same object with the same parameters. Only its class changes."""
+
+    stock: ClassVar[Any] = torch.nn.Linear
+    tuned: ClassVar[Any] = TunedLinear
+
+    @classmethod
+    def of(cls, module: Module, layer: Layer) -> Site:
+        if type(module) not in (cls.stock, cls.tuned):
+            obstacle = f"{type(module).__name__} is a subclass of {cls.stock.__name__}, and may compute something else"
+            return Site(layer.path, module, layer.weights, obstacle=obstacle)
+        fields = {"n": layer.n, "k": layer.k, "dtype": TYPES.get(module.weight.dtype), "bias": layer.bias}
+        fields |= {"b_layout": "row"} if layer.b_layout == "row" else {}
+        return cls(layer.path, module, layer.weights, fields, obstacle_of(module, module.weight))
+
+    def install(self, function: Function) -> None:
+        self.module.__class__, self.module.gemmsmith_key = self.tuned, register(function)
+
+    def remove(self) -> None:
+        if type(self.module) is self.tuned:
+            self.module.__class__ = self.stock
+            del self.module.gemmsmith_key
+
+    def fuses(self, members: Sequence[Site]) -> bool:
+        own = all(type(each) is type(self) and "weight" in each.module._parameters for each in members)
+        return own and (len(members) == 1 or self.workload.b_layout == "col")
+
+    def fuse(self, members: Sequence[Site], function: Function) -> Product:
+        return _SideBySide(register(function))
+
+
+def obstacle_of(module: Module, *weights: Tensor) -> str | None:
+    """Why no kernel can read these as they lie."""
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
+    for weight in weights:
+        if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+            return f"its weight is a {type(weight).__name__}, not a plain tensor"
+        if weight.dtype not in TYPES:
+            return f"its weight is {weight.dtype}, not one of {', '.join(TYPES.values())}"
+        if weight.layout != torch.strided or not weight.is_contiguous() or weight.data_ptr() % 16 or not weight.numel():
+            return "its weight is empty, not contiguous, or not aligned to 16 bytes"
+    return None
+
+
+@dataclass(frozen=True)
+class _SideBySide(Product):
+    """There is no fused copy of the weights. The layers' own lie end to end, which every call checks."""
+
+    key: str
+
+    def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+        weights, biases = [], []
+        for layer in layers:
+            own = layer._parameters
+            if "weight" not in own or "bias" not in own:
+                return None
+            weights.append(own["weight"])
+            if own["bias"] is not None:
+                biases.append(own["bias"])
+        if biases and len(biases) != len(weights):
+            return None
+        return recorded_fused(self.key, x, weights, biases) if traced() else launched(self.key, x, *weights, *biases)
+
+    def arrange(self, layers: Sequence[Module]) -> None:
+        for name in ("weight", "bias"):
+            lay_end_to_end([layer._parameters.get(name) for layer in layers])
+
+
+def lay_end_to_end(tensors: Sequence[Any]) -> None:
+    """Moves tensors on one GPU into one block of memory, in place.
+
+    Each keeps a storage of its own. As views of one, they would pass for tied weights with the libraries that save.
+    """
+    if not all(is_plain(each) and each.is_contiguous() and _on_gpu(each) for each in tensors):
+        return
+    adjacent = all(one.data_ptr() + one.nbytes == following.data_ptr() for one, following in pairwise(tensors))
+    if adjacent or len({(each.device, each.dtype) for each in tensors}) > 1:
+        return
+    ends = list(accumulate(each.nbytes for each in tensors))
+    block = torch.UntypedStorage(ends[-1], device=tensors[0].device)
+    for tensor, end in zip(tensors, ends, strict=True):
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.data = tensor.new_empty(0).set_(block[end - tensor.nbytes : end], 0, tensor.shape).copy_(tensor)
+
+
+def _on_gpu(tensor: Tensor) -> bool:
+    try:
+        return not tensor.is_meta and TORCH.device("b", tensor) >= 0
+    except InvalidInput:
+        return False

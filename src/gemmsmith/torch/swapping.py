@@ -1,0 +1,76 @@
+"""`swap`: puts a bundle's functions into a model."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from gemmsmith.torch.finding import sites_of
+from gemmsmith.torch.fusion import fusions_of, unfuse
+from gemmsmith.torch.policy import unsurveyed
+from gemmsmith.torch.report import Outcome, Placement, left_to_pytorch, races_in_words
+from gemmsmith.torch.sites import Site
+from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.workload.layers import Module
+
+_NO_KERNEL = "the bundle has no kernel for"
+_log = logging.getLogger("gemmsmith.torch")
+
+
+def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
+    """Makes each layer call its function of `bundle`, in place. Logs a warning for those that it leaves alone.
+
+    Layers are fused where the bundle has a function for that. They stay the same objects, with the same parameters.
+    """
+    placements = place(model, bundle)
+    for reason, count in Counter(each.reason for each in placements if not each.function).items():
+        _log.warning("gemmsmith left %d of %d linear layers alone: %s", count, len(placements), reason)
+    if names := {each.function.name for each in placements if each.function and unsurveyed(each.function)}:
+        _log.warning(
+            "gemmsmith has no spans for %s, which may be slower than PyTorch away from the tuned values of M; "
+            "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
+            ", ".join(sorted(names)),
+        )
+    return [each.outcome for each in placements]
+
+
+def wanted(model: Module) -> list[Site]:
+    """The sites whose functions serve the model best. It is not changed."""
+    sites = sites_of(model)
+    fusions = fusions_of(model, sites)
+    fused = {member for fusion in fusions for member in fusion.members}
+    return [*fusions, *(site for site in sites if not site.obstacle and (site.essential or site not in fused))]
+
+
+def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, str] = {}) -> list[Placement]:
+    """Replaces any earlier swap. `failures` says why functions are missing, by their default names."""
+    functions = {calls_of(function).workload.function_id: function for function in bundle.values()}
+    sites, tried = sites_of(model), dict[Site, list[Placement]]()
+    unfuse(model)
+    for site in sites:
+        site.remove()
+    for site in (*fusions_of(model, sites), *sites):
+        function, reason = _match(site, functions, failures)
+        if function:
+            site.install(function)
+        for member in site.members:
+            tried.setdefault(member, []).append(Placement(member, site, function, reason))
+    return [max(tried[site], key=_standing) for site in sites]
+
+
+def _standing(placement: Placement) -> tuple[bool, bool, bool]:
+    """A layer's fusion speaks for it, unless the layer did better alone or the bundle has nothing for either."""
+    served, known = placement.function is not None, not placement.reason.startswith(_NO_KERNEL)
+    return served, known, known == (placement.site is not placement.layer)
+
+
+def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str, str]) -> tuple[Function | None, str]:
+    """The function that the site should call, if any, and why."""
+    if site.obstacle:
+        return None, site.obstacle
+    if not (function := functions.get(site.workload.function_id)):
+        name = site.workload.default_name
+        return None, failures.get(name, f"{_NO_KERNEL} {name}")
+    races = races_in_words(function)
+    if not site.policy.ever_pays(function):
+        return None, f"cuBLASLt was faster: {races}"
+    return function, races + left_to_pytorch(function, site.policy)

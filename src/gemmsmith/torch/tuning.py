@@ -1,0 +1,75 @@
+"""`tune` and `workloads`: from a model to the functions that it needs."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gemmsmith.torch.finding import sites_of, strays_of
+from gemmsmith.torch.linear import LinearSite
+from gemmsmith.torch.report import Placement, Report, report_of
+from gemmsmith.torch.swapping import place, wanted
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.layers import Module, layers_of
+from gemmsmith.tuner.workload.spec import Spec
+
+Rows = int | str | Sequence[int]  # values of M
+
+_COLUMNS = ("name", "m", "n", "k", "dtype", "bias")
+
+
+def tune(
+    model: Module,
+    m: Rows = "1..8192",
+    *,
+    out: str | PathLike[str] | None = None,
+    server: str | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+) -> Report:
+    """Tunes what the store lacks for the model's layers, swaps them in place, and prints the report that it returns.
+
+    `m` has the numbers of tokens that a call will have. `out` keeps a bundle, for `swap`. `trials` and `seconds` limit
+    the search at each M.
+    """
+    from gemmsmith.torch.obtaining import obtain  # which loads the service
+
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")
+    specs = specs_of((site.fields for site in wanted(model)), m)
+    devices = {each.get_device() for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
+    functions, failures = obtain(specs, devices, out=out, server=server, trials=trials, seconds=seconds)
+    placements = place(model, functions, failures)
+    strays = [Placement(each, each, None, str(each.obstacle)) for each in strays_of(model, sites_of(model))]
+    report = report_of(placements + strays)
+    print(report)
+    return report
+
+
+def workloads(model: Module, m: Rows, *, out: str | PathLike[str] | None = None) -> list[dict[str, Any]]:
+    """One workload for each kind of nn.Linear, as `Client.submit` takes it. `out` is a CSV for `gemmsmith tune`."""
+    rows = {}
+    for module, layer in layers_of(model, torch.nn.Linear):
+        if not (site := LinearSite.of(module, layer)).obstacle:
+            spec = _spec(site.fields, m)
+            values_of_m = ",".join(str(workload.m) for workload in spec.workloads)
+            rows[spec.name] = {"name": spec.name, "m": values_of_m} | site.fields
+    if out is not None:
+        with Path(out).open("w", newline="") as file:
+            writer = csv.DictWriter(file, _COLUMNS)
+            writer.writeheader()
+            writer.writerows(rows.values())
+    return list(rows.values())
+
+
+def specs_of(fields: Iterable[Mapping[str, Any]], m: Rows) -> list[Spec]:
+    """One for each distinct workload, under its default name."""
+    distinct = {tuple(each.items()): each for each in fields}.values()
+    return list({spec.name: spec for spec in (_spec(each, m) for each in distinct)}.values())
+
+
+def _spec(fields: Mapping[str, Any], m: Rows) -> Spec:
+    return Spec.parse({**fields, "m": list(m) if isinstance(m, range) else m})
