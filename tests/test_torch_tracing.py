@@ -124,7 +124,7 @@ def test_an_empty_bundle_undoes_a_swap():
     assert torch.equal(model(x), expected)
 
 
-@pytest.mark.parametrize("change", [{"dtype": "f16"}, {"bias": False}, {"activation": "relu"}, {"b_layout": "row"}])
+@pytest.mark.parametrize("change", [{"dtype": "f16"}, {"bias": False}, {"activation": "gelu"}, {"b_layout": "row"}])
 def test_only_the_same_workload_matches(change):
     assert not any(each.swapped for each in swap(mlp(), {"up": function(UP | change)}))
 

@@ -79,7 +79,9 @@ def obstacle_of(module: Module, *weights: Tensor) -> str | None:
             return f"its weight is a {type(weight).__name__}, not a plain tensor"
         if weight.dtype not in TYPES:
             return f"its weight is {weight.dtype}, not one of {', '.join(TYPES.values())}"
-        if weight.layout != torch.strided or not weight.is_contiguous() or weight.data_ptr() % 16 or not weight.numel():
+        strided = weight.layout == torch.strided
+        misaligned = strided and weight.is_cuda and weight.data_ptr() % 16  # one in a mapped file has yet to move
+        if not strided or not weight.is_contiguous() or misaligned or not weight.numel():
             return "its weight is empty, not contiguous, or not aligned to 16 bytes"
     return None
 

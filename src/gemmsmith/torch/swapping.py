@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gemmsmith.torch.finding import sites_of
-from gemmsmith.torch.fusion import fusions_of, unfuse
+from gemmsmith.torch.fusion.finding import connect, fusions_of
+from gemmsmith.torch.fusion.modules import unfuse
 from gemmsmith.torch.policy import unsurveyed
 from gemmsmith.torch.report import Outcome, Placement, left_to_pytorch, races_in_words
 from gemmsmith.torch.sites import Site
@@ -48,12 +49,15 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
     unfuse(model)
     for site in sites:
         site.remove()
-    for site in (*fusions_of(model, sites), *sites):
+    fusions, installed = fusions_of(model, sites), set()
+    for site in (*fusions, *sites):
         function, reason = _match(site, functions, failures)
         if function:
             site.install(function)
+            installed.add(site)
         for member in site.members:
             tried.setdefault(member, []).append(Placement(member, site, function, reason))
+    connect([site for site in fusions if site in installed])
     return [max(tried[site], key=_standing) for site in sites]
 
 

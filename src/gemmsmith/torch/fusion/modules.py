@@ -1,0 +1,110 @@
+"""A module with fused layers: it stays the same object, and its class gains another `forward`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from torch.nn.modules import module as hooks
+
+from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.sites import Product
+from gemmsmith.tuner.workload.layers import Module
+
+Forward = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Fusion:
+    layers: tuple[Module, ...]
+    product: Product
+    widths: tuple[int, ...]  # of the parts of D, if it has several
+    activation: Callable[[Tensor], Tensor] | None
+    gated: bool
+    modules: tuple[tuple[str, Module, type], ...]  # the children that it relies on, with their names and classes
+    functions: tuple[tuple[str, object], ...]  # and the other attributes
+
+    def holds(self, parent: Module) -> bool:
+        """Whether the children are still those that were fused, and nothing has come to watch or change their calls."""
+        children = parent._modules
+        for name, module, kind in self.modules:
+            if children.get(name) is not module or module._forward_hooks or module._forward_pre_hooks:
+                return False
+            if type(module) is not kind or "forward" in module.__dict__:
+                return False
+        return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
+
+    def run(self, x: Tensor) -> Any:
+        d = self.product.multiply(self.layers, x)
+        if d is not None:
+            return d.split_with_sizes(self.widths, -1) if self.widths else d
+        parts = [layer(x) for layer in self.layers]
+        if self.activation is None:
+            return parts
+        if not self.gated:
+            return self.activation(parts[0])
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+        return self.activation(gate) * up
+
+
+def fused_class(stock: Any, fused: Forward) -> type:
+    """A subclass under the same name, as libraries find modules by that."""
+    unfused = stock.forward
+
+    @wraps(unfused)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        fusions = self.gemmsmith_fusions
+        if not fusions or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+            return unfused(self, *args, **kwargs)
+        for fusion in fusions:
+            if not fusion.holds(self):
+                return unfused(self, *args, **kwargs)
+        return fused(self, *args, **kwargs)
+
+    def _apply(self: Module, *args: Any, **kwargs: Any) -> Module:
+        return arranged(stock._apply(self, *args, **kwargs))
+
+    def __deepcopy__(self: Module, memo: dict[int, Any]) -> Module:
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return arranged(twin)
+
+    def __reduce_ex__(self: Module, protocol: int) -> tuple[Any, ...]:
+        """A pickle has the stock module, since this class exists in no other process."""
+        state = {name: value for name, value in self.__getstate__().items() if name != "gemmsmith_fusions"}
+        return object.__new__, (stock,), state
+
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    methods = {"forward": forward, "_apply": _apply, "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
+    return type(stock)(stock.__name__, (stock,), names | methods | {"gemmsmith_stock": stock, "gemmsmith_fusions": ()})  # type: ignore[no-any-return]
+
+
+def stock_class(module: Module) -> Any:
+    return vars(type(module)).get("gemmsmith_stock", type(module))
+
+
+def arranged(module: Module) -> Module:
+    for fusion in module.gemmsmith_fusions:
+        fusion.product.arrange(fusion.layers)
+    return module
+
+
+def unfuse(model: Module) -> None:
+    for module in model.modules():
+        if vars(module).pop("gemmsmith_fusions", None):
+            module.__class__ = stock_class(module)
+
+
+def in_sequence(self: Module, input: Tensor) -> Tensor:
+    """The fused `forward` of an nn.Sequential, where each fusion is a layer and the module after it."""
+    fusions: Sequence[Fusion] = self.gemmsmith_fusions
+    done, skip = 0, False
+    for name, module in self._modules.items():
+        if skip:
+            skip = False
+        elif done < len(fusions) and name == fusions[done].modules[0][0]:
+            input, done, skip = fusions[done].run(input), done + 1, True
+        else:
+            input = module(input)
+    return input
