@@ -13,6 +13,7 @@ from gemmsmith.service.imports.models.safetensors import Tensors
 from gemmsmith.tuner.errors import InvalidInput
 
 CONFIG = "config.json"
+QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json")
 INDEX = ".safetensors.index.json"
 
 
@@ -41,7 +42,7 @@ def beside(config: Path, tensors: Tensors | None) -> Checkpoint:
 def quantiser_beside(config: Path) -> dict[str, Any] | None:
     """x.config.json goes with x.hf_quant_config.json, so that one folder may hold several models' configs."""
     if config.name.endswith(CONFIG):
-        for name in ("hf_quant_config.json", "quantize_config.json"):
+        for name in QUANTISERS_FILES:
             if (path := config.with_name(config.name.removesuffix(CONFIG) + name)).exists():
                 return _json(path)
     return None

@@ -17,7 +17,7 @@ from gemmsmith.tuner.workload.rules import GROUP_SIZES
 Array = NDArray[Any]
 
 _FLOATS: dict[str, Any] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
-_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds its even columns first, and then its odd ones
+AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds its even columns first, and then its odd ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +112,8 @@ def unpack_awq(
     g_idx: ArrayLike | None = None,
 ) -> Quantised:
     """Reads one layer of a 4-bit AWQ checkpoint whose `version` is GEMM. `g_idx` vouches for a short last group."""
-    q = _split(_words("qweight", qweight), 4, _AWQ_NIBBLES)
-    zeros = _split(_words("qzeros", qzeros), 4, _AWQ_NIBBLES)
+    q = _split(_words("qweight", qweight), 4, AWQ_NIBBLES)
+    zeros = _split(_words("qzeros", qzeros), 4, AWQ_NIBBLES)
     return _from_checkpoint(q, zeros, scales, g_idx, 4, group_size, a_dtype)
 
 
@@ -206,7 +206,7 @@ def _check_whole_groups(k: int, group_size: int) -> None:
         )
 
 
-def _order(g_idx: Array, k: int, group_size: int) -> NDArray[np.int32] | None:
+def order_of(g_idx: Array, k: int, group_size: int) -> NDArray[np.int32] | None:
     """The rows sorted by group, unless they already are."""
     in_order = np.arange(k) // group_size
     if not np.array_equal(np.sort(g_idx), in_order):
@@ -223,7 +223,7 @@ def _from_checkpoint(
 ) -> Quantised:
     (k, n), steps = q.shape, _matrix("scales", scales)
     group_size = _checkpoint_group(stated_group, k)
-    order = None if g_idx is None else _order(np.ravel(g_idx), k, group_size)
+    order = None if g_idx is None else order_of(np.ravel(g_idx), k, group_size)
     shape = ceil_div(k, group_size), n
     for name, array in (("scales", steps), ("qzeros", zeros)):
         if array.shape != shape:

@@ -56,6 +56,18 @@ class _Sparsity(_Settings):
     format: str = "dense"
 
 
+class _Place(_Settings):
+    location: str = ""
+
+
+class _Transform(_Settings):
+    apply: list[_Place] = []
+
+
+class _Transforms(_Settings):
+    config_groups: dict[str, _Transform] = {}
+
+
 class _Algorithm(_Settings):
     quant_algo: str
 
@@ -80,11 +92,16 @@ class _Quantisation(_Settings):
     desc_act: bool = False
     static_groups: bool = False
     lm_head: bool = False
+    checkpoint_format: str = ""
+    format: str = ""  # GPTQModel's later name for it
+    is_marlin_format: bool = False
+    version: str | float = "gemm"  # of AWQ's layout
     modules_in_block_to_quantize: list[list[str]] = []
     dynamic: Annotated[dict[str, dict[str, Any]], Field(max_length=_MAX_RULES)] = {}
     # compressed-tensors
     config_groups: Annotated[dict[str, _Group], Field(max_length=_MAX_RULES)] = {}
     sparsity_config: _Sparsity = _Sparsity()
+    transform_config: _Transforms = _Transforms()
     # ModelOpt
     quant_algo: str = ""
     quantized_layers: dict[str, _Algorithm] = {}
@@ -132,6 +149,8 @@ class Quantisation:
     rules: list[_Rule]  # the first that matches decides
     rest: Format | None  # of the layers that none matches
     towers: bool = True  # whether `rest` includes those outside the language model
+    layout: str = ""  # of a `qweight`: gptq, gptq_v2 or awq, or another that no helper reads
+    rotates: bool = False  # whether activations are transformed between the layers
 
     @property
     def is_indiscriminate(self) -> bool:
@@ -159,12 +178,32 @@ def read(config: Config, beside: Any) -> Quantisation | None:
         if beside and settings.quant_method in ("", "modelopt"):
             settings = _Quantisation.model_validate(beside)
         found = _rules(settings, config)
+        if found:
+            found = replace(found, layout=_layout(settings, beside), rotates=_rotates(settings))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, ("quantization_config", *first["loc"])))
         raise InvalidInput("file", f"{where!r}: {first['msg'].partition(' or instance')[0]}") from None
     nested = own and own not in (config.values.get("quantization_config"), config.values.get("compression_config"))
     return replace(found, towers=False) if found and nested and not beside else found
+
+
+def _layout(q: _Quantisation, beside: Any) -> str:
+    match q.quant_method.lower():
+        case "gptq":
+            other = _Quantisation.model_validate(beside) if beside else q
+            named = (name.lower() for each in (q, other) for name in (each.checkpoint_format, each.format) if name)
+            return "marlin" if q.is_marlin_format else next(named, "gptq")
+        case "awq":
+            others = {name.lower() for name in (str(q.version), q.checkpoint_format, q.format)} - {"", "gemm", "awq"}
+            return f"AWQ's {min(others)}" if others else "awq"
+    return ""
+
+
+def _rotates(q: _Quantisation) -> bool:
+    """A transform of a weight was applied before it was saved."""
+    places = (place for transform in q.transform_config.config_groups.values() for place in transform.apply)
+    return any(not place.location.startswith("weight_") for place in places)
 
 
 def _rules(q: _Quantisation, config: Config) -> Quantisation | None:

@@ -74,7 +74,7 @@ def read(tensors: Tensors, config: Config, quantisation: Quantisation | None) ->
             found.append(experts)
         elif _TABLE.search(path) and "bias" not in own and "patch_embed" not in path:
             continue
-        elif not _BLOCK_DIAGONAL.search(path) and (stored := _matrix(own, declared)):
+        elif not _BLOCK_DIAGONAL.search(path) and (stored := matrix_of(own, declared)):
             layer = Layer(path, *stored[:2], "bias" in own)
             if conv1d and "weight" in own and re.search(r"\.(c_attn|q_attn|c_proj|c_fc)$", path):
                 layer = replace(layer, n=layer.k, k=layer.n, b_layout="row")
@@ -122,13 +122,13 @@ def _tied_head(modules: dict[str, Tensors], config: Config) -> Iterator[tuple[La
         return
     vocabulary = config.count("vocab_size")
     for path, own in modules.items():
-        if _TOKENS.search(path) and (stored := _matrix(own, None)) and vocabulary in (None, stored[0]):
+        if _TOKENS.search(path) and (stored := matrix_of(own, None)) and vocabulary in (None, stored[0]):
             bias = any("bias" in modules.get(each, ()) for each in ("lm_head", "cls.predictions", "vocab_projector"))
             yield Layer("lm_head", *stored[:2], bias), stored[2]
             return
 
 
-def _matrix(own: Tensors, declared: Format | None) -> Stored | None:
+def matrix_of(own: Tensors, declared: Format | None) -> Stored | None:
     """The tensors say whether a layer is quantised and mostly how. `declared`, from the config, adds the rest."""
     if "qweight" in own:
         return _gptq_or_awq(own, declared)
