@@ -111,7 +111,7 @@ def _plain_route(key: str, parts: Parts, tensors: Sequence[Tensor]) -> Route:
         return _leave
     if not all(each.is_contiguous() for each in tensors[:inputs]):
         return partial(_with_copies, key, inputs)
-    return _runner(call, parts, tensors, partial(_with_copies, key, inputs))
+    return runner(call, parts, tensors, partial(_with_copies, key, inputs))
 
 
 def _parts(w: Workload, tensors: int) -> Parts | None:
@@ -142,7 +142,7 @@ def _view(w: Workload, name: str, tensors: Sequence[Tensor]) -> View:
     return view._replace(address=0, shape=shape, strides=strides)
 
 
-def _runner(call: Call, parts: Parts, tensors: Sequence[Tensor], realigned: Route) -> Route:
+def runner(call: Call, parts: Parts, tensors: Sequence[Tensor], realigned: Route) -> Route:
     shape, scratch = (*tensors[0].shape[:-1], call.d.shape[1]), call.missing_workspace_bytes
     apart = [
         f"address(t{index}) != {name} + {sum(each.nbytes for each in tensors[places.start : index])}"

@@ -154,19 +154,19 @@ def _rows(w: Workload, a: Tensor, packed_shape: list[int]) -> Any:
     return a.shape[-2] * (w.operand("a").per_byte if w.a_layout == "col" else 1)
 
 
-def _registered(key: str) -> Function:
+def function_of(key: str) -> Function:
     if key not in _registry:
         raise GemmsmithError(f"{key} is not loaded in this process; call swap or Operator with its bundle first")
     return _registry[key]
 
 
 def workload_of(key: str) -> Workload:
-    return calls_of(_registered(key)).workload
+    return calls_of(function_of(key)).workload
 
 
 @lru_cache(maxsize=16384)
 def choose(key: str, device: int, m: int, policy: Policy = PLAIN) -> Choice:
-    function, gpu = _registered(key), driver.gpu(device)
+    function, gpu = function_of(key), driver.gpu(device)
     entry = kernel.choose(calls_of(function).entries, m, gpu.arch, gpu.shared_bytes)
     spans = spans_of(function)
     if not entry:  # PyTorch keeps what was never raced. With no spans, the call itself says what is missing.
