@@ -2,8 +2,9 @@
 
 from gemmsmith.torch.linear import TunedLinear as _TunedLinear  # noqa: F401, which old pickles name
 from gemmsmith.torch.operators import Operator
+from gemmsmith.torch.pretrained.loading import from_pretrained
 from gemmsmith.torch.report import Outcome, Report
 from gemmsmith.torch.swapping import swap
 from gemmsmith.torch.tuning import tune, workloads
 
-__all__ = ["Operator", "Outcome", "Report", "swap", "tune", "workloads"]
+__all__ = ["Operator", "Outcome", "Report", "from_pretrained", "swap", "tune", "workloads"]

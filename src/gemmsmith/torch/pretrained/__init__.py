@@ -1,0 +1,1 @@
+"""`from_pretrained`: a transformers checkpoint, quantised or not, straight onto tuned kernels."""

@@ -1,0 +1,73 @@
+"""The operator `gemmsmith::quantised`, and the short way to its kernel. As in `launching`, a form is checked once."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from gemmsmith.torch.launching import Route, runner
+from gemmsmith.torch.operators import Tensor, define, function_of, workload_of
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS
+from gemmsmith.tuner.runtime.function import calls_of
+from gemmsmith.tuner.workload.arguments import arrays_of
+from gemmsmith.tuner.workload.fields import Workload
+
+_FORMS_OF_A_SHAPE = 16
+_routes: dict[object, tuple[tuple[Callable[..., bool], Route], ...]] = {}
+
+
+def inputs_of(w: Workload) -> tuple[str, ...]:
+    return ("a", "ids", "weights") if w.top_k else ("a",)
+
+
+def constants_of(w: Workload) -> tuple[str, ...]:
+    return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), "d"))
+
+
+def quantised(key: str, tensors: Sequence[Tensor]) -> Tensor:
+    """`tensors` are the inputs, with any leading dimensions, and then the constants, each with a row for an output."""
+    form = key, tensors[0].shape
+    for matches, route in _routes.get(form, ()):
+        if matches(*tensors):
+            return route(*tensors)
+    route = _route(key, tensors)
+    if len(_routes) >= REMEMBERED_FORMS:
+        _routes.clear()
+    _routes[form] = ((TORCH.guard(*tensors), route), *_routes.get(form, ()))[:_FORMS_OF_A_SHAPE]
+    return route(*tensors)
+
+
+def _route(key: str, tensors: Sequence[Tensor]) -> Route:
+    calls = calls_of(function_of(key))
+    w, packed = calls.workload, calls.packed_operands
+    inputs = inputs_of(w)
+    copying = partial(_with_copies, key, len(inputs))
+    if not all(each.is_contiguous() for each in tensors[: len(inputs)]):
+        return copying
+    views = {}
+    for name, tensor in zip((*inputs, *constants_of(w)), tensors, strict=True):
+        if name in inputs:
+            tensor = tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+        elif (name in ("b", "down") and not packed) or (name.endswith("_scale") and w.scale == "block"):
+            tensor = tensor.mT
+        views[name] = TORCH.view(name, tensor, 0)._replace(address=0)
+    packs = calls.entries[0].kernel.manifest.packs
+    call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
+    return runner(call, {name: range(index, index + 1) for index, name in enumerate(views)}, tensors, copying)
+
+
+def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
+    if all(each.is_contiguous() and not each.data_ptr() % 16 for each in tensors[:inputs]):
+        raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
+    copies = [each.clone(memory_format=torch.contiguous_format) for each in tensors[:inputs]]
+    return quantised(key, (*copies, *tensors[inputs:]))
+
+
+def _fake(key: str, tensors: Sequence[Tensor]) -> Tensor:
+    w, x = workload_of(key), tensors[0]
+    return x.new_empty((*x.shape[:-1], w.k if w.top_k else w.n))
+
+
+define(quantised, _fake, "str key, Tensor[] tensors")

@@ -1,0 +1,94 @@
+"""A checkpoint's safetensors files, and the quantised matrices in them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+from safetensors import SafetensorError, safe_open
+
+from gemmsmith.service.imports.models.formats import Format
+from gemmsmith.service.imports.models.quantisation import Quantisation
+from gemmsmith.service.imports.models.safetensors import Tensor as Header
+from gemmsmith.service.imports.models.safetensors import Tensors, matrix_of
+from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.pretrained.stored import Stored, refuse
+
+STACKS = ("gate_up_proj", "down_proj")
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+# Experts in one tensor have their parts beside it. These are the endings, and what a single matrix calls each.
+_STACKED = {"": "weight", "_blocks": "weight", "_scales": "weight_scale", "_bias": "bias"}
+_STACKED |= {"_scale_inv": "weight_scale_inv", "_scale": "weight_scale", "_activation_scale": "activation_scale"}
+
+
+class Checkpoint:
+    def __init__(self, files: Iterable[str], quantisation: Quantisation) -> None:
+        self._quantisation, self._files = quantisation, {}
+        self.modules: dict[str, Tensors] = {}  # by path, and then by the last part of each name
+        for name in files:
+            if not name.endswith(".safetensors"):
+                refuse(name, "is not a safetensors file, which a quantised checkpoint must be")
+            try:
+                file = safe_open(name, "pt")
+            except (OSError, SafetensorError) as error:
+                refuse(name, f"cannot be read ({error}); download it again")
+            for key in file.offset_keys():
+                part, (path, _, last) = file.get_slice(key), key.rpartition(".")
+                self.modules.setdefault(path, {})[last] = Header(dtype=part.get_dtype(), shape=part.get_shape())
+                self._files[key] = file
+
+    def quantised(self) -> Iterator[str]:
+        """The paths of single matrices."""
+        for path, own in self.modules.items():
+            if "qweight" in own or "weight_packed" in own or _is_narrow(own.get("weight")):
+                yield path
+
+    def stacks(self) -> Iterator[str]:
+        """The paths of experts whose quantised weights are stacked."""
+        for path, own in self.modules.items():
+            if _is_narrow(own.get(STACKS[0]) or own.get(f"{STACKS[0]}_blocks")):
+                yield path
+
+    def stored(self, path: str, alias: str, n: int, k: int, bias: bool) -> Stored:
+        """`alias` is its path in the model, which a config may use instead."""
+        own = self.modules[path]
+        found = self._format([path, alias], own)
+        return Stored(path, own, lambda name: self._read(f"{path}.{name}"), found, self._layout(own), n, k, bias)
+
+    def stacked(self, path: str, alias: str, stack: str, shape: tuple[int, int, int], bias: bool) -> list[Stored]:
+        """One for each expert. `shape` is [experts, n, k]."""
+        own, (groups, n, k) = self.modules[path], shape
+        for name in own:
+            if name.startswith(stack) and (
+                name.removeprefix(stack) not in _STACKED or own[name].shape[:1] != (groups,)
+            ):
+                refuse(f"{path}.{name}", f"is no part of {groups} stacked experts that can be read")
+        keys = {_STACKED[name.removeprefix(stack)]: name for name in own if name.startswith(stack)}
+        headers = {part: Header(dtype=own[name].dtype, shape=own[name].shape[1:]) for part, name in keys.items()}
+        if len(blocks := headers["weight"].shape if "weight" in headers else ()) == 3:  # gpt-oss's, of 16 bytes
+            headers["weight"] = Header(dtype=headers["weight"].dtype, shape=(blocks[0], blocks[1] * blocks[2]))
+        found = self._format([f"{path}.{stack}", f"{alias}.{stack}"], headers)
+        reads = (partial(self._read_one, path, keys, group) for group in range(groups))
+        return [Stored(f"{path}.{stack}", headers, read, found, "", n, k, bias) for read in reads]
+
+    def _layout(self, own: Tensors) -> str:
+        return self._quantisation.layout if "qweight" in own else ""
+
+    def _format(self, paths: list[str], own: Tensors) -> Format:
+        declared = self._quantisation.format_of(paths, spared=False, tower=False)
+        if declared and not declared.b_dtype:
+            refuse(paths[0], f"is {declared.title}, which no kernel takes")
+        if not (found := matrix_of(own, declared)) or not found[2].b_dtype or not found[2].quantised:
+            tensors = ", ".join(f"{name} {each.dtype} {list(each.shape)}" for name, each in own.items())
+            refuse(paths[0], f"is not stored as {declared.title if declared else 'any known format'} is: {tensors}")
+        return found[2]
+
+    def _read(self, key: str) -> Tensor:
+        return self._files[key].get_tensor(key)
+
+    def _read_one(self, path: str, keys: Mapping[str, str], group: int, part: str) -> Tensor:
+        key = f"{path}.{keys[part]}"
+        return self._files[key].get_slice(key)[group]
+
+
+def _is_narrow(header: Header | None) -> bool:
+    return header is not None and len(header.shape) > 1 and header.dtype not in _FLOATS

@@ -1,0 +1,91 @@
+"""From a checkpoint's name to its model, through transformers. Quantised layers are in place, but not yet read."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from gemmsmith.service.imports.folders import CONFIG, QUANTISERS_FILES, quantiser_beside
+from gemmsmith.service.imports.models import quantisation
+from gemmsmith.service.imports.models.config import Config
+from gemmsmith.torch.pretrained.quantiser import Settings
+from gemmsmith.torch.pretrained.stored import UNUSED, refuse
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.layers import Module
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_SIXTEEN_BITS = ("auto", "float16", "half", "bfloat16", torch.float16, torch.bfloat16)
+_OF_QUANTISATION = re.compile(r"qweight|weight_packed|scales|\w+_scale(_inv|_2)?|\w+_proj_(blocks|scales)")
+
+
+def opened(name: str, dtype: Any, device: torch.device, model_class: Any, options: Mapping[str, Any]) -> Module:
+    if "quantization_config" in options:
+        raise InvalidInput("quantization_config", "does not apply, as the checkpoint's own says how it is quantised")
+    options = {"dtype": dtype} | dict(options)
+    dtype = options.pop("torch_dtype", options.pop("dtype"))
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
+    rest = {key: value for key, value in rest.items() if key in options} | hub
+    rest |= {key: options[key] for key in options.keys() & {"trust_remote_code"}}
+
+    if found := quantisation.read(Config(config.to_dict()), _beside(name, hub)):
+        if dtype not in _SIXTEEN_BITS:
+            raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised checkpoint, not {dtype}")
+        if found.rotates:
+            refuse(name, "transforms activations between its layers (transform_config), which no kernel does")
+        rest["quantization_config"] = Settings(found, device)
+        _name_lone_file(config, Path(name, hub.get("subfolder", "")))
+    for part in _parts(config):  # or transformers would call the format's own library
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+
+    loader = model_class or _class_of(config)
+    model, report = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **rest)
+    _check_all_is_read(model, report, quantised=bool(found))
+    # With gradients on, as they are by default, trainable embeddings would send every layer down the slow path.
+    return (model.requires_grad_(False) if found else model).to(device)
+
+
+def _beside(name: str, hub: Mapping[str, Any]) -> dict[str, Any] | None:
+    paths = (cached_file(name, each, _raise_exceptions_for_missing_entries=False, **hub) for each in QUANTISERS_FILES)
+    path = next(filter(None, paths), None)
+    return quantiser_beside(Path(path).with_name(CONFIG)) if path else None
+
+
+def _name_lone_file(config: Any, folder: Path) -> None:
+    """AutoGPTQ calls its file gptq_model-4bit-128g.safetensors, or the like."""
+    if len(files := list(folder.glob("*.safetensors"))) == 1 and not list(folder.glob("*.safetensors.index.json")):
+        config.transformers_weights = files[0].name
+
+
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for each in list(vars(config).values()):
+        if isinstance(each, transformers.PreTrainedConfig):
+            yield from _parts(each)
+
+
+def _class_of(config: Any) -> Any:
+    """The class that saved the checkpoint or, for one that is not in transformers, the likeliest."""
+    named = getattr(transformers, Config(vars(config)).architecture, None)
+    if named and isinstance(config, named.config_class):
+        return named
+    remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    causal = remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def _check_all_is_read(model: Module, report: Mapping[str, Any], *, quantised: bool) -> None:
+    """transformers only warns of a scale that it passed over, or of a weight that it made up."""
+    modules = dict(model.named_modules())
+    for key in sorted(report["unexpected_keys"]):
+        path, _, name = key.rpartition(".")
+        if path in modules and _OF_QUANTISATION.fullmatch(name) and name not in UNUSED:
+            lack = "has no place in the model" if quantised else "is quantised, but no quantization_config says how"
+            refuse(key, lack)
+    if quantised and (missing := sorted(report["missing_keys"])):
+        refuse(missing[0], f"is missing, or stored in a way that cannot be read into a {type(model).__name__}")

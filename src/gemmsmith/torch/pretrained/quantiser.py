@@ -1,0 +1,179 @@
+"""Our quantiser for transformers, under a name of its own. It swaps the quantised layers of a model on the meta device.
+
+transformers then loads all that is not quantised. It never reads the rest, which is packed straight from the files.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from gemmsmith.service.imports.models.quantisation import Quantisation
+from gemmsmith.torch.pretrained import sources
+from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
+from gemmsmith.torch.pretrained.sources import Expert, Target
+from gemmsmith.torch.pretrained.stored import Stored, refuse
+from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.workload.layers import Layer, Module, layer_of
+
+METHOD = "gemmsmith"
+_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+
+
+@register_quantization_config(METHOD)
+class Settings(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, quantisation: Quantisation | None = None, device: torch.device = None, **_: Any) -> None:
+        self.quant_method, self.quantisation, self.device = METHOD, quantisation, device
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+@register_quantizer(METHOD)
+class Quantiser(HfQuantizer):  # type: ignore[misc]
+    is_trainable, is_compileable = False, True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype in (torch.float16, torch.bfloat16) else torch.bfloat16
+
+    def is_serializable(self) -> NoReturn:
+        raise GemmsmithError(
+            "a quantised model from gemmsmith.torch.from_pretrained cannot be saved, as its weights are packed for its "
+            "kernels; keep the checkpoint that it came from, and its kernels with out="
+        )
+
+    def _process_model_before_weight_loading(self, model: Module, checkpoint_files: list[str], **_: Any) -> None:
+        settings = self.quantization_config
+        with torch.device("cpu"):  # in place of transformers' meta
+            checkpoint = Checkpoint(checkpoint_files, settings.quantisation)
+            self._swap = _Swap(model, checkpoint, Target(model.config.dtype, settings.device))
+            self._swap.run()
+
+    def _process_model_after_weight_loading(self, model: Module, **_: Any) -> None:
+        for module, stored in self._swap.to_dequantise:
+            module.weight = torch.nn.Parameter(sources.dequantised(stored, self._swap.target))
+        del self._swap
+        self.quantization_config.quantisation = None  # which cannot be copied
+
+
+class _Swap:
+    def __init__(self, model: Module, checkpoint: Checkpoint, target: Target) -> None:
+        self._model, self._checkpoint, self.target = model, checkpoint, target
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._parameters = model.state_dict()
+        self._taken: set[str] = set()  # the paths in the model whose tensors are ours to read
+        self.to_dequantise: list[tuple[Module, Stored]] = []
+
+    def run(self) -> None:
+        stacks: dict[str, dict[tuple[str, int], list[str]]] = {}
+        for path in self._checkpoint.quantised():
+            key, pattern = self._renamed(f"{path}.weight")
+            owner, _, name = key.rpartition(".")
+            if key not in self._parameters:
+                continue  # of a part that this class of model leaves out
+            if pattern:
+                stacks.setdefault(owner, {}).setdefault((name, self._place(path, pattern)), []).append(path)
+            else:
+                self._single(path, owner)
+        for owner, parts in stacks.items():
+            self._separate_experts(owner, parts)
+        for path in self._checkpoint.stacks():
+            if (key := self._renamed(f"{path}.{STACKS[0]}")[0]) in self._parameters:
+                self._stacked_experts(path, key.rpartition(".")[0])
+        self._hide_from_transformers()
+
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        """The parameter that transformers would load a tensor into, and the pattern of any conversion on the way."""
+        prefix = self._model.base_model_prefix
+        found: tuple[str, str | None] = rename_source_key(
+            key, self._renamings, self._converters, prefix, self._parameters
+        )
+        return (key, None) if found[0] not in self._parameters and key in self._parameters else found
+
+    def _place(self, path: str, pattern: str) -> int:
+        """Among the matrices that are joined for each expert: the gate is first."""
+        converter = next(each for each in self._converters if pattern in each.source_patterns)
+        steps = [type(each).__name__ for each in converter.operations]
+        if steps not in _STACKING or len(converter.target_patterns) > 1:
+            refuse(path, f"is quantised, but transformers rearranges its weight ({', '.join(steps)})")
+        return int(converter.source_patterns.index(pattern))
+
+    def _single(self, path: str, owner: str) -> None:
+        module = self._model.get_submodule(owner)
+        layer = layer_of(self._model, owner, module)
+        transposed = layer is not None and layer.b_layout == "row"  # GPT-2's Conv1D
+        if module.weight.ndim != 2 or (transposed and "qweight" not in self._checkpoint.modules[path]):
+            refuse(path, f"is a quantised {type(module).__name__}, which cannot be read in this format")
+        if layer and (transposed or type(module) is torch.nn.Linear):
+            stored = self._checkpoint.stored(path, owner, layer.n, layer.k, layer.bias)
+            self._put(owner, sources.linear(stored, self.target))
+        else:
+            n, k = module.weight.shape
+            stored = self._checkpoint.stored(path, owner, n, k, bias=False)
+            sources.linear(stored, self.target)  # which checks it
+            self.to_dequantise.append((module, stored))
+            self._taken.add(owner)
+        if self._model.all_tied_weights_keys.pop(f"{owner}.weight", None):  # a head with weights of its own after all
+            self._model.config.tie_word_embeddings = False
+        elif f"{owner}.weight" in self._model.all_tied_weights_keys.values():
+            refuse(path, "is quantised, and another layer is tied to it")
+
+    def _separate_experts(self, owner: str, parts: dict[tuple[str, int], list[str]]) -> None:
+        layer = self._experts_at(owner)
+        wanted = [*([(STACKS[0], 0), (STACKS[0], 1)] if layer.gate != "none" else [("up_proj", 0)]), (STACKS[1], 0)]
+        if layer.bias or layer.gate == "interleaved" or layer.b_layout != "col":
+            refuse(owner, "has experts that are stored one by one, but that the model lays out otherwise")
+        if parts.keys() != set(wanted) or any(len(each) != layer.groups for each in parts.values()):
+            count = f"{sum(map(len, parts.values()))} of its experts' {len(wanted) * layer.groups} matrices"
+            refuse(owner, f"has only {count} quantised; a layer's experts must be alike")
+        shapes = [*[(layer.n, layer.k)] * (len(wanted) - 1), (layer.k, layer.n)]
+        columns = [
+            [self._checkpoint.stored(path, owner, *shape, bias=False) for path in sorted(parts[part], key=_numbers)]
+            for part, shape in zip(wanted, shapes, strict=True)
+        ]
+        self._put_experts(layer, list(zip(*columns, strict=True)))
+
+    def _stacked_experts(self, path: str, owner: str) -> None:
+        layer, own = self._experts_at(owner), self._checkpoint.modules[path]
+        shapes = (layer.groups, 2 * layer.n, layer.k), (layer.groups, layer.k, layer.n)
+        columns = [
+            self._checkpoint.stacked(path, owner, *each, layer.bias) for each in zip(STACKS, shapes, strict=True)
+        ]
+        for name in own:
+            if not name.startswith(STACKS):
+                refuse(path, f"has a tensor {name!r}, which is no part of {columns[0][0].format.title}")
+        self._put_experts(layer, list(zip(*columns, strict=True)))
+
+    def _experts_at(self, owner: str) -> Layer:
+        module = self._model.get_submodule(owner)
+        if not hasattr(module, "is_transposed") or not (layer := layer_of(self._model, owner, module)):
+            refuse(owner, f"is quantised, but {type(module).__name__} does not use transformers' ExpertsInterface")
+        return layer
+
+    def _put_experts(self, layer: Layer, experts: Sequence[Expert]) -> None:
+        self._put(layer.path, sources.experts(layer, experts, self.target))
+
+    def _put(self, owner: str, module: Module) -> None:
+        module._is_hf_initialized = True
+        self._model.set_submodule(owner, module)
+        self._taken.add(owner)
+
+    def _hide_from_transformers(self) -> None:
+        """It would report these tensors as unexpected, perhaps with the model's prefix added or left out."""
+        prefix = f"{self._model.base_model_prefix}."
+        paths = "|".join(re.escape(each.removeprefix(prefix)) for each in sorted(self._taken))
+        weights = {re.escape(f"{each}.weight") + "$" for each in self._taken}
+        for kind, patterns in (("unexpected", {rf"^({re.escape(prefix)})?({paths})\."}), ("missing", weights)):
+            name = f"_keys_to_ignore_on_load_{kind}"
+            setattr(self._model, name, {*(getattr(self._model, name) or ()), *(patterns if self._taken else ())})
+
+
+def _numbers(path: str) -> list[int]:
+    return [int(part) for part in path.split(".") if part.isdigit()]

@@ -1,0 +1,101 @@
+"""Makes each quantised module from its matrices in a checkpoint, and refuses one that no kernel takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from gemmsmith.service.imports.models.formats import ALL_OF_K, Format
+from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
+from gemmsmith.torch.pretrained.matrix import Matrix, joined
+from gemmsmith.torch.pretrained.stored import Stored, refuse
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer
+from gemmsmith.tuner.workload.rules import GROUP_SIZES
+
+Expert = tuple[Stored, ...]  # its gate and up, as one matrix or two, and then its down
+
+
+@dataclass(frozen=True)
+class Target:
+    dtype: torch.dtype  # of activations
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class _One:
+    stored: Stored
+    target: Target
+    group_size: int | None
+
+    def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
+        return self.stored.matrix(self.target.dtype, self.target.device, self.group_size)
+
+
+@dataclass(frozen=True)
+class _Experts:
+    experts: Sequence[Expert]
+    target: Target
+    group_size: int | None
+
+    def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
+        """Kernels take one global scale for gate and up. The result is linear in up, so down takes the difference."""
+        *first, down = self.experts[group]
+        parts = first if operand == "b" else [down]
+        matrix = joined([_One(each, self.target, self.group_size).matrix() for each in parts])
+        if operand == "down" and (gate := first[0].global_scale) and (up := first[-1].global_scale):
+            matrix.arrays["factors"] *= up / gate
+        return matrix
+
+
+def linear(stored: Stored, target: Target) -> QuantisedLinear:
+    fields = _checked(stored, {"n": stored.n, "k": stored.k, "bias": stored.bias} | stored.fields(target.dtype))
+    stored.check()
+    source = _One(stored, target, fields.get("group_size"))
+    return QuantisedLinear(source, fields, target.dtype, common=(stored.order, stored.global_scale))
+
+
+def dequantised(stored: Stored, target: Target) -> Tensor:
+    """For a module that multiplies in its own code, as a router does, or looks rows up."""
+    return linear(stored, target).weight
+
+
+def experts(layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedExperts:
+    if layer.activation == UNKNOWN_ACTIVATION or not layer.top_k:
+        refuse(layer.path, "has quantised experts, and no kernel has their activation or routing")
+    given = [tuple(replace(each, format=_for_experts(each.format)) for each in expert) for expert in given]
+    first = given[0][0]
+    types = first.fields(target.dtype) | (
+        {"group_size": max(GROUP_SIZES)} if first.format.group_size == ALL_OF_K else {}
+    )
+    fields = _checked(first, layer.fields() | {"b_layout": "col"} | types)
+    for expert in given:
+        for each in expert:
+            if each.format != first.format:
+                refuse(each.path, f"is {each.format.title}, unlike {first.path}; a layer's experts must be alike")
+            each.check()
+            if each.order:
+                refuse(each.path, "has act-order (desc_act), which the kernels for experts do not take")
+        if len(expert) > 2 and first.format.scale == "block" and layer.n % SCALE_BLOCK:
+            refuse(layer.path, f"has experts of width {layer.n}, but block FP8 needs a multiple of {SCALE_BLOCK}")
+        if layer.activation == "swiglu_oai" and expert[0].global_scale != expert[-2].global_scale:
+            refuse(expert[0].path, "has another global scale than its up, which a clamped activation does not allow")
+    return QuantisedExperts(_Experts(given, target, fields.get("group_size")), fields, target.dtype)
+
+
+def _for_experts(stored: Format) -> Format:
+    """No kernel for experts quantises activations to INT8, so those stay in 16 bits."""
+    if stored.b_dtype == "s8" and not stored.group_size and stored.scale != "block":
+        return replace(stored, a_dtype=None, scale=None, group_size=ALL_OF_K)
+    return stored
+
+
+def _checked(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        Workload.parse(fields | {"m": 1})
+    except InvalidInput as error:
+        refuse(stored.path, f"is {stored.format.title}, which no kernel takes here ({error})")
+    return fields
