@@ -10,6 +10,7 @@ from gemmsmith.torch.sites import Site
 from gemmsmith.tuner.manifest.span import label_of
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 
+LOST = "cuBLASLt was faster"
 _BANDS = (16, 128, 1024)  # where the report's columns of M end, but for the last
 _NAMES_SHOWN = 3
 
@@ -59,7 +60,7 @@ def report_of(placements: Sequence[Placement]) -> Report:
         if function:
             served.setdefault(function, {})[site] = None
         else:
-            left.setdefault(reason, []).append(layer)
+            left.setdefault(f"{LOST} in every span" if reason.startswith(LOST) else reason, []).append(layer)
     covered = sum(each.layer.weights for each in placements if each.function) / (total or 1)
     lines = [f"gemmsmith covers {_percent(covered)} of the {total:,} weights that the model multiplies by."]
     lines += _table({function: list(sites) for function, sites in served.items()}, total) if served else []

@@ -8,7 +8,7 @@ from gemmsmith.torch.finding import sites_of
 from gemmsmith.torch.fusion.finding import connect, fusions_of
 from gemmsmith.torch.fusion.modules import unfuse
 from gemmsmith.torch.policy import unsurveyed
-from gemmsmith.torch.report import Outcome, Placement, left_to_pytorch, races_in_words
+from gemmsmith.torch.report import LOST, Outcome, Placement, left_to_pytorch, races_in_words
 from gemmsmith.torch.sites import Site
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.layers import Module
@@ -76,5 +76,5 @@ def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str,
         return None, failures.get(name, f"{_NO_KERNEL} {name}")
     races = races_in_words(function)
     if not site.policy.ever_pays(function):
-        return None, f"cuBLASLt was faster: {races}"
+        return None, f"{LOST}: {races}"
     return function, races + left_to_pytorch(function, site.policy)

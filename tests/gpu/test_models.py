@@ -1,0 +1,143 @@
+"""Tiny transformers models through real kernels: eagerly, in CUDA graphs and compiled."""
+
+import copy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+from support import environment
+
+from gemmsmith import Function
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.space.draft import draft
+
+torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+pytest.importorskip("transformers", reason="needs transformers, an optional extra")
+
+from tiny_models import distance, logits, tiny  # noqa: E402
+
+from gemmsmith.torch import launching, swap  # noqa: E402
+from gemmsmith.torch.swapping import wanted  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+
+# The calls of a pass. Each family has another kind of site.
+CALLS = {"qwen2": 9, "phi3": 9, "gpt2": 9, "bert": 10, "qwen3_moe": 4, "gpt_oss": 4}
+SCRIPT = """
+import torch, gemmsmith.torch
+
+model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()).to("cuda", torch.bfloat16)
+x = torch.randn(1, 256, device="cuda", dtype=torch.bfloat16)
+with torch.no_grad():
+    expected = model(x)
+    first, second = (gemmsmith.torch.tune(model, m=1, trials=2) for _ in range(2))
+    torch.testing.assert_close(model(x), expected, rtol=0.02, atol=0.02)
+assert first == second
+"""
+
+
+@cache
+def function_for(workload):
+    kernel = draft(workload.replace(m=16), ARCHS[driver.gpu(0).arch])
+    return Function(workload.default_name, [Entry(kernel, kernel.manifest.max_m)])
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    workloads = {site.workload for family in CALLS for site in wanted(tiny(family, torch.float16))}
+    with ThreadPoolExecutor() as pool:
+        return {function.name: function for function in pool.map(function_for, workloads)}
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """What each launch gave."""
+    seen, runner = [], launching._runner
+
+    def counting(*arguments):
+        run = runner(*arguments)
+        return lambda *tensors: seen.append(run(*tensors)) or seen[-1]
+
+    monkeypatch.setattr(launching, "_routes", {})
+    monkeypatch.setattr(launching, "_runner", counting)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield seen
+
+
+def pair(family, bundle):
+    stock = tiny(family, torch.float16, "cuda")
+    tuned = copy.deepcopy(stock)
+    swap(tuned, bundle)
+    return stock, tuned
+
+
+def check(calls, family, tuned, stock, **shape):
+    calls.clear()
+    assert distance(logits(tuned, **shape), logits(stock, **shape)) < 0.01
+    assert [each is not None for each in calls] == [True] * CALLS[family]
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_a_model_gives_its_stock_logits(bundle, calls, family):
+    stock, tuned = pair(family, bundle)
+    check(calls, family, tuned, stock)
+    with torch.inference_mode():
+        check(calls, family, tuned, stock, batch=1, length=1)
+
+
+def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(bundle, calls, tmp_path):
+    stock, tuned = pair("qwen2", bundle)
+    check(calls, "qwen2", copy.deepcopy(tuned), stock)
+    tuned.save_pretrained(tmp_path)
+    torch.save(tuned.state_dict(), tmp_path / "state.pt")
+    for state in (type(stock).from_pretrained(tmp_path).cuda().state_dict(), torch.load(tmp_path / "state.pt")):
+        torch.testing.assert_close(state, stock.state_dict(), rtol=0, atol=0)
+    assert distance(logits(tuned.cpu()), logits(stock).cpu()) < 0.01
+    check(calls, "qwen2", tuned.cuda(), stock)
+
+
+def test_fusing_frees_the_weights_that_it_moves(bundle):
+    model = tiny("qwen2", torch.float16, "cuda")
+    before = torch.cuda.memory_allocated()
+    swap(model, bundle)
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_a_graph_follows_its_tokens(bundle, family):
+    stock, tuned = pair(family, bundle)
+    ids, graph = torch.tensor([[5], [9], [3]], device="cuda"), torch.cuda.CUDAGraph()
+    options = {"attention_mask": torch.ones(3, 1, 1, 1, dtype=torch.bool, device="cuda"), "use_cache": False}
+    tuned(ids, **options)
+    with torch.cuda.graph(graph):
+        found = tuned(ids, **options).logits
+    for _ in range(2):
+        ids += 11
+        graph.replay()
+        assert distance(found, stock(ids, **options).logits) < 0.01
+
+
+def test_a_compiled_model_calls_the_same_kernels(bundle, calls):
+    stock, tuned = pair("qwen3_moe", bundle)
+    check(calls, "qwen3_moe", torch.compile(tuned, backend="aot_eager", fullgraph=True), stock)
+
+
+def test_autocast_casts_a_layers_input(bundle, calls):
+    layer = pair("bert", bundle)[1].bert.encoder.layer[0].intermediate
+    x = torch.randn(3, 64, device="cuda")
+    with torch.autocast("cuda", torch.float16):
+        assert torch.equal(layer(x), layer(x.half()))
+    assert len(calls) == 2
+
+
+def test_a_script_with_no_main_guard_tunes_beside_its_model(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    variables = environment(GEMMSMITH_DATA_DIR=str(tmp_path / "store"))
+    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("gemmsmith covers") == 2
