@@ -1,9 +1,10 @@
 """Races tuned transformers models against stock ones, in bf16 with random weights.
 
-python benchmarks/models.py [llama] [qwen3] [bert] [--only decode,prefill] [--trials N]
+python benchmarks/models.py [llama] [qwen3] [bert] [--only decode,prefill=1x2048] [--profile decode=1x1] [--trials N]
 
 The two sides have the same weights and take shuffled turns, and a time is the median of the wall clock. Decode replays
 a CUDA graph of one step over a static cache. transformers has two ways to run experts, and decode races the faster.
+Kernels stay in the local store, so only the first run tunes.
 
 To tune ahead, or elsewhere:
 
@@ -14,12 +15,13 @@ python benchmarks/models.py --kernels kernels
 
 import argparse
 import copy
-import gc
 import json
 import random
+import re
 import sys
 import time
 import traceback
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -34,7 +36,8 @@ from gemmsmith.torch.swapping import place, wanted
 from gemmsmith.torch.tuning import specs_of
 
 DEVICE = "cuda"
-ROUNDS, TURN_S = 15, 0.02
+ROUNDS, FEWEST_ROUNDS, TURN_S, RACE_S = 21, 7, 0.01, 1.5
+KERNELS_SHOWN = 14
 CONTEXT, NEW_TOKENS = 128, 32
 CONFIGS = {
     "llama": {  # Llama-3-8B
@@ -136,7 +139,8 @@ def seconds(call, repeats):
 def race(calls):
     """The median seconds of each. Clocks drift under load, so the order is shuffled."""
     repeats, times = max(1, round(TURN_S / seconds(calls[0], 1))), [[] for _ in calls]
-    for _ in range(ROUNDS):
+    end = time.perf_counter() + RACE_S
+    while len(times[0]) < (ROUNDS if time.perf_counter() < end else FEWEST_ROUNDS):
         for index in random.sample(range(len(calls)), len(calls)):
             times[index].append(seconds(calls[index], repeats))
     return list(map(median, times))
@@ -147,28 +151,54 @@ def distance(found, expected):
     return float(((found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).median())
 
 
-def measure(name, mode, shape, stock, tuned):
-    """Prints a line, and returns whether the outputs agree."""
+def sides(mode, shape, stock, tuned):
+    """The calls to compare, by name. Ours is the first."""
     way, ids = globals()[mode], torch.randint(stock.config.vocab_size, shape, device=DEVICE)
-    calls = [way(tuned, ids), way(stock, ids)]
+    calls = {"tuned": way(tuned, ids), "stock": way(stock, ids)}
     if mode == "decode" and hasattr(stock.config, "num_experts"):
         default = stock.get_experts_implementation()
         stock.set_experts_implementation("batched_mm")  # as `generate` does
         try:
-            calls.append(way(stock, ids))
+            calls["stock with batched_mm"] = way(stock, ids)
         finally:
             stock.set_experts_implementation(default)
-    apart = distance(*[call() for call in calls][:2])
-    ours, *theirs = (1000 * each for each in race(calls))
-    agree, stock_times = apart <= TOLERANCES[name], " or ".join(f"{each:.3f}" for each in theirs)
+    return calls
+
+
+def measure(name, mode, shape, *models):
+    """Prints a line, and returns whether the outputs agree."""
+    start, calls = time.perf_counter(), sides(mode, shape, *models)
+    apart = distance(*[call() for call in calls.values()][:2])
+    ours, *theirs = times = race(list(calls.values()))
+    agree = apart <= TOLERANCES[name]
     print(
-        f"{name} {mode} {shape[0]} × {shape[1]}: {min(theirs) / ours:.3f}×; stock {stock_times} ms, "
-        f"tuned {ours:.3f} ms; outputs {apart:.1e} apart{'' if agree else ', WHICH IS MORE THAN ROUNDING'}"
+        f"{name} {mode} {shape[0]} × {shape[1]}: {min(theirs) / ours:.3f}×; "
+        + ", ".join(f"{side} {1000 * each:.3f} ms" for side, each in zip(calls, times, strict=True))
+        + f"; outputs {apart:.1e} apart{'' if agree else ', WHICH IS MORE THAN ROUNDING'}"
+        + f" ({time.perf_counter() - start:.0f} s)"
     )
     return agree
 
 
-def run(name, options):
+def profile(name, mode, shape, *models):
+    """A kernel that starts early, by dependent launch, counts its wait for the one before."""
+    for side, call in sides(mode, shape, *models).items():
+        seconds(call, 1)
+        with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, DEVICE.upper())]) as profiler:
+            seconds(call, 1)
+        kernels = defaultdict(list)
+        for event in profiler.events():
+            if event.device_type.name == DEVICE.upper():
+                kernels[event.name].append(event.time_range.elapsed_us())
+        every = [each for times in kernels.values() for each in times]
+        print(f"{name} {mode} {shape[0]} × {shape[1]}, {side}: {sum(every):.0f} µs in {len(every)} kernels")
+        for kernel, times in sorted(kernels.items(), key=lambda each: -sum(each[1]))[:KERNELS_SHOWN]:
+            short = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", kernel)[:110]
+            print(f"  {sum(times):8.1f} µs {len(times):4} × {median(times):7.1f}  {short}")
+    return True
+
+
+def pair(name, options):
     stock = build(name, options.layers, DEVICE)
     tuned = copy.deepcopy(stock)
     if options.kernels:
@@ -176,11 +206,26 @@ def run(name, options):
     else:
         start = time.perf_counter()
         gemmsmith.torch.tune(tuned, options.m, trials=options.trials, seconds=options.seconds)
-        print(f"tune took {time.perf_counter() - start:.1f} s")
+        print(f"{name}: tune took {time.perf_counter() - start:.1f} s")
+    return stock, tuned
+
+
+@torch.no_grad()
+def run(action, name, work, models):
     modes = ENCODER if name == "bert" else DECODER
-    work = [(mode, shape) for mode in modes if mode in options.only for shape in modes[mode]]
-    with torch.no_grad():
-        return all([isolated(measure, name, *each, stock, tuned) for each in work])  # noqa: C419, as each must run
+    results = [isolated(action, name, mode, shape, *models) for mode, shape in work if mode in modes]
+    return all(results)
+
+
+def work_of(text):
+    """Modes and shapes, from words such as decode or prefill=1x2048."""
+    work, modes = [], DECODER | ENCODER
+    for word in filter(None, text.split(",")):
+        if not (found := re.fullmatch(rf"({'|'.join(modes)})(?:=(\d+)x(\d+))?", word)):
+            raise argparse.ArgumentTypeError(f"{word} is not MODE or MODE=BATCHxLENGTH; the modes are {list(modes)}")
+        mode, batch, length = found.groups()
+        work += [(mode, shape) for shape in ([(int(batch), int(length))] if batch else modes[mode])]
+    return work
 
 
 def isolated(function, *arguments):
@@ -194,7 +239,8 @@ def isolated(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="|".join(CONFIGS))
-    parser.add_argument("--only", default=",".join(DECODER | ENCODER), help="default: %(default)s")
+    parser.add_argument("--only", type=work_of, default=",".join(DECODER | ENCODER), help="default: %(default)s")
+    parser.add_argument("--profile", type=work_of, default="", help="afterwards, list the longest kernels of these")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--m", default="1..8192")
     parser.add_argument("--trials", type=int, help="candidates for each M")
@@ -202,8 +248,7 @@ def main():
     parser.add_argument("--kernels", help="swap in this bundle, and tune nothing")
     parser.add_argument("--workloads", type=Path, help="only write the workloads, as JSON, which needs no GPU")
     options = parser.parse_args()
-    options.only = options.only.split(",")
-    if unknown := set(options.models) - set(CONFIGS) | set(options.only) - set(DECODER | ENCODER):
+    if unknown := set(options.models) - set(CONFIGS):
         parser.error(f"there is no {min(unknown)}")
     if options.workloads:
         sites = [site for name in options.models for site in wanted(build(name, 1, "meta"))]
@@ -214,12 +259,13 @@ def main():
         parser.error("this needs an NVIDIA GPU and a CUDA build of PyTorch")
     sys.stdout.reconfigure(line_buffering=True)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{options.layers} layers, medians of {ROUNDS} rounds")
-    passed = True
+    print(f"{options.layers} layers, medians of {FEWEST_ROUNDS} to {ROUNDS} rounds")
+    passed, pairs = True, {}
     for name in options.models:
-        passed &= isolated(run, name, options)
-        gc.collect()
-        torch.cuda.empty_cache()
+        pairs[name] = isolated(pair, name, options)
+        passed &= bool(pairs[name]) and run(measure, name, options.only, pairs[name])
+    for name, models in pairs.items():  # last, since launches stay slower once the profiler has run
+        passed &= bool(models) and run(profile, name, options.profile, models)
     sys.exit(not passed)
 
 

@@ -56,14 +56,14 @@ def bundle():
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """What each launch gave."""
-    seen, runner = [], launching._runner
+    seen, runner = [], launching.runner
 
     def counting(*arguments):
         run = runner(*arguments)
         return lambda *tensors: seen.append(run(*tensors)) or seen[-1]
 
     monkeypatch.setattr(launching, "_routes", {})
-    monkeypatch.setattr(launching, "_runner", counting)
+    monkeypatch.setattr(launching, "runner", counting)
     torch.compiler.reset()
     with torch.no_grad():
         yield seen
