@@ -194,9 +194,11 @@ def save(tensors, path):
     save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
 
 
-def check_logits(model, stock, case, **shape):
-    off = distance(logits(model, **shape).cpu(), logits(stock, **shape))
-    assert off < case.rounding, f"the logits are {off:.3f} from the dequantised model's"
+def check_logits(model, stock, case, shapes=((2, 5),)):
+    """At each batch and length."""
+    off = {shape: round(distance(logits(model, *shape).cpu(), logits(stock, *shape)), 5) for shape in shapes}
+    print(f"distance of the logits from the dequantised model's: {off}, with {case.rounding} allowed")
+    assert all(each < case.rounding for each in off.values()), f"the logits are off by {off}"
 
 
 def check_weights(model, stock):

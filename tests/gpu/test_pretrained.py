@@ -58,9 +58,8 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_model(name, tmp_path, 
         assert torch.equal(logits(again, 1, 8), logits(model, 1, 8)), "the bundle gives other logits than its tuning"
     else:
         model, stock = request.getfixturevalue("drafted")(name)
-    for batch, length in ((1, 4), (2, 5), (9, 31)):
-        check_logits(model, stock, CASES[name], batch=batch, length=length)
     check_weights(model, stock)
+    check_logits(model, stock, CASES[name], ((1, 4), (2, 5), (9, 31)))
 
 
 def test_a_graph_replays_a_block_on_new_inputs(drafted):
