@@ -1,6 +1,7 @@
 """The service in the test's own process, with the test in the place of the workers' queue."""
 
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -34,7 +35,7 @@ _space = cache(build_space)
 
 def remembered_space(workload, target, intrinsics=()):
     """Most tests tune the same few workloads."""
-    return dict(_space(workload, target, tuple(intrinsics)))
+    return copy(_space(workload, target, tuple(intrinsics)))
 
 
 class Tuners(ExitStack):

@@ -54,7 +54,10 @@ class StandInRig:
     def time_us(self, kernel):
         return estimate_us(Plan(self.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule), 132)
 
-    def attempt(self, kernel, slow_us):
+    def heat(self, kernels, unchecked):
+        return [self.attempt(kernel) for kernel in kernels]
+
+    def attempt(self, kernel):
         schedule = kernel.manifest.schedule
         if schedule in self.crashes:
             os._exit(1)
@@ -64,11 +67,13 @@ class StandInRig:
     def certify(self, kernel):
         return Verdict("wrong at M = 1" if kernel.manifest.schedule in self.wrong_at_odd_m else None, ("stand-in",))
 
-    def race(self, kernels, rounds, *, baseline=False, spaced=False, peers=False):
+    def race(self, kernels, rounds, *, baseline=False, spacing="never", **_):
         if self.dies_in_races:
             os._exit(1)
         times = tuple(map(self.time_us, kernels))
-        baseline_us = (min(times) if spaced else times[0]) * (0.8 if self.workload.m in self.loses_at else self.speedup)
+        baseline_us = (min(times) if spacing == "always" else times[0]) * (
+            0.8 if self.workload.m in self.loses_at else self.speedup
+        )
         return Race(times, *((baseline_us, "cuBLASLt") if baseline else ()), contended=self.contended)
 
 

@@ -1,5 +1,6 @@
 """The search and its child process, with a stand-in for the GPU."""
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -13,20 +14,31 @@ from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import Cancelled
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.search.sampler import Search
-from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.search.study import Study
+from gemmsmith.tuner.search.task import Budget, Task
+from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.search.workshop import openers
 from gemmsmith.tuner.space.legal import build_space
 
 WORKLOAD = parse("16x512x512")[0]
-SPACE = build_space(WORKLOAD, Target.typical(ARCHS["sm_90"]))
-SEEDS = list(SPACE)[:5]  # which a search tries first, in this order
+TARGET = Target.typical(ARCHS["sm_90"])
+SPACE = build_space(WORKLOAD, TARGET)
+SEEDS = openers(SPACE)[:5]  # which a search tries first, in this order
 
 
-def tune(rig=None, trials=5, **task):
+def tuner_with(rig=None):
+    return Tuner(stand_in_gpu(), partial(StandInRig, **rig or {}), time_limit_s=1.5)
+
+
+def tune(rig=None, trials=5, holder=None, cancelled=lambda: False, **task):
     seen = []
-    with Tuner(stand_in_gpu(), partial(StandInRig, **rig or {}), time_limit_s=3) as tuner:
-        result = tuner.tune(Task(WORKLOAD, budget=Budget(trials), seeds=SEEDS, on_trial=seen.append, **task))
+    with tuner_with(rig) as tuner:
+        result = tuner.tune(Task(WORKLOAD, budget=Budget(trials), on_trials=seen.extend, **task), holder, cancelled)
     return result, {trial.schedule: trial for trial in seen}
+
+
+def study_of(spaces):
+    return Study(spaces, {each.intrinsic for space in spaces.values() for each in space})
 
 
 def test_each_bad_candidate_costs_one_trial():
@@ -58,7 +70,7 @@ def test_earlier_trials_are_kept_and_not_repeated():
 
 
 def test_trials_of_an_older_space_do_not_use_up_the_budget():
-    result, trials = tune(trials=1, history=[Trial(0, replace(SEEDS[0], band=999), "ok", 0.001)])
+    result, trials = tune(trials=1, history=[Trial(0, replace(SEEDS[0], stages=99), "ok", 0.001)])
     assert [trial.number for trial in trials.values()] == [1]
     assert result.kernel.manifest.schedule == SEEDS[0]
 
@@ -75,27 +87,52 @@ def test_cancelling_stops_a_candidate_that_is_running():
         tune({"hangs": SEEDS}, cancelled=lambda: next(answers, True))
 
 
-def test_the_search_proposes_every_schedule_once_and_then_stops():
-    space = dict(list(SPACE.items())[:40])
-    search, proposed = Search(space), []
-    while schedule := search.ask():
+def test_one_search_serves_every_m_and_tries_each_leader_next_door():
+    tasks = [Task(WORKLOAD.replace(m=m), budget=Budget(6)) for m in (8, 16, 32)]
+    with tuner_with() as tuner, tuner.working():
+        found = tuner.search(tasks)
+    assert [(each.task.workload.m, len(each.trials)) for each in found] == [(8, 6), (16, 6), (32, 6)]
+    assert len({trial.schedule for each in found for trial in each.trials}) < 18
+
+
+def test_a_schedule_that_is_wrong_at_one_m_is_not_tried_at_another():
+    study = study_of({16: copy(SPACE), 15: copy(SPACE)})
+    study.tell(16, study.ask(16, SEEDS[0]), None)
+    assert not study.is_open(15, SEEDS[0])
+    assert SEEDS[0] not in [study.ask(15) for _ in range(10)]
+
+
+def test_a_lone_m_gets_more_trials_than_one_with_neighbours():
+    assert [Budget().at(m, (8, 16, 512)).trial_limit for m in (8, 16, 512)] == [30, 30, 80]
+    assert Budget(trials=5).trials_in_all((8, 16, 512)) == 15
+    assert Budget(seconds=5).trials_in_all((8, 16, 512)) is None
+
+
+def test_the_search_proposes_every_legal_schedule_once_and_then_stops():
+    space = build_space(parse("8x32x64 dtype=s8")[0], TARGET, ["*dp4a*"])
+    study, proposed = study_of({8: copy(space)}), []
+    while schedule := study.ask(8):
         proposed.append(schedule)
-        search.tell(schedule, None if len(proposed) % 7 == 0 else space[schedule])
+        study.tell(8, schedule, None if len(proposed) % 7 == 0 else 1 + len(proposed) % 5)
+    space.open_all()
     assert sorted(proposed, key=repr) == sorted(space, key=repr)
 
 
 def test_a_seed_from_another_workload_moves_to_the_nearest_legal_schedule():
     wanted = next(each for each in list(SPACE)[20:] if each.intrinsic.startswith("wgmma"))
-    search = Search(SPACE, [replace(wanted, d_offset_factor=1)])
-    assert [search.ask(), search.ask()] == [SEEDS[0], wanted]
+    assert list(tune(trials=2, seeds=[replace(wanted, d_offset_factor=1)])[1]) == [SEEDS[0], wanted]
 
 
 def test_the_search_finds_what_the_model_misses():
-    space = build_space(parse("16x4096x4096")[0], Target.typical(ARCHS["sm_90"]))
-    times = {each: estimate * (0.7 if each.split_k == 4 else 1) for each, estimate in space.items()}
-    search, best = Search(space), float("inf")
+    space = build_space(parse("16x4096x4096")[0], TARGET)
+    study, times = study_of({16: space}), []
+
+    def time_us(schedule):
+        return space[schedule] * (0.7 if schedule.split_k == 4 else 1)
+
+    by_the_model = min(map(time_us, list(space)[:5]))
     for _ in range(40):
-        search.tell(schedule := search.ask(), times[schedule])
-        best = min(best, times[schedule])
-    assert min(times[each] for each in list(space)[:5]) > 1.2 * best
-    assert best < 1.03 * min(times.values())
+        times.append(time_us(schedule := study.ask(16)))
+        study.tell(16, schedule, times[-1])
+    assert by_the_model > 1.2 * min(times)
+    assert min(times) < 1.03 * min(map(time_us, space))

@@ -72,7 +72,8 @@ def _gpus() -> str:
     from gemmsmith.intrins.arch import ARCHS, compatible_archs
     from gemmsmith.service.workers.processes import usable_gpus
     from gemmsmith.tuner.runtime.driver import attached_gpus, initialise
-    from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+    from gemmsmith.tuner.search.task import Budget, Task
+    from gemmsmith.tuner.search.tuning import Tuner
 
     try:
         initialise()

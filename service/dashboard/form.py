@@ -10,7 +10,7 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.dashboard.glossary import Field, workload_fields
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.search.tuning import DEFAULT_TRIALS
+from gemmsmith.tuner.search.task import DEFAULT_TRIALS
 from gemmsmith.tuner.workload.fields import FIELDS
 
 MAIN = ("m", "n", "k", "dtype", "name")

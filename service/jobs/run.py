@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,7 +27,8 @@ from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Trial
 from gemmsmith.tuner.search.survey import Survey
-from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.search.task import Budget, Searched, Task
+from gemmsmith.tuner.search.tuning import Tuner
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
@@ -107,7 +108,7 @@ class _Run:
         """Ends the job if nothing is left to do, which a revocation can change at any time."""
         with self._writing(progress=False) as session:
             manifests = self._finished(session)
-            if len(manifests) < len(self._workloads) or self._unmeasured(session, manifests):
+            if len(manifests) < len(self._workloads) or self._unmeasured(session, stretches.ends(manifests)):
                 return False
             store.end(session, self.job.id, "succeeded", dispatch=store.surveyed(session, manifests, self.job.gpu))
         return True
@@ -115,11 +116,13 @@ class _Run:
     def _work(self) -> None:
         with self.database.transaction() as session:
             done = {manifest.workload.m for manifest in self._finished(session)}
-        for workload in self._workloads:
-            if workload.m not in done:
-                self._tune(self.tuner, workload) if self.tuner else self._draft(workload)
+        left = [workload for workload in self._workloads if workload.m not in done]
         if self.tuner:
-            self._survey(self.tuner)
+            with self.tuner.working(self._taken_away):
+                self._tune(self.tuner, left)
+        else:
+            for workload in left:
+                self._draft(workload)
 
     def _draft(self, workload: Workload) -> None:
         kernel = draft(workload, ARCHS[self.job.arch], self.request.intrinsics)
@@ -128,13 +131,24 @@ class _Run:
                 raise GemmsmithError(f"the draft for m = {workload.m} was revoked: {stored.revoked_reason}")
             self._keep(session, workload, stored.id)
 
-    def _tune(self, tuner: Tuner, workload: Workload) -> None:
-        """Keeps no kernel if the holder changed meanwhile. The next call then goes straight to the finals."""
+    def _tune(self, tuner: Tuner, workloads: list[Workload]) -> None:
+        """Surveys each stretch as soon as it can, while the GPU still holds the operands of its upper end."""
+        tasks = [task for workload in workloads if (task := self._task(workload))]
+        found = tuner.search(tasks) if tasks else []
+        self._anticipate(tuner)
+        survey = Survey(tuner, self._workloads)
+        for searched in found:
+            self._settle(tuner, searched)
+            self._survey(tuner, survey, [searched.task.workload])
+        self._survey(tuner, survey, self._workloads)
+
+    def _task(self, workload: Workload) -> Task | None:
+        """None if the store has the answer, which the job then keeps."""
         arch, pins = self.job.arch, self.request.intrinsics
 
-        def save(trial: Trial) -> None:
+        def save(trials: Sequence[Trial]) -> None:
             with self._writing() as session:
-                store.save_trial(session, self.job.id, workload.m, trial)
+                store.save_trials(session, self.job.id, workload.m, trials)
 
         def save_finals(times_us: dict[int, float]) -> None:
             with self._writing(progress=False) as session:
@@ -142,54 +156,70 @@ class _Run:
 
         with self._writing(progress=False) as session:
             if not self.request.retune and (stored := best.settled(session, workload, arch, self.job.gpu, pins)):
-                return self._keep(session, workload, stored.id)
-            holder = best.holder(session, workload, arch, tuner.gpu.name)
+                self._keep(session, workload, stored.id)
+                return None
             earlier = store.trials(session, self.job.id, m=workload.m)
-            task = Task(
+            return Task(
                 workload,
                 pins,
-                Budget(**self.request.budget.model_dump()),
+                Budget(**self.request.budget.model_dump()).at(workload.m, (each.m for each in self._workloads)),
                 history=[Trial(t.number, t.schedule, t.outcome, t.time_us, t.detail, t.elapsed_s) for t in earlier],
                 seeds=best.nearby_schedules(session, workload, arch),
                 banned=best.revoked_schedules(session, workload, arch),
-                holder=kernels.load(session, holder) if holder else None,
-                on_trial=save,
+                on_trials=save,
                 on_finals=save_finals,
-                cancelled=self._taken_away,
             )
-        result = tuner.tune(task)
+
+    def _anticipate(self, tuner: Tuner) -> None:
+        """The cores have little to do from here on, so they start on the job that is likely to come next."""
+        with self.database.transaction() as session:
+            following = store.next_in_line(session, self.job.arch)
+        if following:
+            with suppress(GemmsmithError):  # that job's own run will report it
+                run = _Run(self.database, following, tuner)
+                tuner.anticipate(run._workloads, run.request.intrinsics)
+
+    def _settle(self, tuner: Tuner, searched: Searched) -> None:
+        """Keeps no kernel if the holder changed meanwhile. The next attempt then goes straight to the finals."""
+        workload = searched.task.workload
+        with self.database.transaction() as session:
+            holder = best.holder(session, workload, self.job.arch, tuner.gpu.name)
+            rival = kernels.load(session, holder) if holder else None
+        result = tuner.conclude(searched, rival)
         with self._writing(lock=workload.id) as session:
-            if kernel_id := best.record(session, result, pins, raced=holder):
+            if kernel_id := best.record(session, result, self.request.intrinsics, raced=holder):
                 self._keep(session, workload, kernel_id)
 
-    def _survey(self, tuner: Tuner) -> None:
-        with self._writing(progress=False) as session:
-            manifests = self._finished(session)
-            if len(manifests) < len(self._workloads) or not (pairs := self._unmeasured(session, manifests)):
-                return
-            tuned = {each.id: kernels.load(session, each) for each in manifests}
-            spares = stretches.spares(
-                session, manifests[0], self.request.intrinsics, store.trials(session, self.job.id)
-            )
-        survey = Survey(tuner, list(tuned.values()), spares, self._taken_away)
-        for low, high in pairs:
-            stretch = survey.stretch(tuned[low.id] if low else None, tuned[high.id])
+    def _survey(self, tuner: Tuner, survey: Survey, up_to: Sequence[Workload]) -> None:
+        """The stretch below each of these, if it has both its kernels and no spans."""
+        every = [each.m for each in self._workloads]
+        for high in up_to:
+            ends = every[: every.index(high.m) + 1][-2:]
+            with self._writing(progress=False) as session:
+                manifests = self._finished(session, ends)
+                if len(manifests) < len(ends) or not self._unmeasured(session, [pair := stretches.ends(manifests)[-1]]):
+                    continue
+                *low, top = (kernels.load(session, each) for each in manifests)
+                trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
+                wrong = store.failed_schedules(session, self.job.id)
+                spares = stretches.spares(session, top.manifest, self.request.intrinsics, trials)
+            stretch = survey.stretch(low[0] if low else None, top, (each for each in spares if each not in wrong))
             with self._writing() as session:
-                stretches.save(session, (low, high), tuner.gpu.name, stretch)
+                stretches.save(session, pair, tuner.gpu.name, stretch)
 
-    @property
+    @cached_property
     def _workloads(self) -> tuple[Workload, ...]:
         return Spec.parse(self.request.workload).workloads
 
-    def _finished(self, session: Session) -> list[Manifest]:
+    def _finished(self, session: Session, only: Sequence[int] | None = None) -> list[Manifest]:
         """By rising M."""
-        rows = (kernels.row_of(session, each) for each in store.row_of(session, self.job.id).kernel_ids.values())
+        kept = store.row_of(session, self.job.id).kernel_ids
+        rows = (kernels.row_of(session, each) for m, each in kept.items() if only is None or int(m) in only)
         return [kernels.manifest_of(session, row) for row in sorted(rows, key=lambda row: row.m) if not row.revoked_at]
 
-    def _unmeasured(self, session: Session, manifests: list[Manifest]) -> list[stretches.Ends]:
-        pairs = stretches.ends(manifests) if self.tuner else []
+    def _unmeasured(self, session: Session, pairs: list[stretches.Ends]) -> bool:
         since = self.job.started_at if self.request.retune else None
-        return [each for each in pairs if not stretches.find(session, each, self.job.gpu, since)]
+        return bool(self.tuner) and not all(stretches.find(session, each, self.job.gpu, since) for each in pairs)
 
     def _keep(self, session: Session, workload: Workload, kernel_id: str) -> None:
         kernels.mark_served(session, [kernel_id])

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
+from typing import Any
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, func, select, tuple_, update
@@ -18,8 +19,9 @@ from gemmsmith.service.store.database import insert, newest_rows
 from gemmsmith.service.store.tables import JobRow, Json, TrialRow, now
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.search.tuning import Budget
+from gemmsmith.tuner.search.task import Budget
 
 MAX_DEATHS = 5  # with no trial finished between them
 
@@ -35,13 +37,13 @@ def row_of(session: Session, job_id: str) -> JobRow:
 def present(session: Session, row: JobRow) -> Job:
     request = _readable_part(row.request)
     m = request.workload.get("m")
-    workloads = len(m) if isinstance(m, list) else 1
-    each = 0 if row.draft else Budget(**request.budget.model_dump()).trial_limit
+    every: list[Any] = m if isinstance(m, list) else [m]
+    budget = Budget(**request.budget.model_dump())
     progress = Progress(
         trials_done=row.trials_done,
-        trials_planned=each and each * workloads,
+        trials_planned=0 if row.draft else budget.trials_in_all(every),
         workloads_done=len(row.kernel_ids),
-        workloads=workloads,
+        workloads=len(every),
     )
     own = ("id", "name", "state", "error", "dispatch", "priority", "created_at", "started_at", "finished_at")
     return Job.model_validate(
@@ -119,8 +121,19 @@ def surveyed(session: Session, manifests: Sequence[Manifest], gpu: str | None) -
     return [line | {"spans": [span.model_dump() for span in each]} for line, each in zip(lines, spans, strict=True)]
 
 
-def save_trial(session: Session, job_id: str, m: int, trial: Trial) -> None:
-    insert(session, TrialRow, replace=True, job_id=job_id, m=m, **asdict(trial))
+def next_in_line(session: Session, arch: str) -> JobRow | None:
+    query = select(JobRow).filter_by(state="queued", arch=arch, draft=False)
+    return session.scalar(query.order_by(JobRow.priority.desc(), JobRow.created_at).limit(1))
+
+
+def failed_schedules(session: Session, job_id: str) -> set[Schedule]:
+    query = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.outcome != "ok")
+    return {JobTrial.model_validate(row, from_attributes=True).schedule for row in session.scalars(query)}
+
+
+def save_trials(session: Session, job_id: str, m: int, ended: Sequence[Trial]) -> None:
+    for trial in ended:
+        insert(session, TrialRow, replace=True, job_id=job_id, m=m, **asdict(trial))
     change(session, job_id, trials_done=select(func.count()).where(TrialRow.job_id == job_id).scalar_subquery())
 
 

@@ -15,7 +15,6 @@ from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.search.survey import Stretch
-from gemmsmith.tuner.search.tuning import tiling
 from gemmsmith.tuner.space.legal import satisfies
 
 Ends = tuple[Manifest | None, Manifest]  # a function's first stretch has no lower kernel
@@ -50,19 +49,18 @@ def save(session: Session, pair: Ends, gpu: str, stretch: Stretch) -> None:
 
 
 def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
-    """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was wrong."""
+    """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was revoked."""
     of_function = select(KernelRow).filter_by(function_id=tuned.workload.function_id, arch=tuned.arch)
     stored = [kernels.manifest_of(session, row) for row in session.scalars(of_function).all()]
     fastest: dict[object, Schedule] = {}
     for trial in sorted((each for each in trials if each.time_us), key=lambda each: each.time_us or 0):
-        fastest.setdefault((trial.m, tiling(trial.schedule)), trial.schedule)
+        fastest.setdefault((trial.m, trial.schedule.tiling), trial.schedule)
     proven = [
         each.schedule
         for each in stored
         if each.status == "verified" and satisfies(each.intrinsics, each.workload, ARCHS[each.arch], pins)
     ]
     banned = {each.schedule for each in stored if each.status == "revoked" and not each.stale}
-    banned |= {trial.schedule for trial in trials if trial.outcome != "ok"}
     return [each for each in [*proven, *fastest.values()] if each not in banned]
 
 

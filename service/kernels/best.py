@@ -17,7 +17,7 @@ from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import runs_on
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.tuning import Result
+from gemmsmith.tuner.search.task import Result
 from gemmsmith.tuner.space.legal import satisfies
 from gemmsmith.tuner.workload.fields import Workload
 

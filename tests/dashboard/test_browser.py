@@ -183,13 +183,14 @@ def worker(api, monkeypatch):
     api.register()
     tuner, begun, resumed = api.tuners.of(), threading.Event(), threading.Event()
 
-    def pausing(task):
-        def on_trial(trial):
-            task.on_trial(trial)
-            begun.set()
-            resumed.wait()
+    def pausing(tasks):
+        def on_trials(trials):
+            for trial in trials:
+                tasks[0].on_trials([trial])
+                begun.set()
+                resumed.wait()
 
-        return type(tuner).tune(tuner, replace(task, on_trial=on_trial))
+        return type(tuner).search(tuner, [replace(tasks[0], on_trials=on_trials), *tasks[1:]])
 
     @contextmanager
     def tuning(job_id):
@@ -202,7 +203,7 @@ def worker(api, monkeypatch):
                 resumed.set()
             assert running.result()["state"] == "succeeded"
 
-    monkeypatch.setattr(tuner, "tune", pausing)
+    monkeypatch.setattr(tuner, "search", pausing)
     return tuning
 
 

@@ -11,7 +11,8 @@ from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.search import tuning
-from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.search.task import Budget, Task
+from gemmsmith.tuner.search.tuning import Tuner
 
 pytestmark = pytest.mark.gpu
 
@@ -42,7 +43,7 @@ def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
         return replace(kernel, cubin=compile_source(source, arch).cubin)
 
     monkeypatch.setattr(tuning, "build", build)
-    result = tuner.tune(Task(*parse("128x128x128 pin=mma"), Budget(trials=6), on_trial=trials.append))
+    result = tuner.tune(Task(*parse("128x128x128 pin=mma"), Budget(trials=6), on_trials=trials.extend))
     assert len(trials) == 6
     assert [trial.outcome for trial in trials] == [SABOTAGE.get(sabotaged[trial.schedule], "ok") for trial in trials]
     assert sabotaged[result.kernel.manifest.schedule] is None

@@ -32,13 +32,17 @@ class Interrupting:
     def __getattr__(self, name):
         return getattr(self._tuner, name)
 
-    def tune(self, task):
-        def on_trial(trial):
-            task.on_trial(trial)
-            if trial.number == self._number:
-                self._interrupt()
+    def search(self, tasks):
+        def interrupted(task):
+            def on_trials(trials):
+                for trial in trials:
+                    task.on_trials([trial])
+                    if trial.number == self._number:
+                        self._interrupt()
 
-        return self._tuner.tune(replace(task, on_trial=on_trial))
+            return replace(task, on_trials=on_trials)
+
+        return self._tuner.search(list(map(interrupted, tasks)))
 
 
 def test_a_job_is_accepted_run_and_then_answered_from_the_store(api):

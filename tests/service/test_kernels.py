@@ -35,9 +35,9 @@ class Overtaken:
     def __getattr__(self, name):
         return getattr(self._tuner, name)
 
-    def tune(self, task):
-        result = self._tuner.tune(task)
-        self.holders.append(task.holder and task.holder.manifest.id)
+    def conclude(self, searched, holder):
+        result = self._tuner.conclude(searched, holder)
+        self.holders.append(holder and holder.manifest.id)
         if len(self.holders) == 1:
             self._meanwhile()
         return result

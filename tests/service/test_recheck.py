@@ -30,6 +30,7 @@ from gemmsmith.tuner.manifest.format import CERTIFICATION
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Verdict
 from gemmsmith.tuner.search import tuning
+from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.workload.fields import Workload
 
 OTHER = SMALL | {"n": 128}
@@ -66,7 +67,7 @@ def now(api, manifest):
 
 @cache
 def tuned(tuner, workload):
-    return tuner.tune(tuning.Task(workload, budget=tuning.Budget(trials=1)))
+    return tuner.tune(Task(workload, budget=Budget(trials=1)))
 
 
 def released(api, *workloads):

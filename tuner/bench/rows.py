@@ -43,7 +43,7 @@ def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool, rival: Pa
         tuner.race(
             w, [kernel], baseline=True, peers=partial(_peers, rival=rival) if peers and find_spec("torch") else None
         ),
-        tuner.race(w, [kernel], baseline=True, spaced=True),
+        tuner.race(w, [kernel], baseline=True, spacing="always"),
     )
     time, floor = plain.times_us[0], floor_us(tuner.gpu.name, w)
     return Row(

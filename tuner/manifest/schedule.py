@@ -38,6 +38,11 @@ class Schedule:
     def family(self) -> str:
         return MULTIPLY[self.intrinsic].family
 
+    @property
+    def tiling(self) -> tuple[int, ...]:
+        """Schedules that share it divide the work alike, so their times move together."""
+        return self.block_m, self.block_n, self.cluster_m, self.cluster_n, self.split_k, self.pingpong
+
     def describe(self) -> str:
         """The schedule in one short line."""
         extras = {

@@ -20,8 +20,11 @@ from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.cublaslt import Matmul
 from gemmsmith.tuner.measure.grouped_baseline import grouped_baseline
 from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
+from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sources import SECOND_PASS
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
+from gemmsmith.tuner.measure.trial import Spacing
+from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
@@ -31,6 +34,8 @@ CLOSE = 1.1  # times the best in the heat: near enough to run in the final
 
 Call = Callable[[Arguments], None]
 
+_lenders: dict[str, Kernel] = {}  # a function's kernels all have one epilogue, which is then compiled only once
+
 
 @dataclass
 class Baseline:
@@ -38,12 +43,14 @@ class Baseline:
     call: Call
     rotation: Rotation
 
-    def replay(self, harness: Harness, *, spaced: bool, count: int | None = None) -> Replay:
-        return capture(harness, self.call, self.rotation.sets[:count], spaced=spaced)
+    def replay(self, harness: Harness, *, spacing: Spacing = "never", count: int | None = None) -> Replay:
+        return capture(harness, self.call, self.rotation.sets[:count], spacing=spacing)
 
 
-def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kernel: Kernel) -> Baseline | None:
-    """`kernel`, any of ours for this workload, lends its epilogue where a second kernel is needed."""
+def tune_baseline(
+    harness: Harness, workload: Workload, rotation: Rotation, kernel: Kernel, plain: Kernel | None = None
+) -> Baseline | None:
+    """`kernel`, any of ours for this workload, lends its epilogue. `plain` is its twin, if that is already compiled."""
     if workload.groups > 1:
         found = grouped_baseline(harness, workload, rotation.sets)
         return Baseline(*found, rotation) if found else None
@@ -52,15 +59,15 @@ def tune_baseline(harness: Harness, workload: Workload, rotation: Rotation, kern
         operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
         rivals = [Baseline(name, call, operands) for call in cublaslt_calls(harness, whole, operands.sets[0])]
         fused = bool(rivals) and whole.activation == "none"  # a bias or a scale costs cuBLASLt less than any pass
-        if not fused and _has_epilogue(whole) and whole.operand("d") == workload.operand("d"):
+        if not fused and has_epilogue(whole) and whole.operand("d") == workload.operand("d"):
             calls = two_pass_calls(harness, whole, operands.sets[0], kernel)
             rivals += [Baseline(f"{name} and an epilogue kernel", call, operands) for call in calls]
         if rivals:
             break
     if workload.a_from != "none":
         rivals = _after_quantising(harness, kernel, rotation, rivals)
-    if workload.activation != "none" or (_has_epilogue(workload) and not fused):
-        call = own_two_pass_call(harness, workload, kernel)
+    if workload.activation != "none" or (has_epilogue(workload) and not fused):
+        call = own_two_pass_call(harness, workload, kernel, plain)
         rivals.append(Baseline("our plain kernel and an epilogue kernel", call, rotation))
     return _fastest(harness, rivals, workload) if rivals else None
 
@@ -80,14 +87,14 @@ def cublaslt_calls(harness: Harness, w: Workload, sample: Arguments) -> list[Cal
 
 def two_pass_calls(harness: Harness, w: Workload, sample: Arguments, kernel: Kernel) -> list[Call]:
     second = _SecondPass(harness, w, kernel)
-    return [partial(second.after, call) for call in cublaslt_calls(harness, _bare(w), second.first(sample))]
+    return [partial(second.after, call) for call in cublaslt_calls(harness, bare(w), second.first(sample))]
 
 
-def own_two_pass_call(harness: Harness, w: Workload, kernel: Kernel) -> Call:
-    """The plain kernel keeps the fused one's schedule, where D allows it."""
-    bare, arch = _bare(w), ARCHS[kernel.manifest.arch]
-    same_output = bare.operand("d") == w.operand("d")
-    plain = build(bare, arch, kernel.manifest.schedule) if same_output else draft(bare, arch)
+def own_two_pass_call(harness: Harness, w: Workload, kernel: Kernel, plain: Kernel | None = None) -> Call:
+    if not plain:
+        arch = ARCHS[kernel.manifest.arch]
+        twin = plain_twin(w, arch, kernel.manifest.schedule)
+        plain = build(twin, arch, kernel.manifest.schedule) if twin else draft(bare(w), arch)
     launcher = Launcher(plain.manifest, plain.cubin, harness.gpu.index)
     workspace = Buffer(harness, plain.manifest.workspace_bytes(w.m))
 
@@ -116,11 +123,12 @@ class _SecondPass:
 
     def __init__(self, harness: Harness, w: Workload, kernel: Kernel) -> None:
         self._harness, self._workload = harness, w
-        self._products = Buffer(harness, _bare(w).operand("d").total_bytes)
+        kernel = _lenders.setdefault(w.function_id, kernel)
+        self._products = Buffer(harness, bare(w).operand("d").total_bytes)
         self._function = harness.load(kernel.source + SECOND_PASS, "second_pass")["second_pass"]
         self._scales = Buffer(harness, 4 * max(w.m, w.b_columns) * w.batch)  # for those that a stand-in lacks
         widest = kernel.manifest.schedule.d_offset_factor
-        self._run = min(widest, 128 // _bare(w).operand("d").bits) if w.n % widest == 0 else 1
+        self._run = min(widest, 128 // bare(w).operand("d").bits) if w.n % widest == 0 else 1
 
     def first(self, arguments: Arguments) -> Arguments:
         kept = {name: arguments[name] for name in ("a", "b", "a_scale", "b_scale") if name in arguments}
@@ -133,31 +141,6 @@ class _SecondPass:
         given |= {name: value for name, value in arguments.items() if name in CALL.members}
         words = CALL.words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
         self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
-
-
-def _has_epilogue(w: Workload) -> bool:
-    return (
-        w.bias
-        or w.add_c
-        or w.activation != "none"
-        or w.scale != _bare(w).scale
-        or w.out_dtype != _bare(w).out_dtype
-        or w.gate != "none"
-    )
-
-
-def _bare(w: Workload) -> Workload:
-    """The product alone, packed."""
-    scaled = w.scale == "block" or w.a_from != "none"  # inside the GEMM, where no pass can take them over
-    out = w.out_dtype if not DTYPES[w.a_dtype].integer or w.out_dtype == "u32" else "f32" if scaled else "s32"
-    plain = {
-        "bias": False,
-        "add_c": False,
-        "activation": "none",
-        "scale": w.scale if scaled else "none",
-        "gate": "none",
-    }
-    return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
 
 
 def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
@@ -178,13 +161,13 @@ def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
         m = round_up(w.m, 4) if w.scales_a and w.scale == "block" else w.m
         padded = dense.replace(m=m, n=round_up(w.n, 16), k=round_up(w.k, 16), a_layout="row", b_layout="col", **strides)
         yield padded, " ".join([*changes, "cuBLASLt on padded K-major operands"])
-        yield _bare(padded), " ".join([*changes, "cuBLASLt on padded K-major operands, with no epilogue"])
+        yield bare(padded), " ".join([*changes, "cuBLASLt on padded K-major operands, with no epilogue"])
 
 
 def _fastest(harness: Harness, rivals: list[Baseline], workload: Workload) -> Baseline:
     count = launch_counts(workload)[0]
-    replays = {index: rival.replay(harness, spaced=False, count=count) for index, rival in enumerate(rivals)}
-    heat = race(harness, replays, 3, levelled=True)
+    replays = {index: rival.replay(harness, count=count) for index, rival in enumerate(rivals)}
+    heat = race(harness, replays, affordable(3, workload), levelled=True)
     close = {index: replays[index] for index, time in heat.items() if time <= CLOSE * min(heat.values())}
-    final = race(harness, close, 11, levelled=True) if len(close) > 1 else heat
+    final = race(harness, close, affordable(11, workload), levelled=True) if len(close) > 1 else heat
     return rivals[int(min(final, key=final.__getitem__))]

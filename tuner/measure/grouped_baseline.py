@@ -37,7 +37,7 @@ def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Argume
             calls = list(ways.that_run(alike))
             if not calls:
                 return None
-            replays = {index: capture(harness, call, alike[:1], spaced=False) for index, call in enumerate(calls)}
+            replays = {index: capture(harness, call, alike[:1]) for index, call in enumerate(calls)}
             times = race(harness, replays, 3, levelled=True)
             for arguments in alike:
                 chosen[id(arguments)].append(calls[min(times, key=times.__getitem__)])

@@ -1,8 +1,9 @@
 """The real Rig: verifies, times and races kernels on one GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from typing import Any
 
 import cupy
 import pynvml
@@ -14,12 +15,25 @@ from gemmsmith.tuner.measure.case import Case, settings_for
 from gemmsmith.tuner.measure.certification import certify
 from gemmsmith.tuner.measure.contention import Watch
 from gemmsmith.tuner.measure.harness import Buffer, Harness
-from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, copies_of, launch_counts, race
-from gemmsmith.tuner.measure.trial import Peers, Race, Verdict
+from gemmsmith.tuner.measure.pace import affordable
+from gemmsmith.tuner.measure.timing import (
+    MOST_LAUNCHES,
+    Arguments,
+    Replay,
+    Rotation,
+    capture,
+    copies_of,
+    launch_counts,
+    race,
+)
+from gemmsmith.tuner.measure.trial import Peers, Race, Spacing, Verdict
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.routing import DESCRIPTION
+
+HEAT_ROUNDS = 5
+SLOW = 1.25  # times the fastest of a heat: not worth timing well
 
 
 class _Prepared:
@@ -45,13 +59,16 @@ class _Prepared:
     def cases(self) -> list[Case]:
         return [Case(self._harness, self.workload, each) for each in settings_for(self.workload)]
 
+    def fault(self, launcher: Launcher) -> str | None:
+        return next(filter(None, (case.fault(launcher) for case in self.cases)), None)
+
     def rotation(self, packer: Launcher) -> Rotation:
         self._rotation = self._rotation or Rotation(self._harness, self.workload, self.race_launches, packer)
         return self._rotation
 
-    def baseline(self, kernel: Kernel, launcher: Launcher) -> Baseline | None:
+    def baseline(self, kernel: Kernel, launcher: Launcher, plain: Kernel | None) -> Baseline | None:
         if not self._baselines:
-            self._baselines.append(tune_baseline(self._harness, self.workload, self.rotation(launcher), kernel))
+            self._baselines.append(tune_baseline(self._harness, self.workload, self.rotation(launcher), kernel, plain))
         return self._baselines[0]
 
 
@@ -70,6 +87,9 @@ class CudaRig:
 
     def prepare(self, workload: Workload) -> None:
         self._prepared = _Prepared(self.harness, workload)
+        pool = cupy.get_default_memory_pool()
+        if pool.free_bytes() > cupy.cuda.Device().mem_info[0]:  # the blocks of smaller workloads pile up there
+            pool.free_all_blocks()
         needed, free = self._prepared.bytes_needed, self.harness.free_bytes()
         if needed > free:
             sizes = f"{needed / 2**30:.1f} GiB, but {self.harness.gpu.name} has {free / 2**30:.1f} GiB free"
@@ -79,16 +99,21 @@ class CudaRig:
         del self._prepared
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def attempt(self, kernel: Kernel, slow_us: float | None) -> Verdict:
-        with self._loaded(kernel) as launcher:
-            for case in self._prepared.cases:
-                if fault := case.fault(launcher):
-                    return Verdict(fault)
-            replays = {0: self._replay(launcher, self._prepared.search_launches, spaced=False)}
-            glimpse = race(self.harness, replays, 1)[0]
-            return Verdict(
-                None, time_us=glimpse if slow_us and glimpse > slow_us else race(self.harness, replays, 3)[0]
-            )
+    def heat(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
+        prepared = self._prepared
+        with ExitStack() as stack:
+            launchers = dict(enumerate(stack.enter_context(self._loaded(kernel)) for kernel in kernels))
+            faults = {place: prepared.fault(launchers[place]) for place in unchecked}
+            replays = {
+                place: self._replay(launcher, prepared.search_launches, "alternately")
+                for place, launcher in launchers.items()
+                if not faults.get(place)
+            }
+            times = race(self.harness, replays, 1)
+            if hopeful := {place: replays[place] for place in times if times[place] <= SLOW * min(times.values())}:
+                times |= race(self.harness, hopeful, affordable(HEAT_ROUNDS, prepared.workload), levelled=True)
+        times = self._unspaced(times, prepared.search_launches)
+        return [Verdict(faults.get(place), time_us=times.get(place)) for place in launchers]
 
     def certify(self, kernel: Kernel) -> Verdict:
         with self._loaded(kernel) as launcher:
@@ -100,31 +125,45 @@ class CudaRig:
         rounds: int,
         *,
         baseline: bool = False,
-        spaced: bool = False,
+        spacing: Spacing = "never",
         peers: Peers | None = None,
+        plain: Kernel | None = None,
+        patient: bool = False,
     ) -> Race:
         prepared = self._prepared
         with ExitStack() as stack:
             launchers = [stack.enter_context(self._loaded(kernel)) for kernel in kernels]
             replays: dict[int | str, Replay] = {
-                index: self._replay(launcher, prepared.race_launches, spaced=spaced)
+                index: self._replay(launcher, prepared.race_launches, spacing)
                 for index, launcher in enumerate(launchers)
             }
-            rival = prepared.baseline(kernels[0], launchers[0]) if baseline else None
+            rival = prepared.baseline(kernels[0], launchers[0], plain) if baseline else None
             if rival:
-                replays[rival.name] = rival.replay(self.harness, spaced=spaced)
+                replays[rival.name] = rival.replay(self.harness, spacing=spacing)
             if peers:
                 replays.update(peers(self.harness, prepared.workload, prepared.race_launches).items())
             watch = Watch(self._nvml)
             times = race(self.harness, replays, rounds, levelled=not baseline)
+        if spacing == "alternately":
+            times = self._unspaced(times, prepared.race_launches)
         return Race(
             times_us=tuple(times.pop(index) for index in range(len(kernels))),
             baseline_us=times.pop(rival.name) if rival else None,
             baseline=rival.name if rival else None,
             peers_us=times,
             routing=DESCRIPTION if prepared.workload.groups > 1 else None,
-            contended=watch.contended(patient=baseline and not spaced),  # only such a race's figures are stored
+            contended=watch.contended(patient=patient),
         )
+
+    def _unspaced(self, times: dict[Any, float], launches: int) -> dict[Any, float]:
+        """Without the small kernels' own time, so that a search's times can be set beside a baseline's."""
+        share = launches // 2 / launches * self._small_kernel_us
+        return {key: max(time - share, time / 2) for key, time in times.items()}
+
+    @cached_property
+    def _small_kernel_us(self) -> float:
+        replay = capture(self.harness, lambda _: self.harness.small_kernel(), [{}] * MOST_LAUNCHES)
+        return race(self.harness, {0: replay}, HEAT_ROUNDS)[0]
 
     @contextmanager
     def _loaded(self, kernel: Kernel) -> Iterator[Launcher]:
@@ -133,11 +172,11 @@ class CudaRig:
         self.harness.synchronise()
         launcher.unload()
 
-    def _replay(self, launcher: Launcher, count: int, *, spaced: bool) -> Replay:
+    def _replay(self, launcher: Launcher, count: int, spacing: Spacing) -> Replay:
         harness, m = self.harness, self._prepared.workload.m
         workspace = Buffer(harness, launcher.manifest.workspace_bytes(m))
 
         def call(arguments: Arguments) -> None:
             launcher.run(m, arguments | {"workspace": workspace.address}, harness.stream)
 
-        return capture(harness, call, self._prepared.rotation(launcher).sets[:count], spaced=spaced, keeps=workspace)
+        return capture(harness, call, self._prepared.rotation(launcher).sets[:count], spacing=spacing, keeps=workspace)

@@ -51,6 +51,10 @@ class Sandbox:
             connection.close()
         self._child = self._prepared = None
 
+    def check(self) -> None:
+        if self.cancelled():
+            raise Cancelled("the job was cancelled")
+
     def prepare(self, workload: Workload) -> None:
         if self._prepared != workload:
             self._prepared = None
@@ -68,8 +72,7 @@ class Sandbox:
         try:
             connection.send((method, arguments, options))
             while not connection.poll(0.1):
-                if self.cancelled():
-                    raise Cancelled("the job was cancelled")
+                self.check()
                 if time.monotonic() > deadline:
                     raise ChildLost("timeout", f"still running after {limit_s:.0f} s")
             succeeded, result = connection.recv()
@@ -86,8 +89,7 @@ class Sandbox:
 
 
 def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
-    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    follow_parent()
     rig = None
     while True:
         try:
@@ -101,6 +103,12 @@ def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
             connection.send((False, error if refusal else f"{type(error).__name__}: {error}"))
             if rig is None:
                 connection.recv()  # so that the caller's request finds a reader
+
+
+def follow_parent() -> None:
+    """Has a child process end with its parent, and no sooner."""
+    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
+    threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
 def _die_with_parent() -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 import cupy
 
-from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.inputs import INDICES, Inputs
+from gemmsmith.tuner.measure.pace import perfect_us
+from gemmsmith.tuner.measure.trial import Spacing
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
@@ -29,11 +30,10 @@ Arguments = dict[str, Any]  # a launcher's, and with groups the `sizes` that onl
 
 def launch_counts(workload: Workload) -> tuple[int, int]:
     """Launches in one graph, each on operands of its own: for the search, and for a race."""
-    size = least_bytes(workload)
-    ideal_us = max(workload.operations * max(8, DTYPES[workload.a_dtype].bits) / 12e9, size / 3e6)
+    size, ideal_us = least_bytes(workload), perfect_us(workload)
     if workload.groups > 1:  # launches share their weights, and take the routings in turn
         return 2 * min(8, ceil_div(SEARCH_US, 2 * ceil(ideal_us))), 2 * min(16, ceil_div(RACE_US, ceil(ideal_us)))
-    fewest = 1 if size > 2 << 30 else 2
+    fewest = 1 if size > 2 << 30 or ideal_us > RACE_US else 2
     race = min(
         MOST_LAUNCHES, max(fewest, ceil_div(ROTATION_BYTES, size), min(int(RACE_US / ideal_us), (1 << 30) // size))
     )
@@ -82,13 +82,13 @@ def capture(
     call: Callable[[Arguments], None],
     sets: Sequence[Arguments],
     *,
-    spaced: bool,
+    spacing: Spacing = "never",
     keeps: object = None,
 ) -> Replay:
-    """`spaced` puts a small ordinary kernel before each call, and counts it in the time."""
+    """The small kernels of `spacing` count in the time."""
     with harness.capturing() as graphs:
-        for arguments in sets:
-            if spaced:
+        for index, arguments in enumerate(sets):
+            if spacing == "always" or (spacing == "alternately" and index % 2):
                 harness.small_kernel()
             call(arguments)
     graphs[0].upload(harness.cupy_stream)

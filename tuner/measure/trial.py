@@ -1,6 +1,6 @@
 """What tuning learns from a GPU, and the seam through which it asks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -9,6 +9,8 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 
 Outcome = Literal["ok", "compile_error", "wrong", "crashed", "timeout"]
+# Which calls follow a small ordinary kernel. Tuning takes every other one, so that both timings count.
+Spacing = Literal["never", "alternately", "always"]
 Peers = Callable[..., Mapping[str, Any]]  # run in the child, to add rivals to a race: see `bench.peers`
 
 
@@ -51,8 +53,8 @@ class Rig(Protocol):
     def prepare(self, workload: Workload) -> None:
         """Makes inputs and references. Raises GemmsmithError if they do not fit."""
 
-    def attempt(self, kernel: Kernel, slow_us: float | None) -> Verdict:
-        """Verifies a candidate and then times it, only roughly if it is slower than `slow_us`."""
+    def heat(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
+        """Verifies the candidates at those places, and then times all that are right, the slow ones only roughly."""
 
     def certify(self, kernel: Kernel) -> Verdict:
         """The further checks of a winner."""
@@ -63,10 +65,15 @@ class Rig(Protocol):
         rounds: int,
         *,
         baseline: bool = False,
-        spaced: bool = False,
+        spacing: Spacing = "never",
         peers: Peers | None = None,
+        plain: Kernel | None = None,
+        patient: bool = False,
     ) -> Race:
-        """Times kernels, which may have been tuned for another M, on the prepared workload."""
+        """Times kernels, which may have been tuned for another M, on the prepared workload.
+
+        `plain` is the first without its epilogue, for the baseline. `patient` waits to see whether others used the GPU.
+        """
 
     def release(self) -> None:
         """Gives the workload's memory back."""

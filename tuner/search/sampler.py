@@ -1,91 +1,111 @@
-"""The Optuna study of one workload. It proposes only legal schedules, and none twice."""
+"""Optuna's sampler for schedules. It proposes only legal ones, and none twice at one M."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, fields
-from math import inf
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from math import inf, log, log2
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
+from threadpoolctl import ThreadpoolController
 
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.surrogate import Surrogate
+from gemmsmith.tuner.search.surrogate import Points, Surrogate
 from gemmsmith.tuner.space.legal import Space
 
-optuna.logging.set_verbosity(optuna.logging.ERROR)
-
 OPTIMISM = 1.0  # standard deviations
-TPE_EVERY = 10  # proposals: a second opinion that owes nothing to the cost model
-TPE_AFTER = 16
+THRIFT = 0.01  # in log time: the head start of a schedule that is already compiled
+NEARBY = 1.1  # octaves of M, from which timings are heeded; the next M either way always is
+CLOSE = 1.08  # times the best at one M: it might win at those nearby
+PROMISING = 1.3  # times the best: a variant of it might win
+
+_one_thread = ThreadpoolController().wrap(limits=1)  # BLAS's others would spin on the cores that are compiling
 
 
-def distributions(space: Space) -> dict[str, BaseDistribution]:
-    choices = {field.name: sorted({getattr(each, field.name) for each in space}) for field in fields(Schedule)}
-    return {name: CategoricalDistribution(values) for name, values in choices.items()}
+class Sampler(optuna.samplers.BaseSampler):
+    """Proposes wherever the surrogate is most hopeful. A trial's M is one of its user attributes."""
 
-
-class Search(optuna.samplers.BaseSampler):
-    """First the model's guess and the winners of nearby workloads; then wherever the surrogate is most hopeful."""
-
-    def __init__(self, space: Space, seeds: Sequence[Schedule] = (), seed: int = 0) -> None:
-        self._schedules, self._surrogate = list(space), Surrogate(space)
-        self._index = {schedule: index for index, schedule in enumerate(space)}
-        self._distributions = distributions(space)
-        self._opening = [0, *(int(self._surrogate.distances(each).argmin()) for each in seeds)]
-        self._tpe = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+    def __init__(
+        self,
+        spaces: Mapping[int, Space],
+        distributions: dict[str, BaseDistribution],
+        banned: Collection[Schedule],
+        seed: int,
+    ) -> None:
+        self._spaces, self._distributions, self._banned = spaces, distributions, banned
         self._random = np.random.default_rng(seed)
-        self._untried = np.ones(len(space), bool)
-        self._measured = 0
-        self._pending: dict[int, optuna.Trial] = {}
-        self._study = optuna.create_study(sampler=self)
-
-    def ask(self) -> Schedule | None:
-        """None once every schedule has been proposed."""
-        if not self._untried.any():
-            return None
-        trial = self._study.ask(self._distributions)
-        index = self._index[Schedule(**trial.params)]
-        self._untried[index], self._pending[index] = False, trial
-        self._surrogate.expect(index)
-        return self._schedules[index]
-
-    def tell(self, schedule: Schedule, time_us: float | None) -> None:
-        """Records a time, or None for a failure. The schedule may come from an earlier run of the same job."""
-        if (index := self._index.get(schedule)) is None:
-            return
-        state = TrialState.FAIL if time_us is None else TrialState.COMPLETE
-        if trial := self._pending.pop(index, None):
-            self._study.tell(trial, time_us, state)
-        else:
-            earlier = optuna.trial.create_trial(
-                params=asdict(schedule), distributions=self._distributions, value=time_us, state=state
-            )
-            self._study.add_trial(earlier)
-            self._surrogate.expect(index)
-        self._untried[index] = False
-        if time_us is not None:
-            self._measured += 1
-            self._surrogate.learn(index, time_us)
+        self._schedules: dict[int, Schedule] = {}  # of each trial, by its number
+        self._fitted: tuple[object, _Fit] | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {name: each for name, each in self._distributions.items() if not each.single()}
+        return self._distributions
 
+    @_one_thread  # type: ignore[untyped-decorator]
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        if opening := [index for index in self._opening if self._untried[index]]:
-            return asdict(self._schedules[opening[0]])
-        if self._measured >= TPE_AFTER and trial.number % TPE_EVERY == 0:
-            wish = asdict(self._schedules[0]) | self._tpe.sample_relative(study, trial, search_space)
-            scores = self._surrogate.distances(Schedule(**wish))  # most wishes are illegal: take the nearest
-        else:
-            scores = self._surrogate.lower_bounds(OPTIMISM)
-        scores += self._random.normal(0, 0.002, len(scores))  # the model rates many variants the same
-        return asdict(self._schedules[int(np.where(self._untried, scores, inf).argmin())])
+        m, trials = trial.user_attrs["m"], study.get_trials(deepcopy=False)[: trial.number]
+        for each in trials:
+            if each.number not in self._schedules:
+                self._schedules[each.number] = Schedule(**each.params)
+        timed = [each for each in trials if each.state == TrialState.COMPLETE]
+        if not self._fitted or self._fitted[0] != (m, len(timed), len(self._banned), len(self._spaces[m])):
+            fit = self._fit(m, timed)
+            self._fitted = (m, len(timed), len(self._banned), len(self._spaces[m])), fit
+        fit = self._fitted[1]
+        for each in trials:
+            fit.note(self._schedules[each.number], here=each.user_attrs["m"] == m, state=each.state)
+        return asdict(fit.most_hopeful(self._random))
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
         raise AssertionError("the choices of a schedule are only legal together")
+
+    def _fit(self, m: int, trials: list[FrozenTrial]) -> "_Fit":
+        times: dict[int, dict[Schedule, float]] = {}
+        for each in trials:
+            times.setdefault(each.user_attrs["m"], {})[self._schedules[each.number]] = each.values[0]
+        next_to = max((each for each in times if each < m), default=m), min((n for n in times if n > m), default=m)
+        times = {each: timed for each, timed in times.items() if each in next_to or abs(log2(each / m)) <= NEARBY}
+
+        space = self._spaces[m]
+        for other, timed in times.items():
+            best = min(timed.values())
+            for schedule, time in timed.items():
+                if time <= best * (PROMISING if other == m else CLOSE) and space.add(schedule):
+                    space.open(schedule)
+
+        favourites = {each: min(self._spaces[each].values()) for each in (m, *times)}
+
+        def points(pairs: list[tuple[Schedule, int]]) -> Points:
+            lags = [log(self._spaces[at][schedule] / favourites[at]) for schedule, at in pairs]
+            return Points.of([schedule for schedule, _ in pairs], [at for _, at in pairs], lags)
+
+        allowed = [each for each in space if each not in self._banned]
+        known = [(schedule, at) for at, timed in times.items() for schedule in timed]
+        logs = np.log([times[at][schedule] / favourites[at] for schedule, at in known])
+        return _Fit(allowed, Surrogate(points([(each, m) for each in allowed]), points(known) if known else None, logs))
+
+
+class _Fit:
+    """What is believed of one M's schedules, until another timing comes in."""
+
+    def __init__(self, schedules: list[Schedule], surrogate: Surrogate) -> None:
+        self._schedules, self._surrogate = schedules, surrogate
+        self._places = {schedule: place for place, schedule in enumerate(schedules)}
+        self._handicaps = np.zeros(len(schedules))
+
+    def note(self, schedule: Schedule, *, here: bool, state: TrialState) -> None:
+        """That it has been proposed, at this M or another."""
+        if (place := self._places.get(schedule)) is None or self._handicaps[place] == inf:
+            return
+        self._handicaps[place] = inf if here else -THRIFT
+        if here and state == TrialState.RUNNING:
+            self._surrogate.expect(place)
+
+    def most_hopeful(self, random: np.random.Generator) -> Schedule:
+        jitter = random.normal(0, 0.002, len(self._schedules))  # the model rates many variants the same
+        return self._schedules[int((self._surrogate.lower_bounds(OPTIMISM) + self._handicaps + jitter).argmin())]

@@ -1,28 +1,42 @@
-"""Learns where the cost model is wrong: a Gaussian process on the log of measured over estimated time."""
+"""Learns where the cost model is wrong: a Gaussian process on the log of measured over estimated time.
 
-from math import log, log2, sqrt
+It predicts one M from the timings at that M and at those nearby. The timings also decide how far to trust the model.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import log2, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.space.legal import Space
 
-Vector = NDArray[np.float64]
+Array = NDArray[np.floating]
 
-# Standard deviations, in log time.
+# Standard deviations, in log time. Distrust multiplies the second and third.
 OVERALL = 1.0  # the card is not the model's
-EACH_CHOICE = 0.05  # a choice costs or saves the same everywhere
-TOGETHER = 0.07  # similar schedules are wrong alike
-SLOPE = 0.4  # the model over- or understates its own differences
-NOISE = 0.012
+EACH_CHOICE = 0.03  # a choice costs or saves the same everywhere
+TOGETHER = 0.06  # similar schedules are wrong alike
+SLOPE = 0.3  # the model over- or understates its own differences
+NOISE = 0.015
+DISTRUST = (1, 2, 4, 8)
+DISASTER = 0.7  # above the best: a worse time says no more about its neighbours
+OCTAVES = 3  # of M, over which the model's errors lose all but 1/e of their likeness
 
 
-def features(s: Schedule) -> list[float]:
+@lru_cache(1 << 16)
+def features(s: Schedule) -> Array:
     """Scaled so that a difference of 1 makes two schedules rather unlike."""
-    return [
-        *(2.0 * s.family.startswith(each) for each in ("wgmma", "mma", "wmma")),
+    multiply = MULTIPLY[s.intrinsic]
+    values = [
+        *(2.0 * multiply.family.startswith(each) for each in ("wgmma", "mma", "wmma")),
+        log2(multiply.shape.m * multiply.shape.k),
+        multiply.d == "f16",
         *(log2(size) for size in (s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k)),
+        log2(s.block_m * s.block_n / s.split_k / s.slices_k),  # which decides how many blocks there are
         *(log2(size) * 0.7 for size in (s.warp_m, s.warp_n, s.slices_k, s.a_offset_factor, s.b_offset_factor)),
         *(log2(size) * 0.5 for size in (s.block_k, s.matrices)),
         log2(s.stages * s.block_k * (s.block_m + s.block_n)) * 0.7,
@@ -32,65 +46,79 @@ def features(s: Schedule) -> list[float]:
         s.stream_b * 0.4,
         (s.store == "direct") * 0.5,
     ]
+    return np.array(values, np.float32)
 
 
-class _Posterior:
-    """A covariance given noisy observations, conditioned on one at a time."""
+def nearest(wanted: Schedule, among: Sequence[Schedule]) -> Schedule:
+    return among[int(((np.array(list(map(features, among))) - features(wanted)) ** 2).sum(axis=1).argmin())]
 
-    def __init__(self, size: int) -> None:
-        self._factors: Vector = np.empty((0, size))
 
-    def __len__(self) -> int:
-        return len(self._factors)
+class Points(NamedTuple):
+    """Schedules, each at some M."""
 
-    def observe(self, index: int, prior_row: Vector) -> tuple[Vector, float]:
-        """Returns how far each schedule moves for one deviation of surprise at `index`, and that deviation."""
-        # einsum stays on this thread. BLAS would start its own, which spin on the cores that are compiling.
-        row = prior_row - np.einsum("j,jn->n", self._factors[:, index], self._factors)
-        deviation = sqrt(row[index] + NOISE**2)
-        self._factors = np.vstack([self._factors, row / deviation])
-        return self._factors[-1], deviation
+    features: Array
+    octaves: Array  # log2 of M
+    lags: Array  # behind the model's favourite at that M, in log time
+
+    @classmethod
+    def of(cls, schedules: Sequence[Schedule], m: Sequence[int], lags: Sequence[float]) -> "Points":
+        table = np.array(list(map(features, schedules)), np.float32)
+        return cls(table, np.log2(np.array(m, np.float32)), np.array(lags, np.float32))
+
+    def at(self, index: int) -> "Points":
+        return Points(*(each[index : index + 1] for each in self))
+
+
+def _covariances(rows: Points, columns: Points) -> tuple[Array, Array]:
+    """The part that distrust leaves alone, and the part that it multiplies."""
+    apart = np.abs(rows.octaves[:, None] - columns.octaves)
+    alike, squares = np.zeros_like(apart), np.zeros_like(apart)
+    for ours, theirs in zip(rows.features.T, columns.features.T, strict=True):
+        square = np.square(ours[:, None] - theirs)
+        squares += square
+        alike += np.exp(-square / 2)
+    kinship = np.exp(-apart / OCTAVES)
+    fixed = OVERALL**2 * (apart == 0) + SLOPE**2 * kinship * rows.lags[:, None] * columns.lags
+    return fixed, kinship * (EACH_CHOICE**2 * alike + TOGETHER**2 * np.exp(-np.sqrt(squares) / 2))
 
 
 class Surrogate:
-    """Schedules are known by their place in the space."""
+    """The beliefs about `wanted`, given the log times of `timed`, each over that of the model's favourite at its M."""
 
-    def __init__(self, space: Space) -> None:
-        self._features = np.array([features(schedule) for schedule in space])
-        self._intrinsics = np.array([s.intrinsic if not s.intrinsic.startswith("wgmma") else "" for s in space])
-        self._mean: Vector = np.log(np.fromiter(space.values(), float))
-        self._lead = np.minimum(self._mean - self._mean.min(), 0.3)
-        constant = OVERALL**2 + EACH_CHOICE**2 * (self._features.shape[1] + 1) + TOGETHER**2
-        self._variance: Vector = constant + (SLOPE * self._lead) ** 2
-        self._proposed, self._measured = _Posterior(len(space)), _Posterior(len(space))
-
-    def distances(self, schedule: Schedule) -> Vector:
-        distances: Vector = ((self._features - features(schedule)) ** 2).sum(axis=1)
-        return distances
+    def __init__(self, wanted: Points, timed: Points | None, times: Array) -> None:
+        self._wanted, self._distrust, self._mean = wanted, 1, wanted.lags.astype(float)
+        self._factors: Array = np.empty((0, len(self._mean)))
+        if timed:
+            best = np.where(timed.octaves[:, None] == timed.octaves, times, np.inf).min(axis=1)
+            errors = np.minimum(times, np.maximum(best + DISASTER, timed.lags + best)) - timed.lags
+            fixed, scaled = _covariances(timed, timed)
+            noises = np.diag(np.square(NOISE + np.minimum(times - best, DISASTER) / 8))
+            roots = {each: np.linalg.cholesky(fixed + each**2 * scaled + noises) for each in DISTRUST}
+            self._distrust = min(roots, key=lambda each: _surprise(roots[each], errors))
+            whitening = np.linalg.inv(roots[self._distrust])
+            self._factors = whitening @ self._prior(timed)
+            self._mean += whitening @ errors @ self._factors
+        choices = EACH_CHOICE**2 * wanted.features.shape[1] + TOGETHER**2
+        self._variance = OVERALL**2 + (SLOPE * wanted.lags) ** 2 + self._distrust**2 * choices
+        self._variance = self._variance - np.square(self._factors).sum(axis=0)
 
     def expect(self, index: int) -> None:
         """A schedule counts as known while it is still compiling, which spreads the proposals out."""
-        self._variance -= self._proposed.observe(index, self._covariances(index))[0] ** 2
+        row = self._prior(self._wanted.at(index))[0] - self._factors[:, index] @ self._factors
+        row /= sqrt(max(0, row[index]) + NOISE**2)
+        self._factors, self._variance = np.vstack([self._factors, row]), self._variance - row**2
 
-    def learn(self, index: int, time_us: float) -> None:
-        surprise = log(time_us) - self._mean[index]
-        if len(self._measured) > 3:
-            surprise = min(surprise, 0.3)  # a disaster says little about its neighbours
-        shift, deviation = self._measured.observe(index, self._covariances(index))
-        self._mean += shift * surprise / deviation
-
-    def lower_bounds(self, optimism: float) -> Vector:
+    def lower_bounds(self, optimism: float) -> Array:
         """A hopeful log time for every schedule."""
-        bounds: Vector = self._mean - optimism * np.sqrt(np.maximum(self._variance, 0))
+        bounds: Array = self._mean - optimism * np.sqrt(np.maximum(self._variance, 0))
         return bounds
 
-    def _covariances(self, index: int) -> Vector:
-        differences = (self._features - self._features[index]) ** 2, self._intrinsics != self._intrinsics[index]
-        squares = np.column_stack(differences)
-        row: Vector = (
-            OVERALL**2
-            + EACH_CHOICE**2 * np.exp(-squares / 2).sum(axis=1)
-            + TOGETHER**2 * np.exp(-np.sqrt(squares.sum(axis=1)))
-            + SLOPE**2 * self._lead * self._lead[index]
-        )
-        return row
+    def _prior(self, rows: Points) -> Array:
+        fixed, scaled = _covariances(rows, self._wanted)
+        prior: Array = fixed + self._distrust**2 * scaled
+        return prior
+
+
+def _surprise(root: Array, errors: Array) -> float:
+    """The negative log likelihood, given the Cholesky factor of the covariance."""
+    return float(np.square(np.linalg.solve(root, errors)).sum() / 2 + np.log(root.diagonal()).sum())

@@ -4,23 +4,25 @@ A stretch runs from one tuned M to the next, and is cut into cells along the lad
 kernels and the baseline both take longer as M grows, but in steps of their own.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise, takewhile
 from math import inf
 from typing import NamedTuple
 
 from gemmsmith.intrins.arch import parse_arch
 from gemmsmith.tuner.codegen.plan import Plan
-from gemmsmith.tuner.errors import Cancelled
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.span import Span, joined
+from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Race
 from gemmsmith.tuner.search.tuning import DISPLACES, Tuner
 from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import LADDER
 
 ROUNDS = 7
@@ -78,36 +80,35 @@ def cells(low: int | None, high: int, *, alone: bool = False) -> list[Cell]:
 
 
 class Survey:
-    def __init__(
-        self,
-        tuner: Tuner,
-        tuned: Sequence[Kernel],
-        spares: Iterable[Schedule] = (),
-        cancelled: Callable[[], bool] = lambda: False,
-    ) -> None:
-        """`spares` were compiled for this function before, and may fill a cell that its kernels serve badly."""
-        self._tuner, self._cancelled, self._alone = tuner, cancelled, len(tuned) == 1
-        self._workload, self._arch = tuned[0].manifest.workload, parse_arch(tuner.gpu.arch)
-        self._verified = list(tuned)
-        self._spares = [] if self._alone and self._workload.m > DECODE_ROWS else list(dict.fromkeys(spares))
+    """Of one function. Its calls belong inside `Tuner.working`."""
 
-    def stretch(self, low: Kernel | None, high: Kernel) -> Stretch:
-        """From just above the M of `low` to that of `high`, which always serves its own."""
-        known, first = len(self._verified), low.manifest.workload.m if low else None
+    def __init__(self, tuner: Tuner, workloads: Sequence[Workload]) -> None:
+        """Takes the values of M that the function is tuned for."""
+        self._tuner, self._arch, self._alone = tuner, parse_arch(tuner.gpu.arch), len(workloads) == 1
+        self._workload_at = cache(lambda m: workloads[0].replace(m=m))
+        self._verified: dict[str, Kernel] = {}
+        self._spares: list[Schedule] = []
+        self._dropped: set[Schedule] = set()
+
+    def stretch(self, low: Kernel | None, high: Kernel, spares: Iterable[Schedule] = ()) -> Stretch:
+        """From just above the M of `low` to that of `high`, which always serves its own.
+
+        `spares` were compiled for this function before, and may fill a cell that its kernels serve badly.
+        """
         neighbours = [low, high] if low else [high]
+        self._verified |= {each.manifest.id: each for each in neighbours}
+        self._spares = [] if self._alone and high.manifest.workload.m > DECODE_ROWS else list(dict.fromkeys(spares))
+        known, first = len(self._verified), low.manifest.workload.m if low else None
         spans: list[Span] = []
         leads = []  # for each cell, whether `low` beat `high`
-        with self._tuner.working(self._cancelled):
-            for cell in cells(first, high.manifest.workload.m, alone=self._alone):
-                if self._cancelled():
-                    raise Cancelled("the job was cancelled")
-                showings = self._heat(cell, neighbours)
-                spans += self._spans(cell, showings, high)
-                merits = [next((s.merit for s in showings if s.kernel is each), 0) for each in neighbours]
-                leads.append((cell.max_m, DISPLACES * merits[0] > merits[-1]))
+        for cell in cells(first, high.manifest.workload.m, alone=self._alone):
+            showings = self._heat(cell, neighbours)
+            spans += self._spans(cell, showings, high)
+            merits = [next((s.merit for s in showings if s.kernel is each), 0) for each in neighbours]
+            leads.append((cell.max_m, DISPLACES * merits[0] > merits[-1]))
         led = [max_m for max_m, _ in takewhile(lambda lead: lead[1], leads)]
         switch = min(max(led, default=first or 0), high.manifest.workload.m - 1)
-        return Stretch(joined(spans), self._verified[known:], switch)
+        return Stretch(joined(spans), list(self._verified.values())[known:], switch)
 
     def _heat(self, cell: Cell, neighbours: list[Kernel]) -> list[_Showing]:
         """Spares run in the same races as the rest, since most of a race's cost is in preparing its M."""
@@ -122,18 +123,20 @@ class Survey:
     def _entrants(self, cell: Cell, neighbours: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
         """The verified kernels and the spares that the model gives a chance."""
 
+        @cache
         def cost(schedule: Schedule) -> float:
             return sum(self._estimate_us(schedule, m) for m in cell)
 
-        costs = {each.manifest.id: cost(each.manifest.schedule) for each in self._verified}
-        ranked = sorted(self._verified, key=lambda each: costs[each.manifest.id])
+        costs = {each.manifest.id: cost(each.manifest.schedule) for each in self._verified.values()}
+        ranked = sorted(self._verified.values(), key=lambda each: costs[each.manifest.id])
         limit = HOPELESS * min(costs.values())
         hopeful = [each for each in neighbours + ranked[:2] if costs[each.manifest.id] <= limit]
         likelier = min(neighbours, key=lambda each: costs[each.manifest.id])
         own = [each for each in neighbours if each.manifest.workload.m == cell.max_m]
         verified = {each.manifest.id: each for each in [*own, likelier, *hopeful]}
 
-        workload, taken = self._workload.replace(m=cell.max_m), {each.manifest.schedule for each in self._verified}
+        workload = self._workload_at(cell.max_m)
+        taken = self._dropped | {each.manifest.schedule for each in self._verified.values()}
         legal = (each for each in self._spares if each not in taken and not Plan(workload, self._arch, each).fault())
         chosen = [each for each in sorted(legal, key=cost)[:SPARES] if cost(each) <= limit]
         pack_format = neighbours[-1].manifest.pack_format
@@ -141,7 +144,7 @@ class Survey:
         return list(verified.values()), spares
 
     def _showings(self, cell: Cell, kernels: list[Kernel]) -> list[_Showing]:
-        races = [self._race(m, kernels) for m in sorted(set(cell))]
+        races = [self._race(m, kernels) for m in sorted(set(cell), reverse=True)][::-1]  # its top is prepared already
         baselines = tuple(race.baseline_us for race in races)
         return [
             _Showing(kernel, tuple(race.times_us[index] for race in races), baselines)
@@ -150,7 +153,8 @@ class Survey:
 
     def _race(self, m: int, kernels: list[Kernel]) -> Race:
         """Spaced, because a model has other kernels between its GEMMs."""
-        return self._tuner.race(self._workload.replace(m=m), kernels, ROUNDS, baseline=True, spaced=True)
+        workload = self._workload_at(m)
+        return self._tuner.race(workload, kernels, affordable(ROUNDS, workload), baseline=True, spacing="always")
 
     def _spans(self, cell: Cell, showings: list[_Showing], high: Kernel) -> Iterator[Span]:
         own = showings[0] if cell.max_m == high.manifest.workload.m else None
@@ -165,16 +169,15 @@ class Survey:
 
     def _choose(self, showings: list[_Showing], own: _Showing | None) -> _Showing:
         """The best verified kernel, unless a spare that displaces it passes certification."""
-        verified = {each.manifest.id for each in self._verified}
         ranked = sorted(showings, key=lambda each: -each.merit)
-        holder = next(each for each in ranked if each.kernel.manifest.id in verified)
+        holder = next(each for each in ranked if each.kernel.manifest.id in self._verified)
         if own and not holder.displaces(own):
             holder = own
         for spare in ranked:
-            if spare.kernel.manifest.id not in verified and spare.displaces(holder):
+            if spare.kernel.manifest.id not in self._verified and spare.displaces(holder):
                 with suppress(ChildLost):
                     if filler := self._tuner.adopt(spare.kernel):
-                        self._verified.append(filler)
+                        self._verified[filler.manifest.id] = filler
                         return spare
                 self._drop([spare.kernel])
         return holder
@@ -204,7 +207,7 @@ class Survey:
         return weakest if weakest and expected(weakest) * CLEARLY < showing.merit else None
 
     def _drop(self, spares: list[Kernel]) -> None:
-        self._spares = [each for each in self._spares if all(each != spare.manifest.schedule for spare in spares)]
+        self._dropped.update(each.manifest.schedule for each in spares)
 
     def _estimate_us(self, schedule: Schedule, m: int) -> float:
-        return estimate_us(Plan(self._workload.replace(m=m), self._arch, schedule), self._tuner.gpu.multiprocessors)
+        return estimate_us(Plan(self._workload_at(m), self._arch, schedule), self._tuner.gpu.multiprocessors)

@@ -1,70 +1,35 @@
-"""Tunes one workload on one GPU: search, finals, certification, and a fresh race for the figures."""
+"""Tunes on one GPU: a search for each function; then for each M, finals, certification and a race for the figures."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, Self
 
 from gemmsmith.intrins.arch import parse_arch
-from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import CompileError
 from gemmsmith.tuner.codegen.target import Target
-from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
+from gemmsmith.tuner.errors import GemmsmithError, GpuError
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Measurement
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
 from gemmsmith.tuner.measure.trial import Race, Rig, Trial, Verdict
+from gemmsmith.tuner.measure.unfused import plain_twin
 from gemmsmith.tuner.runtime.driver import Gpu
-from gemmsmith.tuner.search.sampler import Search
-from gemmsmith.tuner.space.legal import Space, build_space
+from gemmsmith.tuner.search.heats import Heats
+from gemmsmith.tuner.search.task import Result, Searched, Task, fastest_first
+from gemmsmith.tuner.search.workshop import Workshop
 from gemmsmith.tuner.workload.fields import Workload
 
-DEFAULT_TRIALS = 80
-FINALISTS = 10
+TRIALS_FOR_A_FINALIST = 8
 CLOSE = 1.08  # times the best: near enough to win once the GPU is warm, and its power limit sets the clock
 FINAL_ROUNDS = 11
 RACE_ROUNDS = 31
-SLOW = 1.25  # times the best so far: not worth timing well
 DISPLACES = 0.99  # a challenger must beat the holder by more than a race's noise
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The search stops at whichever comes first. With neither, it takes DEFAULT_TRIALS."""
-
-    trials: int | None = None
-    seconds: float | None = None
-
-    @property
-    def trial_limit(self) -> int | None:
-        return self.trials or (None if self.seconds else DEFAULT_TRIALS)
-
-
-@dataclass(frozen=True)
-class Task:
-    workload: Workload
-    intrinsics: Sequence[str] = ()
-    budget: Budget = Budget()
-    history: Sequence[Trial] = ()  # of an interrupted run of this task
-    seeds: Sequence[Schedule] = ()  # that won on nearby workloads
-    banned: Sequence[Schedule] = ()  # of kernels that were revoked
-    holder: Kernel | None = None  # the best so far, which the winner must race
-    on_trial: Callable[[Trial], None] = lambda trial: None
-    cancelled: Callable[[], bool] = lambda: False
-    on_finals: Callable[[dict[int, float]], None] = lambda times_us: None  # by the number of each finalist
-
-
-@dataclass(frozen=True)
-class Result:
-    kernel: Kernel  # verified, with its figures
-    holder: Kernel | None  # with figures from the same race
-    displaces: bool  # true too when there was no holder
+TRUST_S = 10  # after others on the GPU were seen to be idle, in which a job's races do not wait to see it again
 
 
 def real_rig(index: int) -> Rig:
@@ -80,12 +45,11 @@ class Tuner:
 
     def __init__(self, gpu: Gpu, make_rig: Callable[[], Rig] | None = None, time_limit_s: float = 10) -> None:
         """A candidate is given up after `time_limit_s`, plus a generous multiple of its estimate."""
-        self.gpu = gpu
-        self._target = Target(parse_arch(gpu.arch), gpu.multiprocessors)
+        self.gpu, self._time_limit_s = gpu, time_limit_s
+        self._arch = parse_arch(gpu.arch)
+        self._workshop = Workshop(Target(self._arch, gpu.multiprocessors))
         self._sandbox = Sandbox(make_rig or partial(real_rig, gpu.index))
-        self._time_limit_s = time_limit_s
-        self._cores = len(os.sched_getaffinity(0))
-        self._compilers = ThreadPoolExecutor(self._cores, "nvrtc")
+        self._trusted_until = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -95,35 +59,59 @@ class Tuner:
 
     def close(self) -> None:
         self._sandbox.close()
-        self._compilers.shutdown(cancel_futures=True)
+        self._workshop.close()
 
-    def space(self, task: Task) -> Space:
-        space = build_space(task.workload, self._target, task.intrinsics)
-        if not (allowed := {schedule: time for schedule, time in space.items() if schedule not in task.banned}):
-            raise GemmsmithError("every kernel that could serve this job has been revoked; pin other intrinsics")
-        return allowed
+    @contextmanager
+    def working(self, cancelled: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Lets `cancelled` interrupt whatever is inside with Cancelled, and gives the GPU's memory back afterwards."""
+        self._sandbox.cancelled, self._trusted_until = cancelled, 0
+        try:
+            yield
+        finally:
+            self._sandbox.cancelled = lambda: False
+            self._sandbox.release()
 
-    def tune(self, task: Task) -> Result:
-        """Raises Cancelled, or a GemmsmithError if no kernel could be verified."""
-        began = time.monotonic() - max((trial.elapsed_s for trial in task.history), default=0)
-        with self.working(task.cancelled):
-            trials = self.search(task, began)
-            winner, checks = self._choose(task, trials)
-            rivals = (
-                [winner, task.holder] if task.holder and task.holder.manifest.id != winner.manifest.id else [winner]
-            )
-            race = self.race(task.workload, rivals, baseline=True)
-            measurement = self._measurement(race, checks, len(trials), began)
+    def tune(self, task: Task, holder: Kernel | None = None, cancelled: Callable[[], bool] = lambda: False) -> Result:
+        """A function of one M, from start to end."""
+        with self.working(cancelled):
+            return self.conclude(self.search([task])[0], holder)
+
+    def search(self, tasks: Sequence[Task]) -> list[Searched]:
+        """Takes values of M of one function."""
+        found = Heats(tasks, self._workshop, self._sandbox, self._time_limit_s).run()
+        for each in found:
+            for trial in _finalists(fastest_first(each.trials), len(each.trials)):
+                if twin := plain_twin(each.task.workload, self._arch, trial.schedule):
+                    self._workshop.compile(twin, trial.schedule)
+        return found
+
+    def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str]) -> None:
+        """Gives idle cores a start on a function that may be searched next."""
+        self._workshop.anticipate(workloads, intrinsics)
+
+    def conclude(self, searched: Searched, holder: Kernel | None = None) -> Result:
+        """The winner races `holder`, the best so far. Raises a GemmsmithError if no kernel could be verified."""
+        began, workload = time.monotonic() - searched.seconds, searched.task.workload
+        winner, checks = self._choose(searched)
+        rivals = [winner, holder] if holder and holder.manifest.id != winner.manifest.id else [winner]
+        race = self._race_for_figures(workload, rivals)
+        measurement = self._measurement(race, checks, len(searched.trials), began)
         kernel = self._measured(winner, race.times_us[0], race, measurement)
-        if not task.holder or len(rivals) == 1:
+        if not holder or len(rivals) == 1:
             return Result(kernel, None, displaces=True)
-        earlier = task.holder.manifest.measurement or measurement
+        ours, theirs = self.race(workload, rivals, affordable(RACE_ROUNDS, workload), spacing="alternately").times_us
+        earlier = holder.manifest.measurement or measurement
         again = earlier.model_copy(update=measurement.model_dump(include={"baseline", "driver", "contended"}))
-        holder = self._measured(task.holder, race.times_us[1], race, again)
-        return Result(kernel, holder, displaces=race.times_us[0] < DISPLACES * race.times_us[1])
+        return Result(kernel, self._measured(holder, race.times_us[1], race, again), ours < DISPLACES * theirs)
 
     def race(self, workload: Workload, kernels: Sequence[Kernel], rounds: int = RACE_ROUNDS, **options: Any) -> Race:
-        """Takes the options of `Rig.race`."""
+        """Takes the options of `Rig.race`. By default, a race with a baseline and no spacing is patient."""
+        self._sandbox.check()
+        schedule = kernels[0].manifest.schedule
+        if options.get("baseline"):
+            options.setdefault("patient", "spacing" not in options)
+            if twin := plain_twin(workload, self._arch, schedule):
+                options["plain"] = self._workshop.kernel(twin, schedule)
         self._sandbox.prepare(workload)
         race: Race = self._sandbox.call("race", kernels, rounds, **options)
         return race
@@ -133,89 +121,41 @@ class Tuner:
         with self.working(cancelled):
             return self._certify(kernel)
 
+    def compiled(self, workload: Workload, schedules: Sequence[Schedule]) -> list[Kernel]:
+        """Those that compile. It is quick for any that this process has compiled for another M."""
+        for schedule in schedules:
+            self._workshop.compile(workload, schedule)
+        kernels = []
+        for schedule in schedules:
+            with suppress(CompileError):
+                kernels.append(self._workshop.kernel(workload, schedule))
+        return kernels
+
+    def adopt(self, kernel: Kernel) -> Kernel | None:
+        """Verifies and times a kernel that no search chose, and so has no trials. None if it is wrong."""
+        began = time.monotonic()
+        if (verdict := self._certify(kernel)).fault:
+            return None
+        race = self._race_for_figures(kernel.manifest.workload, [kernel])
+        return self._measured(kernel, race.times_us[0], race, self._measurement(race, verdict.checks, 0, began))
+
     def _certify(self, kernel: Kernel) -> Verdict:
         self._sandbox.prepare(kernel.manifest.workload)
         verdict: Verdict = self._sandbox.call("certify", kernel)
         return verdict
 
-    def compiled(self, workload: Workload, schedules: Sequence[Schedule]) -> list[Kernel]:
-        """Those that compile. It is quick for any that this process has compiled for another M."""
-        futures = [self._compilers.submit(build, workload, self._target.arch, each) for each in schedules]
-        return [future.result() for future in futures if not isinstance(future.exception(), CompileError)]
+    def _race_for_figures(self, workload: Workload, kernels: list[Kernel]) -> Race:
+        patient = time.monotonic() > self._trusted_until
+        race = self.race(workload, kernels, affordable(RACE_ROUNDS, workload), baseline=True, patient=patient)
+        if patient or race.contended:
+            self._trusted_until = 0 if race.contended else time.monotonic() + TRUST_S
+        return race
 
-    def adopt(self, kernel: Kernel) -> Kernel | None:
-        """Verifies and times a kernel that no search chose, and so has no trials. None if it is wrong."""
-        began, workload = time.monotonic(), kernel.manifest.workload
-        self._sandbox.prepare(workload)
-        if self._sandbox.call("attempt", kernel, None).fault or (verdict := self._certify(kernel)).fault:
-            return None
-        race = self.race(workload, [kernel], baseline=True)
-        return self._measured(kernel, race.times_us[0], race, self._measurement(race, verdict.checks, 0, began))
-
-    @contextmanager
-    def working(self, cancelled: Callable[[], bool]) -> Iterator[None]:
-        """Lets `cancelled` interrupt the GPU, and gives its memory back afterwards."""
-        self._sandbox.cancelled = cancelled
-        try:
-            yield
-        finally:
-            self._sandbox.cancelled = lambda: False
-            self._sandbox.release()
-
-    def search(self, task: Task, began: float) -> list[Trial]:
-        """Every core compiles ahead, while the GPU measures whatever is ready."""
-        self._sandbox.start()
-        space = self.space(task)
-        trials = [trial for trial in task.history if trial.schedule in space]  # an older release may have tried others
-        search, limit = Search(space, task.seeds), task.budget.trial_limit or len(space)
-        numbers = count(len(task.history))
-        for trial in trials:
-            search.tell(trial.schedule, trial.time_us)
-        compiling: dict[Future[Kernel], Schedule] = {}
-        try:
-            while not (self._out_of_time(task, began) and _finished(trials)):
-                while len(compiling) <= self._cores and len(trials) + len(compiling) < limit and (new := search.ask()):
-                    compiling[self._compilers.submit(build, task.workload, self._target.arch, new)] = new
-                if not compiling:
-                    break
-                self._sandbox.prepare(task.workload)
-                ready = wait(compiling, 0.1, FIRST_COMPLETED).done
-                if task.cancelled():
-                    raise Cancelled("the job was cancelled")
-                if future := next((each for each in compiling if each in ready), None):
-                    schedule = compiling.pop(future)
-                    trial = self._attempt(Trial(next(numbers), schedule, "ok"), future, space[schedule], trials)
-                    trials.append(replace(trial, elapsed_s=round(time.monotonic() - began, 3)))
-                    search.tell(schedule, trial.time_us)
-                    task.on_trial(trials[-1])
-        finally:
-            for future in compiling:
-                future.cancel()
-        return trials
-
-    @staticmethod
-    def _out_of_time(task: Task, began: float) -> bool:
-        return task.budget.seconds is not None and time.monotonic() - began > task.budget.seconds
-
-    def _attempt(self, trial: Trial, compiled: Future[Kernel], estimate_us: float, trials: list[Trial]) -> Trial:
-        slow_us = next((SLOW * best.time_us for best in _finished(trials) if best.time_us), None)
-        try:
-            limit_s = self._time_limit_s + 500 * estimate_us / 1e6
-            verdict: Verdict = self._sandbox.call("attempt", compiled.result(), slow_us, limit_s=limit_s)
-        except CompileError as error:
-            return replace(trial, outcome="compile_error", detail=str(error)[:1000])
-        except ChildLost as error:
-            return replace(trial, outcome=error.outcome, detail=str(error))
-        return (
-            replace(trial, outcome="wrong", detail=verdict.fault)
-            if verdict.fault
-            else replace(trial, time_us=verdict.time_us)
-        )
-
-    def _choose(self, task: Task, trials: list[Trial]) -> tuple[Kernel, tuple[str, ...]]:
+    def _choose(self, searched: Searched) -> tuple[Kernel, tuple[str, ...]]:
         """The fastest finalist that passes certification. A search's own samples are too noisy to decide."""
+        trials = searched.trials
         faults = [trial.detail for trial in trials if trial.detail]
-        for trial, kernel in self._ranked(task, _finished(trials)):
+        for trial, kernel in self._ranked(searched):
             try:
                 verdict = self._certify(kernel)
             except ChildLost as error:
@@ -223,18 +163,19 @@ class Tuner:
             if not verdict.fault:
                 return kernel, verdict.checks
             faults.append(verdict.fault)
-            task.on_trial(replace(trial, outcome="wrong", time_us=None, detail=verdict.fault))
+            searched.task.on_trials([replace(trial, outcome="wrong", time_us=None, detail=verdict.fault)])
         raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
 
-    def _ranked(self, task: Task, left: list[Trial]) -> Iterator[tuple[Trial, Kernel]]:
+    def _ranked(self, searched: Searched) -> Iterator[tuple[Trial, Kernel]]:
         """The finalists, in the order of their race. If none will do, those of the candidates that are left."""
-        workload = task.workload
-        while best := _finalists(left):
-            kernels = list(self._compilers.map(lambda each: build(workload, self._target.arch, each.schedule), best))
+        task, workload, left = searched.task, searched.task.workload, fastest_first(searched.trials)
+        while best := _finalists(left, len(searched.trials)):
+            kernels = self.compiled(workload, [trial.schedule for trial in best])
             times = tuple(trial.time_us or 0 for trial in best)
             if len(kernels) > 1:
                 with suppress(ChildLost):  # certification will find which finalist it was
-                    times = self.race(workload, kernels, FINAL_ROUNDS).times_us
+                    rounds = affordable(FINAL_ROUNDS, workload)
+                    times = self.race(workload, kernels, rounds, spacing="alternately").times_us
                     task.on_finals({trial.number: time_us for trial, time_us in zip(best, times, strict=True)})
             for place in sorted(range(len(best)), key=times.__getitem__):
                 yield best[place], kernels[place]
@@ -263,20 +204,10 @@ class Tuner:
         )
 
 
-def _finished(trials: list[Trial]) -> list[Trial]:
-    """Those with a time, fastest first."""
-    return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
-
-
-def tiling(s: Schedule) -> tuple[int, ...]:
-    """Schedules that share it divide the work alike, so their times move together."""
-    return s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k, s.pingpong
-
-
-def _finalists(fastest_first: list[Trial]) -> list[Trial]:
-    """The top three, and then the best of each other tiling that is close."""
+def _finalists(ranked: list[Trial], trials: int) -> list[Trial]:
+    """The top three, and then the best of each other tiling that is close: up to ten, after a long search."""
     by_tiling: dict[object, Trial] = {}
-    for trial in fastest_first:
-        if (trial.time_us or 0) <= CLOSE * (fastest_first[0].time_us or 0):
-            by_tiling.setdefault(tiling(trial.schedule), trial)
-    return list(dict.fromkeys([*fastest_first[:3], *by_tiling.values()]))[:FINALISTS]
+    for trial in ranked:
+        if (trial.time_us or 0) <= CLOSE * (ranked[0].time_us or 0):
+            by_tiling.setdefault(trial.schedule.tiling, trial)
+    return list(dict.fromkeys([*ranked[:3], *by_tiling.values()]))[: min(10, 3 + trials // TRIALS_FOR_A_FINALIST)]

@@ -1,7 +1,7 @@
-"""The space of a workload: legal schedules only, ordered by the cost model."""
+"""The space of a workload: its legal schedules, each with the cost model's time."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -17,44 +17,84 @@ from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.workload.fields import Workload
 
-Space = dict[Schedule, float]  # each with the model's time, best first
+Model = Callable[[Plan, int], float]  # microseconds, on so many multiprocessors
 
-OUTLINES = 96  # that are expanded into variants
-OUTLINES_OF_A_TILE = 5
-HOPELESS = 2.5  # times the best outline's estimate
+FAVOURITES = 48  # outlines whose variants are listed from the start
+FAVOURITES_OF_A_TILE = 4
 
 
-def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = ()) -> Space:
-    """The schedules to search. `intrinsics` are globs, of which each schedule must use a match."""
+class Space(dict[Schedule, float]):
+    """Every outline is listed. Listing all their variants would take seconds, so those of each join as it is opened."""
+
+    def __init__(self, workload: Workload, target: Target, moves: set[str], model: Model) -> None:
+        self._workload, self._target, self._moves, self._model = workload, target, moves, model
+        self._closed: dict[Schedule, None] = {}
+
+    def __copy__(self) -> "Space":
+        other = Space(self._workload, self._target, self._moves, self._model)
+        other.update(self)
+        other._closed = dict(self._closed)
+        return other
+
+    def add(self, schedule: Schedule) -> bool:
+        """Lists one of the same function, perhaps from another M, and says whether it is legal here."""
+        if schedule not in self and not (plan := self._plan(schedule)).fault():
+            self._list(plan)
+        return schedule in self
+
+    def add_outline(self, outline: Plan) -> None:
+        self._closed[outline.schedule] = None
+        self._list(outline)
+
+    def open(self, schedule: Schedule) -> None:
+        """Lists its variants, if it is an outline."""
+        if schedule in self._closed:
+            del self._closed[schedule]
+            outline = self._plan(schedule)
+            for plan in Candidates(self._workload, self._target, outline.multiply, schedule.swap).variants(outline):
+                self._list(plan)
+
+    def open_all(self) -> None:
+        for outline in list(self._closed):
+            self.open(outline)
+
+    def sort(self) -> None:
+        for schedule in sorted(self, key=self.__getitem__):
+            self[schedule] = self.pop(schedule)
+
+    def _plan(self, schedule: Schedule) -> Plan:
+        return Plan(self._workload, self._target.arch, schedule)
+
+    def _list(self, plan: Plan) -> None:
+        if not self._moves or self._moves & plan.intrinsics:
+            self[plan.schedule] = self._model(plan, self._target.multiprocessors)
+
+
+def build_space(
+    workload: Workload, target: Target, intrinsics: Sequence[str] = (), model: Model = estimate_us
+) -> Space:
+    """With the model's favourite first. `intrinsics` are globs, of which each schedule must use a match."""
     multiplies, moves = _pinned(workload, target.arch, intrinsics)
     legal = [
-        (plan, candidates)
+        plan
         for candidates in _all_candidates(workload, target, _worth_trying(multiplies, workload))
         for outline in candidates.outlines()
         for plan in _using(outline, moves)
     ]
-    snug = [(plan, candidates) for plan, candidates in legal if not plan.main.mostly_empty] or legal
-    outlines = [(estimate_us(plan, target.multiprocessors), plan, candidates) for plan, candidates in snug]
-    outlines.sort(key=lambda entry: entry[0])
-
-    # The model is rough, so no one tile may crowd out the others, and each family near the best keeps a few.
-    space: Space = {}
-    of_tile: Counter[tuple[object, ...]] = Counter()
-    of_family: Counter[str] = Counter()
-    for estimate, outline, candidates in outlines:
-        s, family = outline.schedule, outline.multiply.family
-        tile = (s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong)
-        if estimate > HOPELESS * outlines[0][0]:
-            break
-        if of_tile[tile] < OUTLINES_OF_A_TILE and (of_tile.total() < OUTLINES or of_family[family] < 3):
-            of_tile[tile] += 1
-            of_family[family] += 1
-            for plan in candidates.variants(outline):
-                if not moves or moves & plan.intrinsics:
-                    space[plan.schedule] = estimate_us(plan, target.multiprocessors)
+    space = Space(workload, target, moves, model)
+    for outline in [plan for plan in legal if not plan.main.mostly_empty] or legal:
+        space.add_outline(outline)
     if not space:
         raise InvalidInput("intrinsics", f"no tiling of {', '.join(intrinsics)} fits this workload; pin another")
-    return dict(sorted(space.items(), key=lambda entry: entry[1]))
+
+    of_tile: Counter[tuple[object, ...]] = Counter()  # the model is rough, so no one tile may crowd out the others
+    for s in sorted(space, key=space.__getitem__):
+        tile = s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong
+        if of_tile[tile] < FAVOURITES_OF_A_TILE and of_tile.total() < FAVOURITES:
+            of_tile[tile] += 1
+            space.open(s)
+    space.sort()
+    return space
 
 
 def check_pins(workload: Workload, arch: Arch, intrinsics: Sequence[str]) -> None:

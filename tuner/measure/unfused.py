@@ -1,0 +1,42 @@
+"""A workload without its epilogue, as a baseline runs it before a second kernel. It needs no GPU."""
+
+from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.workload.fields import Workload
+
+
+def has_epilogue(w: Workload) -> bool:
+    return (
+        w.bias
+        or w.add_c
+        or w.activation != "none"
+        or w.scale != bare(w).scale
+        or w.out_dtype != bare(w).out_dtype
+        or w.gate != "none"
+    )
+
+
+def bare(w: Workload) -> Workload:
+    """The product alone, packed."""
+    scaled = w.scale == "block" or w.a_from != "none"  # inside the GEMM, where no pass can take them over
+    out = w.out_dtype if not DTYPES[w.a_dtype].integer or w.out_dtype == "u32" else "f32" if scaled else "s32"
+    plain = {
+        "bias": False,
+        "add_c": False,
+        "activation": "none",
+        "scale": w.scale if scaled else "none",
+        "gate": "none",
+    }
+    return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
+
+
+def plain_twin(w: Workload, arch: Arch, schedule: Schedule) -> Workload | None:
+    """The product alone, if there is an epilogue to leave out and the fused kernel's schedule also serves that."""
+    if w.groups > 1 or not has_epilogue(w):
+        return None
+    plain = bare(w)
+    ours, theirs = w.operand("d"), plain.operand("d")
+    stores_alike = ours.dtype == theirs.dtype and ours.aligned_bytes <= theirs.aligned_bytes
+    return plain if stores_alike and not Plan(plain, arch, schedule).fault() else None

@@ -1,0 +1,200 @@
+"""One search for all of a function's values of M. Every core compiles ahead, while the GPU times heat after heat.
+
+A compiled kernel serves every M, so a candidate is compiled and verified once, and timed wherever it might win.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
+from math import inf
+
+from gemmsmith.intrins.catalogue import MULTIPLIES
+from gemmsmith.tuner.codegen.compiler import CompileError
+from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
+from gemmsmith.tuner.measure.trial import Trial, Verdict
+from gemmsmith.tuner.search.study import Study
+from gemmsmith.tuner.search.surrogate import nearest
+from gemmsmith.tuner.search.task import Searched, Task, fastest_first
+from gemmsmith.tuner.search.workshop import Workshop, openers
+from gemmsmith.tuner.space.applicability import why_not
+from gemmsmith.tuner.space.legal import Space
+
+HEAT = 10  # candidates that are timed together
+MOST_HEATS_AHEAD = 6
+TRIALS_FOR_A_SEED = 12
+
+
+@dataclass
+class _Rung:
+    """The search at one M."""
+
+    task: Task
+    trials: list[Trial] = field(default_factory=list)
+    asked: int = 0
+    limit: float = inf
+    opening: list[Schedule] | None = None  # what is tried before the sampler is asked
+
+    @property
+    def m(self) -> int:
+        return self.task.workload.m
+
+    @property
+    def leader(self) -> Trial | None:
+        return next(iter(fastest_first(self.trials)), None)
+
+
+@dataclass
+class _Heat:
+    rung: _Rung
+    compiling: dict[Schedule, Future[Kernel]]
+
+
+class _Spaces(dict[int, Space]):
+    def __init__(self, make: Callable[[int], Space]) -> None:
+        self._make = make
+
+    def __missing__(self, m: int) -> Space:
+        return self.setdefault(m, self._make(m))
+
+
+class Heats:
+    def __init__(self, tasks: Sequence[Task], workshop: Workshop, sandbox: Sandbox, time_limit_s: float) -> None:
+        """A candidate is given up after `time_limit_s`, plus a generous multiple of its estimate."""
+        self._workshop, self._sandbox, self._time_limit_s = workshop, sandbox, time_limit_s
+        self._rungs = {task.workload.m: _Rung(task, limit=task.budget.trial_limit or inf) for task in tasks}
+        self._numbers = {task.workload.m: count(len(task.history)) for task in tasks}
+        self._began = time.monotonic() - max((each.elapsed_s for task in tasks for each in task.history), default=0)
+        self._deadline = self._began + sum(task.budget.seconds or inf for task in tasks)
+        self._checked: set[Schedule] = set()
+        self._size = min(HEAT, workshop.cores)
+
+        workload, intrinsics = tasks[0].workload, tasks[0].intrinsics
+        if len(tasks) > 1:
+            workshop.anticipate([task.workload for task in tasks], intrinsics)
+        self._spaces = _Spaces(lambda m: workshop.space(self._rungs[m].task.workload, intrinsics))
+        usable = (each.name for each in MULTIPLIES if not why_not(each, workload, workshop.target.arch))
+        self._study = Study(self._spaces, usable, (each for task in tasks for each in task.banned))
+
+    def run(self) -> list[Searched]:
+        self._sandbox.start()
+        for rung in self._rungs.values():
+            self._resume(rung)
+        ahead: deque[_Heat] = deque()
+        try:
+            while True:
+                while self._has_room(ahead) and (heat := self._propose()):
+                    ahead.append(heat)
+                if not ahead:
+                    break
+                if self._wants(rung := ahead[0].rung):
+                    self._sandbox.prepare(rung.task.workload)
+                    self._await(ahead[0])
+                    self._run(rung, list(ahead[0].compiling))
+                ahead.popleft()
+        finally:
+            for future in (each for heat in ahead for each in heat.compiling.values()):
+                future.cancel()
+        if not all(rung.trials for rung in self._rungs.values()):
+            raise GemmsmithError("every kernel that could serve this job was revoked or wrong; pin other intrinsics")
+        seconds = (time.monotonic() - self._began) / len(self._rungs)
+        return [Searched(rung.task, rung.trials, seconds) for rung in self._rungs.values()]
+
+    def _resume(self, rung: _Rung) -> None:
+        for trial in rung.task.history:
+            if self._study.is_open(rung.m, trial.schedule):  # an older release may have tried others
+                self._study.ask(rung.m, trial.schedule)
+                self._study.tell(rung.m, trial.schedule, trial.time_us)
+                rung.trials.append(trial)
+        rung.asked = len(rung.trials)
+
+    def _wants(self, rung: _Rung) -> bool:
+        return time.monotonic() < self._deadline or not rung.leader
+
+    def _has_room(self, ahead: deque[_Heat]) -> bool:
+        """Proposals made early know less, so there are only as many as keep the cores busy."""
+        waiting = sum(not each.done() for heat in ahead for each in heat.compiling.values())
+        most = min(MOST_HEATS_AHEAD, len(self._rungs) + self._workshop.cores // HEAT + 1)
+        return len(ahead) < most and waiting <= self._workshop.cores * 3 // 2
+
+    def _propose(self) -> _Heat | None:
+        """For the M that has had least."""
+        while open_rungs := [each for each in self._rungs.values() if each.asked < each.limit and self._wants(each)]:
+            rung = min(open_rungs, key=lambda each: each.asked)
+            if schedules := list(islice(self._proposals(rung), int(min(self._size, rung.limit - rung.asked)))):
+                rung.asked += len(schedules)
+                return _Heat(rung, {each: self._workshop.compile(rung.task.workload, each) for each in schedules})
+            rung.limit = rung.asked
+        return None
+
+    def _proposals(self, rung: _Rung) -> Iterator[Schedule]:
+        """The model's favourite and other workloads' winners; the leaders of the next M either way; the sampler's."""
+        if rung.opening is None:
+            space = list(self._spaces[rung.m])
+            seeds = (
+                rung.task.seeds if rung.limit == inf else rung.task.seeds[: 1 + int(rung.limit) // TRIALS_FOR_A_SEED]
+            )
+            rung.opening = [space[0], *(nearest(each, space) for each in seeds), *openers(space)]
+        below = max((m for m in self._rungs if m < rung.m), default=rung.m)
+        above = min((m for m in self._rungs if m > rung.m), default=rung.m)
+        leaders = filter(None, (self._rungs[m].leader for m in (below, above) if max(m, rung.m) <= 2 * min(m, rung.m)))
+        for wanted in (*rung.opening, *(each.schedule for each in leaders)):
+            if self._study.is_open(rung.m, wanted):
+                self._study.ask(rung.m, wanted)
+                yield wanted
+        yield from iter(lambda: self._study.ask(rung.m), None)
+
+    def _await(self, heat: _Heat) -> None:
+        while True:
+            self._sandbox.check()
+            if not wait(heat.compiling.values(), 0.2).not_done:
+                return
+
+    def _run(self, rung: _Rung, schedules: list[Schedule]) -> None:
+        trials = {each: Trial(next(self._numbers[rung.m]), each, "ok") for each in schedules}
+        kernels = {}
+        for schedule in schedules:
+            try:
+                kernels[schedule] = self._workshop.kernel(rung.task.workload, schedule)
+            except CompileError as error:
+                trials[schedule] = replace(trials[schedule], outcome="compile_error", detail=str(error)[:1000])
+        for schedule, verdict in self._verdicts(rung, kernels):
+            if isinstance(verdict, ChildLost):
+                trials[schedule] = replace(trials[schedule], outcome=verdict.outcome, detail=str(verdict))
+            elif verdict.fault:
+                trials[schedule] = replace(trials[schedule], outcome="wrong", detail=verdict.fault)
+            else:
+                trials[schedule] = replace(trials[schedule], time_us=verdict.time_us)
+                self._checked.add(schedule)
+        ended = [replace(each, elapsed_s=round(time.monotonic() - self._began, 3)) for each in trials.values()]
+        for trial in ended:
+            self._study.tell(rung.m, trial.schedule, trial.time_us)
+        rung.trials += ended
+        rung.task.on_trials(ended)
+
+    def _verdicts(self, rung: _Rung, kernels: dict[Schedule, Kernel]) -> list[tuple[Schedule, Verdict | ChildLost]]:
+        """If the heat loses the GPU's process, each candidate runs alone, to find whose fault that was."""
+        try:
+            return list(zip(kernels, self._timed(rung, list(kernels.values())), strict=True)) if kernels else []
+        except ChildLost as loss:
+            if len(kernels) == 1:
+                return [(schedule, loss) for schedule in kernels]
+        return [verdict for schedule in kernels for verdict in self._verdicts(rung, {schedule: kernels[schedule]})]
+
+    def _timed(self, rung: _Rung, kernels: list[Kernel]) -> list[Verdict]:
+        """The clock drifts between heats. So the leader runs in each, and puts its times on the scale of the others."""
+        workload, leader, space = rung.task.workload, rung.leader, self._spaces[rung.m]
+        unchecked = [place for place, each in enumerate(kernels) if each.manifest.schedule not in self._checked]
+        limit_s = self._time_limit_s + 500 * sum(space[each.manifest.schedule] for each in kernels) / 1e6
+        pacer = [self._workshop.kernel(workload, leader.schedule)] if leader else []
+        self._sandbox.prepare(workload)
+        verdicts: list[Verdict] = self._sandbox.call("heat", kernels + pacer, unchecked, limit_s=limit_s)
+        if not (leader and leader.time_us):
+            return verdicts
+        scale = leader.time_us / (verdicts.pop().time_us or leader.time_us)
+        return [replace(each, time_us=each.time_us and each.time_us * scale) for each in verdicts]

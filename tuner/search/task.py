@@ -1,0 +1,63 @@
+"""What is asked of the tuner for one M, and what comes of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.measure.trial import Trial
+from gemmsmith.tuner.workload.fields import Workload
+
+DEFAULT_TRIALS = 80
+TRIALS_BESIDE_ANOTHER = 30  # for an M within a factor of two of another, from whose trials it learns
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The search stops at whichever comes first. With neither, it takes DEFAULT_TRIALS."""
+
+    trials: int | None = None
+    seconds: float | None = None
+
+    @property
+    def trial_limit(self) -> int | None:
+        return self.trials or (None if self.seconds else DEFAULT_TRIALS)
+
+    def at(self, m: int, among: Iterable[int]) -> "Budget":
+        """For one of a function's values of M."""
+        beside = any(other != m and max(m, other) <= 2 * min(m, other) for other in among)
+        return replace(self, trials=TRIALS_BESIDE_ANOTHER) if beside and self == Budget() else self
+
+    def trials_in_all(self, every_m: Sequence[int]) -> int | None:
+        return self.trial_limit and sum(self.at(m, every_m).trial_limit or 0 for m in every_m)
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    intrinsics: Sequence[str] = ()
+    budget: Budget = Budget()
+    history: Sequence[Trial] = ()  # of an interrupted run of this task
+    seeds: Sequence[Schedule] = ()  # that won on nearby workloads
+    banned: Sequence[Schedule] = ()  # of kernels that were revoked
+    on_trials: Callable[[Sequence[Trial]], None] = lambda trials: None
+    on_finals: Callable[[dict[int, float]], None] = lambda times_us: None  # by the number of each finalist
+
+
+@dataclass(frozen=True)
+class Searched:
+    task: Task
+    trials: list[Trial]
+    seconds: float  # its share of the function's search
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: Kernel  # verified, with its figures
+    holder: Kernel | None  # with figures from the same race
+    displaces: bool  # true too when there was no holder
+
+
+def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
+    """Those with a time."""
+    return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)

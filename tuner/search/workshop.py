@@ -1,0 +1,83 @@
+"""The tuner's work that needs no GPU, which every core does ahead of it: listing spaces, and compiling."""
+
+import multiprocessing
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
+
+from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.target import Target
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.measure.sandbox import follow_parent
+from gemmsmith.tuner.space.legal import Space, build_space
+from gemmsmith.tuner.workload.fields import Workload
+
+CORES_FOR_A_LISTER = 3  # listing is Python's work, so only other processes can do it meanwhile
+MOST_LISTERS = 6
+SPACES_AHEAD = 64
+OPENERS = 6
+
+
+class Workshop:
+    def __init__(self, target: Target) -> None:
+        self.target, self.cores = target, len(os.sched_getaffinity(0))
+        self._compilers = ThreadPoolExecutor(self.cores, "nvrtc")
+        self._spaces: OrderedDict[tuple[Workload, tuple[str, ...]], Future[Space]] = OrderedDict()
+        self._compiling: dict[tuple[str, Schedule], Future[Kernel]] = {}
+
+    def close(self) -> None:
+        self._compilers.shutdown(cancel_futures=True)
+        if listers := vars(self).get("_listers"):
+            listers.shutdown(wait=False, cancel_futures=True)
+
+    def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str]) -> None:
+        """Starts to list their spaces, and to compile what their searches will open with."""
+        for workload in workloads[:SPACES_AHEAD] if self._listers else ():
+            if (key := (workload, tuple(intrinsics))) not in self._spaces and self._listers:
+                self._spaces[key] = self._listers.submit(build_space, workload, self.target, intrinsics)
+                self._spaces[key].add_done_callback(partial(self._compile_openers, workload))
+        while len(self._spaces) > 2 * SPACES_AHEAD:  # of jobs that went to other workers
+            self._spaces.popitem(last=False)
+
+    def space(self, workload: Workload, intrinsics: Sequence[str]) -> Space:
+        if listed := self._spaces.pop((workload, tuple(intrinsics)), None):
+            return listed.result()
+        return build_space(workload, self.target, intrinsics)
+
+    def compile(self, workload: Workload, schedule: Schedule) -> Future[Kernel]:
+        """For any M of the function. Once it is done, `kernel` is quick at every M."""
+        key = workload.function_id, schedule
+        if not (future := self._compiling.get(key)):
+            future = self._compiling[key] = self._compilers.submit(build, workload, self.target.arch, schedule)
+            future.add_done_callback(lambda _: self._compiling.pop(key, None))  # the compiler's own cache has it now
+        return future
+
+    def kernel(self, workload: Workload, schedule: Schedule) -> Kernel:
+        """Raises CompileError."""
+        if future := self._compiling.get((workload.function_id, schedule)):
+            future.result()
+        return build(workload, self.target.arch, schedule)
+
+    @cached_property
+    def _listers(self) -> Executor | None:
+        count = min(MOST_LISTERS, self.cores // CORES_FOR_A_LISTER)
+        return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), follow_parent) if count else None
+
+    def _compile_openers(self, workload: Workload, listed: Future[Space]) -> None:
+        with suppress(Exception):  # the search meets the same error, and reports it
+            for schedule in openers(listed.result()):
+                self.compile(workload, schedule)
+
+
+def openers(favourite_first: Iterable[Schedule]) -> list[Schedule]:
+    """The model's favourite of each of its first few tiles."""
+    of_tile: dict[object, Schedule] = {}
+    for s in favourite_first:
+        of_tile.setdefault((s.block_m, s.block_n, s.split_k, s.pingpong), s)
+        if len(of_tile) == OPENERS:
+            break
+    return list(of_tile.values())
