@@ -14,6 +14,20 @@ template <int WIDTH> DEVICE void copy_async(u32 to, const char *from, u32 bytes)
                  : "memory");
 }
 
+// Reads all of WIDTH or, unless `wanted`, writes zeros. ptxas makes one instruction of this, and several of the above.
+template <int WIDTH> DEVICE void copy_async_if(u32 to, const char *from, bool wanted) {
+  if constexpr (WIDTH == 16)
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(u32(wanted))
+                 : "memory");
+  else
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}" ::"r"(shared_address(to)),
+        "l"(from), "r"(u32(wanted)), "n"(WIDTH)
+        : "memory");
+}
+
 DEVICE void commit_copies() {
   if constexpr (ASYNC_COPIES) asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -47,6 +47,8 @@ template <class Operand> struct DenseLoader {
   // Whether lines lie evenly. They do not if each comes from its token, or from one of a gate's halves.
   static constexpr u32 RUN = Operand::GATE_RUN, LINE_RUN = Operand::K_MAJOR ? RUN : 0;
   static constexpr bool EVEN = !Operand::GATHERED && LINE_RUN <= 1;
+  // Whether no tile passes the operand's end, which only B can know before the call.
+  static constexpr bool WHOLE = SAME<Operand, X> == SWAP && GATE == Gate::none && N % Operand::BLOCK == 0;
   static_assert(THREADS % SPAN == 0);
 
   const u32 line = threadIdx.x % THREADS / SPAN, byte = threadIdx.x % SPAN * WIDTH;
@@ -71,19 +73,35 @@ template <class Operand> struct DenseLoader {
     return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
-  DEVICE void load_next(u32 stage) {
-    const u32 depth = K % BLOCK_K ? least(k_left, BLOCK_K) : BLOCK_K;
-    const u32 lines = Operand::K_MAJOR ? rows_left : depth;
-    const u32 line_bytes = ceil_div<u32>((Operand::K_MAJOR ? depth : rows_left) * Operand::BITS, 8);
+  // Starts one of PARTS of a step's copies. The last moves on to the next step.
+  template <u32 PARTS> DEVICE void load(u32 stage, u32 part, bool wanted) {
+    const u32 depth = K % BLOCK_K ? least(k_left, BLOCK_K) : BLOCK_K, rows = WHOLE ? Operand::BLOCK : rows_left;
+    const u32 lines = Operand::K_MAJOR ? rows : depth;
+    const u32 line_bytes = ceil_div<u32>((Operand::K_MAJOR ? depth : rows) * Operand::BITS, 8);
     const u32 from = Operand::K_MAJOR ? byte : within_half<RUN>(byte / 2) * 2;
-    const u32 bytes = from >= line_bytes ? 0 : RAGGED ? least(line_bytes - from, WIDTH) : WIDTH;
-    auto size = [&](u32 pass) { return within_half<LINE_RUN>(line + pass * LINES_A_PASS) < lines ? bytes : 0; };
-    auto place = [&](u32 pass) { return stage + in_tile<Operand>(line + pass * LINES_A_PASS, byte); };
+    const u32 bytes = RAGGED ? least(line_bytes - from, WIDTH) : WIDTH;
+    const int below = wanted && from < line_bytes ? lines - (EVEN ? line : 0) : 0;
+    auto inside = [&](u32 pass) {
+      if (EVEN && (Operand::K_MAJOR ? WHOLE : K % BLOCK_K == 0)) return below > 0;
+      return int(within_half<LINE_RUN>((EVEN ? 0 : line) + pass * LINES_A_PASS)) < below;
+    };
+    auto size = [&](u32 pass) { return inside(pass) ? bytes : 0; };
+    auto place = [&](u32 pass) {
+      if constexpr (LINES_A_PASS % 8 == 0) // the swizzle's period
+        return stage + in_tile<Operand>(line, byte) + in_tile<Operand>(pass * LINES_A_PASS, 0);
+      return stage + in_tile<Operand>(line + pass * LINES_A_PASS, byte);
+    };
 
     if (Operand::LINES >= LINES_A_PASS || line < Operand::LINES) {
       if constexpr (ASYNC_COPIES && WIDTH >= 4) {
-        UNROLL for (u32 i = 0; i < PASSES; i++) copy_async<WIDTH>(place(i), source(i), size(i));
-      } else {
+        UNROLL for (u32 i = 0; i < PASSES; i++) {
+          if (i * PARTS / PASSES != part) continue;
+          if constexpr (RAGGED)
+            copy_async<WIDTH>(place(i), source(i), size(i));
+          else
+            copy_async_if<WIDTH>(place(i), source(i), inside(i));
+        }
+      } else if (part == 0 && wanted) {
         constexpr u32 IN_FLIGHT = least(PASSES, WIDTH == 16 ? 4u : 32u);
         ROLLED for (u32 first = 0; first < PASSES; first += IN_FLIGHT) {
           Word<WIDTH> held[IN_FLIGHT];
@@ -94,8 +112,7 @@ template <class Operand> struct DenseLoader {
         }
       }
     }
-    next += Operand::K_MAJOR ? Operand::LINE_BYTES : BLOCK_K * pitch;
-    k_left -= BLOCK_K;
+    if (part == PARTS - 1) next += Operand::K_MAJOR ? Operand::LINE_BYTES : BLOCK_K * pitch, k_left -= BLOCK_K;
   }
 };
 
@@ -110,11 +127,12 @@ template <class Operand> struct PackedLoader {
     }
   }
 
-  DEVICE void load_next(u32 stage) {
+  template <u32 PARTS> DEVICE void load(u32 stage, u32 part, bool wanted) {
+    if (part > 0) return;
     UNROLL for (u32 i = 0; i < BLOCKS; i++) {
       UNROLL for (u32 byte = 0; byte < BYTES; byte += THREADS * 16) {
         const u32 mine = byte + threadIdx.x % THREADS * 16;
-        if (mine < BYTES) copy_async<16>(stage + i * BYTES + mine, next[i] + byte, 16);
+        if (mine < BYTES) copy_async_if<16>(stage + i * BYTES + mine, next[i] + byte, wanted);
       }
       next[i] += BYTES;
     }
