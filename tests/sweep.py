@@ -91,4 +91,4 @@ def _fields(draw, a, b, experts):
         ld = fields[f"ld{name}"] = sometimes(0.25, length + 1, length + 2, length + 8, length // 64 * 64 + 512)
         fields[f"{name}_offset_factor"] = sometimes(0.25, 1, 2, 4)
         fields[f"stride_{name}"] = sometimes(0.4, 0, lines * (ld or length) + 6, 8 * lines * (ld or length))
-    return fields
+    return fields | {"batch_invariant": sometimes(0.15, True)}

@@ -36,7 +36,7 @@ def test_every_field_is_part_of_the_identity():
     changes += [{"gate": "halves"}, {"gate": "interleaved"}, {"groups": 2}, {"groups": 2, "top_k": 2}]
     changes += [{"dtype": "e4m3", "scale": "block", "a_from": each} for each in ("none", "bf16")]
     changes += [{"b_dtype": "e2m1", "scale_dtype": each} for each in ("e8m0", "e4m3")]
-    changes += [{"b_dtype": "s4", "group_size": 32, "act_order": True}]
+    changes += [{"b_dtype": "s4", "group_size": 32, "act_order": True}, {"batch_invariant": True}]
     assert {"a_dtype", *(name for change in changes for name in change)} >= Workload.model_fields.keys()
     assert len({workload(**change).id for change in [{}, *changes]}) == len(changes) + 1
 

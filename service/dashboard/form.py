@@ -18,7 +18,7 @@ MAIN = ("m", "n", "k", "dtype", "name")
 _GROUPS = {
     "Gates and experts": "gate|groups|top_k",
     "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|act_order|sparse",
-    "Types and layouts": ".*_dtype|accumulate|.*_layout",
+    "Types and layouts": ".*_dtype|accumulate|batch_invariant|.*_layout",
     "Epilogue": "activation|bias|add_c",
     "Strides, alignment and batch": "ld.|.*_offset_factor|batch.*|stride_.",
     "More": ".*",

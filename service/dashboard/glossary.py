@@ -22,6 +22,7 @@ _MEANINGS = {
     "a_from": "A arrives in this type, and the call quantises it",
     "scale_dtype": "Of FP4 weights: e8m0 is MXFP4, and e4m3 NVFP4",
     "act_order": "The groups of K are permuted, as in GPTQ",
+    "batch_invariant": "A row has the same bits at every M",
     "group_size": "Quantised weights along K that share a scale",
     "zero_point": "Each of those groups has a zero as well",
     "sparse": "The operand that is 2:4 along K",

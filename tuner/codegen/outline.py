@@ -43,7 +43,7 @@ class Outliner:
 
     @property
     def divides_k(self) -> bool:
-        return self.workload.gate == "none" and self.workload.groups == 1
+        return self.workload.gate == "none" and self.workload.groups == 1 and not self.workload.sums_in_one_order
 
     def schedule(self, block: tuple[int, int], warp: tuple[int, int], **choices: Any) -> Schedule:
         """From tiles along X and Y, with the widest copies unless `choices` say otherwise."""

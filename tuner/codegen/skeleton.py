@@ -126,6 +126,8 @@ class Skeleton(ABC):
             return "K has fewer steps than parts"
         if s.split_k * s.slices_k > 1 and (self.b.gate_run or self.grouped):
             return "K is not divided with a gate or groups"
+        if s.split_k * s.slices_k > 1 and self.workload.sums_in_one_order:
+            return "dividing K would change the order of a batch-invariant sum"
         if self.grouped and (x.repacked or y.repacked):
             return "groups are read where they lie"
         if self.b.gate_run > 1 and not self.b.k_major and gcd(self.workload.n, self.b.gate_run) * 2 % self.b.width:

@@ -84,6 +84,9 @@ class Warp(Skeleton):
         return range(2 if resident == 1 else min(3, most), most + 1)
 
     def _own_fault(self) -> str | None:
+        lone = self.multiply.bits == 64 and (self.x.warp, self.y.warp) == self.multiply.shape[:2]
+        if lone and self.workload.sums_in_one_order:
+            return "a warp with one f64 fragment adds in an order of its own"  # see ADDS_APART
         spans = [side.line_bytes // side.width for side in (self.x, self.y) if not side.packing]
         return "a row needs more copies than there are threads" if max(spans) > self.threads else None
 

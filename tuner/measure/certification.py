@@ -1,27 +1,33 @@
 """What a kernel must survive to be called verified: all that a caller can do with it, and not only the tuned call."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain
 
+from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.case import Call, Case, settings_for
 from gemmsmith.tuner.measure.harness import Harness
 from gemmsmith.tuner.measure.trial import Verdict
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
 WAVES = 4  # times that the GPU is filled over
 ROUNDS = ((True, False), (False, False), (True, True), (False, True))  # with dependent launch, and cramped
 MOST_STREAMS = 32
 MOST_ELEMENTS = 1 << 28  # of an operand, at more rows than the kernel was tuned for
+STANDARD_M = 128
 
 Faults = Iterator[str | None]
 
+_draft = lru_cache(8)(draft)
 
-def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case]) -> Verdict:
-    """`tuned` has a case of each setting, at the M that the kernel was tuned for."""
+
+def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standard: Launcher | None = None) -> Verdict:
+    """`tuned` has a case of each setting, at the M that the kernel was tuned for. Its bits must be `standard`'s."""
     manifest, w = launcher.manifest, tuned[0].workload
     most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * (w.top_k or 1) * max(w.b_columns, w.k))))
     full = WAVES * harness.gpu.multiprocessors * _resident(manifest, harness.gpu.index)
@@ -36,6 +42,7 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case]) -> Verd
         (Case(harness, w, ("random", routing)).fault(launcher) for routing in ("even", "one") if w.groups > 1),
         (case.fault(launcher) for case in cases(odd_rows)),
         (fault for case in cases(full_rows) for fault in _crowded(harness, launcher, case, full)),
+        _alike(launcher, standard, chain(tuned, cases(odd_rows))) if standard else (),
     )
     if fault := next(filter(None, faults), None):
         return Verdict(fault)
@@ -46,8 +53,23 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case]) -> Verd
         f"the same bits on a full GPU and beside busy streams, at M = {', '.join(map(str, full_rows))}",
         *["C as D, and beta = 0"] * w.add_c,
         *["even and skewed routing, all to one group, empty groups, and indices out of range"] * (w.groups > 1),
+        *["the same bits as the function's standard kernel"] * bool(standard),
     )
     return Verdict(None, checks)
+
+
+def standard_for(manifest: Manifest) -> Kernel:
+    """One kernel for a whole function. All that agree with it agree with each other, whenever they were tuned."""
+    return _draft(manifest.workload.replace(m=min(STANDARD_M, manifest.max_m)), ARCHS[manifest.arch])
+
+
+def _alike(launcher: Launcher, standard: Launcher, cases: Iterable[Case]) -> Faults:
+    for case in cases:
+        yield case.fault(standard)
+        wanted = case.checksum
+        yield case.fault(launcher)
+        if case.checksum != wanted:
+            yield f"its bits differ from those of the function's standard kernel at M = {case.workload.m}"
 
 
 def _as_tuned(launcher: Launcher, case: Case) -> Faults:

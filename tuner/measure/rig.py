@@ -1,7 +1,7 @@
 """The real Rig: verifies, times and races kernels on one GPU."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.baseline import Baseline, tune_baseline
 from gemmsmith.tuner.measure.case import Case, settings_for
-from gemmsmith.tuner.measure.certification import certify
+from gemmsmith.tuner.measure.certification import certify, standard_for
 from gemmsmith.tuner.measure.contention import Watch
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.pace import affordable
@@ -116,8 +116,12 @@ class CudaRig:
         return [Verdict(faults.get(place), time_us=times.get(place)) for place in launchers]
 
     def certify(self, kernel: Kernel) -> Verdict:
-        with self._loaded(kernel) as launcher:
-            return certify(self.harness, launcher, self._prepared.cases)
+        invariant = kernel.manifest.workload.batch_invariant
+        with (
+            self._loaded(kernel) as launcher,
+            self._loaded(standard_for(kernel.manifest)) if invariant else nullcontext() as standard,
+        ):
+            return certify(self.harness, launcher, self._prepared.cases, standard)
 
     def race(
         self,

@@ -1,6 +1,9 @@
 """Which multiplies can serve a workload, and why each of the others cannot."""
 
+from functools import lru_cache
+
 from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.tuner.codegen.plan import skeleton_for
@@ -30,6 +33,26 @@ def why_absent(intrinsic: Intrinsic, arch: Arch) -> str | None:
 
 def why_not(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     """The reason that `multiply` cannot serve `workload`, or None if it can."""
+    if reason := _obstacle(multiply, workload, arch):
+        return reason
+    if workload.sums_in_one_order and _order(multiply) != _order(usual := _usual(workload, arch)):
+        return f"with batch_invariant, every kernel sums as {usual.family} does, {usual.shape.k} of K at a time"
+    return None
+
+
+def _order(multiply: Multiply) -> tuple[object, ...]:
+    """Instructions that share this round a sum alike, whatever their M and N, and whichever operand comes first."""
+    return multiply.family, multiply.shape.k, multiply.d
+
+
+@lru_cache(64)
+def _usual(workload: Workload, arch: Arch) -> Multiply:
+    """One of the fastest kind. Nothing that decides it depends on M."""
+    usable = (each for each in MULTIPLIES if not _obstacle(each, workload, arch))
+    return max(usable, key=lambda each: (each.threads, each.family != "wmma", each.d != "f16", each.shape.k))
+
+
+def _obstacle(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     w = workload
     if multiply.sparse != (w.sparse != "none"):
         return "it needs a sparse operand" if multiply.sparse else "a sparse operand needs mma_sp or wgmma_sp"

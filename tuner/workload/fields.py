@@ -82,6 +82,7 @@ class Workload(BaseModel):
     a_from: Annotated[Literal["none", "bf16", "f16"], Spelt] = "none"
     scale_dtype: Annotated[Literal["e8m0", "e4m3"], Spelt] | None = None
     act_order: Annotated[bool, Spelt] = False
+    batch_invariant: Annotated[bool, Spelt] = False
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Workload":
@@ -147,6 +148,11 @@ class Workload(BaseModel):
     def weights_only(self) -> bool:
         """Whether a narrow B is widened to a 16-bit A's type."""
         return DTYPES[self.a_dtype].bits == 16 and DTYPES[self.b_dtype].bits <= 8
+
+    @property
+    def sums_in_one_order(self) -> bool:
+        """Whether every kernel must. Integer sums are the same in any."""
+        return self.batch_invariant and not DTYPES[self.a_dtype].integer
 
     @property
     def scales_a(self) -> bool:
