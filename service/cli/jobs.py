@@ -1,4 +1,4 @@
-"""Submits jobs and follows them, for the commands that tune."""
+"""Submits jobs, for the commands that tune."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
+from gemmsmith.service.cli.following import follow as follow
 from gemmsmith.service.cli.options import Intrinsics
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.client.pinning import Place
-from gemmsmith.service.schemas import OPEN_STATES, Job
+from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -84,35 +84,6 @@ def attached(places: Sequence[Place]) -> bool:
 def check_succeeded(ended: Submitted) -> None:
     if failed := [spec.name for spec, job in ended if job.state != "succeeded"]:
         raise GemmsmithError(f"{len(failed)} of {len(ended)} jobs did not succeed: {', '.join(failed)}")
-
-
-def follow(
-    client: "Client",
-    jobs: Sequence[Job],
-    timeout_s: float | None = None,
-    names: Sequence[str] = (),
-    began: float | None = None,
-) -> list[Job]:
-    """Shows progress until every job has ended, and returns them as they ended. A joined job has another's name."""
-    began, ended, told = began or time.monotonic(), [], set()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        bar = progress.add_task("")
-        for index, job in enumerate(jobs):
-            name = names[index] if names else job.name
-            label = f"{index + 1}/{len(jobs)} {name}"
-            while job.state in OPEN_STATES:
-                if job.waiting_for and not job.waiting_for.startswith("its turn") and job.waiting_for not in told:
-                    told.add(job.waiting_for)
-                    errors.print(f"{name} is waiting for {job.waiting_for}")
-                done, planned = job.progress.trials_done, job.progress.trials_planned or None
-                progress.update(bar, description=label, completed=done, total=planned)
-                job = client.job(job.id, wait=0.3)
-                if job.state in OPEN_STATES and timeout_s is not None and time.monotonic() - began > timeout_s:
-                    raise GemmsmithError(f"{name} is still {job.state} after {timeout_s:g} s")
-            errors.print(f"{label}: {job.state}" + (f": {job.error}" if job.error else ""))
-            ended.append(job)
-    return ended
 
 
 def _refuse_shared_arch(jobs: Sequence[Job]) -> None:

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from gemmsmith.service.bundles.lines import lines_of_job
 from gemmsmith.service.cli.bundles import Prefix, check_bundle
+from gemmsmith.service.cli.following import TimedOut
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Submitted, Timeout, attached, check_succeeded
 from gemmsmith.service.cli.models import add_pages
@@ -20,10 +21,13 @@ from gemmsmith.service.cli.output import errors, figure, print_table
 from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
-from gemmsmith.tuner.bundle.write import check_destination, write_bundle
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.bundle.write import check_destination, holds_bundle, write_bundle
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.span import between
+
+if TYPE_CHECKING:
+    from gemmsmith.service.client.rest import Client
 
 
 @option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)
@@ -52,13 +56,39 @@ def tune(
         options = replace(options, draft=True)
 
     with connection.open(workers=True) as client:
-        work, pages = product(specs, places or [{}]), partial(add_pages, client, connection.server, files)
-        ended = options.run(client, work, bundled=bool(out), timeout_s=timeout, on_submit=pages)
-        _print(ended, client.manifest, as_json)
+        submitted: Submitted = []
+
+        def note(jobs: Submitted) -> None:
+            submitted.extend(jobs)
+            add_pages(client, connection.server, files, jobs)
+
+        def finish(ended: Submitted) -> None:
+            _print(ended, client.manifest, as_json)
+            if out:
+                _write(client, ended, out, prefix)
+
+        work = product(specs, places or [{}])
+        try:
+            ended = options.run(client, work, bundled=bool(out), timeout_s=timeout, on_submit=note)
+        except (KeyboardInterrupt, TimedOut):
+            client.keep_trying(0)
+            with suppress(GemmsmithError):  # why it stopped matters more
+                finish([(spec, client.job(job.id)) for spec, job in submitted])
+            raise
+        finish(ended)
         check_succeeded(ended)
-        if out:
-            kernels = [line for spec, job in ended for line in lines_of_job(spec, job)]
-            write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix).sha256), out)
+
+
+def _write(client: "Client", ended: Submitted, out: Path, prefix: str) -> None:
+    """The functions that are finished. A bundle that lacks some never replaces one that a build may be using."""
+    missing = dict.fromkeys(spec.name for spec, job in ended if job.state != "succeeded")
+    kernels = [line for spec, job in ended if spec.name not in missing for line in lines_of_job(spec, job)]
+    written = kernels and not (missing and holds_bundle(out))
+    if written:
+        write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix).sha256), out)
+    if missing:
+        outcome = "lacks" if written else "was left as it is, since a new bundle would lack"
+        errors.print(f"{out} {outcome} {', '.join(missing)}. What was finished is stored, and is not tuned again.")
 
 
 def _print(ended: Submitted, manifest_of: Callable[[str], Manifest], as_json: bool) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gemmsmith.service.dashboard.results import Result, baseline_of
+from gemmsmith.service.jobs.effort import share_done
 from gemmsmith.service.schemas import OPEN_STATES, Job
 from gemmsmith.service.store.tables import LayerRow
 from gemmsmith.tuner.workload.spec import Spec
@@ -112,6 +113,5 @@ _PACED = ("running", "succeeded")  # any other has stood still for some of the t
 
 
 def _done(job: Job) -> float:
-    """In values of M. One that was already stored takes no trials."""
-    p = job.progress
-    return max(p.workloads_done, min(1, p.trials_done / p.trials_planned) * p.workloads if p.trials_planned else 0)
+    """In values of M."""
+    return job.progress.workloads * share_done(job) if job.state in _PACED else job.progress.workloads_done

@@ -366,7 +366,7 @@ def test_a_model_tells_the_time_left_at_its_own_pace(api, visit):
     with api.database.transaction() as session:
         began = now() - timedelta(minutes=10)
         jobs.change(
-            session, open_jobs(api)[0]["id"], state="running", worker_id="worker", started_at=began, trials_done=5
+            session, open_jobs(api)[0]["id"], state="running", worker_id="worker", started_at=began, trials_done=10
         )
     api.register()
     says(visit(model), "#progress", "about 30 min left")

@@ -78,6 +78,10 @@ def check_destination(out: Path) -> None:
         raise InvalidInput("--out", f"{out} should be a folder, or a file named *.tar.gz")
 
 
+def holds_bundle(out: Path) -> bool:
+    return out.is_file() or (out / INDEX).exists()
+
+
 def _bundled(folder: Path) -> set[str]:
     listed = set(read_checksums(_contents(folder / CHECKSUMS) or b""))
     unfinished = set(read_checksums(_contents(folder / _UNFINISHED) or b""))
