@@ -1,42 +1,57 @@
-"""Times every schedule of six workloads on the GPU, for replay_search.py.
+"""Times every legal schedule of a workload on the GPU, for replay_search.py.
 
-python benchmarks/record_search.py [NAME...]
+python benchmarks/record_search.py NAME...
 """
 
 import csv
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.runtime.driver import gpu
-from gemmsmith.tuner.search.tuning import Budget, Task, Tuner
+from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 
 FOLDER = Path(__file__).with_name("recorded")
 # None is in a benchmark set, and the cost model's constants are never set from these timings.
 WORKLOADS = {
-    "decode": {"m": 8, "n": 5120, "k": 5120, "dtype": "bf16"},
+    "uncut": {"m": 8, "n": 5120, "k": 5120, "dtype": "bf16"},
     "small_batch": {"m": 96, "n": 3584, "k": 3584},
     "prefill": {"m": 700, "n": 2816, "k": 2048, "dtype": "bf16"},
     "large": {"m": 3000, "n": 3072, "k": 3072, "b_layout": "row"},
     "fp8": {"m": 200, "n": 4608, "k": 3584, "dtype": "e4m3"},
     "misaligned": {"m": 777, "n": 1531, "k": 1290},
 }
+HEAT, ROUNDS = 64, 5
+
+
+def timed(tuner, workload):
+    """The model's favourite runs in every heat, which puts them all on one scale."""
+    space = build_space(workload, Target(ARCHS[tuner.gpu.arch], tuner.gpu.multiprocessors))
+    space.open_all()
+    favourite, *rest = tuner.compiled(workload, list(space))
+    (pace,) = tuner.race(workload, [favourite], spacing="alternately").times_us
+    yield favourite, pace
+    for first in range(0, len(rest), HEAT):
+        heat = rest[first : first + HEAT]
+        now, *times = tuner.race(workload, [favourite, *heat], ROUNDS, spacing="alternately").times_us
+        yield from zip(heat, (time * pace / now for time in times), strict=True)
 
 
 def main(names):
     with Tuner(gpu(0)) as tuner:
         for name in names:
-            trials = tuner.search(Task(Workload.parse(WORKLOADS[name]), budget=Budget(trials=10**6)), time.monotonic())
-            rows = [asdict(trial.schedule) | {"time_us": trial.time_us and round(trial.time_us, 3)} for trial in trials]
+            times = timed(tuner, Workload.parse(WORKLOADS[name]))
+            rows = [asdict(kernel.manifest.schedule) | {"time_us": round(time, 3)} for kernel, time in times]
             with (FOLDER / f"{name}.csv").open("w", newline="") as file:
                 writer = csv.DictWriter(file, rows[0], lineterminator="\n")
                 writer.writeheader()
                 writer.writerows({k: int(v) if isinstance(v, bool) else v for k, v in row.items()} for row in rows)
-            failed = sum(trial.outcome != "ok" for trial in trials)
-            print(f"{name}: {len(trials)} schedules, {failed} failed, on {tuner.gpu.name}", flush=True)
+            print(f"{name}: {len(rows)} schedules, on {tuner.gpu.name}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or WORKLOADS)
+    main(sys.argv[1:])
