@@ -13,8 +13,9 @@ import safetensors.torch  # noqa: E402
 from computing_gpu import ComputingGpu, bundle_for  # noqa: E402
 from tiny_models import distance, logits, tiny  # noqa: E402
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 
-from gemmsmith.torch import swap  # noqa: E402
+from gemmsmith.torch import Operator, swap  # noqa: E402
 
 # The launches of a pass. A decoder with all its fusions has four in each of its two blocks, and its head.
 LAUNCHES = {
@@ -36,11 +37,11 @@ def gpu(mock, tmp_path):
         yield gpu
 
 
-def pair(family, **options):
+def pair(family, spans=((1, 8192, 1.2),), **changes):
     """A stock model and a swapped copy. Experts have no kernels in f32."""
-    stock = tiny(family, torch.float16 if LAUNCHES[family] == 4 else torch.float32)
+    stock = tiny(family, torch.float16 if LAUNCHES[family] == 4 else torch.float32, **changes)
     tuned = copy.deepcopy(stock)
-    swap(tuned, bundle_for(tuned, **options))
+    swap(tuned, bundle_for(tuned, spans=spans))
     return stock, tuned
 
 
@@ -69,7 +70,10 @@ def test_a_model_gives_its_stock_logits_in_few_launches(gpu, family):
     ],
 )
 def test_a_trained_model_gives_its_stock_logits(gpu, name, head, launches):
-    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=torch.float32)
+    try:
+        model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"needs {name} from the Hugging Face Hub")
     expected = logits(model)
     assert all(each.swapped for each in swap(model, bundle_for(model)))
     model._apply(torch.clone)  # as a move to the GPU does
@@ -84,21 +88,21 @@ def test_generating_gives_the_stock_tokens(family):
     assert torch.equal(stock, tuned)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_oss"])
-def test_a_compiled_model_is_one_graph_whichever_side_takes_each_m(gpu, family):
-    stock, tuned = pair(family, spans=[(1, 10, 1.2), (11, 20, 0.5)])
+@pytest.mark.parametrize(("family", "ours"), [("qwen2", 5), ("gpt2", 5), ("gpt_oss", 4)])
+def test_a_compiled_model_is_one_graph_whichever_side_takes_each_m(gpu, family, ours):
+    stock, tuned = pair(family, spans=[(1, 10, 1.2), (11, 20, 0.5)], num_hidden_layers=1)
     backend = CompileCounterWithBackend("eager")
     compiled = torch.compile(tuned, backend=backend, fullgraph=True, dynamic=True)
-    for length, launches in ((5, LAUNCHES[family]), (7, 0), (17, 0)):
+    for length, launches in ((5, ours), (7, 0), (17, 0)):
         check(gpu, compiled, stock, launches, length=length)
     assert backend.frame_count == 1
 
 
 def test_a_compiler_gets_pytorchs_own_operators_for_a_fixed_m_that_lost(gpu):
-    stock, tuned = pair("bert", spans=[(1, 10, 1.2), (11, 20, 0.5)])
+    stock, tuned = pair("bert", spans=[(1, 10, 1.2), (11, 20, 0.5)], num_hidden_layers=1)
     backend = CompileCounterWithBackend("eager")
     compiled = torch.compile(tuned, backend=backend, fullgraph=True, dynamic=False)
-    check(gpu, compiled, stock, LAUNCHES["bert"], length=5)
+    check(gpu, compiled, stock, 6, length=5)
     check(gpu, compiled, stock, 0, length=7)
     assert ["gemmsmith" in graph.code.partition("\n    ")[2] for graph in backend.graphs] == [True, False]
 
@@ -222,3 +226,14 @@ def test_experts_with_an_unknown_activation_are_left_alone():
     model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
     reasons = {each.layer: each.reason for each in swap(model, bundle_for(model)) if not each.swapped}
     assert reasons["model.layers.0.mlp.experts"] == "no kernel has its experts' activation"
+
+
+def test_inductors_code_goes_around_the_dispatcher(gpu):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 32, bias=False))
+    expected, bundle = model(x := torch.randn(3, 64)), bundle_for(model)
+    swap(model, bundle)
+    down, weight = Operator(bundle["gemm_n32_k64_f32"]), model[2].weight
+    compiled = torch.compile(lambda x: (model(x), down(x, weight.T)), fullgraph=True, dynamic=True)
+    found, (code,) = run_and_get_code(compiled, x)
+    torch.testing.assert_close(found, (expected, x @ weight.T))
+    assert code.count(".direct(") == len(gpu.launches) == 3

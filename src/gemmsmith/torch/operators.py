@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.torch.inductor import call_directly
 from gemmsmith.torch.policy import PLAIN, Policy
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest import kernel
@@ -98,8 +99,9 @@ def traced() -> bool:
     return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()  # type: ignore[no-any-return]
 
 
-def gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
-    return multiply(key, a, b, **_options(values))
+def gemm(key: str, a: Tensor, b: Tensor, *values: Any, **named: Any) -> Tensor:
+    """Inductor names the options that have defaults."""
+    return multiply(key, a, b, **_options(values) | named)
 
 
 def multiply(
@@ -183,6 +185,7 @@ def define(real: Callable[..., Tensor], fake: Callable[..., Tensor], parameters:
     _library.define(f"{real.__name__}({parameters}) -> Tensor", tags=tags)
     _library.impl(real.__name__, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmsmith::{real.__name__}", fake, lib=_library)
+    call_directly(real)
 
 
 _declared = ", ".join(form.format(name) for name, form in GEMM_OPTIONS.items())
