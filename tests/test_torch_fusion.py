@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
 from computing_gpu import ComputingGpu, bundle_for  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
 from torch.nn.utils import parametrizations, prune  # noqa: E402
 
 from gemmsmith.torch import swap  # noqa: E402
@@ -185,6 +186,23 @@ def test_a_global_hook_sees_every_layer_and_fusion_returns_when_it_goes(gpu, blo
     assert seen == [tuned.q, tuned.k, tuned.v, tuned]
     check(tuned, stock)
     assert [w.n for w in gpu.launches] == [48]
+
+
+def test_tangents_and_vmap_are_pytorchs(block):
+    stock = block("return self.v(self.act(self.q(x)) * self.k(x))")
+    tuned, (x, tangent) = swapped(stock), torch.randn(2, 2, 3, 16)
+    tuned(x), tuned(x[0])  # so that their forms are known
+    torch.testing.assert_close(torch.vmap(tuned)(x), stock(x))
+    with forward_ad.dual_level():
+        found, expected = (forward_ad.unpack_dual(each(forward_ad.make_dual(x, tangent))) for each in (tuned, stock))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_frozen_layers_result_can_be_changed_in_place_by_a_trained_one(block):
+    stock = block(f"{Q}\n{K}\nq += y\nreturn (q * k).sum()").requires_grad_(False)
+    x, y = torch.randn(2, 3, 16), torch.ones(8, requires_grad=True)
+    with torch.enable_grad():
+        torch.testing.assert_close(*(torch.autograd.grad(each(x, y), y) for each in (swapped(stock), stock)))
 
 
 def test_a_tied_weight_is_not_moved(block):

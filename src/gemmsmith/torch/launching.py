@@ -12,6 +12,8 @@ from math import prod
 
 import torch
 from torch import is_grad_enabled
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
 
 from gemmsmith.torch.operators import Tensor, choose, loaded, wants_gradients, workload_of
 from gemmsmith.torch.policy import EXPERTS, FUSED, PLAIN, Policy
@@ -47,7 +49,7 @@ def launched(key: str, *tensors: Tensor) -> Tensor | None:
 
     A linear layer gives x, its weights and its biases. Experts give x, ids, weights, their matrices and their biases.
     """
-    if is_grad_enabled() and wants_gradients(*tensors):
+    if (is_grad_enabled() and wants_gradients(*tensors)) or forward_ad._current_level >= 0:
         return None
     form = key, len(tensors), tensors[0].shape
     for matches, route in _routes.get(form, ()):
@@ -78,7 +80,8 @@ def autocast_type(x: Tensor) -> torch.dtype | None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and not is_functorch_wrapped_tensor(tensor)
 
 
 def _route(key: str, tensors: Sequence[Tensor]) -> Route:

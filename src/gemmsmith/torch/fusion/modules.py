@@ -38,7 +38,8 @@ class Fusion:
     def run(self, x: Tensor) -> Any:
         d = self.product.multiply(self.layers, x)
         if d is not None:
-            return d.split_with_sizes(self.widths, -1) if self.widths else d
+            # Unsafe only for gradients, of which D has none. Unlike views, its parts may then be changed in place.
+            return d.unsafe_split_with_sizes(self.widths, -1) if self.widths else d
         parts = [layer(x) for layer in self.layers]
         if self.activation is None:
             return parts
