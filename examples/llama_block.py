@@ -6,16 +6,12 @@ python examples/llama_block.py --hidden 4096 --m 16
 import argparse
 import copy
 import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-import gemmsmith
 import gemmsmith.torch
 
 HEAD = 128
@@ -56,17 +52,6 @@ def random_inputs(m, hidden):
     return [each.bfloat16() for each in (torch.randn(1, m, hidden), cos, sin)]
 
 
-def tune(hidden, m, trials):
-    with torch.device("meta"):  # shapes are enough, and the tuner has the GPU to itself
-        block = Block(hidden).bfloat16()
-    with tempfile.TemporaryDirectory() as folder:
-        layers, kernels = Path(folder, "layers.csv"), Path(folder, "kernels")
-        gemmsmith.torch.workloads(block, m, out=layers)
-        budget = ["--trials", str(trials)] if trials else []
-        subprocess.run([sys.executable, "-m", "gemmsmith", "tune", layers, *budget, "--out", kernels], check=True)
-        return gemmsmith.load(kernels)
-
-
 def capture(block, inputs):
     """A graph of several passes, and the tensor that the last one writes."""
     block(*inputs)  # libraries set themselves up in their first call
@@ -97,14 +82,13 @@ def distance(output, reference):
 
 
 @torch.no_grad()
-def compare(bundle, hidden, m):
+def compare(hidden, m, trials):
     torch.manual_seed(0)
     with torch.device("cuda"):
         plain, inputs = Block(hidden).bfloat16(), random_inputs(m, hidden)
     exact = copy.deepcopy(plain).float()(*(each.float() for each in inputs))
     tuned = copy.deepcopy(plain)
-    for outcome in gemmsmith.torch.swap(tuned, bundle):
-        print(outcome)
+    gemmsmith.torch.tune(tuned, m, trials=trials)
 
     graphs, (expected, actual) = zip(capture(plain, inputs), capture(tuned, inputs), strict=True)
     before, after = race(graphs)
@@ -126,7 +110,7 @@ def main():
         parser.error(f"--hidden should be a positive multiple of {HEAD * QUERIES_A_KEY}")
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU and a CUDA build of PyTorch")
-    compare(tune(options.hidden, options.m, options.trials), options.hidden, options.m)
+    compare(options.hidden, options.m, options.trials)
 
 
 if __name__ == "__main__":
