@@ -21,6 +21,7 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 from tiny_models import distance, logits, tiny  # noqa: E402
 
 from gemmsmith.torch import launching, swap  # noqa: E402
+from gemmsmith.torch.linear import lay_end_to_end  # noqa: E402
 from gemmsmith.torch.swapping import wanted  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -46,9 +47,8 @@ def function_for(workload):
     return Function(workload.default_name, [Entry(kernel, kernel.manifest.max_m)])
 
 
-@pytest.fixture(scope="module")
-def bundle():
-    workloads = {site.workload for family in CALLS for site in wanted(tiny(family, torch.float16))}
+def bundle_for(model):
+    workloads = {site.workload for site in wanted(model)}
     with ThreadPoolExecutor() as pool:
         return {function.name: function for function in pool.map(function_for, workloads)}
 
@@ -69,10 +69,10 @@ def calls(monkeypatch):
         yield seen
 
 
-def pair(family, bundle):
+def pair(family):
     stock = tiny(family, torch.float16, "cuda")
     tuned = copy.deepcopy(stock)
-    swap(tuned, bundle)
+    swap(tuned, bundle_for(tuned))
     return stock, tuned
 
 
@@ -83,15 +83,15 @@ def check(calls, family, tuned, stock, **shape):
 
 
 @pytest.mark.parametrize("family", CALLS)
-def test_a_model_gives_its_stock_logits(bundle, calls, family):
-    stock, tuned = pair(family, bundle)
+def test_a_model_gives_its_stock_logits(calls, family):
+    stock, tuned = pair(family)
     check(calls, family, tuned, stock)
     with torch.inference_mode():
         check(calls, family, tuned, stock, batch=1, length=1)
 
 
-def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(bundle, calls, tmp_path):
-    stock, tuned = pair("qwen2", bundle)
+def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(calls, tmp_path):
+    stock, tuned = pair("qwen2")
     check(calls, "qwen2", copy.deepcopy(tuned), stock)
     tuned.save_pretrained(tmp_path)
     torch.save(tuned.state_dict(), tmp_path / "state.pt")
@@ -101,16 +101,27 @@ def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(bundle, 
     check(calls, "qwen2", tuned.cuda(), stock)
 
 
-def test_fusing_frees_the_weights_that_it_moves(bundle):
+def test_fusing_frees_the_weights_that_it_moves():
     model = tiny("qwen2", torch.float16, "cuda")
     before = torch.cuda.memory_allocated()
-    swap(model, bundle)
+    swap(model, bundle_for(model))
     assert torch.cuda.memory_allocated() <= before
 
 
+def test_fusing_many_layers_reserves_little_more_memory():
+    torch.cuda.empty_cache()
+    pairs = [[torch.zeros(4 << 20, device="cuda") for _ in range(2)] for _ in range(8)]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for each in pairs:
+        lay_end_to_end(each)
+    assert all(first.data_ptr() + first.nbytes == second.data_ptr() for first, second in pairs)
+    assert torch.cuda.max_memory_reserved() <= before + 4 * pairs[0][0].nbytes
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-def test_a_graph_follows_its_tokens(bundle, family):
-    stock, tuned = pair(family, bundle)
+def test_a_graph_follows_its_tokens(family):
+    stock, tuned = pair(family)
     ids, graph = torch.tensor([[5], [9], [3]], device="cuda"), torch.cuda.CUDAGraph()
     options = {"attention_mask": torch.ones(3, 1, 1, 1, dtype=torch.bool, device="cuda"), "use_cache": False}
     tuned(ids, **options)
@@ -122,13 +133,13 @@ def test_a_graph_follows_its_tokens(bundle, family):
         assert distance(found, stock(ids, **options).logits) < 0.01
 
 
-def test_a_compiled_model_calls_the_same_kernels(bundle, calls):
-    stock, tuned = pair("qwen3_moe", bundle)
+def test_a_compiled_model_calls_the_same_kernels(calls):
+    stock, tuned = pair("qwen3_moe")
     check(calls, "qwen3_moe", torch.compile(tuned, backend="aot_eager", fullgraph=True), stock)
 
 
-def test_autocast_casts_a_layers_input(bundle, calls):
-    layer = pair("bert", bundle)[1].bert.encoder.layer[0].intermediate
+def test_autocast_casts_a_layers_input(calls):
+    layer = pair("bert")[1].bert.encoder.layer[0].intermediate
     x = torch.randn(3, 64, device="cuda")
     with torch.autocast("cuda", torch.float16):
         assert torch.equal(layer(x), layer(x.half()))

@@ -125,6 +125,7 @@ def lay_end_to_end(tensors: Sequence[Any]) -> None:
     for tensor, end in zip(tensors, ends, strict=True):
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.data = tensor.new_empty(0).set_(block[end - tensor.nbytes : end], 0, tensor.shape).copy_(tensor)
+    torch.cuda.empty_cache()  # the places that they left are too small for the next block, and would pile up
 
 
 def _on_gpu(tensor: Tensor) -> bool:
