@@ -88,7 +88,7 @@ def test_generating_gives_the_stock_tokens(family):
     assert torch.equal(stock, tuned)
 
 
-@pytest.mark.parametrize(("family", "ours"), [("qwen2", 5), ("gpt2", 5), ("gpt_oss", 4)])
+@pytest.mark.parametrize(("family", "ours"), [("qwen2", 5), ("gpt_oss", 4)])
 def test_a_compiled_model_is_one_graph_whichever_side_takes_each_m(gpu, family, ours):
     stock, tuned = pair(family, spans=[(1, 10, 1.2), (11, 20, 0.5)], num_hidden_layers=1)
     backend = CompileCounterWithBackend("eager")
@@ -98,13 +98,15 @@ def test_a_compiled_model_is_one_graph_whichever_side_takes_each_m(gpu, family, 
     assert backend.frame_count == 1
 
 
-def test_a_compiler_gets_pytorchs_own_operators_for_a_fixed_m_that_lost(gpu):
-    stock, tuned = pair("bert", spans=[(1, 10, 1.2), (11, 20, 0.5)], num_hidden_layers=1)
+@pytest.mark.parametrize(("dynamic", "graphs"), [(False, [True, False]), (True, [True])])
+def test_a_compiler_gets_pytorchs_own_operators_only_for_a_fixed_m_that_lost(gpu, dynamic, graphs):
+    stock, tuned = (each.transformer.h[0].mlp for each in pair("gpt2", spans=[(1, 10, 1.2), (11, 20, 0.5)]))
     backend = CompileCounterWithBackend("eager")
-    compiled = torch.compile(tuned, backend=backend, fullgraph=True, dynamic=False)
-    check(gpu, compiled, stock, 6, length=5)
-    check(gpu, compiled, stock, 0, length=7)
-    assert ["gemmsmith" in graph.code.partition("\n    ")[2] for graph in backend.graphs] == [True, False]
+    compiled = torch.compile(tuned, backend=backend, fullgraph=True, dynamic=dynamic)
+    for x in (torch.randn(10, 64), torch.randn(11, 64)):
+        torch.testing.assert_close(compiled(x), stock(x))
+    assert [w.m for w in gpu.launches] == [10, 10]
+    assert ["gemmsmith" in graph.code.partition("\n    ")[2] for graph in backend.graphs] == graphs
 
 
 @pytest.mark.parametrize(
