@@ -134,6 +134,12 @@ class Warp(Skeleton):
         """Whether copies can run ahead of the multiplies. cp.async needs 4 bytes, and sm_80."""
         return min(self.x.width, self.y.width) >= 4 and self.arch.number >= 80
 
+    @property
+    def _copy_parts(self) -> int:
+        """A step's copies go out between the first half of its multiplies, unless the step itself waits for them."""
+        spread = self.schedule.stages > 2 and self.multiply.threads > 1
+        return max(1, self.schedule.block_k // self.multiply.shape.k // 2) if spread else 1
+
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:
         s, multiply = self.schedule, self.multiply
         along = multiply.shape.k if k_major else multiply.shape[int((name == "b") != s.swap)]
@@ -219,6 +225,7 @@ class Warp(Skeleton):
         return {
             "Staged": "f16" if self.multiply.d == "f16" else "Sum",
             "ROW_STEP": 0,
+            "COPY_PARTS": self._copy_parts,
             "STRIP_STRIDE": self._strip_stride,
             "TOKENS_OFFSET": self._buffer_bytes(self.schedule.stages),
         }

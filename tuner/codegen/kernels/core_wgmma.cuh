@@ -105,20 +105,24 @@ DEVICE void multiply_in_turn(Sums &sums, Scales &scales, Ring &ring, u32 steps, 
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
   Multiply::Accumulator part[1][Multiply::D_REGISTERS];
+  bool seen_full = false;
   // Scales come in a loop of their own. Under a branch, ptxas would wait for them as soon as they were asked for.
   ROLLED for (u32 step = 0; step < steps;) {
     scales.next_four();
     ROLLED for (u32 turn = 0; (turn < 4 || !Scales::USED) && step < steps; step++, ring.advance()) {
       UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
         scales.take(turn++);
-        if (k == 0) ring.wait_until_full();
+        if (k == 0) ring.wait_until_full(seen_full);
         UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
           if constexpr (PROMOTE)
             issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
           else
             issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
+          const bool last = k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1);
+          if (last && PROMOTE)
+            seen_full = ring.next_is_full(); // asking takes time even if it is, and here that is free
           wgmma_wait<0>();
-          if (k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1)) ring.release(rank);
+          if (last) ring.release(rank);
           if constexpr (PROMOTE) {
             pin(part);
             UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += scales.scaled(part[0][i], r, i);

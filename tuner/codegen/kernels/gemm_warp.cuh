@@ -28,9 +28,6 @@ DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y)
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __grid_constant__ Call call) {
   constexpr u32 WARPS_X = X::BLOCK / WARP_X, RING_BYTES = STAGES * STAGE_BYTES;
-  // A step's copies go out in parts, between its multiplies. With two stages they are awaited too soon for that.
-  constexpr u32 SLICES_A_STEP = BLOCK_K / Core::SLICE_K,
-                PARTS = STAGES > 2 && SLICES_A_STEP > 1 ? SLICES_A_STEP - 1 : 1;
   const Tiling tiling(call);
   if constexpr (GROUPED) {
     route(call);
@@ -47,29 +44,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
   u32 filling = 0, reading = 0;
   auto advance = [](u32 &stage) { stage = stage + STAGE_BYTES == RING_BYTES ? 0 : stage + STAGE_BYTES; };
   auto load = [&](u32 step, u32 part) {
-    x.template load<PARTS>(filling, part, step < tile.steps);
-    y.template load<PARTS>(filling + Y_OFFSET, part, step < tile.steps);
-    if (part == PARTS - 1) commit_copies(), advance(filling);
+    x.template load<COPY_PARTS>(filling, part, step < tile.steps);
+    y.template load<COPY_PARTS>(filling + Y_OFFSET, part, step < tile.steps);
+    if (part == COPY_PARTS - 1) commit_copies(), advance(filling);
   };
   ROLLED for (u32 step = 0; step < STAGES - 1; step++) {
-    UNROLL for (u32 part = 0; part < PARTS; part++) load(step, part);
+    UNROLL for (u32 part = 0; part < COPY_PARTS; part++) load(step, part);
   }
   prefetch_for_epilogue(call, tile);
   BlockScales<WARP_X / 16, 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
   wait_for_copies<STAGES - 2>();
 
   // Fragments are fetched one slice ahead, across the barrier too. The last fetch reads a stale stage, unused.
+  // Copies follow a slice's fetch, which would otherwise queue behind them, but must all be committed before the wait.
   Core::Fragments current, next;
   core.fetch(current, 0, Y_OFFSET, warp, 0);
   ROLLED for (u32 step = 0; step < tile.steps; step++) {
     UNROLL for (u32 k = 0; k < BLOCK_K; k += Core::SLICE_K) {
-      if (SLICES_A_STEP == 1) load(step + STAGES - 1, 0);
+      if (BLOCK_K == Core::SLICE_K) load(step + STAGES - 1, 0);
       if (k + Core::SLICE_K == BLOCK_K) {
         wait_for_copies<STAGES - 2>();
         advance(reading);
       }
       core.fetch(next, reading, reading + Y_OFFSET, warp, (k + Core::SLICE_K) % BLOCK_K);
-      if (SLICES_A_STEP > 1 && k / Core::SLICE_K < PARTS) load(step + STAGES - 1, k / Core::SLICE_K);
+      if (BLOCK_K > Core::SLICE_K && k / Core::SLICE_K < COPY_PARTS) load(step + STAGES - 1, k / Core::SLICE_K);
       if (k % 128 == 0) {
         const u32 turn = (step * (BLOCK_K / 128) + k / 128) % 4;
         if (turn == 0) scales.next_four();

@@ -9,9 +9,14 @@ struct Ring {
   DEVICE Barrier full() const { return {BARRIERS_OFFSET + 8 * index}; }
   DEVICE Barrier empty() const { return {BARRIERS_OFFSET + 8 * (STAGES + index)}; }
 
-  DEVICE void wait_until_full() const {
-    full().wait(phase);
+  DEVICE void wait_until_full(bool seen_full = false) const {
+    if (!seen_full) full().wait(phase);
     if (GATHERS) show_stores_to_async_units();
+  }
+  DEVICE bool next_is_full() const {
+    Ring next = *this;
+    next.advance();
+    return next.full().passed(next.phase);
   }
 
   DEVICE void advance() {
