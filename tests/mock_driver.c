@@ -25,6 +25,7 @@ struct CUfunc_st {
 
 /* What a test sets and reads. ARCHS has each device's architecture. */
 int init_result, launch_result, load_result, loads, allocations, encodings, version = CUDA_VERSION;
+uint64_t last_node; /* of the graph that every stream is capturing, or 0 */
 void (*on_launch)(const void *image, const char *name, const uint64_t *config, void **parameters);
 
 static const int ARCHS[] = {90, 80, 90, 86, 87, 89, 103, 121};
@@ -55,6 +56,12 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { GIVE(*id = cont
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { GIVE(*context = &contexts[device]); }
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) { GIVE((*stream = malloc(8))->context = current); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { GIVE(*context = stream->context); }
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                const CUgraphNode **nodes, const CUgraphEdgeData **edges, size_t *count) {
+  REQUIRE(edges); /* or the driver refuses to describe a programmatic edge */
+  *status = last_node ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  GIVE((*nodes = (const CUgraphNode *)&last_node, *count = 1));
+}
 CUresult cuStreamSynchronize(CUstream stream) { return CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule module) { GIVE(free(module)); }
 CUresult cuMemAlloc(CUdeviceptr *at, size_t size) { GIVE((allocations++, *at = (uintptr_t)malloc(size))); }
@@ -155,5 +162,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   const uint64_t told[] = {config->gridDimX,          config->blockDimX, config->sharedMemBytes, cluster, pdl,
                            (uintptr_t)config->hStream};
   if (on_launch && !launch_result) on_launch(function->module->image, function->name, told, parameters);
+  last_node += last_node > 0;
   return launch_result;
 }

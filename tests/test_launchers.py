@@ -229,6 +229,23 @@ def test_both_launch_the_bytes_that_the_manifest_prescribes(gpu, functions, case
     assert len(gpu.launches) == 3 * len(launches)
 
 
+@pytest.mark.parametrize("language", ["Python", "C"])
+def test_in_a_graph_a_call_overlaps_only_with_another_of_ours(gpu, functions, language):
+    case, entries, last_node = Case("experts", 7), functions["experts"], gpu.variable("last_node")
+    kernel, function = entries[0].kernel, Function("experts", entries)
+    launches = kernel.manifest.path(case.m).launches
+
+    def overlaps(others_before):
+        last_node.value += others_before
+        seen = gpu.expect(kernel, launches)
+        case.in_c(gpu, kernel.manifest) if language == "C" else case.in_python(function, kernel.manifest)
+        first, *rest = (config[4] for _, _, config, _ in seen)
+        assert set(rest) == {1}
+        return first
+
+    assert [overlaps(each) for each in (0, 1000, 0, 0, 1, 0)] == [1, 0, 1, 1, 0, 1]
+
+
 @pytest.mark.parametrize("case", REFUSED, ids=repr)
 def test_both_refuse_before_any_launch(gpu, functions, case):
     entries = functions[case.function]

@@ -23,7 +23,7 @@ from cuda.bindings import driver as cu
 
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Launch, Word
-from gemmsmith.tuner.runtime import driver, tensor_maps
+from gemmsmith.tuner.runtime import capture, driver, tensor_maps
 from gemmsmith.tuner.runtime.closures import closure
 from gemmsmith.tuner.runtime.tensor_maps import Slots
 
@@ -87,17 +87,26 @@ class Preparer:
             "device": device,
             "launch": driver.unchecked("cuLaunchKernelEx"),
             "failure": driver.failure,
+            "capture_end": capture.CaptureEnd(),
+            "ours": capture.ours,
         }
 
     def prepare(self, launches: Sequence[Launch], m: int, inputs: Inputs, overlap: bool) -> Run:
         """Needs the device's context to be current, as the result does not."""
         code = _Code(self._shared, m, inputs)
         with self._preparing:
-            for launch in launches:
-                self._write(code, launch, m, overlap)
+            configs = [_configure(launch, m, overlap) for launch in launches]
+            if overlap and launches:
+                code.add("end = stream and capture_end(stream)")  # the default stream cannot be captured
+                first, count = code.name(configs[0]), code.name(configs[0].attributes_count)
+                code.add(f"{first}.attributes_count = {count} - (end not in ours)")
+            for launch, config in zip(launches, configs, strict=True):
+                self._write(code, launch, m, config)
+            if overlap and launches:
+                code.add("if end: ours[1] = capture_end(stream)")
         return code.function()
 
-    def _write(self, code: "_Code", launch: Launch, m: int, overlap: bool) -> None:
+    def _write(self, code: "_Code", launch: Launch, m: int, config: _Config) -> None:
         words = (ctypes.c_int64 * len(launch.words))(*map(code.constant_part, launch.words))
         pointers = (c_uint64 * (len(launch.tensor_maps) + 1))(
             *[tensor_maps.UNUSED] * len(launch.tensor_maps), ctypes.addressof(words)
@@ -112,7 +121,6 @@ class Preparer:
             if code.varies(word):
                 view = doubles if word.scalar in ("alpha", "beta") else integers
                 code.add(f"{view}[{index}] = {code.expression(word)}")
-        config = _configure(launch, m, overlap)
         arguments = ", ".join(map(code.name, (byref(config), self._functions[launch.function], byref(pointers))))
         code.add(f"{code.name(config)}.stream = stream")
         code.add(f"if result := launch({arguments}, None): raise failure(result)")
@@ -164,7 +172,7 @@ def _configure(launch: Launch, m: int, overlap: bool) -> _Config:
     ids, attributes = cu.CUlaunchAttributeID, []
     if launch.cluster > 1:
         attributes.append(_ATTRIBUTE.pack(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, launch.cluster, 1, 1))
-    if overlap:
+    if overlap:  # last, so that a call can leave it out
         attributes.append(_ATTRIBUTE.pack(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
     array = ctypes.cast(ctypes.create_string_buffer(b"".join(attributes)), c_void_p)  # which `config` keeps alive
     return _Config((blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes, None, array, len(attributes))

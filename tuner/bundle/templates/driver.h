@@ -3,7 +3,7 @@
 enum { ERROR_STUB_LIBRARY = 34, ERROR_OUT_OF_MEMORY = 2, ERROR_NO_DEVICE = 100 };
 enum { LEAST_VERSION = 13000 }; /* the cubins come from CUDA 13, which drivers know from release 580 */
 enum { DEVICE_MAJOR = 75, DEVICE_MINOR = 76, DEVICE_SHARED_BYTES = 97 };
-enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, CAPTURE_RELAXED = 2 };
+enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, CAPTURE_RELAXED = 2, CAPTURE_ACTIVE = 1 };
 enum { LAUNCH_CLUSTER = 4, LAUNCH_PDL = 6, L2_PROMOTION_128 = 2, TENSOR_MAP_BYTES = 128, LAST_DEFAULT_STREAM = 2 };
 enum { ELEMENT_UINT8 = 0, ELEMENT_UINT16 = 1, ELEMENT_UINT32 = 2, ELEMENT_TFLOAT32 = 11 };
 enum { SWIZZLE_0 = 0, SWIZZLE_32 = 1, SWIZZLE_64 = 2, SWIZZLE_128 = 3 };
@@ -33,6 +33,7 @@ typedef struct {
   CALL(cuCtxGetDevice, int *)                                                                                          \
   CALL(cuCtxGetId, void *, unsigned long long *)                                                                       \
   CALL(cuStreamGetCtx, void *, void **)                                                                                \
+  CALL(cuStreamGetCaptureInfo_v3, void *, int *, uint64_t *, void **, void ***, void **, size_t *)                     \
   CALL(cuStreamSynchronize, void *)                                                                                    \
   CALL(cuThreadExchangeStreamCaptureMode, int *)                                                                       \
   CALL(cuModuleLoadData, void **, const void *)                                                                        \
@@ -81,6 +82,15 @@ static void open_driver(void) {
   int version;
   if (!(library DRIVER_CALLS(RESOLVE)) || cu.cuDriverGetVersion(&version) || version < LEAST_VERSION) return;
   init_result = cu.cuInit(0);
+}
+
+/* The last node of the graph that a stream is capturing, or with none yet the stream. NULL if it captures none. */
+static void *capture_end(void *stream) {
+  int status;
+  void **nodes, *edges;
+  size_t count;
+  if (!stream || cu.cuStreamGetCaptureInfo_v3(stream, &status, NULL, NULL, &nodes, &edges, &count)) return NULL;
+  return status != CAPTURE_ACTIVE ? NULL : count ? nodes[count - 1] : stream;
 }
 
 typedef struct {

@@ -227,8 +227,12 @@ static gemmsmith_status call(const Function *function, const gemmsmith_args *giv
   const Path *path = kernel->paths;
   while (args->m % path->m_multiple || args->m > path->max_m) path++;
   const bool pdl = kernel->arch >= 90 && !(args->flags & GEMMSMITH_NO_PDL);
+  /* Dependent launch pays after a kernel that signals early, and costs after any other. In a graph we know which. */
+  static __thread void *our_end;
+  const void *end = pdl ? capture_end(args->stream) : NULL;
   for (int i = 0; i < path->launches_count; i++) {
-    TRY(run(&path->launches[i], module, args->m, inputs, args->stream, pdl));
+    TRY(run(&path->launches[i], module, args->m, inputs, args->stream, pdl && (i || !end || end == our_end)));
   }
+  if (end) our_end = capture_end(args->stream);
   return GEMMSMITH_SUCCESS;
 }
