@@ -1,40 +1,43 @@
-"""Tunes a range of M, and races its function against kernels tuned for values in between.
+"""Races functions that were tuned for a range of M against kernels tuned for values in between.
 
-python benchmarks/ranges.py [TRIALS [N K]]
-
-TRIALS is the budget for each point of the range. The rivals always have the default.
+python benchmarks/models.py llama --workloads llama.json
+time gemmsmith tune llama.json
+python benchmarks/ranges.py llama.json
 """
 
 import sys
+from statistics import geometric_mean
 
 from drafts import connection
 
-from gemmsmith.service.cli.jobs import follow
+from gemmsmith.service.cli.following import follow
+from gemmsmith.service.imports.targets import read_targets
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.search.tuning import Tuner
 
-RANGE, PROBES = "1..8192", (3, 24, 100, 700, 3000)
+PROBES = (3, 24, 100, 700, 3000)
 
 
-def main(trials=None, n=4096, k=4096):
-    fields = {"n": n, "k": k, "dtype": "bf16"}
+def main(targets):
+    specs, rivals = read_targets(targets, {}), {}
     with connection().open(workers=True) as client:
-        jobs = [client.submit(fields | {"m": RANGE}, budget={"trials": trials})]
-        whole, *probes = follow(client, jobs + [client.submit(fields | {"m": m}) for m in PROBES])
-        print("worst speedups:", {span.label: span.speedup for span in whole.spans})
-        chosen = [next(span.kernel_id for span in whole.spans if m <= span.max_m) for m in PROBES]
-        pairs = [
-            [client.kernel(client.manifest(each)) for each in (kernel_id, job.kernel_id)]
-            for kernel_id, job in zip(chosen, probes, strict=True)
-        ]
+        wholes = follow(client, [client.submit(spec.fields()) for spec in specs])
+        probes = [[client.submit(spec.fields() | {"m": m}) for m in PROBES] for spec in specs]
+        for spec, whole, jobs in zip(specs, wholes, probes, strict=True):
+            for m, probe in zip(PROBES, follow(client, jobs), strict=True):
+                ids = next(span.kernel_id for span in whole.spans if m <= span.max_m), probe.kernel_id
+                rivals[spec.name, m] = [client.kernel(client.manifest(each)) for each in ids]
+
+    print(f"The range's time over that of a kernel tuned for M = {PROBES}, on {gpu(0).name}")
+    ratios = []
     with Tuner(gpu(0)) as tuner:
-        for served, own in pairs:
-            times = tuner.race(own.manifest.workload, [served, own]).times_us
-            print(
-                f"M = {own.manifest.workload.m}: the kernel for {served.manifest.workload.m} takes "
-                f"{times[0]:.1f} µs, {times[0] / times[1]:.3f}× the time of its own, on {gpu(0).name}"
-            )
+        for spec in specs:
+            for served, own in (rivals[spec.name, m] for m in PROBES):
+                times = tuner.race(own.manifest.workload, [served, own], spacing="alternately").times_us
+                ratios.append(times[0] / times[1])
+            print(spec.name, *(f"{each:.3f}" for each in ratios[-len(PROBES) :]), flush=True)
+    print(f"geometric mean: {geometric_mean(ratios):.4f}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1:])

@@ -4,11 +4,16 @@ python benchmarks/record_search.py NAME...
 """
 
 import csv
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.search.tuning import Tuner
@@ -30,15 +35,17 @@ HEAT, ROUNDS = 64, 5
 
 def timed(tuner, workload):
     """The model's favourite runs in every heat, which puts them all on one scale."""
-    space = build_space(workload, Target(ARCHS[tuner.gpu.arch], tuner.gpu.multiprocessors))
+    arch = ARCHS[tuner.gpu.arch]
+    space = build_space(workload, Target(arch, tuner.gpu.multiprocessors))
     space.open_all()
-    favourite, *rest = tuner.compiled(workload, list(space))
-    (pace,) = tuner.race(workload, [favourite], spacing="alternately").times_us
-    yield favourite, pace
-    for first in range(0, len(rest), HEAT):
-        heat = rest[first : first + HEAT]
-        now, *times = tuner.race(workload, [favourite, *heat], ROUNDS, spacing="alternately").times_us
-        yield from zip(heat, (time * pace / now for time in times), strict=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        kernels = pool.map(partial(build, workload, arch), space)
+        favourite = next(kernels)
+        (pace,) = tuner.race(workload, [favourite], spacing="alternately").times_us
+        yield favourite, pace
+        while heat := list(islice(kernels, HEAT)):
+            now, *times = tuner.race(workload, [favourite, *heat], ROUNDS, spacing="alternately").times_us
+            yield from zip(heat, (time * pace / now for time in times), strict=True)
 
 
 def main(names):

@@ -1,86 +1,127 @@
-"""Replays recorded timings to compare the search with random search and plain TPE. Needs no GPU.
+"""Replays recorded timings to compare the search with the cost model alone, random search and TPE. Needs no GPU.
 
-python benchmarks/replay_search.py [TRIALS]
+python benchmarks/replay_search.py [TRIALS [SEEDS]]
 """
 
 import csv
 import random
 import sys
 from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from functools import cache
+from itertools import islice
+from math import exp
 from statistics import mean, median
 
-import numpy as np
 import optuna
 from pydantic import TypeAdapter
 from record_search import FOLDER, WORKLOADS
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.sampler import Search, distributions
-from gemmsmith.tuner.search.surrogate import Surrogate
-from gemmsmith.tuner.search.tuning import DEFAULT_TRIALS
+from gemmsmith.tuner.search.heats import HEAT
+from gemmsmith.tuner.search.study import Study
+from gemmsmith.tuner.search.surrogate import nearest
+from gemmsmith.tuner.search.task import DEFAULT_TRIALS
+from gemmsmith.tuner.search.workshop import openers
 from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.space.legal import Space
 from gemmsmith.tuner.workload.fields import Workload
 
-SEEDS = 20
-AHEAD = 16  # proposals that are compiling, and so not yet known, as on 16 cores
+ARCH = ARCHS["sm_90"]
+HEATS_AHEAD = 3  # that are compiling, and so not yet known, as on 16 cores
+MISJUDGED = ("family", "block_m", "block_n", "block_k", "swap", "cluster_m", "cluster_n", "split_k", "slices_k")
+ERROR = 0.25  # in log time, for each value of each of those
 
 
+class Recorded(Space):
+    """Has only what was timed."""
+
+    def add(self, schedule):
+        return schedule in self
+
+
+@cache
 def recorded(name):
-    """The space, and the time of each schedule in it."""
-    workload, arch, parse = Workload.parse(WORKLOADS[name]), ARCHS["sm_90"], TypeAdapter(Schedule).validate_python
+    """The time of each schedule, and the cost model's."""
+    workload, parse = Workload.parse(WORKLOADS[name]), TypeAdapter(Schedule).validate_python
     with (FOLDER / f"{name}.csv").open() as file:
         times = {parse(row): float(row["time_us"]) for row in csv.DictReader(file) if row["time_us"]}
-    estimates = {each: estimate_us(Plan(workload, arch, each), arch.multiprocessors) for each in times}
-    return dict(sorted(estimates.items(), key=lambda entry: entry[1])), times
+    return times, {each: estimate_us(Plan(workload, ARCH, each), ARCH.multiprocessors) for each in times}
 
 
-def ours(space, times, trials, seed):
-    search, compiling = Search(space, seed=seed), deque()
-    for _ in range(trials):
-        if len(compiling) > AHEAD:
-            done = compiling.popleft()
-            search.tell(done, times[done])
-        compiling.append(search.ask())
+def space_of(name, seed, error):
+    """A wrong model has a prejudice for or against each choice, as one made for another GPU would."""
+    space = Recorded(Workload.parse(WORKLOADS[name]), Target.typical(ARCH), set(), estimate_us)
+
+    @cache
+    def prejudice(*choice):
+        return random.Random(f"{seed}{choice}").gauss(0, error)
+
+    for schedule, estimate in recorded(name)[1].items():
+        space[schedule] = estimate * exp(sum(prejudice(each, getattr(schedule, each)) for each in MISJUDGED))
+    space.sort()
+    return space
+
+
+def gemmsmith(space, times, seed):
+    study, opening, compiling = (
+        Study({1: space}, {each.intrinsic for each in space}, seed=seed),
+        openers(space),
+        deque(),
+    )
+    while True:
+        if len(compiling) == HEATS_AHEAD * HEAT:
+            for done in [compiling.popleft() for _ in range(HEAT)]:
+                study.tell(1, done, times[done])
+        compiling.append(study.ask(1, opening.pop(0) if opening else None))
         yield compiling[-1]
 
 
-def random_search(space, times, trials, seed):
-    return random.Random(seed).sample(list(space), trials)
+def model_alone(space, times, seed):
+    return iter(space)
 
 
-def plain_tpe(space, times, trials, seed):
+def random_search(space, times, seed):
+    return random.Random(seed).sample(list(times), len(times))
+
+
+def plain_tpe(space, times, seed):
     """At its best: it sees each result at once, and each proposal moves to the nearest untried legal schedule."""
-    schedules = random.Random(seed).sample(list(space), len(space))
-    study, choices = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)), distributions(space)
-    distances, untried = Surrogate(dict.fromkeys(schedules, 1.0)).distances, np.ones(len(space), bool)
-    for _ in range(trials):
+    untried = random_search(space, times, seed)
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    values = {each.name: sorted({getattr(schedule, each.name) for schedule in times}) for each in fields(Schedule)}
+    choices = {name: optuna.distributions.CategoricalDistribution(each) for name, each in values.items()}
+    while True:
         wish = study.ask(choices)
         study.tell(wish, state=optuna.trial.TrialState.FAIL)
-        index = np.where(untried, distances(Schedule(**wish.params)), np.inf).argmin()
-        untried[index], schedule = False, schedules[index]
+        untried.remove(schedule := nearest(Schedule(**wish.params), untried))
         study.add_trial(optuna.create_trial(params=asdict(schedule), distributions=choices, value=times[schedule]))
         yield schedule
 
 
-def main(trials):
-    print(f"Distance from the best schedule after {trials} trials: median (mean) of {SEEDS} seeds")
-    print(f"{'workload':12} {'schedules':>9} {'gemmsmith':>16} {'random':>16} {'plain TPE':>16}")
-    pooled = {method: [] for method in (ours, random_search, plain_tpe)}
+def main(trials=DEFAULT_TRIALS, seeds=20):
+    columns = [(method, error) for error in (0, ERROR) for method in (gemmsmith, model_alone)]
+    pooled = {column: [] for column in (*columns, (random_search, 0), (plain_tpe, 0))}
+
+    def row(*cells):
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
     def cell(gaps):
-        return f"{f'{median(gaps):.2%} ({mean(gaps):.2%})':>16}"
+        return f"{median(gaps):.2%} ({mean(gaps):.2%})"
 
+    print(f"Distance from the best schedule after {trials} trials: median (mean) of {seeds} seeds")
+    row("workload", "schedules", *(method.__name__ + ", wrong model" * bool(error) for method, error in pooled))
     for name in WORKLOADS:
-        space, times = recorded(name)
-        for method, gaps in pooled.items():
-            runs = (method(space, times, min(trials, len(space)), seed) for seed in range(SEEDS))
+        times = recorded(name)[0]
+        for (method, error), gaps in pooled.items():
+            runs = (islice(method(space_of(name, seed, error), times, seed), trials) for seed in range(seeds))
             gaps += [min(map(times.get, run)) / min(times.values()) - 1 for run in runs]
-        print(f"{name:12} {len(space):9}", *(cell(gaps[-SEEDS:]) for gaps in pooled.values()), flush=True)
-    print(f"{'all':12} {'':9}", *map(cell, pooled.values()))
+        row(name, len(times), *(cell(gaps[-seeds:]) for gaps in pooled.values()))
+    row("all", "", *map(cell, pooled.values()))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else DEFAULT_TRIALS)
+    main(*map(int, sys.argv[1:]))

@@ -63,6 +63,25 @@ def test_tma_never_stores_a_row_that_ends_inside_16_bytes():
     assert "tma" not in {plan.schedule.store for plan in space_of("1000x1003x136 ldd=1008")}
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("fields", ["accumulate=fast", "dtype=f64", "b_dtype=s4 group_size=128"])
+def test_batch_invariant_kernels_share_one_order_of_summation_at_every_m(arch, fields):
+    if arch == "sm_75" and "s4" in fields:
+        fields = "dtype=f32"
+    workloads = (parse(f"{m}x256x4096 {fields} batch_invariant=true")[0] for m in (1, 300))
+    every = [each for w in workloads for each in build_space(w, Target.typical(ARCHS[arch]))]
+    multiplies = {CATALOGUE[each.intrinsic] for each in every}
+    assert len({(each.family, each.shape.k, each.d) for each in multiplies}) == 1
+    assert {each.split_k * each.slices_k for each in every} == {1}
+
+
+def test_batch_invariance_leaves_integer_sums_free_and_refuses_a_pin_of_another_order():
+    target = Target.typical(ARCHS["sm_90"])
+    assert any(each.split_k > 1 for each in build_space(parse("1x256x4096 dtype=s8 batch_invariant=true")[0], target))
+    with pytest.raises(InvalidInput, match="every kernel sums as wgmma does, 16 of K"):
+        check_pins(parse("8x8x64 batch_invariant=true")[0], target.arch, ["mma"])
+
+
 def test_f16_sums_must_be_asked_for():
     assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma")} == {"f32"}
     assert {plan.multiply.d for plan in space_of("64x64x4096 pin=mma accumulate=fast")} == {"f16", "f32"}

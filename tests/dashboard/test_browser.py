@@ -312,9 +312,9 @@ def test_the_final_race_explains_a_winner_with_a_slower_sample(api, visit):
     put(api, "aa", 1.5)
     job, winner = api.submit(retune=True).json()["id"], compiled().manifest.schedule
     with api.database.transaction() as session:
-        jobs.save_trial(session, job, 64, Trial(0, replace(winner, band=98), "wrong", detail="at M = 1"))
-        jobs.save_trial(session, job, 64, Trial(1, replace(winner, band=99), "ok", 18))
-        jobs.save_trial(session, job, 64, Trial(2, winner, "ok", 20))
+        jobs.save_trials(session, job, 64, [Trial(0, replace(winner, band=98), "wrong", detail="at M = 1")])
+        jobs.save_trials(session, job, 64, [Trial(1, replace(winner, band=99), "ok", 18)])
+        jobs.save_trials(session, job, 64, [Trial(2, winner, "ok", 20)])
         finals.save(session, job, 64, {0: 9, 1: 11, 2: 10})
         jobs.change(session, job, kernel_ids={"64": "aa"})
     order = r"0 9.00 µs – failed certification .* 2 10.00 µs 20.00 µs ★ first .* 1 11.00 µs 18.00 µs \+10.0%"

@@ -130,8 +130,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
     ]
     with api.database.transaction() as session:
         jobs.change(session, job["id"], state="running", worker_id="worker", ran_on=H100)
-        for trial in trials:
-            jobs.save_trial(session, job["id"], SMALL["m"], trial)
+        jobs.save_trials(session, job["id"], SMALL["m"], trials)
     response = api.http.get(f"/jobs/{job['id']}", params={"sort": "-time"})
     page = text(response)
     assert re.search(r"1 – wrong .*D\[3, 5\] is <b>7</b> 0 30.00 µs ok .* 2 20.00 µs ok", page)

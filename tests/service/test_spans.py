@@ -110,7 +110,8 @@ def test_kernels_stored_without_spans_are_surveyed_and_not_searched_again(api):
         session.query(StretchRow).delete()
     api.register()
     second = api.tune(WIDE | {"m": [1, 96]})
-    assert (second["dispatch"], second["spans"]) == (first["dispatch"], first["spans"])
+    served = [[(span["max_m"], span["kernel_id"]) for span in job["spans"]] for job in (first, second)]
+    assert (second["dispatch"], served[1]) == (first["dispatch"], served[0])
     assert second["progress"]["trials_done"] == 0
 
 
