@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from gemmsmith.service.cli.following import follow as follow
+from gemmsmith.service.cli.following import follow
 from gemmsmith.service.cli.options import Intrinsics
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.client.pinning import Place

@@ -12,7 +12,7 @@ import torch
 
 from gemmsmith.service.bundles.lines import lines_of_job
 from gemmsmith.service.cli.bundles import check_bundle
-from gemmsmith.service.cli.jobs import follow
+from gemmsmith.service.cli.following import follow
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.client.rest import Client
