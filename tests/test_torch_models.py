@@ -10,12 +10,12 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 import safetensors.torch  # noqa: E402
-from computing_gpu import ComputingGpu, bundle_for  # noqa: E402
+from computing_gpu import ComputingGpu, bundle_for, function_for  # noqa: E402
 from tiny_models import distance, logits, tiny  # noqa: E402
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 
-from gemmsmith.torch import Operator, swap  # noqa: E402
+from gemmsmith.torch import Operator, swap, tune  # noqa: E402
 
 # The launches of a pass. A decoder with all its fusions has four in each of its two blocks, and its head.
 LAUNCHES = {
@@ -121,6 +121,24 @@ def test_a_compiler_gets_pytorchs_own_operators_only_for_a_fixed_m_that_lost(gpu
 def test_a_site_that_saves_calls_keeps_a_narrow_loss_and_any_m_above_a_large_one(gpu, spans, length, ours):
     logits(pair("qwen3_moe", spans=spans)[1], length=length)
     assert {"experts" if w.top_k else "fused" if w.n == 128 else "plain" for w in gpu.launches} == ours
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_batch_invariant_functions_take_every_m_whatever_they_lost(gpu, family, monkeypatch):
+    stock, tuned = pair(family)
+
+    def obtain(specs, *_, **__):
+        losing = {spec.name: function_for(spec.workloads[0], [(4, 8, 0.1)]) for spec in specs}
+        return losing | bundle_for(stock), {}
+
+    monkeypatch.setattr("gemmsmith.torch.obtaining.obtain", obtain)
+    assert "PyTorch" not in str(tune(tuned, "4..8", batch_invariant=True))
+    for length in (1, 3, 9):
+        check(gpu, tuned, stock, LAUNCHES[family], length=length)
+        assert all(w.batch_invariant for w in gpu.launches)
+    gpu.launches.clear()
+    torch.compile(tuned.lm_head, backend="eager", fullgraph=True)(torch.zeros(9, 64, dtype=tuned.dtype))
+    assert len(gpu.launches) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_moe"])

@@ -30,7 +30,13 @@ class Policy:
     def accepts(self, race: Race) -> bool:
         return race.speedup is None or race.speedup >= self.floor
 
+    def over(self, function: Function) -> "Policy":
+        """A batch-invariant function takes every M, or a row's bits would depend on who multiplied it."""
+        return ALWAYS if calls_of(function).workload.batch_invariant else self
+
     def pays(self, function: Function, arch: str, m: int) -> bool:
+        if self.over(function) == ALWAYS:
+            return True
         races = [race for race in races_of(function) if race.arch == arch]
         if m > races[-1].max_m >= self.open_from:
             return self.accepts(races[-1])
@@ -41,7 +47,7 @@ class Policy:
 
 
 PLAIN, FUSED, EXPERTS = Policy(1), Policy(0.92, LARGE_M), Policy(0.75, LARGE_M)
-ALWAYS = Policy(0, 0)  # for weights that PyTorch cannot multiply
+ALWAYS = Policy(0, 0)  # where PyTorch cannot stand in
 
 
 def races_of(function: Function) -> list[Race]:

@@ -95,7 +95,7 @@ def _table(served: dict[Function, list[Site]], total: int) -> Iterator[str]:
     rows = [["layers", "N × K", "weights", *(f"M = {label_of(*band)}" for band in bands)]]
     for function, sites in served.items():
         w, share = sites[0].workload, _percent(sum(site.weights for site in sites) / total)
-        speedups = (_speedups(function, sites[0].policy, *band) for band in bands)
+        speedups = (_speedups(function, sites[0].policy.over(function), *band) for band in bands)
         rows.append([f"{len(sites)} × {_names(sites)}", f"{w.n} × {w.k}", share, *speedups])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -68,13 +68,16 @@ def _standing(placement: Placement) -> tuple[bool, bool, bool]:
 
 
 def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str, str]) -> tuple[Function | None, str]:
-    """The function that the site should call, if any, and why."""
+    """The function that the site should call, if any, and why. A batch-invariant one comes first."""
     if site.obstacle:
         return None, site.obstacle
+    invariant = site.workload.replace(batch_invariant=True)
+    if invariant.function_id in functions or invariant.default_name in failures:
+        site.workload = invariant
     if not (function := functions.get(site.workload.function_id)):
         name = site.workload.default_name
         return None, failures.get(name, f"{_NO_KERNEL} {name}")
-    races = races_in_words(function)
-    if not site.policy.ever_pays(function):
+    races, policy = races_in_words(function), site.policy.over(function)
+    if not policy.ever_pays(function):
         return None, f"{LOST}: {races}"
-    return function, races + left_to_pytorch(function, site.policy)
+    return function, races + left_to_pytorch(function, policy)

@@ -29,17 +29,18 @@ def tune(
     server: str | None = None,
     trials: int | None = None,
     seconds: float | None = None,
+    batch_invariant: bool = False,
 ) -> Report:
     """Tunes what the store lacks for the model's layers, swaps them in place, and prints the report that it returns.
 
     `m` has the numbers of tokens that a call will have. `out` keeps a bundle, for `swap`. `trials` and `seconds` limit
-    the search at each M.
+    the search. With `batch_invariant`, a swapped layer gives a row the same bits at every M.
     """
     from gemmsmith.torch.obtaining import obtain  # which loads the service
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")
-    specs = specs_of((site.fields for site in wanted(model)), m)
+    specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in wanted(model)), m)
     devices = {each.get_device() for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
     functions, failures = obtain(specs, devices, out=out, server=server, trials=trials, seconds=seconds)
     placements = place(model, functions, failures)
