@@ -5,6 +5,7 @@ A writer takes n and k, and returns a matrix's tensors and its weight in f32. It
 
 import json
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,10 +13,10 @@ from functools import partial
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import distance, logits, tiny
+from tiny_models import CONFIGS, distance, logits, tiny
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1, "vocab_size": 128}
+SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 128}
 # A token takes every expert, so that rounding cannot change its choice.
 EXPERTS = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128},
@@ -166,7 +167,12 @@ CASES = {
 
 def write(case, folder):
     """Into `folder`, and what it stands for into `folder`/dequantised, which it returns as a stock model in f32."""
-    sizes = SIZES | EXPERTS.get(case.family, {}) | case.sizes
+    sizes = (
+        SIZES
+        | dict.fromkeys(CONFIGS[case.family].keys() & {"head_dim"}, 64)
+        | EXPERTS.get(case.family, {})
+        | case.sizes
+    )
     tiny(case.family, case.dtype, **sizes).save_pretrained(dense := folder / "dequantised")
     plain, stored = load_file(dense / "model.safetensors"), {}
     for name, tensor in sorted(plain.items()):
@@ -185,13 +191,24 @@ def write(case, folder):
             stored[f"{name}_scales"] = torch.stack([each["weight_scale"] for each in tensors])
     save(plain, dense / "model.safetensors")
     save(stored, folder / "model.safetensors")
-    config = json.loads((dense / "config.json").read_text()) | {"quantization_config": case.config}
-    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(dense / "config.json", folder)
+    edit_config(folder, quantization_config=case.config)
     return transformers.AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32).requires_grad_(False)
 
 
 def save(tensors, path):
     save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+
+
+def edit_tensors(folder, change):
+    """`change` alters the checkpoint's dictionary in place."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save(tensors, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def check_logits(model, stock, case, shapes=((2, 5),)):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from computing_gpu import ComputingGpu, _other_type, _product, _tensor, _workloads, kernel_for
 from quantised_checkpoints import E2M1
+from threadpoolctl import threadpool_limits
 
 from gemmsmith import Function
 from gemmsmith.intrins.dtype import DTYPES
@@ -160,4 +161,5 @@ def quantised_gpu(mock, folder):
         patch.setattr("gemmsmith.torch.pretrained.loading._gpu", lambda device: torch.device("cpu"))
         patch.setattr("gemmsmith.torch.pretrained.calling._routes", {})
         patch.setattr(type(TORCH), "on_stream", lambda *_: nullcontext())
-        yield gpu
+        with threadpool_limits(1):  # these tensors are too small to share out
+            yield gpu

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -95,6 +96,7 @@ class _Quantisation(_Settings):
     checkpoint_format: str = ""
     format: str = ""  # GPTQModel's later name for it
     is_marlin_format: bool = False
+    rotation: str = ""  # GPTQModel's, which it applies to the input of each down_proj
     version: str | float = "gemm"  # of AWQ's layout
     modules_in_block_to_quantize: list[list[str]] = []
     dynamic: Annotated[dict[str, dict[str, Any]], Field(max_length=_MAX_RULES)] = {}
@@ -122,21 +124,28 @@ class Modules:
                 patterns.append(rf"(?:^|\.){'.*'.join(map(re.escape, entry.split('*')))}(?:$|\.)")
             else:
                 self._literal.add(entry.removesuffix(".weight").strip("."))
-        try:  # This engine takes linear time, where `re` would let an uploaded pattern run for ever.
-            self._pattern = SchemaValidator(core_schema.str_schema(pattern="|".join(patterns))) if patterns else None
-        except SchemaError as error:
-            problem = f"a pattern of modules in the quantisation config cannot be read ({str(error).splitlines()[-1]})"
-            raise InvalidInput("file", f"{problem}; give the checkpoint's folder, or list the modules") from None
+        self._pattern = "|".join(patterns)
 
     def __bool__(self) -> bool:
         return bool(self._literal or self._pattern)
 
-    def __contains__(self, path: str) -> bool:
+    def holds(self, path: str, *, backtracking: bool) -> bool:
         parts = path.split(".")
         runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
         if self._literal and not self._literal.isdisjoint(runs):
             return True
-        return self._pattern is not None and self._pattern.isinstance_python(path)
+        try:
+            if backtracking:
+                return bool(self._pattern and re.search(self._pattern, path))
+            return bool(self._pattern) and self._linear.isinstance_python(path)
+        except (SchemaError, re.error) as error:
+            problem = f"a pattern of modules in the quantisation config cannot be read ({str(error).splitlines()[-1]})"
+            raise InvalidInput("file", f"{problem}; list the modules in its place") from None
+
+    @cached_property
+    def _linear(self) -> SchemaValidator:
+        """This engine takes linear time, where `re` would let an uploaded pattern run for ever."""
+        return SchemaValidator(core_schema.str_schema(pattern=self._pattern))
 
 
 class _Rule(NamedTuple):
@@ -151,6 +160,7 @@ class Quantisation:
     towers: bool = True  # whether `rest` includes those outside the language model
     layout: str = ""  # of a `qweight`: gptq, gptq_v2 or awq, or another that no helper reads
     rotates: bool = False  # whether activations are transformed between the layers
+    backtracking: bool = False  # whether patterns are Python's, with look-around, as a user's own process may allow
 
     @property
     def is_indiscriminate(self) -> bool:
@@ -161,7 +171,7 @@ class Quantisation:
         """`paths` name one layer. One that is `spared`, as heads and routers are, is quantised only by name."""
         paths = [*paths, *(path.replace(*swap, 1) for path in paths for swap in _WRAPPERS if path.startswith(swap[0]))]
         for rule in self.rules:
-            if any(path in rule.modules for path in paths):
+            if any(rule.modules.holds(path, backtracking=self.backtracking) for path in paths):
                 return rule.format
         return None if spared or (tower and not self.towers) else self.rest
 
@@ -179,7 +189,9 @@ def read(config: Config, beside: Any) -> Quantisation | None:
             settings = _Quantisation.model_validate(beside)
         found = _rules(settings, config)
         if found:
-            found = replace(found, layout=_layout(settings, beside), rotates=_rotates(settings))
+            gptq = beside and settings.quant_method.lower() == "gptq"  # whose own file may say more
+            other = _Quantisation.model_validate(beside) if gptq else settings
+            found = replace(found, layout=_layout(settings, other), rotates=_rotates(settings) or _rotates(other))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, ("quantization_config", *first["loc"])))
@@ -188,10 +200,9 @@ def read(config: Config, beside: Any) -> Quantisation | None:
     return replace(found, towers=False) if found and nested and not beside else found
 
 
-def _layout(q: _Quantisation, beside: Any) -> str:
+def _layout(q: _Quantisation, other: _Quantisation) -> str:
     match q.quant_method.lower():
         case "gptq":
-            other = _Quantisation.model_validate(beside) if beside else q
             named = (name.lower() for each in (q, other) for name in (each.checkpoint_format, each.format) if name)
             return "marlin" if q.is_marlin_format else next(named, "gptq")
         case "awq":
@@ -203,7 +214,7 @@ def _layout(q: _Quantisation, beside: Any) -> str:
 def _rotates(q: _Quantisation) -> bool:
     """A transform of a weight was applied before it was saved."""
     places = (place for transform in q.transform_config.config_groups.values() for place in transform.apply)
-    return any(not place.location.startswith("weight_") for place in places)
+    return bool(q.rotation) or any(not place.location.startswith("weight_") for place in places)
 
 
 def _rules(q: _Quantisation, config: Config) -> Quantisation | None:

@@ -1,7 +1,8 @@
 """A checkpoint's safetensors files, and the quantised matrices in them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
+from typing import NoReturn
 
 from safetensors import SafetensorError, safe_open
 
@@ -11,13 +12,29 @@ from gemmsmith.service.imports.models.safetensors import Tensor as Header
 from gemmsmith.service.imports.models.safetensors import Tensors, matrix_of
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.pretrained.stored import Stored, refuse
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.layers import stacked_shape
 
 STACKS = ("gate_up_proj", "down_proj")
 
+_LAYOUTS = ("", "gptq", "gptq_v2", "awq")
+_SUPPORTED = "4- and 8-bit GPTQ, AWQ, compressed-tensors W4A16, W8A16 and W8A8, FP8, MXFP4 and NVFP4"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # Experts in one tensor have their parts beside it. These are the endings, and what a single matrix calls each.
 _STACKED = {"": "weight", "_blocks": "weight", "_scales": "weight_scale", "_bias": "bias"}
 _STACKED |= {"_scale_inv": "weight_scale_inv", "_scale": "weight_scale", "_activation_scale": "activation_scale"}
+
+
+def check_config(name: str, quantisation: Quantisation) -> None:
+    """Refuses what the config alone rules out, before any weights are downloaded."""
+    if quantisation.rotates:
+        refuse(name, "rotates activations between its layers (transform_config or rotation), which no kernel does")
+    if quantisation.layout not in _LAYOUTS:
+        refuse(name, f"is in {quantisation.layout} layout; only GPTQ's and AWQ's GEMM can be read")
+    formats = [each for each in (quantisation.rest, *(rule.format for rule in quantisation.rules)) if each]
+    if formats and not any(map(_has_kernels, formats)):
+        _refuse_format(name, formats[0])
 
 
 class Checkpoint:
@@ -48,6 +65,12 @@ class Checkpoint:
             if _is_narrow(own.get(STACKS[0]) or own.get(f"{STACKS[0]}_blocks")):
                 yield path
 
+    def scaled_activations(self) -> Iterator[tuple[str, int]]:
+        """The path and width of each activation whose result AWQ divides, where no layer could take that over."""
+        for path, own in self.modules.items():
+            if self._quantisation.layout == "awq" and own.keys() == {"scales"} and len(own["scales"].shape) == 1:
+                yield path, own["scales"].shape[0]
+
     def stored(self, path: str, alias: str, n: int, k: int, bias: bool) -> Stored:
         """`alias` is its path in the model, which a config may use instead."""
         own = self.modules[path]
@@ -66,17 +89,24 @@ class Checkpoint:
         headers = {part: Header(dtype=own[name].dtype, shape=own[name].shape[1:]) for part, name in keys.items()}
         if len(blocks := headers["weight"].shape if "weight" in headers else ()) == 3:  # gpt-oss's, of 16 bytes
             headers["weight"] = Header(dtype=headers["weight"].dtype, shape=(blocks[0], blocks[1] * blocks[2]))
+        if turned := self._has_rows_for_inputs(path):
+            headers = {part: Header(dtype=each.dtype, shape=each.shape[::-1]) for part, each in headers.items()}
         found = self._format([f"{path}.{stack}", f"{alias}.{stack}"], headers)
-        reads = (partial(self._read_one, path, keys, group) for group in range(groups))
+        reads = (partial(self._read_one, path, keys, group, turned) for group in range(groups))
         return [Stored(f"{path}.{stack}", headers, read, found, "", n, k, bias) for read in reads]
+
+    def _has_rows_for_inputs(self, path: str) -> bool:
+        """As Qwen3-VL's experts do. One of the two stacks may be square, but never both."""
+        up, down = (self.modules[path].get(each) for each in STACKS)
+        return bool(up and down and (found := stacked_shape(up.shape, down.shape, gated=True)) and found[2] == "row")
 
     def _layout(self, own: Tensors) -> str:
         return self._quantisation.layout if "qweight" in own else ""
 
     def _format(self, paths: list[str], own: Tensors) -> Format:
         declared = self._quantisation.format_of(paths, spared=False, tower=False)
-        if declared and not declared.b_dtype:
-            refuse(paths[0], f"is {declared.title}, which no kernel takes")
+        if declared and not _has_kernels(declared):
+            _refuse_format(paths[0], declared)
         if not (found := matrix_of(own, declared)) or not found[2].b_dtype or not found[2].quantised:
             tensors = ", ".join(f"{name} {each.dtype} {list(each.shape)}" for name, each in own.items())
             refuse(paths[0], f"is not stored as {declared.title if declared else 'any known format'} is: {tensors}")
@@ -85,9 +115,23 @@ class Checkpoint:
     def _read(self, key: str) -> Tensor:
         return self._files[key].get_tensor(key)
 
-    def _read_one(self, path: str, keys: Mapping[str, str], group: int, part: str) -> Tensor:
+    def _read_one(self, path: str, keys: Mapping[str, str], group: int, turned: bool, part: str) -> Tensor:
         key = f"{path}.{keys[part]}"
-        return self._files[key].get_slice(key)[group]
+        tensor = self._files[key].get_slice(key)[group]
+        return tensor.t() if turned else tensor
+
+
+@cache
+def _has_kernels(declared: Format) -> bool:
+    try:
+        Workload.parse(declared.fields("bf16", 1024) | {"m": 1, "n": 1024, "k": 1024})
+    except InvalidInput:
+        return False
+    return declared.b_dtype is not None
+
+
+def _refuse_format(path: str, declared: Format) -> NoReturn:
+    refuse(path, f"is {declared.title}, which no kernel takes; there are kernels for {_SUPPORTED}")
 
 
 def _is_narrow(header: Header | None) -> bool:

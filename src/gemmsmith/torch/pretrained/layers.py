@@ -90,6 +90,17 @@ class QuantisedExperts(torch.nn.Module):  # type: ignore[misc]
         return ", ".join(f"{name}={self.fields[name]}" for name in ("groups", "top_k", "n", "k", "b_dtype"))
 
 
+class ScaledActivation(torch.nn.Module):  # type: ignore[misc]
+    """AWQ's: the next layer's weights have been multiplied by `scales`."""
+
+    def __init__(self, act: Module, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.act, self.scales = act, torch.nn.Parameter(torch.empty(width, dtype=dtype, device="meta"))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.act(input) / self.scales
+
+
 class _QuantisedSite(Site):
     policy = ALWAYS
 

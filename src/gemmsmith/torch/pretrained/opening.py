@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.utils import cached_file
 from gemmsmith.service.imports.folders import CONFIG, QUANTISERS_FILES, quantiser_beside
 from gemmsmith.service.imports.models import quantisation
 from gemmsmith.service.imports.models.config import Config
+from gemmsmith.torch.pretrained.checkpoint import check_config
 from gemmsmith.torch.pretrained.quantiser import Settings
 from gemmsmith.torch.pretrained.stored import UNUSED, refuse
 from gemmsmith.tuner.errors import InvalidInput
@@ -35,9 +37,8 @@ def opened(name: str, dtype: Any, device: torch.device, model_class: Any, option
     if found := quantisation.read(Config(config.to_dict()), _beside(name, hub)):
         if dtype not in _SIXTEEN_BITS:
             raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised checkpoint, not {dtype}")
-        if found.rotates:
-            refuse(name, "transforms activations between its layers (transform_config), which no kernel does")
-        rest["quantization_config"] = Settings(found, device)
+        check_config(name, found)
+        rest["quantization_config"] = Settings(replace(found, backtracking=True), device)
         _name_lone_file(config, Path(name, hub.get("subfolder", "")))
     for part in _parts(config):  # or transformers would call the format's own library
         for key in ("quantization_config", "compression_config"):

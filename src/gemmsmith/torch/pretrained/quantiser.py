@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from gemmsmith.service.imports.models.quantisation import Quantisation
 from gemmsmith.torch.pretrained import sources
 from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
+from gemmsmith.torch.pretrained.layers import ScaledActivation
 from gemmsmith.torch.pretrained.sources import Expert, Target
 from gemmsmith.torch.pretrained.stored import Stored, refuse
 from gemmsmith.tuner.errors import GemmsmithError
@@ -69,6 +70,7 @@ class _Swap:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._parameters = model.state_dict()
         self._taken: set[str] = set()  # the paths in the model whose tensors are ours to read
+        self._served = 0  # how many weights kernels will multiply by
         self.to_dequantise: list[tuple[Module, Stored]] = []
 
     def run(self) -> None:
@@ -87,6 +89,9 @@ class _Swap:
         for path in self._checkpoint.stacks():
             if (key := self._renamed(f"{path}.{STACKS[0]}")[0]) in self._parameters:
                 self._stacked_experts(path, key.rpartition(".")[0])
+        for path, width in self._checkpoint.scaled_activations():
+            self._scale_activation(path, width)
+        self._check_most_stays_quantised()
         self._hide_from_transformers()
 
     def _renamed(self, key: str) -> tuple[str, str | None]:
@@ -111,7 +116,7 @@ class _Swap:
         transposed = layer is not None and layer.b_layout == "row"  # GPT-2's Conv1D
         if module.weight.ndim != 2 or (transposed and "qweight" not in self._checkpoint.modules[path]):
             refuse(path, f"is a quantised {type(module).__name__}, which cannot be read in this format")
-        if layer and (transposed or type(module) is torch.nn.Linear):
+        if layer and (transposed or _is_linear(module)):
             stored = self._checkpoint.stored(path, owner, layer.n, layer.k, layer.bias)
             self._put(owner, sources.linear(stored, self.target))
         else:
@@ -157,6 +162,14 @@ class _Swap:
             refuse(owner, f"is quantised, but {type(module).__name__} does not use transformers' ExpertsInterface")
         return layer
 
+    def _scale_activation(self, path: str, width: int) -> None:
+        """transformers then loads its scales. The model may have more or less of a prefix than the checkpoint."""
+        modules, prefix = dict(self._model.named_modules(remove_duplicate=False)), f"{self._model.base_model_prefix}."
+        if owner := next((each for each in (path, prefix + path, path.removeprefix(prefix)) if each in modules), None):
+            self._model.set_submodule(owner, ScaledActivation(modules[owner], width, self.target.dtype))
+        else:
+            refuse(f"{path}.scales", "divides the result of an activation that is no module of the model")
+
     def _put_experts(self, layer: Layer, experts: Sequence[Expert]) -> None:
         self._put(layer.path, sources.experts(layer, experts, self.target))
 
@@ -164,6 +177,14 @@ class _Swap:
         module._is_hf_initialized = True
         self._model.set_submodule(owner, module)
         self._taken.add(owner)
+        self._served += module.gemmsmith_site(owner).weights
+
+    def _check_most_stays_quantised(self) -> None:
+        layers = [(module, each) for module, each in self.to_dequantise if not isinstance(module, torch.nn.Embedding)]
+        if sum(each.n * each.k for _, each in layers) > self._served:
+            module, largest = max(layers, key=lambda pair: pair[1].n * pair[1].k)
+            problem = f"is a {type(module).__name__}, which multiplies in its own code"
+            refuse(largest.path, f"{problem}; most of the model would have to be dequantised")
 
     def _hide_from_transformers(self) -> None:
         """It would report these tensors as unexpected, perhaps with the model's prefix added or left out."""
@@ -173,6 +194,23 @@ class _Swap:
         for kind, patterns in (("unexpected", {rf"^({re.escape(prefix)})?({paths})\."}), ("missing", weights)):
             name = f"_keys_to_ignore_on_load_{kind}"
             setattr(self._model, name, {*(getattr(self._model, name) or ()), *(patterns if self._taken else ())})
+
+
+def _is_linear(module: Module) -> bool:
+    """A subclass, such as Falcon's, is judged by what it computes."""
+    if type(module) is torch.nn.Linear:
+        return True
+    own = module.state_dict().keys()
+    if not isinstance(module, torch.nn.Linear) or own - {"weight", "bias"}:
+        return False
+    x, weight, bias = (torch.arange(48.0) * 37 % 101 - 50).view(3, 4, 4)
+    given = {"weight": weight} | ({"bias": bias[0]} if "bias" in own else {})
+    try:
+        found = torch.func.functional_call(module, given, x)
+        torch.testing.assert_close(found, torch.nn.functional.linear(x, **given))
+    except Exception:  # it takes other arguments or shapes, or gives something else
+        return False
+    return True
 
 
 def _numbers(path: str) -> list[int]:

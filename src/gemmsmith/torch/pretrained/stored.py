@@ -24,7 +24,6 @@ UNUSED = frozenset(
     | {"output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
     | {"k_zero_point", "v_zero_point", "q_zero_point", "k_bias", "v_bias"}
 )
-_LAYOUTS = ("gptq", "gptq_v2", "awq")
 _NAMES = {  # what checkpoints call each part
     "values": ("qweight", "weight_packed", "weight"),
     "scales": ("scales", "weight_scale_inv", "weight_scale", "scale"),
@@ -58,8 +57,8 @@ class Stored:
 
     def check(self) -> None:
         """That it has the tensors of its format, and no other that might change what they mean."""
-        if "qweight" in self.headers and self.layout not in _LAYOUTS:
-            refuse(self.path, f"is in {self.layout or 'an unnamed'} layout; only GPTQ's and AWQ's GEMM can be read")
+        if "qweight" in self.headers and not self.layout:
+            refuse(self.path, "has a qweight, but the config names neither GPTQ nor AWQ")
         shapes = self._shapes()
         for part, shape in shapes.items():
             if part not in self._names:
