@@ -453,6 +453,7 @@ def test_a_family_has_the_defaults_and_obeys_the_flags_that_it_does_in_transform
         ({"num_attention_heads": 0}, {}, "num_attention_heads should be a whole number"),
         ({"quantization_config": {"bits": "many"}}, {}, "quantization_config.bits"),
         ({"quantization_config": {"quant_method": "\ud800"}}, {}, "quantization_config.quant_method"),
+        ({"quantization_config": {"quant_method": "awq", "ignore": ["re:(?!a)"]}}, {}, "list the modules in its place"),
         ({}, {"tp": 3}, "3 does not divide the model's 8 attention heads"),
         ({}, {"m": ""}, "--m 1,16"),
     ],
