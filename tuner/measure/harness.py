@@ -174,15 +174,15 @@ class Harness:
         self.launch(self._kernels[kernel], matrix.grid, *matrix.words, *words)
 
     def multiply(self, product: int, a: int, b: int, batch: int, m: int, n: int, k: int) -> None:
-        """Dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53."""
+        """Dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53. K runs fastest in both."""
         one, zero = ctypes.c_double(1), ctypes.c_double(0)
         self.set_bytes(product, 0, 8 * batch * m * n)
-        rows, plain = max(1, 2**30 // max(n, k)), cublas.Operation.N
+        rows, ways = max(1, 2**30 // max(n, k)), (cublas.Operation.T, cublas.Operation.N)
         for top in range(0, m if k else 0, rows):
-            factors = (b, n, k * n, a + 8 * top * k, k, m * k)
+            factors = (b, k, k * n, a + 8 * top * k, k, m * k)
             output = (ctypes.addressof(zero), product + 8 * top * n, n, m * n)
             sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
-            cublas.dgemm_strided_batched_64(self._cublas, plain, plain, *sizes, *factors, *output, batch)
+            cublas.dgemm_strided_batched_64(self._cublas, *ways, *sizes, *factors, *output, batch)
 
     def compare(self, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
         """Takes the fields of `Finishing` after `d`. All of `guarded` should then be poison."""

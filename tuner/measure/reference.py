@@ -203,21 +203,29 @@ class Reference:
             if not rows:
                 continue
             if self._sizes is None:
-                self._expand(b, scaling, wide)
+                self._expand(b, scaling, wide, transposed=True)
             else:
                 own = scaling._replace(scales=scaling.scales.member(group), zeros=scaling.zeros.member(group))
-                self._expand(b.member(group), own, wide, squared=squared)
+                self._expand(b.member(group), own, wide, squared=squared, transposed=True)
             addresses = product.address + 8 * top * n, a.address + 8 * top * k, wide.address
             self._harness.multiply(*addresses, w.batch, rows, n, k)
             top += rows
         return product
 
     def _expand(
-        self, matrix: Matrix, scaling: Scaling, dense: Buffer, rows: Buffer | None = None, *, squared: bool = False
+        self,
+        matrix: Matrix,
+        scaling: Scaling,
+        dense: Buffer,
+        rows: Buffer | None = None,
+        *,
+        squared: bool = False,
+        transposed: bool = False,
     ) -> None:
         indices = (each.address if each else 0 for each in (rows, scaling.groups))
         matrices = (*scaling.scales.words, *scaling.zeros.words, *scaling.real.words)
-        self._harness.over("expand", matrix, *matrices, scaling.rows, scaling.columns, *indices, squared, dense.address)
+        words = (scaling.rows, scaling.columns, *indices, squared, transposed, dense.address)
+        self._harness.over("expand", matrix, *matrices, *words)
 
     def _doubles(self, count: int) -> Buffer:
         return Buffer(self._harness, 8 * count)

@@ -142,8 +142,8 @@ struct Expansion {
   i64 scale_rows, scale_columns; // of the matrix, that share a scale
   const i64 *rows;               // which of the matrix's each row is, or null for all in order
   const i64 *groups;             // each row's row of scales, or null where they go in order
-  i64 squared;
-  double *dense; // [batch][row][column]
+  i64 squared, transposed;
+  double *dense; // [batch][row][column], or transposed [batch][column][row]
 };
 
 extern "C" __global__ void expand(const Expansion e) {
@@ -155,7 +155,8 @@ extern "C" __global__ void expand(const Expansion e) {
       if (e.zeros.data) value = e.real.round(value - e.zeros.at(b, down, across));
       value = e.real.round(value * e.scales.at(b, down, across));
     }
-    e.dense[(b * e.matrix.rows + row) * e.matrix.columns + column] = e.squared ? value * value : value;
+    const i64 inside = e.transposed ? column * e.matrix.rows + row : row * e.matrix.columns + column;
+    e.dense[b * e.matrix.rows * e.matrix.columns + inside] = e.squared ? value * value : value;
   });
 }
 
