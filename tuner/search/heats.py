@@ -52,7 +52,7 @@ class _Rung:
 @dataclass
 class _Heat:
     rung: _Rung
-    compiling: dict[Schedule, Future[Kernel]]
+    compiling: dict[Schedule, Future[None]]
 
 
 class _Spaces(dict[int, Space]):

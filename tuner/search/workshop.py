@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.target import Target
@@ -20,6 +22,8 @@ CORES_FOR_A_LISTER = 3  # listing is Python's work, so only other processes can 
 MOST_LISTERS = 6
 SPACES_AHEAD = 64
 OPENERS = 6
+FAVOURITES_AHEAD = 6
+REMEMBERED = 1024  # compilations, which then never queue behind those of the next job
 
 
 class Workshop:
@@ -27,7 +31,8 @@ class Workshop:
         self.target, self.cores = target, len(os.sched_getaffinity(0))
         self._compilers = ThreadPoolExecutor(self.cores, "nvrtc")
         self._spaces: OrderedDict[tuple[Workload, tuple[str, ...]], Future[Space]] = OrderedDict()
-        self._compiling: dict[tuple[str, Schedule], Future[Kernel]] = {}
+        self._compiled: OrderedDict[tuple[str, Schedule], Future[None]] = OrderedDict()
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         self._compilers.shutdown(cancel_futures=True)
@@ -48,19 +53,24 @@ class Workshop:
             return listed.result()
         return build_space(workload, self.target, intrinsics)
 
-    def compile(self, workload: Workload, schedule: Schedule) -> Future[Kernel]:
+    def compile(self, workload: Workload, schedule: Schedule) -> Future[None]:
         """For any M of the function. Once it is done, `kernel` is quick at every M."""
         key = workload.function_id, schedule
-        if not (future := self._compiling.get(key)):
-            future = self._compiling[key] = self._compilers.submit(build, workload, self.target.arch, schedule)
-            future.add_done_callback(lambda _: self._compiling.pop(key, None))  # the compiler's own cache has it now
+        with self._lock:
+            if not (future := self._compiled.get(key)) or future.cancelled():
+                future = self._compiled[key] = self._compilers.submit(self._compile, workload, schedule)
+                if len(self._compiled) > REMEMBERED:
+                    self._compiled.popitem(last=False)
         return future
 
     def kernel(self, workload: Workload, schedule: Schedule) -> Kernel:
         """Raises CompileError."""
-        if future := self._compiling.get((workload.function_id, schedule)):
+        if (future := self._compiled.get((workload.function_id, schedule))) and not future.cancelled():
             future.result()
         return build(workload, self.target.arch, schedule)
+
+    def _compile(self, workload: Workload, schedule: Schedule) -> None:
+        build(workload, self.target.arch, schedule)  # into the compiler's own cache
 
     @cached_property
     def _listers(self) -> Executor | None:
@@ -69,7 +79,7 @@ class Workshop:
 
     def _compile_openers(self, workload: Workload, listed: Future[Space]) -> None:
         with suppress(Exception):  # the search meets the same error, and reports it
-            for schedule in openers(listed.result()):
+            for schedule in (*openers(listed.result()), *islice(listed.result(), FAVOURITES_AHEAD)):
                 self.compile(workload, schedule)
 
 
