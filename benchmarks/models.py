@@ -76,7 +76,7 @@ def build(name, layers, device):
 # Each of these gives a call to time, which returns what to compare.
 
 
-def decode(model, ids):
+def decode(model, ids, experts=None):
     batch, cache = len(ids), transformers.StaticCache(model.config, CONTEXT)
     model(ids.expand(-1, CONTEXT - 1).cumsum(1) % model.config.vocab_size, past_key_values=cache, logits_to_keep=1)
     lengths = torch.zeros(len(cache.layers), dtype=torch.int64, device=DEVICE)
@@ -89,7 +89,14 @@ def decode(model, ids):
         lengths.fill_(CONTEXT - 1)  # so that every replay is the same step
         return model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
 
-    return captured(step)
+    if not experts:
+        return captured(step)
+    default = model.get_experts_implementation()
+    model.set_experts_implementation(experts)  # for the step alone, as `generate` does
+    try:
+        return captured(step)
+    finally:
+        model.set_experts_implementation(default)
 
 
 def generate(model, ids):
@@ -156,12 +163,7 @@ def sides(mode, shape, stock, tuned):
     way, ids = globals()[mode], torch.randint(stock.config.vocab_size, shape, device=DEVICE)
     calls = {"tuned": way(tuned, ids), "stock": way(stock, ids)}
     if mode == "decode" and hasattr(stock.config, "num_experts"):
-        default = stock.get_experts_implementation()
-        stock.set_experts_implementation("batched_mm")  # as `generate` does
-        try:
-            calls["stock with batched_mm"] = way(stock, ids)
-        finally:
-            stock.set_experts_implementation(default)
+        calls["stock with batched_mm"] = decode(stock, ids, "batched_mm")
     return calls
 
 

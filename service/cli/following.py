@@ -57,9 +57,10 @@ def follow(
             return ""
         return f"about {timedelta(seconds=round(forecast.left_s(jobs, time.monotonic() - began)))} left"
 
+    hidden = not (errors.is_terminal or errors.is_jupyter)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(
-        *columns, TextColumn("{task.fields[left]}"), console=errors, transient=True, disable=not errors.is_terminal
+        *columns, TextColumn("{task.fields[left]}"), console=errors, transient=True, disable=hidden
     ) as progress:
         bar = progress.add_task("", total=forecast.total, left="")
         for index, name in enumerate(names or [job.name for job in jobs]):

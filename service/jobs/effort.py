@@ -7,10 +7,10 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.measure.pace import perfect_us
 from gemmsmith.tuner.workload.spec import Spec
 
-# Fitted on an H100 with 16 cores.
+# Fitted on an H200 with 16 cores.
 SECONDS_FOR_A_TRIAL = 0.02
-SECONDS_FOR_AN_M = 0.4
-LAUNCHES_FOR_AN_M = 2000
+SECONDS_FOR_AN_M = 0.55
+LAUNCHES_FOR_AN_M = 500
 SEARCH_SHARE = 0.5  # the rest is finals, certification and the survey
 
 
