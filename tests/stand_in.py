@@ -34,6 +34,7 @@ class StandInRig:
     hangs: tuple = ()
     wrong: tuple = ()
     wrong_at_odd_m: tuple = ()
+    wrong_when_certified_at_m: tuple = ()  # pairs of a schedule and an M, as for a fault that seldom shows
     contended: bool = False
     kills_worker_at_m: int = 0
     hangs_at_m: int = 0
@@ -65,7 +66,9 @@ class StandInRig:
         return Verdict("wrong on purpose") if schedule in self.wrong else Verdict(None, time_us=self.time_us(kernel))
 
     def certify(self, kernel):
-        return Verdict("wrong at M = 1" if kernel.manifest.schedule in self.wrong_at_odd_m else None, ("stand-in",))
+        schedule = kernel.manifest.schedule
+        wrong = schedule in self.wrong_at_odd_m or (schedule, self.workload.m) in self.wrong_when_certified_at_m
+        return Verdict("wrong at M = 1" if wrong else None, ("stand-in",))
 
     def race(self, kernels, rounds, *, baseline=False, spacing="never", **_):
         if self.dies_in_races:

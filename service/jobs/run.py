@@ -185,7 +185,8 @@ class _Run:
         with self.database.transaction() as session:
             holder = best.holder(session, workload, self.job.arch, tuner.gpu.name)
             rival = kernels.load(session, holder) if holder else None
-        result = tuner.conclude(searched, rival)
+            failed = store.failed_schedules(session, self.job.id)
+        result = tuner.conclude(searched.without(failed), rival)
         with self._writing(lock=workload.id) as session:
             if kernel_id := best.record(session, result, self.request.intrinsics, raced=holder):
                 self._keep(session, workload, kernel_id)

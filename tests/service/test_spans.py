@@ -10,13 +10,17 @@ from in_process import on_sqlite, problem
 from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, load
+from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.store.gc import collect
 from gemmsmith.service.store.tables import StretchRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
+from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.search.survey import cells
+from gemmsmith.tuner.space.legal import build_space
+from gemmsmith.tuner.workload.fields import Workload
 
 WIDE = {"n": 2048, "k": 256, "dtype": "s8"}
 
@@ -101,6 +105,14 @@ def test_a_spare_that_fails_certification_serves_nothing(api):
     stored = api.http.get(f"/v1/kernels/{api.tune(WIDE | {'m': 256})['kernel_id']}").json()["schedule"]
     job = api.tune(WIDE | {"m": [1, 4096]}, api.tuners.of(wrong_at_odd_m=(Schedule(**stored),)))
     assert job["spans"] and not fillers(job)
+
+
+@on_sqlite
+def test_a_schedule_that_fails_certification_at_one_m_does_not_win_at_the_next(api):
+    favourite = next(iter(build_space(Workload.parse(WIDE | {"m": 8}), Target.typical(ARCHS["sm_90"]))))
+    job = api.tune(WIDE | {"m": [7, 8]}, api.tuners.of(wrong_when_certified_at_m=((favourite, 7),)), trials=2)
+    served = (api.http.get(f"/v1/kernels/{each['kernel_id']}").json() for each in job["dispatch"] + job["spans"])
+    assert favourite not in [Schedule(**each["schedule"]) for each in served]
 
 
 @on_sqlite

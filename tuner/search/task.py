@@ -1,6 +1,6 @@
 """What is asked of the tuner for one M, and what comes of it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -49,6 +49,16 @@ class Searched:
     task: Task
     trials: list[Trial]
     seconds: float  # its share of the function's search
+
+    def without(self, failed: Collection[Schedule]) -> "Searched":
+        """A kernel serves every M, so one that failed at any may not win here."""
+        trials = [
+            replace(each, outcome="wrong", time_us=None, detail="it failed at another M")
+            if each.time_us and each.schedule in failed
+            else each
+            for each in self.trials
+        ]
+        return replace(self, trials=trials)
 
 
 @dataclass(frozen=True)
