@@ -178,6 +178,29 @@ def test_a_change_to_an_activation_counts(block, change):
     check(tuned, stock)
 
 
+def test_a_class_that_is_patched_counts_at_once_and_at_the_next_swap(gpu, block):
+    stock = block(ATTENTION)
+    tuned = swapped(stock)
+    type(stock).forward = type(block(ATTENTION + " * 2")).forward
+    linecache.clearcache()
+    check(tuned, stock)
+    check(swapped(stock), stock)
+    assert [w.n for w in gpu.launches] == [48]
+
+
+class OwnNorm(nn.Module):
+    def forward(self, x):
+        return x.as_strided((12, 8), (8, 1)).softmax(1).view(x.shape)  # as a kernel that ignores strides reads it
+
+
+def test_a_users_module_between_a_layer_and_its_heads_gets_no_gaps(gpu, block):
+    stock = block(f"q = self.norm(self.q(x).view(2, 3, 2, 8)).transpose(1, 2)\n{K}\nreturn q, k")
+    swapped(stock)
+    stock.norm = OwnNorm()
+    check(swapped(stock), stock)
+    assert [w.n for w in gpu.launches] == [32]
+
+
 def test_a_global_hook_sees_every_layer_and_fusion_returns_when_it_goes(gpu, block):
     stock, seen = block(ATTENTION), []
     tuned = swapped(stock)

@@ -80,10 +80,10 @@ def test_what_cannot_be_tuned_is_refused_before_the_model_changes(monkeypatch, t
     assert repr(model) == before
 
 
-def test_swapping_loads_neither_the_service_nor_transformers():
+def test_swapping_loads_no_service_no_compiler_and_no_transformers():
     program = """
 import sys, torch, gemmsmith.torch
 gemmsmith.torch.swap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()), {})
-print([name for name in ("gemmsmith.service", "gemmsmith.tuner.codegen", "transformers") if name in sys.modules])
+print(sorted({"gemmsmith.service", "gemmsmith.tuner.codegen", "transformers", "torch._dynamo"} & sys.modules.keys()))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

@@ -2,18 +2,33 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, wraps
 from typing import Any
 
 import torch
 
 
-def call_directly(real: Callable[..., Any]) -> None:
-    """The function is reached through its operator, so that code which Inductor has cached needs no import."""
+def called_directly(real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the fake to register. Inductor is slow to import, so it hears of the operator only when that is traced.
+
+    The function is reached through its operator, so that code which Inductor has cached needs no import.
+    """
     getattr(torch.ops.gemmsmith, real.__name__).default.direct = real
+
+    @wraps(fake)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        _announce(real.__name__)
+        return fake(*args, **kwargs)
+
+    return announced
+
+
+@cache
+def _announce(name: str) -> None:
     with suppress(ImportError):  # before PyTorch 2.11
         from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.gemmsmith.{real.__name__}.default"] = CustomCodegen(python=_write)
+        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.gemmsmith.{name}.default"] = CustomCodegen(python=_write)
 
 
 def _write(node: Any, writeline: object) -> None:

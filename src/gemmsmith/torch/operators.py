@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.torch.inductor import call_directly
+from gemmsmith.torch.inductor import called_directly
 from gemmsmith.torch.policy import PLAIN, Policy
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest import kernel
@@ -184,8 +184,7 @@ _library = torch.library.Library("gemmsmith", "DEF")
 def define(real: Callable[..., Tensor], fake: Callable[..., Tensor], parameters: str, *tags: Any) -> None:
     _library.define(f"{real.__name__}({parameters}) -> Tensor", tags=tags)
     _library.impl(real.__name__, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemmsmith::{real.__name__}", fake, lib=_library)
-    call_directly(real)
+    torch.library.register_fake(f"gemmsmith::{real.__name__}", called_directly(real, fake), lib=_library)
 
 
 _declared = ", ".join(form.format(name) for name, form in GEMM_OPTIONS.items())

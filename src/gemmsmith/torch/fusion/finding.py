@@ -24,6 +24,8 @@ from gemmsmith.tuner.workload.layers import Module, form_of
 
 # Only their functions are tried as activations. Others might count their calls, or act otherwise in training.
 _STATELESS = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.modules.activation", "transformers.activations")
+# Their modules take any strides. Others might call `view`, or a kernel that assumes a tensor with no gaps.
+_STRIDED = ("torch.nn.", "transformers.", "gemmsmith.")
 
 
 class Activation(NamedTuple):
@@ -95,8 +97,8 @@ def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
 def connect(installed: Sequence[FusedSite]) -> None:
     """Gives each module a `forward` that calls its fusions."""
     for parent, group in groupby(installed, lambda site: site.module):
-        sites = list(group)
-        parent.__class__ = _class_for(stock_class(parent), tuple(site.pattern for site in sites))
+        sites, stock = list(group), stock_class(parent)
+        parent.__class__ = _class_for(stock, _read(stock.forward), tuple(site.pattern for site in sites))
         parent.gemmsmith_fusions = tuple(site.fusion() for site in sites)
         arranged(parent)
 
@@ -109,7 +111,8 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
                 yield Pattern((name,), lambda run: {}), activation
     elif read := _read(forward):
         source, flow = read
-        for pattern in patterns_of(flow, {name: _kind(site) for name, site in children.items()}):
+        foreign = {name for name, each in parent._modules.items() if not type(each).__module__.startswith(_STRIDED)}
+        for pattern in patterns_of(flow, {name: _kind(site) for name, site in children.items()}, foreign):
             between = [parent._modules.get(name) for name in pattern.between]
             if not all(each is not None and _bare(each) and not each._modules for each in between):
                 continue
@@ -159,17 +162,21 @@ def _activation(function: Any, attribute: str | None, /, **options: Any) -> Acti
     return Activation(form[1], function, attribute) if (form := form_of(function)) else None
 
 
-@cache
 def _read(forward: object) -> tuple[Source, Flow] | None:
+    return _read_once(forward, getattr(forward, "__code__", None))  # a notebook that reloads a file changes the code
+
+
+@cache
+def _read_once(forward: object, code: object) -> tuple[Source, Flow] | None:
     source = Source.of(forward)
     return (source, Flow(source)) if source else None
 
 
 @cache
-def _class_for(stock: Any, patterns: tuple[Pattern, ...]) -> type:
+def _class_for(stock: Any, read: tuple[Source, Flow] | None, patterns: tuple[Pattern, ...]) -> type:
     if stock.forward is torch.nn.Sequential.forward:
         return fused_class(stock, in_sequence)
-    source, flow = _read(stock.forward)  # type: ignore[misc]
+    source, flow = read  # type: ignore[misc]
     edits: dict[ast.AST, Any] = {}
     for index, pattern in enumerate(patterns):
         edits |= pattern.edits(partial(_run, f"{flow.this}.gemmsmith_fusions[{index}].run"))

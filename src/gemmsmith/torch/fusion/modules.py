@@ -29,9 +29,10 @@ class Fusion:
         """Whether the children are still those that were fused, and nothing has come to watch or change their calls."""
         children = parent._modules
         for name, module, kind in self.modules:
-            if children.get(name) is not module or module._forward_hooks or module._forward_pre_hooks:
+            own = module.__dict__  # quicker than a module's attributes
+            if children.get(name) is not module or own["_forward_hooks"] or own["_forward_pre_hooks"]:
                 return False
-            if type(module) is not kind or "forward" in module.__dict__:
+            if type(module) is not kind or "forward" in own:
                 return False
         return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
 
@@ -56,8 +57,9 @@ def fused_class(stock: Any, fused: Forward) -> type:
     @wraps(unfused)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         fusions = self.gemmsmith_fusions
-        if not fusions or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-            return unfused(self, *args, **kwargs)
+        watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+        if not fusions or watched or stock.forward is not unfused:
+            return stock.forward(self, *args, **kwargs)
         for fusion in fusions:
             if not fusion.holds(self):
                 return unfused(self, *args, **kwargs)

@@ -1,7 +1,7 @@
 """The calls in a `forward` that one call can replace, and the edits that replace them."""
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gemmsmith.torch.fusion.flow import Flow
@@ -17,9 +17,10 @@ class Pattern:
     activation: ast.Call | None = None
     gated: bool = False
     between: tuple[str, ...] = ()  # other modules that are called on the layers' results
+    foreign: tuple[str, ...] = ()  # those of them that get a contiguous copy
 
 
-def patterns_of(flow: Flow, kinds: Mapping[str, object]) -> Iterator[Pattern]:
+def patterns_of(flow: Flow, kinds: Mapping[str, object], foreign: Collection[str]) -> Iterator[Pattern]:
     """Those that save the most come first. `kinds` has the module's layers: only equal kinds go together."""
     for block in flow.blocks:
         calls = {
@@ -33,7 +34,7 @@ def patterns_of(flow: Flow, kinds: Mapping[str, object]) -> Iterator[Pattern]:
             yield from _gate_in_halves(flow, call, calls[call])
             yield from _activated(flow, call, calls[call])
         for kind in dict.fromkeys(kinds[name] for name in calls.values()):
-            yield from _siblings(flow, {call: name for call, name in calls.items() if kinds[name] == kind})
+            yield from _siblings(flow, {call: name for call, name in calls.items() if kinds[name] == kind}, foreign)
 
 
 def _activated(flow: Flow, call: ast.Call, name: str) -> Iterator[Pattern]:
@@ -73,7 +74,7 @@ def _gate_in_halves(flow: Flow, call: ast.Call, name: str) -> Iterator[Pattern]:
                 yield Pattern((name,), lambda run: {call: lambda new: run(new.args[0]), **edits}, act, True)
 
 
-def _siblings(flow: Flow, calls: Mapping[ast.Call, str]) -> Iterator[Pattern]:
+def _siblings(flow: Flow, calls: Mapping[ast.Call, str], foreign: Collection[str]) -> Iterator[Pattern]:
     """self.q(x), self.k(x), self.v(x)"""
     chains = {call: chain for call in calls if (chain := _into_heads(flow, call))}
     runs: list[list[ast.Call]] = []
@@ -83,13 +84,18 @@ def _siblings(flow: Flow, calls: Mapping[ast.Call, str]) -> Iterator[Pattern]:
         else:
             runs.append([call])
     for members in (each for each in runs if len(each) > 1):
-        between = tuple(filter(None, (flow.attribute(step) for each in members for step in chains[each])))
-        views = [step for each in members for step in chains[each] if _method(step) == "view"]
+        steps = [step for each in members for step in chains[each]]
+        between = {step: name for step in steps if (name := flow.attribute(step))}
+        copying = {step: name for step, name in between.items() if name in foreign}
+        views = [step for step in steps if _method(step) == "view"]
         names = tuple(calls[each] for each in members)
-        yield Pattern(names, _splitting(members, views, f"_fused_{names[0]}"), between=between)
+        edits = _splitting(members, views, list(copying), f"_fused_{names[0]}")
+        yield Pattern(names, edits, between=tuple(between.values()), foreign=tuple(copying.values()))
 
 
-def _splitting(calls: list[ast.Call], views: list[ast.AST], variable: str) -> Callable[[Run], Edits]:
+def _splitting(
+    calls: list[ast.Call], views: list[ast.AST], copying: list[ast.AST], variable: str
+) -> Callable[[Run], Edits]:
     """The parts of D are strided, which `view` may refuse. Where it would not, `reshape` is the same."""
 
     def part(index: int, parts: ast.expr) -> ast.expr:
@@ -99,11 +105,16 @@ def _splitting(calls: list[ast.Call], views: list[ast.AST], variable: str) -> Ca
         view.func.attr = "reshape"  # type: ignore[attr-defined]
         return view
 
+    def contiguous(call: ast.Call) -> ast.Call:
+        call.args = [ast.Call(ast.Attribute(call.args[0], "contiguous", ast.Load()), [], [])]
+        return call
+
     def later(index: int) -> Callable[[ast.Call], ast.expr]:
         return lambda _: part(index, ast.Name(variable, ast.Load()))
 
     return lambda run: {
         **dict.fromkeys(views, reshape),
+        **dict.fromkeys(copying, contiguous),
         **{call: later(index) for index, call in enumerate(calls)},
         calls[0]: lambda new: part(0, ast.NamedExpr(ast.Name(variable, ast.Store()), run(new.args[0]))),
     }
