@@ -242,6 +242,17 @@ def test_experts_that_are_given_another_top_k_go_to_transformers(gpu):
     check(gpu, tuned, stock, 3)
 
 
+def test_experts_whose_activation_is_replaced_or_hooked_go_to_transformers(gpu):
+    stock, tuned = pair("qwen3_moe")
+    experts = [model.model.layers[0].mlp.experts for model in (stock, tuned)]
+    for each in experts:
+        each.act_fn.register_forward_hook(lambda module, inputs, output: -output)
+    check(gpu, tuned, stock, 3)
+    for each in experts:
+        each.act_fn = torch.nn.Tanh()
+    check(gpu, tuned, stock, 3)
+
+
 def test_experts_with_an_unknown_activation_are_left_alone():
     model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
     reasons = {each.layer: each.reason for each in swap(model, bundle_for(model)) if not each.swapped}

@@ -23,8 +23,8 @@ class TunedConfig:
 
     _experts_implementation = IMPLEMENTATION
 
-    def __init__(self, stock: Any, key: str, parameters: tuple[str, ...]) -> None:
-        self.stock, self.key, self.parameters = stock, key, parameters
+    def __init__(self, stock: Any, key: str, parameters: tuple[str, ...], act_fn: Module | None) -> None:
+        self.stock, self.key, self.parameters, self.act_fn = stock, key, parameters, act_fn
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # as copying and pickling ask, before there is a `stock`
@@ -34,8 +34,10 @@ class TunedConfig:
 
 def _forward(module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     config, inputs = module.config, (hidden_states, top_k_index, top_k_weights)
-    parameters = [getattr(module, name) for name in config.parameters]
-    d = (recorded_experts if traced() else launched)(config.key, *inputs, *parameters)
+    own, act_fn, d = module._parameters, module._modules.get("act_fn"), None
+    if act_fn is config.act_fn and (act_fn is None or not (act_fn._forward_hooks or act_fn._forward_pre_hooks)):
+        parameters = [own[name] if name in own else getattr(module, name) for name in config.parameters]  # for speed
+        d = (recorded_experts if traced() else launched)(config.key, *inputs, *parameters)
     if d is None:
         eager = type(module).forward.__wrapped__
         return ALL_EXPERTS_FUNCTIONS.get_interface(config.stock._experts_implementation, eager)(module, *inputs)
@@ -63,7 +65,10 @@ class ExpertsSite(Site):
         )
 
     def install(self, function: Function) -> None:
-        self.module.config = TunedConfig(self.module.config, register(function), _parameters(self.module))
+        module = self.module
+        module.config = TunedConfig(
+            module.config, register(function), _parameters(module), module._modules.get("act_fn")
+        )
 
     def remove(self) -> None:
         if isinstance(self.module.config, TunedConfig):
