@@ -89,7 +89,7 @@ class Sandbox:
 
 
 def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
-    follow_parent()
+    _follow_parent()
     rig = None
     while True:
         try:
@@ -105,7 +105,7 @@ def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
                 connection.recv()  # so that the caller's request finds a reader
 
 
-def follow_parent() -> None:
+def _follow_parent() -> None:
     """Has a child process end with its parent, and no sooner."""
     os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
     threading.Thread(target=_die_with_parent, daemon=True).start()

@@ -1,24 +1,24 @@
 """The tuner's work that needs no GPU, which every core does ahead of it: listing spaces, and compiling."""
 
-import multiprocessing
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.measure.sandbox import follow_parent
+from gemmsmith.tuner.measure.sandbox import ChildLost
+from gemmsmith.tuner.search.listers import Listers
 from gemmsmith.tuner.space.legal import Space, build_space
 from gemmsmith.tuner.workload.fields import Workload
 
-CORES_FOR_A_LISTER = 3  # listing is Python's work, so only other processes can do it meanwhile
+CORES_FOR_A_LISTER = 3
 MOST_LISTERS = 6
 SPACES_AHEAD = 64
 OPENERS = 6
@@ -30,27 +30,29 @@ class Workshop:
     def __init__(self, target: Target) -> None:
         self.target, self.cores = target, len(os.sched_getaffinity(0))
         self._compilers = ThreadPoolExecutor(self.cores, "nvrtc")
+        self._listers = Listers(count) if (count := min(MOST_LISTERS, self.cores // CORES_FOR_A_LISTER)) else None
         self._spaces: OrderedDict[tuple[Workload, tuple[str, ...]], Future[Space]] = OrderedDict()
         self._compiled: OrderedDict[tuple[str, Schedule], Future[None]] = OrderedDict()
         self._lock = threading.Lock()
 
     def close(self) -> None:
+        if self._listers:
+            self._listers.close()
         self._compilers.shutdown(cancel_futures=True)
-        if listers := vars(self).get("_listers"):
-            listers.shutdown(wait=False, cancel_futures=True)
 
     def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str]) -> None:
         """Starts to list their spaces, and to compile what their searches will open with."""
-        for workload in workloads[:SPACES_AHEAD] if self._listers else ():
+        for workload in workloads[:SPACES_AHEAD]:
             if (key := (workload, tuple(intrinsics))) not in self._spaces and self._listers:
-                self._spaces[key] = self._listers.submit(build_space, workload, self.target, intrinsics)
+                self._spaces[key] = self._listers.submit(workload, self.target, intrinsics)
                 self._spaces[key].add_done_callback(partial(self._compile_openers, workload))
         while len(self._spaces) > 2 * SPACES_AHEAD:  # of jobs that went to other workers
             self._spaces.popitem(last=False)
 
     def space(self, workload: Workload, intrinsics: Sequence[str]) -> Space:
         if listed := self._spaces.pop((workload, tuple(intrinsics)), None):
-            return listed.result()
+            with suppress(ChildLost):
+                return listed.result()
         return build_space(workload, self.target, intrinsics)
 
     def compile(self, workload: Workload, schedule: Schedule) -> Future[None]:
@@ -71,11 +73,6 @@ class Workshop:
 
     def _compile(self, workload: Workload, schedule: Schedule) -> None:
         build(workload, self.target.arch, schedule)  # into the compiler's own cache
-
-    @cached_property
-    def _listers(self) -> Executor | None:
-        count = min(MOST_LISTERS, self.cores // CORES_FOR_A_LISTER)
-        return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), follow_parent) if count else None
 
     def _compile_openers(self, workload: Workload, listed: Future[Space]) -> None:
         with suppress(Exception):  # the search meets the same error, and reports it

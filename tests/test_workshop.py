@@ -1,0 +1,35 @@
+import multiprocessing
+from contextlib import closing
+
+from cases import parse
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.codegen.target import Target
+from gemmsmith.tuner.search import workshop
+from gemmsmith.tuner.space.legal import build_space
+
+TARGET, PINS = Target.typical(ARCHS["sm_90"]), ["*dp4a*"]
+
+
+def test_spaces_are_listed_ahead_in_another_process_whose_death_loses_nothing(monkeypatch):
+    monkeypatch.setattr(workshop.os, "sched_getaffinity", lambda _: range(workshop.CORES_FOR_A_LISTER))
+    monkeypatch.setattr(workshop.Workshop, "_compile_openers", lambda *_: None)
+    before = set(multiprocessing.active_children())
+    with closing(workshop.Workshop(TARGET)) as shop:
+        for m in (8, 16):
+            workload = parse(f"{m}x32x64 dtype=s8")[0]
+            shop.anticipate([workload], PINS)
+            assert list(shop.space(workload, PINS).items()) == list(build_space(workload, TARGET, PINS).items())
+            listers = set(multiprocessing.active_children()) - before
+            assert len(listers) == (m == 8)
+            for lister in listers:
+                lister.kill()
+
+
+def test_a_schedule_is_compiled_once_for_every_m():
+    low, high = (parse(f"{m}x32x64 dtype=s8")[0] for m in (8, 16))
+    schedule = next(iter(build_space(low, TARGET, PINS)))
+    with closing(workshop.Workshop(TARGET)) as shop:
+        shop.compile(low, schedule).result()
+        assert shop.compile(high, schedule).done()
+        assert shop.kernel(high, schedule).cubin is shop.kernel(low, schedule).cubin
