@@ -16,6 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 
 from gemmsmith.torch import Operator, swap, tune  # noqa: E402
+from gemmsmith.torch.swapping import place  # noqa: E402
 
 # The launches of a pass. A decoder with all its fusions has four in each of its two blocks, and its head.
 LAUNCHES = {
@@ -255,7 +256,9 @@ def test_experts_whose_activation_is_replaced_or_hooked_go_to_transformers(gpu):
 
 def test_experts_with_an_unknown_activation_are_left_alone():
     model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
-    reasons = {each.layer: each.reason for each in swap(model, bundle_for(model)) if not each.swapped}
+    bundle = bundle_for(model)
+    assert all(each.swapped for each in swap(model, bundle))  # which the first release's programs may assert
+    reasons = {each.outcome.layer: each.reason for each in place(model, bundle) if not each.function}
     assert reasons["model.layers.0.mlp.experts"] == "no kernel has its experts' activation"
 
 

@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
+import torch
+
 from gemmsmith.torch.finding import sites_of
 from gemmsmith.torch.fusion.finding import connect, fusions_of
 from gemmsmith.torch.fusion.modules import unfuse
@@ -21,6 +23,7 @@ def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
     """Makes each layer call its function of `bundle`, in place. Logs a warning for those that it leaves alone.
 
     Layers are fused where the bundle has a function for that. They stay the same objects, with the same parameters.
+    The outcomes are those of every `nn.Linear`, and of each other layer that was swapped.
     """
     placements = place(model, bundle)
     for reason, count in Counter(each.reason for each in placements if not each.function).items():
@@ -31,7 +34,7 @@ def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
             "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
             ", ".join(sorted(names)),
         )
-    return [each.outcome for each in placements]
+    return [each.outcome for each in placements if each.function or isinstance(each.layer.module, torch.nn.Linear)]
 
 
 def wanted(model: Module) -> list[Site]:
