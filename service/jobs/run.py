@@ -149,6 +149,8 @@ class _Run:
         def save(trials: Sequence[Trial]) -> None:
             with self._writing() as session:
                 store.save_trials(session, self.job.id, workload.m, trials)
+            for trial in (each for each in trials if each.outcome == "wrong"):
+                kernels.revoke_schedule(self.database, workload, arch, trial.schedule, trial.detail)
 
         def save_finals(times_us: dict[int, float]) -> None:
             with self._writing(progress=False) as session:

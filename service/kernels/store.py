@@ -15,6 +15,8 @@ from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.workload.fields import Workload
 
 Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
 
@@ -98,6 +100,16 @@ def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
         part = "cubin" if each.sha256 == damaged_sha256 else "source"
         revoke(database, each.id, "gemmsmith", f"its {part} is damaged in the store, and cannot be made again")
     return owners
+
+
+def revoke_schedule(database: Database, workload: Workload, arch: str, schedule: Schedule, fault: str) -> None:
+    """A schedule compiles to one cubin for every M of a function, so a fault at any M condemns them all."""
+    with database.transaction() as session:
+        rows = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, revoked_at=None)
+        stored = [manifest_of(session, row) for row in session.scalars(rows).all()]
+    for each in stored:
+        if each.schedule == schedule and not each.stale:
+            revoke(database, each.id, "gemmsmith", f"its code failed in tuning for M = {workload.m}: {fault[:500]}")
 
 
 def _pass_title_on(session: Session, revoked: KernelRow, gpu: str) -> None:

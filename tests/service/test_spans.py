@@ -108,9 +108,10 @@ def test_a_spare_that_fails_certification_serves_nothing(api):
 
 
 @on_sqlite
-def test_a_schedule_that_fails_certification_at_one_m_does_not_win_at_the_next(api):
+@pytest.mark.parametrize("failing", [7, 8])
+def test_a_schedule_that_fails_certification_at_one_m_serves_no_other(api, failing):
     favourite = next(iter(build_space(Workload.parse(WIDE | {"m": 8}), Target.typical(ARCHS["sm_90"]))))
-    job = api.tune(WIDE | {"m": [7, 8]}, api.tuners.of(wrong_when_certified_at_m=((favourite, 7),)), trials=2)
+    job = api.tune(WIDE | {"m": [7, 8]}, api.tuners.of(wrong_when_certified_at_m=((favourite, failing),)), trials=2)
     served = (api.http.get(f"/v1/kernels/{each['kernel_id']}").json() for each in job["dispatch"] + job["spans"])
     assert favourite not in [Schedule(**each["schedule"]) for each in served]
 

@@ -180,15 +180,21 @@ class Heats:
     def _verdicts(self, rung: _Rung, kernels: dict[Schedule, Kernel]) -> list[tuple[Schedule, Verdict | ChildLost]]:
         """If the heat loses the GPU's process, each candidate runs alone, to find whose fault that was."""
         try:
-            return list(zip(kernels, self._timed(rung, list(kernels.values())), strict=True)) if kernels else []
+            verdicts = self._timed(rung, list(kernels.values()), rung.leader) if kernels else []
         except ChildLost as loss:
-            if len(kernels) == 1:
-                return [(schedule, loss) for schedule in kernels]
-        return [verdict for schedule in kernels for verdict in self._verdicts(rung, {schedule: kernels[schedule]})]
+            alone = len(kernels) == 1 and not rung.leader
+            return [(schedule, loss if alone else self._alone(rung, kernel)) for schedule, kernel in kernels.items()]
+        return list(zip(kernels, verdicts, strict=True))
 
-    def _timed(self, rung: _Rung, kernels: list[Kernel]) -> list[Verdict]:
+    def _alone(self, rung: _Rung, kernel: Kernel) -> Verdict | ChildLost:
+        try:
+            return self._timed(rung, [kernel], leader=None)[0]
+        except ChildLost as loss:
+            return loss
+
+    def _timed(self, rung: _Rung, kernels: list[Kernel], leader: Trial | None) -> list[Verdict]:
         """The clock drifts between heats. So the leader runs in each, and puts its times on the scale of the others."""
-        workload, leader, space = rung.task.workload, rung.leader, self._spaces[rung.m]
+        workload, space = rung.task.workload, self._spaces[rung.m]
         unchecked = [place for place, each in enumerate(kernels) if each.manifest.schedule not in self._checked]
         limit_s = self._time_limit_s + 500 * sum(space[each.manifest.schedule] for each in kernels) / 1e6
         pacer = [self._workshop.kernel(workload, leader.schedule)] if leader else []

@@ -16,7 +16,7 @@ from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
-from gemmsmith.tuner.measure.trial import Race, Rig, Trial, Verdict
+from gemmsmith.tuner.measure.trial import Outcome, Race, Rig, Trial, Verdict
 from gemmsmith.tuner.measure.unfused import plain_twin
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.heats import Heats
@@ -156,14 +156,15 @@ class Tuner:
         trials = searched.trials
         faults = [trial.detail for trial in trials if trial.detail]
         for trial, kernel in self._ranked(searched):
+            outcome: Outcome = "wrong"
             try:
                 verdict = self._certify(kernel)
             except ChildLost as error:
-                verdict = Verdict(str(error))
+                verdict, outcome = Verdict(str(error)), error.outcome
             if not verdict.fault:
                 return kernel, verdict.checks
             faults.append(verdict.fault)
-            searched.task.on_trials([replace(trial, outcome="wrong", time_us=None, detail=verdict.fault)])
+            searched.task.on_trials([replace(trial, outcome=outcome, time_us=None, detail=verdict.fault)])
         raise GpuError(f"none of {len(trials)} candidates could be verified; the last fault: {faults[-1]}")
 
     def _ranked(self, searched: Searched) -> Iterator[tuple[Trial, Kernel]]:
