@@ -107,7 +107,7 @@ def test_a_compiler_gets_pytorchs_own_operators_only_for_a_fixed_m_that_lost(gpu
     for x in (torch.randn(10, 64), torch.randn(11, 64)):
         torch.testing.assert_close(compiled(x), stock(x))
     assert [w.m for w in gpu.launches] == [10, 10]
-    assert ["gemmsmith" in graph.code.partition("\n    ")[2] for graph in backend.graphs] == graphs
+    assert ["torch.ops.gemmsmith" in graph.code for graph in backend.graphs] == graphs
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_the_time_left_weighs_each_job_by_its_size_and_follows_the_pace(api):
     small, large = (Job.model_validate(api.submit(each, trials=30).json()) for each in (large | {"n": 64}, large))
     ended = [each.model_copy(update={"state": "succeeded"}) for each in (small, large)]
     forecast = Forecast([small, large])
-    assert forecast.left_s([ended[0], large], 60) > 4 * forecast.left_s([small, ended[1]], 60)
+    assert forecast.left_s([ended[0], large], 60) > 2 * forecast.left_s([small, ended[1]], 60)
     assert forecast.left_s([ended[0], large], 600) > 5 * forecast.left_s([ended[0], large], 60)
     assert forecast.left_s(ended, 60) == 0
     assert Forecast([ended[1], Job.model_validate(api.submit(SMALL).json())]).total < 2

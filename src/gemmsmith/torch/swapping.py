@@ -34,7 +34,12 @@ def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
             "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
             ", ".join(sorted(names)),
         )
-    return [each.outcome for each in placements if each.function or isinstance(each.layer.module, torch.nn.Linear)]
+    return [each.outcome for each in placements if each.function or _is_linear(each.layer.module)]
+
+
+def _is_linear(module: Module) -> bool:
+    """Or one of our own, which stands in the place of one."""
+    return isinstance(module, torch.nn.Linear) or hasattr(type(module), "gemmsmith_site")
 
 
 def wanted(model: Module) -> list[Site]:
