@@ -149,6 +149,19 @@ def with_chained_f64_sums(kernel):
     return replace(kernel, cubin=compile_source(source, ARCHS[kernel.manifest.arch]).cubin)
 
 
+def failing_in_company(kernel):
+    """The portable kernel, except that a block which finds another on its multiprocessor writes nothing."""
+    entry, start, end = 'extern "C" __global__', "  u32 filling = 0,", "  write_sums(core,"
+    arrive = """u32 sm; asm("mov.u32 %0, %%smid;" : "=r"(sm));
+    const bool crowded = __syncthreads_or(threadIdx.x == 0 && atomicAdd(residents + sm, 1));"""
+    leave = "if (threadIdx.x == 0) atomicSub(residents + sm, 1); if (crowded) return;"
+    source = kernel.source
+    for mark, added in ((entry, "__device__ u32 residents[1024];"), (start, arrive), (end, leave)):
+        assert mark in source
+        source = source.replace(mark, added + mark, 1)
+    return replace(kernel, cubin=compile_source(source, ARCHS[kernel.manifest.arch]).cubin)
+
+
 def varied_schedules(case, count, arch="sm_90"):
     """The model's favourite, and then each time the schedule with the most choices not yet seen."""
     workload, pins = parse(case)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from cases import CASES, ONE_F64_FRAGMENT, parse, varied_schedules, with_chained_f64_sums
+from cases import CASES, ONE_F64_FRAGMENT, failing_in_company, parse, varied_schedules
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
@@ -34,8 +34,6 @@ def test_varied_schedules_are_right(case, certified):
 
 @pytest.mark.parametrize("limit", ["", "lda=64"])  # which leaves only other streams to fill the GPU
 def test_certification_rejects_a_kernel_that_is_wrong_only_on_a_full_gpu(limit, certified):
-    if gpu(0).arch != "sm_90":
-        pytest.skip("the fault is Hopper's")
-    kernel = draft(parse(f"{ONE_F64_FRAGMENT} {limit}")[0], ARCHS["sm_90"])
-    assert "outputs are wrong" in certified(with_chained_f64_sums(kernel)).fault
+    kernel = draft(parse(f"{ONE_F64_FRAGMENT} {limit}")[0], ARCHS[gpu(0).arch])
+    assert "outputs are wrong" in certified(failing_in_company(kernel)).fault
     assert certified(kernel).fault is None
