@@ -54,7 +54,7 @@ def recorded(name):
 
 def space_of(name, seed, error):
     """A wrong model has a prejudice for or against each choice, as one made for another GPU would."""
-    space = Recorded(Workload.parse(WORKLOADS[name]), Target.typical(ARCH), set(), estimate_us)
+    space = Recorded(Workload.parse(WORKLOADS[name]), Target.typical(ARCH), set())
 
     @cache
     def prejudice(*choice):

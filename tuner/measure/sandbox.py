@@ -89,7 +89,8 @@ class Sandbox:
 
 
 def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
-    _follow_parent()
+    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     rig = None
     while True:
         try:
@@ -103,12 +104,6 @@ def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
             connection.send((False, error if refusal else f"{type(error).__name__}: {error}"))
             if rig is None:
                 connection.recv()  # so that the caller's request finds a reader
-
-
-def _follow_parent() -> None:
-    """Has a child process end with its parent, and no sooner."""
-    os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
-    threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
 def _die_with_parent() -> None:

@@ -1,7 +1,7 @@
 """The space of a workload: its legal schedules, each with the cost model's time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -17,8 +17,6 @@ from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.workload.fields import Workload
 
-Model = Callable[[Plan, int], float]  # microseconds, on so many multiprocessors
-
 FAVOURITES = 48  # outlines whose variants are listed from the start
 FAVOURITES_OF_A_TILE = 4
 
@@ -26,12 +24,12 @@ FAVOURITES_OF_A_TILE = 4
 class Space(dict[Schedule, float]):
     """Every outline is listed. Listing all their variants would take seconds, so those of each join as it is opened."""
 
-    def __init__(self, workload: Workload, target: Target, moves: set[str], model: Model) -> None:
-        self._workload, self._target, self._moves, self._model = workload, target, moves, model
+    def __init__(self, workload: Workload, target: Target, moves: set[str]) -> None:
+        self._workload, self._target, self._moves = workload, target, moves
         self._closed: dict[Schedule, None] = {}
 
     def __copy__(self) -> "Space":
-        other = Space(self._workload, self._target, self._moves, self._model)
+        other = Space(self._workload, self._target, self._moves)
         other.update(self)
         other._closed = dict(self._closed)
         return other
@@ -67,12 +65,10 @@ class Space(dict[Schedule, float]):
 
     def _list(self, plan: Plan) -> None:
         if not self._moves or self._moves & plan.intrinsics:
-            self[plan.schedule] = self._model(plan, self._target.multiprocessors)
+            self[plan.schedule] = estimate_us(plan, self._target.multiprocessors)
 
 
-def build_space(
-    workload: Workload, target: Target, intrinsics: Sequence[str] = (), model: Model = estimate_us
-) -> Space:
+def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = ()) -> Space:
     """With the model's favourite first. `intrinsics` are globs, of which each schedule must use a match."""
     multiplies, moves = _pinned(workload, target.arch, intrinsics)
     legal = [
@@ -81,7 +77,7 @@ def build_space(
         for outline in candidates.outlines()
         for plan in _using(outline, moves)
     ]
-    space = Space(workload, target, moves, model)
+    space = Space(workload, target, moves)
     for outline in [plan for plan in legal if not plan.main.mostly_empty] or legal:
         space.add_outline(outline)
     if not space:
