@@ -10,7 +10,7 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.service.store.database import insert
-from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, StretchRow, SwitchRow, now
+from gemmsmith.service.store.tables import Json, MeasurementRow, StretchRow, SwitchRow, now
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.span import Span
@@ -50,8 +50,7 @@ def save(session: Session, pair: Ends, gpu: str, stretch: Stretch) -> None:
 
 def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
     """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was revoked."""
-    of_function = select(KernelRow).filter_by(function_id=tuned.workload.function_id, arch=tuned.arch)
-    stored = [kernels.manifest_of(session, row) for row in session.scalars(of_function).all()]
+    stored = kernels.of_function(session, tuned.workload, tuned.arch)
     fastest: dict[object, Schedule] = {}
     for trial in sorted((each for each in trials if each.time_us), key=lambda each: each.time_us or 0):
         fastest.setdefault((trial.m, trial.schedule.tiling), trial.schedule)

@@ -78,6 +78,12 @@ def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
             raise NotFound(f"the kernel {kernel_id} has just been collected")
 
 
+def of_function(session: Session, workload: Workload, arch: str, **filters: object) -> list[Manifest]:
+    """The stored kernels of the workload's function, at every M."""
+    query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, **filters)
+    return [manifest_of(session, row) for row in session.scalars(query).all()]
+
+
 def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
     """The kernel is never best again, but stays fetchable by id. Revoking twice keeps the first record."""
     record = {"revoked_at": now(), "revoked_by": by, "revoked_reason": reason}
@@ -105,8 +111,7 @@ def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
 def revoke_schedule(database: Database, workload: Workload, arch: str, schedule: Schedule, fault: str) -> None:
     """A schedule compiles to one cubin for every M of a function, so a fault at any M condemns them all."""
     with database.transaction() as session:
-        rows = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, revoked_at=None)
-        stored = [manifest_of(session, row) for row in session.scalars(rows).all()]
+        stored = of_function(session, workload, arch, revoked_at=None)
     for each in stored:
         if each.schedule == schedule and not each.stale:
             revoke(database, each.id, "gemmsmith", f"its code failed in tuning for M = {workload.m}: {fault[:500]}")
