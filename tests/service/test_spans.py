@@ -4,6 +4,7 @@ import json
 import shlex
 from contextlib import nullcontext
 from itertools import pairwise
+from unittest.mock import ANY
 
 import pytest
 from in_process import on_sqlite, problem
@@ -123,8 +124,8 @@ def test_kernels_stored_without_spans_are_surveyed_and_not_searched_again(api):
         session.query(StretchRow).delete()
     api.register()
     second = api.tune(WIDE | {"m": [1, 96]})
-    served = [[(span["max_m"], span["kernel_id"]) for span in job["spans"]] for job in (first, second)]
-    assert (second["dispatch"], served[1]) == (first["dispatch"], served[0])
+    first["spans"][0]["speedup"] = ANY  # the stand-in's baseline follows its entrants, and M = 96's is one only now
+    assert (second["dispatch"], second["spans"]) == (first["dispatch"], first["spans"])
     assert second["progress"]["trials_done"] == 0
 
 
