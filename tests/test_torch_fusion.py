@@ -4,6 +4,8 @@ import copy
 import importlib.util
 import linecache
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import wraps
 from textwrap import indent
 
 import pytest
@@ -186,6 +188,26 @@ def test_a_class_that_is_patched_counts_at_once_and_at_the_next_swap(gpu, block)
     check(tuned, stock)
     check(swapped(stock), stock)
     assert [w.n for w in gpu.launches] == [48]
+
+
+def doubling(forward):
+    @wraps(forward)
+    def wrapper(self, x, *others, hooked=False, **options):
+        with self.k.register_forward_hook(lambda _, inputs, d: -d) if hooked else nullcontext():
+            return forward(self, x * 2, *others, **options)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(("body", "n"), [(ATTENTION, 48), (GATED, 16)], ids=["attention", "gated"])
+def test_a_decorated_forward_is_fused_and_its_decorators_run_once(gpu, block, body, n):
+    stock = block(body)
+    for decorator in (doubling, torch.no_grad(), doubling):
+        type(stock).forward = decorator(type(stock).forward)
+        check(tuned := swapped(stock), stock)
+    check(torch.compile(tuned, backend="eager", fullgraph=True), stock)
+    assert [w.n for w in gpu.launches] == [n] * 4
+    check(tuned, stock, hooked=True)
 
 
 class OwnNorm(nn.Module):

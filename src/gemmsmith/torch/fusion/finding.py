@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.torch.finding import checked
+from gemmsmith.torch.fusion.decorators import undecorated
 from gemmsmith.torch.fusion.flow import Flow
 from gemmsmith.torch.fusion.modules import Fusion, arranged, fused_class, in_sequence, stock_class
 from gemmsmith.torch.fusion.patterns import Pattern, patterns_of
@@ -98,7 +99,7 @@ def connect(installed: Sequence[FusedSite]) -> None:
     """Gives each module a `forward` that calls its fusions."""
     for parent, group in groupby(installed, lambda site: site.module):
         sites, stock = list(group), stock_class(parent)
-        parent.__class__ = _class_for(stock, _read(stock.forward), tuple(site.pattern for site in sites))
+        parent.__class__ = _class_for(stock, stock.forward, _read(stock.forward), tuple(site.pattern for site in sites))
         parent.gemmsmith_fusions = tuple(site.fusion() for site in sites)
         arranged(parent)
 
@@ -162,8 +163,9 @@ def _activation(function: Any, attribute: str | None, /, **options: Any) -> Acti
     return Activation(form[1], function, attribute) if (form := form_of(function)) else None
 
 
-def _read(forward: object) -> tuple[Source, Flow] | None:
-    return _read_once(forward, getattr(forward, "__code__", None))  # a notebook that reloads a file changes the code
+def _read(forward: Callable[..., Any]) -> tuple[Source, Flow] | None:
+    body = undecorated(forward)
+    return _read_once(body, getattr(body, "__code__", None))  # a notebook that reloads a file changes the code
 
 
 @cache
@@ -173,8 +175,8 @@ def _read_once(forward: object, code: object) -> tuple[Source, Flow] | None:
 
 
 @cache
-def _class_for(stock: Any, read: tuple[Source, Flow] | None, patterns: tuple[Pattern, ...]) -> type:
-    if stock.forward is torch.nn.Sequential.forward:
+def _class_for(stock: Any, forward: object, read: tuple[Source, Flow] | None, patterns: tuple[Pattern, ...]) -> type:
+    if forward is torch.nn.Sequential.forward:
         return fused_class(stock, in_sequence)
     source, flow = read  # type: ignore[misc]
     edits: dict[ast.AST, Any] = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn.modules import module as hooks
 
+from gemmsmith.torch.fusion.decorators import redecorated, undecorated
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.sites import Product
 from gemmsmith.tuner.workload.layers import Module
@@ -52,18 +53,25 @@ class Fusion:
 
 def fused_class(stock: Any, fused: Forward) -> type:
     """A subclass under the same name, as libraries find modules by that."""
-    unfused = stock.forward
+    decorated = stock.forward
+    unfused = undecorated(decorated)
 
     @wraps(unfused)
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        fusions = self.gemmsmith_fusions
-        watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-        if not fusions or watched or stock.forward is not unfused:
-            return stock.forward(self, *args, **kwargs)
+    def body(self: Module, *args: Any, **kwargs: Any) -> Any:
+        """It chooses inside the decorators, which may add hooks."""
+        fusions = getattr(self, "gemmsmith_fusions", ())
+        if not fusions or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+            return unfused(self, *args, **kwargs)
         for fusion in fusions:
             if not fusion.holds(self):
                 return unfused(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
+
+    ours = redecorated(decorated, body)
+
+    @wraps(decorated)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        return (ours if stock.forward is decorated else stock.forward)(self, *args, **kwargs)
 
     def _apply(self: Module, *args: Any, **kwargs: Any) -> Module:
         return arranged(stock._apply(self, *args, **kwargs))
