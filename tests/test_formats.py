@@ -6,7 +6,7 @@ from typing import Literal
 import httpx
 import pytest
 from c_api import kernel_of
-from release.recorded import HERE
+from release.recorded import FIRST
 from sqlalchemy import select
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
@@ -38,7 +38,7 @@ def later_kernel(**fields):
 
 
 def test_all_that_the_release_could_express_stays_in_its_format():
-    rows = map(json.loads, (HERE / "identities.jsonl").read_text().splitlines())
+    rows = FIRST.json("identities")
     assert format_of(*(Later.parse(row["fields"]) for row in rows)) == 1
 
 
@@ -64,7 +64,7 @@ def test_a_manifest_leaves_out_a_later_field_at_its_default(monkeypatch):
 
 
 def test_a_lock_of_a_higher_format_describes_its_bundle():
-    lock = Lock.read(HERE / "sqlite/gemmsmith.lock").model_copy(update={"format": 2})
+    lock = Lock.read(FIRST.folder / "sqlite/gemmsmith.lock").model_copy(update={"format": 2})
     lines = {name: function.model_dump()["dispatch"] for name, function in lock.functions.items()}
     assert lock.describes(Index(format=2, prefix=lock.prefix, functions=lines))
 
@@ -80,7 +80,7 @@ def test_a_bundle_or_lock_with_an_unknown_workload_is_refused(unknown, tmp_path)
     with pytest.raises(InvalidInput, match=f"{next(iter(unknown))}.*upgrade"):
         load(tmp_path)
 
-    lock = json.loads((HERE / "sqlite/gemmsmith.lock").read_text())
+    lock = json.loads((FIRST.folder / "sqlite/gemmsmith.lock").read_text())
     lock["functions"]["plain"]["workload"] |= unknown
     (tmp_path / "lock").write_text(json.dumps(lock))
     with pytest.raises(InvalidInput, match=f"{next(iter(unknown))}.*upgrade"):

@@ -1,9 +1,9 @@
-"""The release's bundle still multiplies, and weights that it packed serve today's kernels."""
+"""Each release's bundle still multiplies, and weights that it packed serve today's kernels."""
 
 import numpy as np
 import pytest
-from release import caller
-from release.recorded import BUNDLE, HERE
+from release.operands import call_and_result, saved_operands
+from release.recorded import RELEASES
 
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
@@ -15,29 +15,43 @@ from gemmsmith.tuner.workload.fields import Workload
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
 
+PACKED = [(release, path.name.split(".")[0]) for release in RELEASES for path in release.folder.glob("packed/*.b.npz")]
 
-def test_the_python_caller_multiplies():
+
+def needs_sm_90():
     if gpu(0).arch != "sm_90":
-        pytest.skip("the release's bundle is for sm_90")
-    caller.multiply(BUNDLE, cupy)
+        pytest.skip("wgmma and the releases' bundles are for sm_90")
 
 
-@pytest.mark.parametrize("name", ["sparse", "quantised"])
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_the_python_caller_multiplies(release):
+    needs_sm_90()
+    release.caller.multiply(release.bundle, cupy)
+
+
+def check_packing_and_product(function, saved, m):
+    arrays, expected, tolerance = call_and_result(
+        Workload.parse(function.dispatch[0]["manifest"]["workload"]), saved, m
+    )
+    given = {name: cupy.asarray(array) for name, array in arrays.items()}
+    for name, operand in saved.items():
+        packed = function.pack(**{key: cupy.asarray(array) for key, array in operand.arrays.items()}, operand=name)
+        assert (packed.pack_format, packed.data.get().tobytes()) == (operand.pack_format, operand.data.tobytes())
+        given[name] = gemmsmith.Packed(cupy.asarray(operand.data), operand.pack_format, operand.arrays["values"].shape)
+    assert np.abs(function(**given).get() - expected).max() <= tolerance
+
+
+@pytest.mark.parametrize(("release", "name"), sorted(PACKED, key=str), ids=str)
+def test_the_bundle_packs_the_saved_bytes_and_multiplies_by_them(release, name):
+    needs_sm_90()
+    check_packing_and_product(gemmsmith.load(release.bundle)[name], saved_operands(release, name), 9)
+
+
+@pytest.mark.parametrize(("release", "name"), sorted(PACKED, key=str), ids=str)
 @pytest.mark.parametrize(("m", "pin"), [(9, "mma*"), (9, "wgmma*"), (520, "wgmma*")])
-def test_packed_weights_keep_their_bytes_and_their_meaning(name, m, pin):
-    if pin == "wgmma*" and gpu(0).arch != "sm_90":
-        pytest.skip("wgmma needs sm_90")
-    saved = dict(np.load(HERE / f"{name}.npz"))
-    data, pack_format = saved.pop("data"), str(saved.pop("pack_format"))
-    workload = Workload.parse(gemmsmith.load(BUNDLE)[name].dispatch[0]["manifest"]["workload"] | {"m": m})
+def test_packed_weights_keep_their_bytes_and_their_meaning(release, name, m, pin):
+    if pin == "wgmma*":
+        needs_sm_90()
+    workload = Workload.parse(gemmsmith.load(release.bundle)[name].dispatch[0]["manifest"]["workload"] | {"m": m})
     function = gemmsmith.Function(name, [Entry(draft(workload, ARCHS[gpu(0).arch], [pin]), m)])
-
-    packed = function.pack(**{key: cupy.asarray(array) for key, array in saved.items()})
-    assert (packed.pack_format, packed.data.get().tobytes()) == (pack_format, data.tobytes())
-
-    b = saved["values"].astype(float)
-    if name == "quantised":
-        b = (b - saved["zeros"].repeat(workload.group_size, 0)) * saved["scales"].repeat(workload.group_size, 0)
-    a = np.random.default_rng(m).integers(-1, 2, (m, workload.k)).astype(np.float16)
-    d = function(cupy.asarray(a), gemmsmith.Packed(cupy.asarray(data), pack_format, b.shape))
-    assert (d.get() == (a @ b).astype(np.float16)).all()
+    check_packing_and_product(function, saved_operands(release, name), m)

@@ -1,8 +1,9 @@
-"""Makes the fixtures of this folder. They record a release, so they are never made again to mend a test.
+"""Makes a release's fixtures with that release's own code. They are a record, so never make them again to mend a test.
 
-    PYTHONPATH=RELEASE/src:RELEASE/tests python tests/release/make.py OUTDIR    # RELEASE is a checkout of c927545f0364
-    python tests/release/make.py --packed OUTDIR                                # on an sm_90 GPU
+    PYTHONPATH=RELEASE/src:RELEASE/tests python tests/release/make.py tests/release/COMMIT   # RELEASE is its checkout
+    PYTHONPATH=RELEASE/src python tests/release/make.py --packed tests/release/COMMIT        # then, on an sm_90 GPU
 
+This file fits the latest release, 020a4cfe0c4c. That commit has the version of it that made the earlier one's fixtures.
 Measured kernels come from the release's stand-in, so their figures are the cost model's, and no kernel has run.
 """
 
@@ -10,9 +11,11 @@ import argparse
 import json
 import lzma
 import pickle
+import re
 import sqlite3
 import subprocess
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,33 +23,40 @@ import numpy as np
 
 import gemmsmith
 
-HERE = Path(__file__).parent
 PLAIN = {"name": "plain", "m": [16, 64], "n": 64, "k": 128}
-BUNDLED = [
-    PLAIN | {"m": [16, 512]},
-    {"name": "fused", "m": 16, "n": 64, "k": 201, "dtype": "s8", "scale": "row", "bias": True, "out_dtype": "f16"},
-    {"name": "sparse", "m": 16, "n": 72, "k": 256, "sparse": "b"},
-    {"name": "quantised", "m": 16, "n": 72, "k": 256, "b_dtype": "u4", "group_size": 64, "zero_point": True},
-]
+GATE = {"gate": "halves", "activation": "relu"}
+LOCKED = [PLAIN, PLAIN | GATE | {"name": "gated", "m": 16}]
+U4 = {"b_dtype": "u4", "group_size": 64, "zero_point": True}
+PACKED = {
+    "sparse": {"sparse": "b"} | GATE,
+    "gated": U4 | GATE,
+    "grouped": U4 | {"groups": 3},
+    "ordered": U4 | {"act_order": True},
+    "nvfp4": {"a_dtype": "bf16", "b_dtype": "e2m1", "scale_dtype": "e4m3", "out_dtype": "f32"},
+    "experts": {"n": 64, "b_dtype": "e2m1", "scale_dtype": "e8m0", "groups": 3, "top_k": 2, "bias": True} | GATE,
+}
+BUNDLED = [PLAIN, *({"name": name, "m": 16, "n": 72, "k": 256} | fields for name, fields in PACKED.items())]
+
+EPILOGUE = {
+    "bias": [False, True],
+    "add_c": [False, True],
+    "activation": ["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"],
+    "gate": ["none", "halves", "interleaved"],
+    "scale": ["none", "tensor", "row", "block"],
+}
+LAYER = {"groups": 8, "top_k": 2, "gate": "halves", "activation": "silu"}
 IDENTIFIED = [
-    {},
-    *({"dtype": each} for each in ("bf16", "tf32", "f32", "f64", "s8", "u8", "s4", "u4", "e4m3", "e5m2")),
-    *({"activation": each} for each in ("relu", "gelu", "gelu_tanh", "silu")),
-    *({"dtype": "e4m3", "scale": each} for each in ("tensor", "row")),
-    *({"sparse": each} for each in "ab"),
-    {"k": 0},
-    {"out_dtype": "f32"},
-    {"accumulate": "fast"},
-    {"bias": True, "add_c": True},
-    {"a_dtype": "s8", "b_dtype": "u8"},
-    {"a_layout": "col", "b_layout": "row"},
-    {"lda": 256, "ldb": 256, "ldd": 64},
-    {"lda": 264, "ldb": 272, "ldd": 80},
-    {"a_offset_factor": 1, "b_offset_factor": 2, "d_offset_factor": 4},
-    {"batch": 3},
-    {"batch": 3, "stride_a": 8192, "stride_b": 0, "stride_d": 2048},
-    {"b_dtype": "s8", "group_size": 256},
-    {"a_dtype": "bf16", "b_dtype": "u4", "group_size": 32, "zero_point": True},
+    *PACKED.values(),
+    {"groups": 8},
+    {"groups": 8, "top_k": 2, "activation": "gelu"},
+    LAYER,
+    LAYER | {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
+    LAYER | {"a_dtype": "bf16", "b_dtype": "e2m1", "group_size": 16, "scale": "tensor"},
+    LAYER | {"a_dtype": "bf16", "b_dtype": "e2m1", "group_size": 32, "gate": "interleaved", "activation": "swiglu_oai"},
+    *({"dtype": "s8", "scale": scale, "a_from": "f16"} for scale in ("tensor", "row")),
+    *({"b_dtype": "e4m3", "scale": scale} for scale in EPILOGUE["scale"]),
+    {"dtype": "s8", "activation": "relu", "bias": True, "add_c": True},
+    {"batch_invariant": True},
 ]
 
 
@@ -57,15 +67,15 @@ def write(path, value):
     path.write_bytes(lzma.compress(data) if path.suffix == ".xz" else data)
 
 
-def make_lock(settings, out):
+def make_lock(settings, workloads, out, *options):
     from support import gemmsmith as run
     from support import running_server
 
-    write(workloads := settings.data_dir / "workloads.json", [PLAIN])
-    out.mkdir(exist_ok=True)
+    write(out / "workloads.json", workloads)
     with running_server(settings.data_dir, "--no-workers", GEMMSMITH_DATABASE_URL=settings.database_url) as server:
-        result = run("lock", workloads, "--arch=sm_90", "--server", server.url, cwd=out)
+        result = run("lock", "workloads.json", "--arch=sm_90", "--server", server.url, *options, cwd=out)
     assert result.returncode == 0, result.stderr
+    return json.loads((out / "gemmsmith.lock").read_text())
 
 
 def fill_store(settings, tuners, out):
@@ -76,8 +86,8 @@ def fill_store(settings, tuners, out):
     from support import eventually
 
     with serving(settings, tuners) as api, Fleet(settings.data_dir, settings.database_url) as fleet:
-        api.tune(PLAIN, trials=2)
-        make_lock(settings, out)
+        tuned = [api.tune(workload, trials=2) for workload in LOCKED]
+        make_lock(settings, LOCKED, out, "--dtype=f16")  # an option for it to remember
         revoked = api.tune(PLAIN | {"name": "revoked", "m": 8})["kernel_id"]
         api.http.post(f"/v1/kernels/{revoked}/revoke", json={"reason": "for the fixture"}).raise_for_status()
         api.tune(PLAIN | {"name": "draft", "m": 4}, draft=True)
@@ -87,7 +97,10 @@ def fill_store(settings, tuners, out):
         host = fleet.add_gpu(seconds_a_trial=3)
         eventually(lambda: api.job(running)["progress"]["trials_done"], 200)
         host.kill()
-        api.submit(PLAIN | {"name": "queued", "m": 32})
+        queued = api.submit(PLAIN | GATE | {"name": "queued", "m": 32}).json()
+        layers = [{"name": f"mlp.{job['name']}", "job_id": job["id"], "count": 24} for job in (*tuned, queued)]
+        model = {"name": "released-model", "layers": layers, "left_out": ["conv1 is a convolution"]}
+        page = api.http.post("/v1/models", json=model).raise_for_status().json()["url"]
         with api.database.transaction() as session:
             session.execute(text("UPDATE workers SET host = 'release'"))
 
@@ -95,14 +108,14 @@ def fill_store(settings, tuners, out):
         paths = [f"/v1/jobs/{job['id']}/trials" for job in answers["/v1/jobs"]["items"]]
         paths.append("/v1/kernels/best?m=16&n=64&k=128&arch=sm_90")
         answers |= {path: api.http.get(path).raise_for_status().json() for path in paths}
-        write(out / "answers.json.xz", {"headers": api.token("admin"), "answers": answers})
+        write(out / "answers.json.xz", {"headers": api.token("admin"), "answers": answers, "models": {page: model}})
 
 
 def make_stores(scratch, tuners, out):
     from postgres import Postgres, program
 
     from gemmsmith.service.cli.serve import migrated
-    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.store.settings import Settings
 
     fill_store(migrated(Settings.of(scratch / "sqlite")).settings, tuners, out / "sqlite")
     with closing(sqlite3.connect(scratch / "sqlite/gemmsmith.db")) as connection:
@@ -120,48 +133,90 @@ def make_bundle(scratch, tuners, out):
     from in_process import serving
 
     from gemmsmith.service.cli.serve import migrated
-    from gemmsmith.service.settings import Settings
+    from gemmsmith.service.store.settings import Settings
 
     with serving(migrated(Settings.of(scratch / "bundle")).settings, tuners) as api:
         for workload in BUNDLED:
             api.tune(workload)
-        request = {"workloads": BUNDLED, "arch": ["sm_90"], "prefix": "released"}
-        write(out / "bundle.tar.gz", api.http.get(api.http.post("/v1/bundles", json=request).json()["url"]).content)
+        lock = make_lock(api.database.settings, BUNDLED, scratch, "--prefix=released")
+        write(out / "bundle.tar.gz", api.http.get(f"/v1/blobs/{lock['sha256']}").content)
         write(out / "openapi.json.xz", api.http.get("/openapi.json").json())
 
 
-def make_tables(out):
+def make_surface(out):
+    """Of Python's names, only those that the release's docs have as code are promised."""
     import surface
 
-    from gemmsmith.tuner.workload import Workload
-
+    docs = "".join(path.read_text() for path in (Path(gemmsmith.__file__).parents[2] / "docs").glob("*.md"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", docs, re.DOTALL))))
+    words |= {"__call__", "__enter__", "__exit__"}
+    signatures = {
+        module: {name: found for name, found in surface.signatures(module).items() if set(name.split(".")) <= words}
+        for module in ("gemmsmith", "gemmsmith.torch")
+    }
+    write(out / "signatures.json.xz", signatures)
     write(out / "commands.json.xz", surface.commands())
-    write(out / "signatures.json.xz", {name: surface.signatures(name) for name in ("gemmsmith", "gemmsmith.torch")})
+
+
+def make_identities(out):
+    """Has every epilogue that the release accepts."""
+    from gemmsmith.tuner.workload.fields import Workload
+    from gemmsmith.tuner.workload.packing import packing_of
+
+    epilogues = (dict(zip(EPILOGUE, values, strict=True)) for values in product(*EPILOGUE.values()))
     rows = []
-    for fields in ({"m": 16, "n": 64, "k": 256} | each for each in IDENTIFIED):
-        w = Workload.parse(fields)
-        rows.append(json.dumps({"fields": fields, "id": w.id, "function_id": w.function_id, "name": w.default_name}))
-    write(out / "identities.jsonl", "".join(f"{row}\n" for row in rows).encode())
+    for fields in [*IDENTIFIED, *({"dtype": "f16" if e["scale"] == "none" else "e4m3"} | e for e in epilogues)]:
+        try:
+            w = Workload.parse(full := {"m": 16, "n": 64, "k": 256} | fields)
+        except gemmsmith.InvalidInput:
+            assert fields not in IDENTIFIED
+            continue
+        packs = [packing.format for part in w.parts if (packing := packing_of(part))]
+        rows.append({"fields": full, "id": w.id, "function_id": w.function_id, "name": w.default_name, "packs": packs})
+    write(out / "identities.json.xz", rows)
+
+
+def unpacked_operands():
+    """What `pack` takes, by function and operand. Small integers and powers of two keep every product exact."""
+    random, k, n = np.random.default_rng(0), 256, 72
+
+    def u4(n, *groups):
+        return {
+            "values": random.integers(0, 16, (*groups, k, n), np.uint8),
+            "scales": random.choice(np.float16([0.5, 1, 2]), (*groups, k // 64, n)),
+            "zeros": random.integers(6, 10, (*groups, k // 64, n)).astype(np.float16),
+        }
+
+    def e2m1(k, n, group, scales, *groups):
+        return {
+            "values": random.integers(0, 256, (*groups, k // 2, n), np.uint8),
+            "scales": random.choice(np.uint8(scales), (*groups, k // group, n)),
+        }
+
+    e4m3, e8m0 = [0x30, 0x38, 0x40], [126, 127, 128]  # 0.5, 1 and 2
+    return {
+        "sparse.b": {"values": gemmsmith.prune(random.integers(-4, 5, (k, 2 * n)).astype(np.float16))},
+        "gated.b": u4(2 * n),
+        "grouped.b": u4(n, 3),
+        "ordered.b": u4(n) | {"order": np.argsort(random.permutation(k) // 64, kind="stable").astype(np.int32)},
+        "nvfp4.b": e2m1(k, n, 16, e4m3),
+        "experts.b": e2m1(k, 128, 32, e8m0, 3),
+        "experts.down": e2m1(64, k, 32, e8m0, 3),
+    }
 
 
 def make_packed(out):
-    """The bytes are those of the release's own `pack` cubins. Small integers keep every product exact."""
+    """The bytes are those of the release's own `pack` kernels."""
     import cupy
 
-    bundle, random = gemmsmith.load(HERE / "bundle.tar.gz"), np.random.default_rng(0)
-    k, n, group = 256, 72, 64
-    inputs = {
-        "sparse": {"values": gemmsmith.prune(random.integers(-4, 5, (k, n)).astype(np.float16))},
-        "quantised": {
-            "values": random.integers(0, 16, (k, n), np.uint8),
-            "scales": random.choice(np.float16([0.5, 1, 2]), (k // group, n)),
-            "zeros": random.integers(6, 10, (k // group, n)).astype(np.float16),
-        },
-    }
-    out.mkdir(parents=True, exist_ok=True)
-    for name, arrays in inputs.items():
-        packed = bundle[name].pack(**{key: cupy.asarray(array) for key, array in arrays.items()})
-        np.savez_compressed(out / f"{name}.npz", **arrays, data=packed.data.get(), pack_format=packed.pack_format)
+    bundle = gemmsmith.load(out / "bundle.tar.gz")
+    (out / "packed").mkdir(exist_ok=True)
+    for stem, arrays in unpacked_operands().items():
+        name, operand = stem.split(".")
+        packed = bundle[name].pack(**{key: cupy.asarray(array) for key, array in arrays.items()}, operand=operand)
+        np.savez_compressed(
+            out / f"packed/{stem}.npz", **arrays, data=packed.data.get(), pack_format=packed.pack_format
+        )
 
 
 def make_pickles(out):
@@ -176,7 +231,8 @@ def make_the_rest(out):
     with TemporaryDirectory() as scratch, Tuners() as tuners:
         make_bundle(Path(scratch), tuners, out)
         make_stores(Path(scratch), tuners, out)
-    make_tables(out)
+    make_surface(out)
+    make_identities(out)
     make_pickles(out)
 
 

@@ -1,20 +1,43 @@
-"""Reads the fixtures, and compares today's answers with them."""
+"""Reads each release's fixtures, and compares today's answers with them."""
 
 import json
 import lzma
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 HERE = Path(__file__).parent
-BUNDLE = HERE / "bundle.tar.gz"
 PASSING = {"stale", "notes", "waiting_for"}  # these follow today's generator and workers
 
 
-def unpacked(name):
-    return lzma.decompress((HERE / f"{name}.xz").read_bytes())
+@dataclass(frozen=True)
+class Release:
+    commit: str  # which names its folder
+    format: int  # of its bundle and its locks
+
+    def __str__(self):
+        return self.commit
+
+    @property
+    def folder(self):
+        return HERE / self.commit
+
+    @property
+    def bundle(self):
+        return self.folder / "bundle.tar.gz"
+
+    @property
+    def caller(self):
+        return import_module(f"release.{self.commit}.caller")
+
+    def bytes(self, name):
+        return lzma.decompress((self.folder / f"{name}.xz").read_bytes())
+
+    def json(self, name):
+        return json.loads(self.bytes(f"{name}.json"))
 
 
-def released(name):
-    return json.loads(unpacked(f"{name}.json"))
+RELEASES = FIRST, SECOND = Release("c927545f0364", 1), Release("020a4cfe0c4c", 2)
 
 
 def cut_to(today, old):

@@ -44,7 +44,13 @@ def _parameters(function):
         {
             "name": each.name,
             "kind": each.kind.name,
-            "default": None if each.default is each.empty else repr(each.default),
+            "default": _default(each.default),
         }
         for each in inspect.signature(function).parameters.values()
     ]
+
+
+def _default(value):
+    if value is inspect.Parameter.empty:
+        return None
+    return "a function" if inspect.isfunction(value) else repr(value)  # whose repr has an address

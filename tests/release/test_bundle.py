@@ -1,4 +1,4 @@
-"""The release's bundle opens, and its C caller builds and runs with either header and either launcher."""
+"""Each release's bundle opens, and its C caller builds and runs with either header and either launcher."""
 
 import json
 import tarfile
@@ -6,7 +6,7 @@ from itertools import permutations, product
 
 import pytest
 from c_api import STRICT, build, build_mock_driver, run
-from release.recorded import BUNDLE, HERE, cut_to
+from release.recorded import HERE, cut_to
 
 import gemmsmith
 from gemmsmith.tuner.bundle.files import bundle_files
@@ -16,9 +16,9 @@ from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 
 
 @pytest.fixture(scope="module")
-def old(tmp_path_factory):
+def old(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("old")
-    with tarfile.open(BUNDLE) as archive:
+    with tarfile.open(release.bundle) as archive:
         archive.extractall(folder, filter="data")
     build("cc", *STRICT, "-c", folder / "released.c", "-o", folder / "launcher.o")
     return folder
@@ -50,20 +50,22 @@ def bundled_today(old, prefix, folder):
     return folder
 
 
-def test_the_bundle_opens_whole(old):
-    functions = gemmsmith.load(BUNDLE)
-    index = json.loads((old / "bundle.json").read_text())["functions"]
-    assert list(functions) == list(index) == ["fused", "plain", "quantised", "sparse"]
-    for name, lines in index.items():
+def test_the_bundle_opens_whole(release, old):
+    functions = gemmsmith.load(release.bundle)
+    index = json.loads((old / "bundle.json").read_text())
+    assert (index["format"], list(functions)) == (release.format, list(index["functions"]))
+    for name, lines in index["functions"].items():
+        spans = index.get("spans", {}).get(name, [])
+        assert cut_to(functions[name].spans, spans) == spans
         for line, opened in zip(lines, functions[name].dispatch, strict=True):
             stored = json.loads((old / f"kernels/{line['kernel_id']}.json").read_text())
             assert opened["max_m"] == line["max_m"]
             assert cut_to(opened["manifest"], stored) == stored
 
 
-def test_the_c_caller_runs_with_either_header_and_either_launcher(old, run_on_mock, tmp_path):
+def test_the_c_caller_runs_with_either_header_and_either_launcher(release, old, run_on_mock, tmp_path):
     for header, launcher in product([old, bundled_today(old, "released", tmp_path)], repeat=2):
-        run_on_mock(["cc", *STRICT], "-I", header, HERE / "caller.c", launcher / "launcher.o")
+        run_on_mock(["cc", *STRICT], "-I", header, release.folder / "caller.c", launcher / "launcher.o")
 
 
 def test_old_and_new_bundles_share_a_program_in_either_order(old, run_on_mock, tmp_path):

@@ -1,4 +1,4 @@
-"""The release's stores open whole, and their work goes on."""
+"""Each release's stores open whole, and their work goes on."""
 
 import hashlib
 import json
@@ -10,8 +10,7 @@ import httpx
 import pytest
 from in_process import command, serving
 from postgres import program
-from release import caller
-from release.recorded import HERE, cut_to, released, unpacked
+from release.recorded import SECOND, cut_to
 from sqlalchemy import inspect, text
 from stand_in import stand_in_gpu, stand_in_tuner
 
@@ -32,20 +31,20 @@ def kind(request):
 
 
 @pytest.fixture
-def recorded(kind):
-    return released(f"{kind}/answers")
+def recorded(release, kind):
+    return release.json(f"{kind}/answers")
 
 
 @pytest.fixture
-def upgraded(kind, recorded, request, tmp_path):
+def upgraded(release, kind, recorded, request, tmp_path):
     """Today's service on the release's store, called with the release's token."""
     if kind == "sqlite":
         url = ""
-        (tmp_path / "gemmsmith.db").write_bytes(unpacked("sqlite/gemmsmith.db"))
+        (tmp_path / "gemmsmith.db").write_bytes(release.bytes("sqlite/gemmsmith.db"))
     else:
         url = request.getfixturevalue("postgres").database()
         restore = [program("psql"), "--no-psqlrc", "--set=ON_ERROR_STOP=1", "--single-transaction", "--file=-", url]
-        subprocess.run(restore, input=unpacked("postgresql/dump.sql"), check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(restore, input=release.bytes("postgresql/dump.sql"), check=True, stdout=subprocess.DEVNULL)
     succeed(settings := Settings.of(tmp_path, url), "migrate")
     with serving(settings) as api:
         api.http.headers.update(recorded["headers"])
@@ -94,24 +93,40 @@ def test_queued_and_running_jobs_complete(upgraded, recorded):
         ended = [upgraded.http.get(jobs[state], params={"wait": 120}).json() for state in ("running", "queued")]
     assert [(job["state"], job["error"]) for job in ended] == [("succeeded", None)] * 2
     path = f"{jobs['running']}/trials"
-    (earlier,), (first, _) = recorded["answers"][path]["items"], upgraded.http.get(path).json()["items"]
-    assert cut_to(first, earlier) == earlier
+    earlier, trials = recorded["answers"][path]["items"], upgraded.http.get(path).json()["items"]
+    assert earlier and (cut_to(trials[: len(earlier)], earlier), len(trials)) == (earlier, 2)
 
 
-def test_the_lock_still_pins_its_bundle(upgraded, kind, tmp_path):
+def test_the_lock_still_pins_its_bundle(release, upgraded, kind, tmp_path):
     lock, settings = tmp_path / "gemmsmith.lock", upgraded.database.settings
-    lock.write_bytes(pinned := (HERE / kind / lock.name).read_bytes())
-    (tmp_path / "workloads.csv").write_text("name,m,n,k\nplain,16,64,128\nplain,64,64,128\n")
-    succeed(settings, "lock", tmp_path / "workloads.csv", "--lock", lock)
+    lock.write_bytes(pinned := (release.folder / kind / lock.name).read_bytes())
+    assert json.loads(pinned)["format"] == release.format
+    succeed(settings, "lock", release.folder / kind / "workloads.json", "--lock", lock)
     assert lock.read_bytes() == pinned
     succeed(settings, "fetch", "--lock", lock, "--out", tmp_path / "kernels", "--cache-dir", tmp_path / "cache")
-    pins = json.loads(pinned)["functions"]["plain"]["dispatch"]
-    dispatch = gemmsmith.load(tmp_path / "kernels")["plain"].dispatch
-    assert [(each["manifest"]["id"], each["max_m"]) for each in dispatch] == [
-        (p["kernel_id"], p["max_m"]) for p in pins
-    ]
+    fetched = gemmsmith.load(tmp_path / "kernels")
+    for name, function in json.loads(pinned)["functions"].items():
+        pins = [(pin["kernel_id"], pin["max_m"]) for pin in function["dispatch"]]
+        assert [(line["manifest"]["id"], line["max_m"]) for line in fetched[name].dispatch] == pins
+        assert fetched[name].spans == function.get("spans", [])
 
 
-def test_the_python_caller_is_served(upgraded, recorded, tmp_path):
+@pytest.mark.parametrize("release", [SECOND], ids=str, indirect=True)
+def test_stored_spans_answer_a_request_with_no_worker(release, upgraded, kind):
+    pinned = json.loads((release.folder / kind / "gemmsmith.lock").read_text())["functions"]
+    for workload in json.loads((release.folder / kind / "workloads.json").read_text()):
+        job, spans = upgraded.submit(workload).json(), pinned[workload["name"]]["spans"]
+        assert (job["state"], cut_to(job["spans"], spans)) == ("succeeded", spans)
+
+
+@pytest.mark.parametrize("release", [SECOND], ids=str, indirect=True)
+def test_a_model_keeps_its_page(upgraded, recorded):
+    ((path, model),) = recorded["models"].items()
+    page = upgraded.http.get(path).raise_for_status().text
+    for words in (model["name"], *model["left_out"], *(layer["name"] for layer in model["layers"])):
+        assert words in page
+
+
+def test_the_python_caller_is_served(release, upgraded, recorded, tmp_path):
     token = recorded["headers"]["Authorization"].removeprefix("Bearer ")
-    caller.fetch(tmp_path / "up.tar.gz", token=token, transport=httpx.MockTransport(upgraded.forward))
+    release.caller.fetch(tmp_path / "up.tar.gz", token=token, transport=httpx.MockTransport(upgraded.forward))

@@ -1,0 +1,7 @@
+import pytest
+from release.recorded import RELEASES
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=str)
+def release(request):
+    return request.param
