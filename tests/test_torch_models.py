@@ -206,7 +206,7 @@ def test_a_deep_copy_is_as_fast_and_has_its_own_weights(gpu, family):
     check(gpu, twin, stock, LAUNCHES[family])
 
 
-@pytest.mark.parametrize(("family", "launches"), [("qwen2", 5), ("gpt2", 7), ("gpt_oss", 4)])
+@pytest.mark.parametrize(("family", "launches"), [("qwen2", 5), ("gpt2", 7), ("gpt_oss", 3)])
 def test_a_pickle_opens_unfused_and_without_its_kernels_runs_in_pytorch(gpu, family, launches, monkeypatch, caplog):
     stock, tuned = pair(family)
     saved = pickle.dumps(tuned)

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from gemmsmith.intrins.intrinsic import Layout
+from gemmsmith.tuner.workload.replica import replica
 
 Module = Any  # a torch.nn.Module
 Tensor = Any
@@ -100,10 +101,11 @@ def _gating(module: Module, gated: bool) -> tuple[str, str]:
     """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
     gates = ("halves", "interleaved") if gated else ("none",)
     found = None
-    if gated and hasattr(module, "_apply_gate"):
-        found = form_of(module._apply_gate, gates)
-    elif hasattr(module, "act_fn") and (form := form_of(module.act_fn)):
-        found = gates[0], form[1]
+    with replica(module, set()) as twin:
+        if gated and hasattr(twin, "_apply_gate"):
+            found = form_of(twin._apply_gate, gates)
+        elif hasattr(twin, "act_fn") and (form := form_of(twin.act_fn)):
+            found = gates[0], form[1]
     return found or (gates[0], UNKNOWN_ACTIVATION)
 
 

@@ -3,28 +3,41 @@
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.torch.fallbacks import GRADIENTS, UNFIT, decline, is_invariant, mismatch, warn
 from gemmsmith.torch.launching import autocast_type, policy_of
 from gemmsmith.torch.operators import Tensor, loaded, wants_gradients, workload_of
 from gemmsmith.torch.policy import archs_of
 
 
-def admitted(key: str, x: Tensor, parameters: list[Tensor]) -> Tensor | None:
-    """The input as the kernel takes it, unless the call is PyTorch's."""
-    dtype, m = autocast_type(x) or x.dtype, x.numel() // x.shape[-1]
-    if dtype != parameters[0].dtype or wants_gradients(x, *parameters):
+def admitted(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None) -> Tensor | None:
+    """The input as the kernel takes it, unless the call is PyTorch's. Experts have `routing`, and cast nothing."""
+    autocast, dtype, m = autocast_type(x), parameters[0].dtype, x.numel() // x.shape[-1]
+    if reason := GRADIENTS if wants_gradients(x, routing, *parameters) else _mismatch(key, dtype, autocast):
+        decline(reason, is_invariant(key))
+        return None
+    if x.dtype != dtype and (routing is not None or not autocast):
+        decline(UNFIT, is_invariant(key))
         return None
     known_m = None if torch.jit.is_tracing() or not has_static_value(m) else int(m)
-    if not _may_pay(key, dtype, known_m, 1 + len(parameters)):
+    if not _may_pay(key, known_m, 1 + len(parameters)):
         return None
     return x if x.dtype == dtype else x.to(dtype)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_pay(key: str, dtype: torch.dtype, m: int | None, tensors: int) -> bool:
+def warn_while_tracing(reason: str) -> bool:
+    warn(reason)
+    return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _mismatch(key: str, weights: torch.dtype, autocast: torch.dtype | None) -> str:
+    return mismatch(workload_of(key), weights, autocast) if loaded(key) else ""
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_pay(key: str, m: int | None, tensors: int) -> bool:
     if not (function := loaded(key)):
         return False
     w = workload_of(key)
-    if dtype != getattr(torch, DTYPES[w.a_dtype].array):
-        return False
     return m is None or any(policy_of(w, tensors).pays(function, arch, m) for arch in archs_of(function))

@@ -1,7 +1,10 @@
 """GPT-2's linear layer, which stores its weight transposed. Imported only for a model that has one."""
 
+from typing import ClassVar
+
 from transformers.pytorch_utils import Conv1D
 
+from gemmsmith.torch.fallbacks import EDITED, decline, is_invariant
 from gemmsmith.torch.launching import launched
 from gemmsmith.torch.linear import LinearSite
 from gemmsmith.torch.operators import Tensor, traced
@@ -10,8 +13,12 @@ from gemmsmith.torch.tracing import recorded_fused
 
 class TunedConv1D(Conv1D):  # type: ignore[misc]
     gemmsmith_key: str
+    compared: ClassVar[list[object]] = [Conv1D.forward]  # as in TunedLinear
 
     def forward(self, x: Tensor) -> Tensor:
+        if Conv1D.forward is not self.compared[0]:
+            decline(EDITED, is_invariant(self.gemmsmith_key))
+            return super().forward(x)
         key, weight, bias = self.gemmsmith_key, self.weight, self.bias
         d = recorded_fused(key, x, [weight], [bias]) if traced() else launched(key, x, weight, bias)
         return super().forward(x) if d is None else d

@@ -4,20 +4,32 @@ from collections.abc import Iterator
 
 import torch
 
+from gemmsmith.torch.comparing import Comparisons
 from gemmsmith.torch.linear import LinearSite
 from gemmsmith.torch.sites import Site
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.layers import Layer, Module, layer_of
 
+_BYPASSED = (
+    "the fast path of nn.TransformerEncoderLayer multiplies its weight without calling it; "
+    "torch.backends.mha.set_fastpath_enabled(False) turns that off"
+)
+
 
 def sites_of(model: Module) -> list[Site]:
     """One for each layer, whether or not a kernel can serve it."""
-    sites = []
+    sites, comparisons = [], Comparisons()
     for path, module in model.named_modules():
         if hasattr(type(module), "gemmsmith_site"):
             sites.append(checked(module.gemmsmith_site(path)))
         elif layer := layer_of(model, path, module):
             sites.append(checked(_site(module, layer)))
+    bypassed = {child for module in model.modules() if _has_fast_path(module) for child in module.children()}
+    for site in sites:
+        if not site.obstacle and site.module in bypassed:
+            site.obstacle = _BYPASSED
+        if not site.obstacle:
+            site.compare(comparisons)
     return sites
 
 
@@ -38,6 +50,14 @@ def strays_of(model: Module, sites: list[Site]) -> Iterator[Site]:
             own = (each for each in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(each))
             if weights := sum(each.numel() for each in own if each.squeeze().ndim > 1):
                 yield Site(path, module, weights, obstacle=f"gemmsmith has no kernels for a {type(module).__name__}")
+
+
+def _has_fast_path(module: Module) -> bool:
+    if type(module).forward is not torch.nn.TransformerEncoderLayer.forward:
+        return False
+    attention = module.self_attn
+    suits = attention.batch_first and attention.in_proj_bias is not None and attention.num_heads % 2 == 0
+    return bool(suits and module.activation_relu_or_gelu and torch.backends.mha.get_fastpath_enabled())
 
 
 def _site(module: Module, layer: Layer) -> Site:

@@ -15,9 +15,11 @@ from torch import is_grad_enabled
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
+from gemmsmith.torch.fallbacks import GRADIENTS, NOT_PLAIN, OFF_GPU, UNFIT, decline, is_invariant, mismatch
 from gemmsmith.torch.joining import joined_linear
 from gemmsmith.torch.operators import Tensor, choose, loaded, wants_gradients, workload_of
 from gemmsmith.torch.policy import EXPERTS, FUSED, PLAIN, Policy
+from gemmsmith.torch.tally import counted
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH, View
 from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call
@@ -51,6 +53,7 @@ def launched(key: str, *tensors: Tensor) -> Tensor | None:
     A linear layer gives x, its weights and its biases. Experts give x, ids, weights, their matrices and their biases.
     """
     if (is_grad_enabled() and wants_gradients(*tensors)) or forward_ad._current_level >= 0:
+        decline(GRADIENTS, is_invariant(key))
         return None
     form = key, len(tensors), tensors[0].shape
     for matches, route in _routes.get(form, ()):
@@ -59,11 +62,40 @@ def launched(key: str, *tensors: Tensor) -> Tensor | None:
     if not loaded(key):
         _warn_of_missing(key)
         return None
-    route = _route(key, tensors)
+    route = counted(_supervised(key, tensors))
     if len(_routes) >= REMEMBERED_FORMS:
         _routes.clear()
     _routes[form] = ((TORCH.guard(*tensors), route), *_routes.get(form, ()))[:_FORMS_OF_A_SHAPE]
     return route(*tensors)
+
+
+def _supervised(key: str, tensors: Sequence[Tensor]) -> Route:
+    """The route, which says so if it leaves a call for any reason but its M. In the usual case it is bare."""
+    w, route, x = workload_of(key), _route(key, tensors), tensors[0]
+    dtype, obstacle = tensors[3 if w.top_k else 1].dtype, _obstacle(tensors)
+    device = x.device.type if autocast_type(x) else None
+    may_change = device or dtype == torch.float32  # a guard sees neither autocast's type nor the TF32 setting
+    if x.is_meta or not (obstacle or may_change or w.batch_invariant or mismatch(w, dtype, None)):
+        return route
+
+    def supervised(*tensors: Tensor) -> Tensor | None:
+        reason = obstacle or mismatch(w, dtype, device and torch.get_autocast_dtype(device))
+        d = None if reason else route(*tensors)
+        if d is None and (reason or w.batch_invariant):
+            decline(reason or UNFIT, w.batch_invariant)
+        return d
+
+    return supervised
+
+
+def _obstacle(tensors: Sequence[Tensor]) -> str:
+    if not all(map(is_plain, tensors)):
+        return NOT_PLAIN
+    try:
+        TORCH.device("b", tensors[-1])
+    except InvalidInput:
+        return OFF_GPU
+    return ""
 
 
 def policy_of(w: Workload, tensors: int) -> Policy:

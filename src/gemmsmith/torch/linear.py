@@ -6,7 +6,10 @@ from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import torch
+from torch.nn import Linear
 
+from gemmsmith.torch.comparing import Comparisons, sample, worst_row
+from gemmsmith.torch.fallbacks import EDITED, allows_tf32, decline, is_invariant
 from gemmsmith.torch.launching import is_plain, launched
 from gemmsmith.torch.operators import Tensor, register, traced
 from gemmsmith.torch.sites import Product, Site
@@ -15,14 +18,20 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.layers import Layer, Module
+from gemmsmith.tuner.workload.replica import Path, random_like, replica
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+_TRIAL_K = 16  # a linear layer takes its K from its weight, so a narrow one shows what it computes
 
 
 class TunedLinear(torch.nn.Linear):  # type: ignore[misc]
     gemmsmith_key: str
+    compared: ClassVar[list[object]] = [Linear.forward]  # the stock class's `forward` at the last swap
 
     def forward(self, input: Tensor) -> Tensor:
+        if Linear.forward is not self.compared[0]:
+            decline(EDITED, is_invariant(self.gemmsmith_key))
+            return super().forward(input)
         if traced():
             weight, bias = self.weight, self.bias
             d = recorded_linear(self.gemmsmith_key, input, weight, bias)
@@ -50,12 +59,24 @@ class LinearSite(Site):
         if type(module) not in (cls.stock, cls.tuned):
             obstacle = f"{type(module).__name__} is a subclass of {cls.stock.__name__}, and may compute something else"
             return Site(layer.path, module, layer.weights, obstacle=obstacle)
-        fields = {"n": layer.n, "k": layer.k, "dtype": TYPES.get(module.weight.dtype), "bias": layer.bias}
+        fields = {"n": layer.n, "k": layer.k, "dtype": type_of(module.weight), "bias": layer.bias}
         fields |= {"b_layout": "row"} if layer.b_layout == "row" else {}
         return cls(layer.path, module, layer.weights, fields, obstacle_of(module, module.weight))
 
+    def compare(self, comparisons: Comparisons) -> None:
+        w = self.workload
+
+        def trial(reads: set[Path]) -> float:
+            with replica(self.module, reads) as layer:
+                x, b = sample(_TRIAL_K), random_like((_TRIAL_K, w.n))
+                layer.weight = b if w.b_layout == "row" else b.T
+                return worst_row(x @ b + (layer.bias if w.bias else 0), self.stock.forward(layer, x))
+
+        self.obstacle = comparisons.verdict(self.module, w.function_id, trial).obstacle
+
     def install(self, function: Function) -> None:
         self.module.__class__, self.module.gemmsmith_key = self.tuned, register(function)
+        self.tuned.compared[0] = self.stock.forward
 
     def remove(self) -> None:
         if type(self.module) is self.tuned:
@@ -68,6 +89,11 @@ class LinearSite(Site):
 
     def fuse(self, members: Sequence[Site], function: Function) -> Product:
         return _SideBySide(register(function))
+
+
+def type_of(weight: Tensor) -> str | None:
+    """The type in which PyTorch now multiplies by it."""
+    return "tf32" if weight.dtype == torch.float32 and allows_tf32() else TYPES.get(weight.dtype)
 
 
 def obstacle_of(module: Module, *weights: Tensor) -> str | None:

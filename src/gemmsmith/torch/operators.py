@@ -47,6 +47,7 @@ class Choice(NamedTuple):
 
 
 _registry: dict[str, Function] = {}
+invariant_keys: set[str] = set()  # of the functions that are batch-invariant
 
 
 class Operator:
@@ -87,6 +88,8 @@ def register(function: Function) -> str:
     choices = [(each.id, max_m, each.speedup is not None and each.speedup < 1) for each, max_m in manifests]
     key = f"{function.name}:{digest([*choices, *function.spans])[:16]}"
     _registry.setdefault(key, function)
+    if calls_of(function).workload.batch_invariant:
+        invariant_keys.add(key)
     return key
 
 

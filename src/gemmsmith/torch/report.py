@@ -27,6 +27,17 @@ class Outcome:
         return f"{self.layer or 'the model'}: {'swapped' if self.swapped else 'left alone'}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class Example:
+    """What `tune` saw when it ran its `example`."""
+
+    kernel_calls: int
+    pytorch_calls: dict[str, int]  # the other calls to swapped layers, by the reason
+    idle: list[str]  # the swapped layers that ran no kernel
+    distance: float | None  # of its results from those before the swap, unless it returns no tensor
+    speedup: float
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `tune` did. It prints as a table."""
@@ -34,6 +45,7 @@ class Report:
     covered: float  # the share of the weights that the model multiplies by, from 0 to 1
     outcomes: list[Outcome]
     spans: dict[str, list[dict[str, Any]]]  # of each function in use, by name
+    example: Example | None = None
     _text: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
@@ -45,18 +57,20 @@ class Placement(NamedTuple):
     site: Site  # the layer, or the fusion that it is in
     function: Function | None
     reason: str
+    refused: Site | None = None  # a fusion of the layer that did not compute what the module does
 
     @property
     def outcome(self) -> Outcome:
         fused = f"fused as {self.site.label}: " if self.function and self.site is not self.layer else ""
-        return Outcome(self.layer.path, self.function is not None, fused + self.reason)
+        refused = f"; not fused as {self.refused.label}: {self.refused.obstacle}" if self.refused else ""
+        return Outcome(self.layer.path, self.function is not None, fused + self.reason + refused)
 
 
-def report_of(placements: Sequence[Placement]) -> Report:
+def report_of(placements: Sequence[Placement], example: Example | None = None) -> Report:
     total = sum(each.layer.weights for each in placements)
     served: dict[Function, dict[Site, None]] = {}
     left: dict[str, list[Site]] = {}
-    for layer, site, function, reason in placements:
+    for layer, site, function, reason, _ in placements:
         if function:
             served.setdefault(function, {})[site] = None
         else:
@@ -67,8 +81,13 @@ def report_of(placements: Sequence[Placement]) -> Report:
     for reason, layers in left.items():
         share = _percent(sum(each.weights for each in layers) / (total or 1))
         lines.append(f"Left alone, {share}: {len(layers)} × {_names(layers)}: {reason}")
+    refused: dict[str | None, list[Site]] = {}
+    for fusion in dict.fromkeys(placement.refused for placement in placements if placement.refused):
+        refused.setdefault(fusion.obstacle, []).append(fusion)
+    lines += [f"Not fused: {len(fusions)} × {_names(fusions)}: {reason}" for reason, fusions in refused.items()]
+    lines += _example_in_words(example, placements, total) if example else []
     spans = {function.name: function.spans for function in served}
-    return Report(covered, [each.outcome for each in placements], spans, "\n".join(lines))
+    return Report(covered, [each.outcome for each in placements], spans, example, "\n".join(lines))
 
 
 def races_in_words(function: Function) -> str:
@@ -85,6 +104,17 @@ def left_to_pytorch(function: Function, policy: Policy) -> str:
         return ""
     which = "where cuBLASLt was faster" if unsurveyed(function) else "that lost or were never raced"
     return f"; PyTorch keeps the values of M {which}"
+
+
+def _example_in_words(example: Example, placements: Sequence[Placement], total: int) -> Iterator[str]:
+    moved = "it returns no tensor" if example.distance is None else f"its results moved by {example.distance:.2g}"
+    yield f"The example runs {example.speedup:.2f}× as fast as before, and {moved}."
+    calls = example.kernel_calls + sum(example.pytorch_calls.values())
+    yield f"Kernels made {example.kernel_calls:,} of its {calls:,} calls to swapped layers."
+    yield from (f"PyTorch made {count:,}, because {reason}." for reason, count in example.pytorch_calls.items())
+    if idle := [placement.layer for placement in placements if placement.layer.path in example.idle]:
+        share = _percent(sum(layer.weights for layer in idle) / total)
+        yield f"Ran no kernel, {share}: {len(idle)} × {_names(idle)}"
 
 
 def _table(served: dict[Function, list[Site]], total: int) -> Iterator[str]:

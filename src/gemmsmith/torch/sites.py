@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+from gemmsmith.torch.comparing import Comparisons
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.policy import PLAIN, Policy
 from gemmsmith.tuner.runtime.function import Function
@@ -51,6 +52,9 @@ class Site:
     def members(self) -> Sequence["Site"]:
         """The layers that it serves."""
         return (self,)
+
+    def compare(self, comparisons: Comparisons) -> None:
+        """Runs the module beside its workload, and sets `obstacle` if they differ."""
 
     def install(self, function: Function) -> None:
         """Makes the module call the function, in place. A fusion that it is part of was made first."""

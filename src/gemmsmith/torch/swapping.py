@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from gemmsmith.torch.fallbacks import warn
 from gemmsmith.torch.finding import sites_of
 from gemmsmith.torch.fusion.finding import connect, fusions_of
 from gemmsmith.torch.fusion.modules import unfuse
@@ -45,7 +46,7 @@ def _is_linear(module: Module) -> bool:
 def wanted(model: Module) -> list[Site]:
     """The sites whose functions serve the model best. It is not changed."""
     sites = sites_of(model)
-    fusions = fusions_of(model, sites)
+    fusions = [fusion for fusion in fusions_of(model, sites) if not fusion.obstacle]
     fused = {member for fusion in fusions for member in fusion.members}
     return [*fusions, *(site for site in sites if not site.obstacle and (site.essential or site not in fused))]
 
@@ -55,16 +56,18 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
     functions = {calls_of(function).workload.function_id: function for function in bundle.values()}
     sites, tried = sites_of(model), dict[Site, list[Placement]]()
     unfuse(model)
+    warn.cache_clear()
     for site in sites:
         site.remove()
     fusions, installed = fusions_of(model, sites), set()
-    for site in (*fusions, *sites):
+    refused = {member: fusion for fusion in fusions if fusion.obstacle for member in fusion.members}
+    for site in (*(fusion for fusion in fusions if not fusion.obstacle), *sites):
         function, reason = _match(site, functions, failures)
         if function:
             site.install(function)
             installed.add(site)
         for member in site.members:
-            tried.setdefault(member, []).append(Placement(member, site, function, reason))
+            tried.setdefault(member, []).append(Placement(member, site, function, reason, refused.get(member)))
     connect([site for site in fusions if site in installed])
     return [max(tried[site], key=_standing) for site in sites]
 

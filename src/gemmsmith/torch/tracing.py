@@ -4,12 +4,10 @@ A tracer gets PyTorch's own operators where it is known that they will run, so t
 depends on an address or on a dynamic M is decided inside the operator, where it cannot split a graph.
 """
 
-from types import SimpleNamespace
-
 import torch
 
 from gemmsmith.torch.launching import launched
-from gemmsmith.torch.operators import Tensor, define, refuse_gradients, wants_gradients, workload_of
+from gemmsmith.torch.operators import Tensor, define, refuse_gradients, workload_of
 from gemmsmith.tuner.workload.layers import activated
 
 
@@ -25,15 +23,15 @@ def recorded_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tens
 
 
 def recorded_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor | None:
-    if x.dtype != parameters[0].dtype or wants_gradients(weights) or _admitted(key, x, list(parameters)) is None:
+    if _admitted(key, x, list(parameters), weights) is None:
         return None
     return torch.ops.gemmsmith.experts.default(key, x, ids, weights, list(parameters))
 
 
-def _admitted(key: str, x: Tensor, parameters: list[Tensor]) -> Tensor | None:
+def _admitted(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None = None) -> Tensor | None:
     from gemmsmith.torch.admitting import admitted
 
-    return admitted(key, x, parameters)
+    return admitted(key, x, parameters, routing)
 
 
 def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,19 +62,10 @@ def fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> T
 def experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
     if (d := launched(key, x, ids, weights, *parameters)) is not None:
         return d
-    from transformers.integrations.moe import grouped_mm_experts_forward
+    from gemmsmith.torch.grouped import grouped_experts  # which loads transformers
 
     refuse_gradients(x, weights, *parameters)
-    w, names = workload_of(key), ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
-    module = SimpleNamespace(
-        **dict(zip(names, parameters, strict=False)),
-        num_experts=len(parameters[0]),
-        has_gate=True,  # to transformers, the name of any activation that the module applies itself
-        has_bias=len(parameters) > 2,
-        is_transposed=w.b_layout == "row",
-        _apply_gate=lambda h: activated(h, w.gate, w.activation),
-    )
-    return grouped_mm_experts_forward(module, x, ids, weights)
+    return grouped_experts(workload_of(key), x, ids, weights, parameters)
 
 
 def _shape(key: str, x: Tensor, weights: list[Tensor]) -> tuple[int, ...]:

@@ -1,13 +1,14 @@
 """`tune` and `workloads`: from a model to the functions that it needs."""
 
 import csv
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gemmsmith.torch.example import ExampleRunner
 from gemmsmith.torch.finding import sites_of, strays_of
 from gemmsmith.torch.linear import LinearSite
 from gemmsmith.torch.report import Placement, Report, report_of
@@ -30,22 +31,31 @@ def tune(
     trials: int | None = None,
     seconds: float | None = None,
     batch_invariant: bool = False,
+    example: Callable[[], object] | None = None,
 ) -> Report:
     """Tunes what the store lacks for the model's layers, swaps them in place, and prints the report that it returns.
 
     `m` has the numbers of tokens that a call will have. `out` keeps a bundle, for `swap`. `trials` and `seconds` limit
-    the search. With `batch_invariant`, a swapped layer gives a row the same bits at every M.
+    the search. With `batch_invariant`, a swapped layer gives a row the same bits at every M. `example` calls the
+    model: it is run before and after the swap, and the report says what changed.
     """
     from gemmsmith.torch.obtaining import obtain  # which loads the service
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")
+    if example is not None and (not callable(example) or isinstance(example, torch.nn.Module)):
+        raise InvalidInput("example", "should be a function that calls the model, such as `lambda: model(ids)`")
     specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in wanted(model)), m)
     devices = {each.get_device() for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
+    runner = ExampleRunner(example, devices) if example else None
+    if runner:
+        runner.results()  # a wrong example should not wait for the tuning
     functions, failures = obtain(specs, devices, out=out, server=server, trials=trials, seconds=seconds)
+    before = runner.baseline() if runner else None
     placements = place(model, functions, failures)
+    seen = runner.compared(before, placements) if runner and before else None
     strays = [Placement(each, each, None, str(each.obstacle)) for each in strays_of(model, sites_of(model))]
-    report = report_of(placements + strays)
+    report = report_of(placements + strays, seen)
     print(report)
     return report
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmsmith.torch.comparing import Comparisons
 from gemmsmith.torch.finding import checked
+from gemmsmith.torch.fusion.checking import distance_of
 from gemmsmith.torch.fusion.decorators import undecorated
 from gemmsmith.torch.fusion.flow import Flow
 from gemmsmith.torch.fusion.modules import Fusion, arranged, fused_class, in_sequence, stock_class
@@ -19,9 +21,11 @@ from gemmsmith.torch.fusion.source import Source
 from gemmsmith.torch.launching import is_plain
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.policy import ALWAYS, FUSED, Policy
+from gemmsmith.torch.settings import Settings
 from gemmsmith.torch.sites import Product, Site
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.layers import Module, form_of
+from gemmsmith.tuner.workload.replica import Path, replica
 
 # Only their functions are tried as activations. Others might count their calls, or act otherwise in training.
 _STATELESS = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.modules.activation", "transformers.activations")
@@ -33,6 +37,7 @@ class Activation(NamedTuple):
     name: str  # as in a workload
     function: Callable[[Tensor], Tensor]
     attribute: str | None  # of the module, unless it is a global
+    settings: Settings | None  # if it is a module
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,6 +70,7 @@ class FusedSite(Site):
         names = [*self.pattern.layers, *self.pattern.between]
         names += [self.activation.attribute] if self.activation and self.activation.attribute else []
         found = [(name, getattr(self.module, name)) for name in names]
+        stock: Any = getattr(self.layers[0], "stock", type(self.layers[0].module))
         return Fusion(
             layers=tuple(each.module for each in self.layers),
             product=self.product,
@@ -73,14 +79,17 @@ class FusedSite(Site):
             gated=self.pattern.gated,
             modules=tuple((name, each, type(each)) for name, each in found if name in self.module._modules),
             functions=tuple((name, each) for name, each in found if name not in self.module._modules),
+            stock=(stock, stock.forward),
+            settings=self.activation.settings if self.activation else None,
+            batch_invariant=self.workload.batch_invariant,
         )
 
 
 def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
-    """No layer is in two."""
+    """No layer is in two, except in those that have an obstacle."""
     free = {site.module: site for site in sites if not site.obstacle and site.workload.groups == 1}
     holders = Counter(_storage(each) for module in model.modules() for each in _own_tensors(module))
-    fusions = []
+    fusions, comparisons = [], Comparisons()
     for path, parent in model.named_modules():
         children = {name: free[each] for name, each in parent._modules.items() if each in free and _bare(each)}
         for pattern, activation in _patterns(parent, children) if children and "forward" not in vars(parent) else ():
@@ -91,7 +100,9 @@ def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
             available = len(set(members)) == len(members) and all(each.module in free for each in members)
             if available and (site := _fused(path, parent, members, pattern, activation)):
                 fusions.append(site)
-                free = {module: each for module, each in free.items() if each not in members}
+                site.obstacle = _difference(site, children, comparisons)
+                if not site.obstacle:
+                    free = {module: each for module, each in free.items() if each not in members}
     return fusions
 
 
@@ -102,6 +113,17 @@ def connect(installed: Sequence[FusedSite]) -> None:
         parent.__class__ = _class_for(stock, stock.forward, _read(stock.forward), tuple(site.pattern for site in sites))
         parent.gemmsmith_fusions = tuple(site.fusion() for site in sites)
         arranged(parent)
+
+
+def _difference(site: FusedSite, layers: Mapping[str, Site], comparisons: Comparisons) -> str | None:
+    """Whether the edit changes what `forward` computes. An nn.Sequential's is not edited."""
+    forward = stock_class(site.module).forward
+    if forward is torch.nn.Sequential.forward or not (read := _read(forward)):
+        return None
+    source, flow = read
+    edits = site.pattern.edits(partial(_run, f"{flow.this}.gemmsmith_fusions[0].run"))
+    kind = site.pattern, site.workload.function_id
+    return comparisons.verdict(site.module, kind, partial(distance_of, site, layers, source, edits)).obstacle
 
 
 def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pattern, Activation | None]]:
@@ -157,10 +179,17 @@ def _activation(function: Any, attribute: str | None, /, **options: Any) -> Acti
     """It is known by what it computes."""
     if getattr(function, "__module__", None) not in _STATELESS:
         return None
-    if isinstance(function, torch.nn.Module) and (not _bare(function) or _own_tensors(function)):
+    if not isinstance(function, torch.nn.Module):
+        form, settings = form_of(partial(function, **options)), None
+    elif not _bare(function) or _own_tensors(function):
         return None
+    else:
+        reads: set[Path] = set()
+        with replica(function, reads) as twin:
+            form = form_of(partial(twin, **options))
+        settings = Settings.of(function, reads)
     function = partial(function, **options) if options else function
-    return Activation(form[1], function, attribute) if (form := form_of(function)) else None
+    return Activation(form[1], function, attribute, settings) if form else None
 
 
 def _read(forward: Callable[..., Any]) -> tuple[Source, Flow] | None:

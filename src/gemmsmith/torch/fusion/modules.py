@@ -8,8 +8,10 @@ from typing import Any
 
 from torch.nn.modules import module as hooks
 
+from gemmsmith.torch.fallbacks import EDITED, decline
 from gemmsmith.torch.fusion.decorators import redecorated, undecorated
 from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.settings import Settings
 from gemmsmith.torch.sites import Product
 from gemmsmith.tuner.workload.layers import Module
 
@@ -25,6 +27,9 @@ class Fusion:
     gated: bool
     modules: tuple[tuple[str, Module, type], ...]  # the children that it relies on, with their names and classes
     functions: tuple[tuple[str, object], ...]  # and the other attributes
+    stock: tuple[Any, Forward]  # the class of its layers, and the `forward` that this had
+    settings: Settings | None  # of its activation
+    batch_invariant: bool
 
     def holds(self, parent: Module) -> bool:
         """Whether the children are still those that were fused, and nothing has come to watch or change their calls."""
@@ -35,6 +40,9 @@ class Fusion:
                 return False
             if type(module) is not kind or "forward" in own:
                 return False
+        stock, forward = self.stock
+        if stock.forward is not forward or (self.settings is not None and not self.settings.hold()):
+            return False
         return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
 
     def run(self, x: Tensor) -> Any:
@@ -60,18 +68,19 @@ def fused_class(stock: Any, fused: Forward) -> type:
     def body(self: Module, *args: Any, **kwargs: Any) -> Any:
         """It chooses inside the decorators, which may add hooks."""
         fusions = getattr(self, "gemmsmith_fusions", ())
-        if not fusions or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-            return unfused(self, *args, **kwargs)
+        watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
         for fusion in fusions:
-            if not fusion.holds(self):
-                return unfused(self, *args, **kwargs)
-        return fused(self, *args, **kwargs)
+            if watched or not fusion.holds(self):
+                return _unfused(unfused, self, args, kwargs)
+        return (fused if fusions else unfused)(self, *args, **kwargs)
 
     ours = redecorated(decorated, body)
 
     @wraps(decorated)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        return (ours if stock.forward is decorated else stock.forward)(self, *args, **kwargs)
+        if stock.forward is not decorated:
+            return _unfused(stock.forward, self, args, kwargs)
+        return ours(self, *args, **kwargs)
 
     def _apply(self: Module, *args: Any, **kwargs: Any) -> Module:
         return arranged(stock._apply(self, *args, **kwargs))
@@ -89,6 +98,12 @@ def fused_class(stock: Any, fused: Forward) -> type:
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     methods = {"forward": forward, "_apply": _apply, "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
     return type(stock)(stock.__name__, (stock,), names | methods | {"gemmsmith_stock": stock, "gemmsmith_fusions": ()})  # type: ignore[no-any-return]
+
+
+def _unfused(forward: Forward, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for fusion in module.gemmsmith_fusions:
+        decline(EDITED, fusion.batch_invariant)
+    return forward(module, *args, **kwargs)
 
 
 def stock_class(module: Module) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from gemmsmith.torch.launching import Route, runner
 from gemmsmith.torch.operators import Tensor, define, function_of, workload_of
+from gemmsmith.torch.tally import counted
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS
@@ -32,7 +33,7 @@ def quantised(key: str, tensors: Sequence[Tensor]) -> Tensor:
     for matches, route in _routes.get(form, ()):
         if matches(*tensors):
             return route(*tensors)
-    route = _route(key, tensors)
+    route = counted(_route(key, tensors))
     if len(_routes) >= REMEMBERED_FORMS:
         _routes.clear()
     _routes[form] = ((TORCH.guard(*tensors), route), *_routes.get(form, ()))[:_FORMS_OF_A_SHAPE]
