@@ -7,10 +7,12 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 import pytest
 from c_api import EXAMPLE, build, build_example, build_mock_driver, run
+from support import free_port
 from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
@@ -117,6 +119,91 @@ def test_an_older_lock_learns_its_options_and_keeps_its_pins(locked, tmp_path):
     assert json.loads((tmp_path / "gemmsmith.lock").read_text()) == locked
 
 
+def read_lock():
+    return json.loads(Path("gemmsmith.lock").read_text())
+
+
+def workloads():
+    return {name: function["workload"] for name, function in read_lock()["functions"].items()}
+
+
+def write_csv(file, *rows):
+    Path(file).write_text("\n".join(["name,m,n,k", *rows]))
+
+
+F16 = {"n": 24, "k": 32}
+BF16 = F16 | {"a_dtype": "bf16", "b_dtype": "bf16"}
+DRAFT = "--draft --arch sm_80"
+
+
+def test_a_file_keeps_its_options_as_other_files_come_and_go():
+    for name in "ab":
+        write_csv(f"{name}.csv", f"{name},8,24,32")
+    command(f"lock a.csv --dtype bf16 {DRAFT}")
+    alone = read_lock()
+    for options in (DRAFT, "--check", f"--update {DRAFT}"):
+        command(f"lock b.csv a.csv {options}")
+        assert workloads() == {"a": BF16, "b": F16}
+
+    command(f"lock a.csv b.csv --dtype bf16 {DRAFT}")
+    assert workloads() == {"a": BF16, "b": BF16}
+    command("lock a.csv")
+    assert read_lock() == alone
+
+
+@pytest.mark.parametrize("line", ["renamed.csv", "a.csv --m 8", "a.csv --m 8 --update", "8x24x32 --name a"])
+def test_a_forgotten_option_does_not_change_a_function(line):
+    for file in ("a.csv", "renamed.csv"):
+        write_csv(file, "a,8,24,32")
+    command(f"lock a.csv --dtype bf16 {DRAFT}")
+    with pytest.raises(InvalidInput, match=r"--dtype: .* a would change; give it again, or add --forget"):
+        command(f"lock {line} {DRAFT}")
+    assert workloads() == {"a": BF16}
+    assert "other workloads" in command(f"lock {line} {DRAFT} --forget").stderr
+    assert workloads() == {"a": F16}
+
+
+EDITS = {  # of the lock's text, and the row of the CSV that goes with it
+    "n": ('"n": 40', '"n": 48', "edited,16,48,32"),
+    "m": ('"m": 16', '"m": 32', "edited,32,40,32"),
+    "name": ('"edited"', '"other"', "other,16,40,32"),
+    "draft": (', "draft": true', "", "edited,16,40,32"),
+}
+
+
+@pytest.mark.parametrize("checksum", ["checksum", "from an earlier release"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_lock_that_was_edited_with_its_file_is_refused_until_it_is_mended(edit, checksum):
+    old, new, row = EDITS[edit]
+    write_csv("a.csv", "kept,8,24,32", row)
+    command(f"lock a.csv {DRAFT} --lock right.lock")
+    write_csv("a.csv", "kept,8,24,32", "edited,16,40,32")
+    command(f"lock a.csv {DRAFT}")
+    text = json.dumps({key: value for key, value in read_lock().items() if key != "checksum" or key == checksum})
+    Path("gemmsmith.lock").write_text(text.replace(old, new))
+    write_csv("a.csv", "kept,8,24,32", row)
+
+    with pytest.raises(GemmsmithError, match="was edited"):
+        command("lock a.csv --check" + " --server unusable" * (checksum == "checksum"))
+    for line in ("fetch", "fetch --offline"):
+        with pytest.raises(InvalidInput, match="not those of its bundle"):
+            command(line)
+    assert not Path("kernels").exists()
+    command("lock a.csv --draft")
+    assert Path("gemmsmith.lock").read_bytes() == Path("right.lock").read_bytes()
+
+
+def test_an_earlier_releases_lock_needs_no_server_and_gains_no_checksum_unchecked(monkeypatch):
+    write_csv("a.csv", "a,8,24,32")
+    command(f"lock a.csv {DRAFT}")
+    earlier = {key: value for key, value in read_lock().items() if key != "checksum"}
+    Path("gemmsmith.lock").write_text(json.dumps(earlier))
+    command(f"lock a.csv --check --server http://127.0.0.1:{free_port()}")
+    monkeypatch.delenv("GEMMSMITH_SERVER")
+    command("lock a.csv --dtype f16")
+    assert read_lock() == earlier | {"source": {"files": ["a.csv"], "fields": {"dtype": "f16"}}}
+
+
 def store_a_verified_kernel(server, fields):
     """As a search on a GPU would. The figures are a stand-in's."""
     kernel = draft(Workload.parse(fields), ARCHS["sm_80"], ["wmma*"])
@@ -139,6 +226,10 @@ def test_a_pin_moves_only_with_update(server, tmp_path):
     command("fetch --out second --cache-dir empty")
     assert (tmp_path / "gemmsmith.lock").read_bytes() == before
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
+
+    (tmp_path / "gemmsmith.lock").write_bytes(before.replace(b'"max_m": 2147483647', b'"max_m": 99'))
+    command(lock.format("8,64"))
+    assert (tmp_path / "gemmsmith.lock").read_bytes() == before
 
     command(lock.format("8,64,256"))
     low, middle, high = pins(tmp_path, "moved")
@@ -259,6 +350,7 @@ def test_a_spoilt_lock_is_refused(locked, tmp_path, edit, message):
 def test_a_lock_that_windows_saved_is_the_same_lock(locked, tmp_path):
     (tmp_path / "gemmsmith.lock").write_text(json.dumps(locked, indent=4), encoding="utf-8-sig", newline="\r\n")
     assert json.loads(command("fetch --json").stdout)["sha256"] == locked["sha256"]
+    command(f"lock {CONFIG} --check")
 
 
 def test_tune_writes_the_bundle_that_the_route_makes_for_several_architectures(server, tmp_path):

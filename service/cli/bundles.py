@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,15 +12,14 @@ from typer import Argument, Option
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Timeout, attached, check_succeeded
+from gemmsmith.service.cli.lock_options import given_source, read_with_options, refuse_forgotten_options
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.service.client.cache import Cache
-from gemmsmith.service.client.lock import DEFAULT_PATH, Lock, Source
+from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
 from gemmsmith.service.client.pinning import Pinning, Place
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.imports.targets import SHAPE, as_text, read_targets
-from gemmsmith.tuner.bundle.index import INDEX, Index
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
@@ -60,22 +59,32 @@ def lock(
     if check and update:
         raise InvalidInput("--check", "changes nothing, so it cannot go with --update")
     earlier = Lock.read(path) if path.exists() else None
-    source = _source(targets, fields, model, earlier.source if earlier and not forget else None)
-    specs = read_targets(targets, source.fields, **source.options)
+    remembered = earlier.source if earlier and not forget else None
+    specs, source = read_with_options(targets, given_source(targets, fields, model), remembered)
+    if earlier and not (check or forget):
+        refuse_forgotten_options(earlier, specs, source)
     places = options.places() or (list(earlier.places()) if earlier else [])
     prefix = prefix or (earlier.prefix if earlier else DEFAULT_PREFIX)
     check_bundle(specs, places, prefix)
     pinning = Pinning(specs, places, None if update else earlier)
+    edited = bool(earlier and not update and _was_edited(earlier, connection))
 
     if check:
+        if edited:
+            raise GemmsmithError(f"{path} was edited or merged; run `gemmsmith lock` without --check")
         if not earlier or earlier.prefix != prefix:
             raise GemmsmithError(f"there is no {path} with the prefix {prefix}; run `gemmsmith lock` without --check")
         if uncovered := pinning.uncovered():
             raise GemmsmithError(f"{path} does not cover {', '.join(uncovered)}; run `gemmsmith lock` without --check")
         locked = earlier
-    elif earlier and earlier.prefix == prefix and pinning.is_current():
+    elif earlier and earlier.prefix == prefix and not edited and pinning.is_current():
         locked = earlier
     else:
+        if earlier and (changed := earlier.changed_by(specs)):
+            errors.print(f"These now stand for other workloads than they did in the lock: {', '.join(changed)}")
+        if earlier and not update and earlier.checksum != earlier.actual_checksum():
+            with connection.open(workers=False) as client:
+                pinning.drop_false_pins(client)
         work, local = list(pinning.work()), not connection.server
         if work and local and not options.draft and not attached([place for _, place in work]):
             raise InvalidInput("--server", "is needed, since there is no such GPU here; or pin drafts with --draft")
@@ -86,7 +95,7 @@ def lock(
                 pinning.add(client, spec, job)
             locked = pinning.finish(client, prefix)
     if not check:
-        locked = locked.model_copy(update={"source": source if source.files and str(source) else None})
+        locked = locked.model_copy(update={"source": source if source.files and source.flags else None})
         if locked != earlier:
             locked.write(path)
     for name, function in locked.functions.items():
@@ -96,17 +105,14 @@ def lock(
     _report(locked, path, as_json)
 
 
-def _source(targets: Sequence[str], fields: dict[str, str], model: ModelOptions, remembered: Source | None) -> Source:
-    """The remembered options hold for the same files, unless any is given: then those given are all there are."""
-    files = sorted(as_text(Path(target).name) for target in targets if not SHAPE.fullmatch(target))
-    given = Source(files=files, fields=fields, **asdict(model))
-    if not remembered or remembered.files != files or remembered == given:
-        return given
-    if str(given):
-        errors.print(f"The options given take the place of all those in the lock: {remembered}")
-        return given
-    errors.print(f"With the options in the lock: {remembered}")
-    return remembered
+def _was_edited(locked: Lock, connection: Connection) -> bool:
+    """With no checksum only its bundle can tell. That is no reason to need a server, since `fetch` tells too."""
+    if locked.checksum:
+        return locked.checksum != locked.actual_checksum()
+    if connection.server:
+        with suppress(GemmsmithError), connection.open(workers=False) as client:
+            return not locked.matches(read_archive(locked.sha256, client.blob(locked.sha256)))
+    return False
 
 
 @option_groups(connection=Connection)
@@ -139,8 +145,8 @@ def fetch(
             errors.print(f"The bundle is not cached: {error}")
     elif not archive:
         raise GemmsmithError(f"{cache.folder} has no whole copy of {locked.sha256}; fetch once without --offline")
-    if not locked.describes(Index.model_validate_json(read_archive(locked.sha256, archive)[INDEX])):
-        raise InvalidInput(str(path), "its pins are not those of its bundle; restore it, or run `lock --update`")
+    if not locked.matches(read_archive(locked.sha256, archive)):
+        raise InvalidInput(str(path), "its pins are not those of its bundle; restore it, or run `gemmsmith lock FILE`")
     write_bundle(archive, out)
     _report(locked, out, as_json)
 

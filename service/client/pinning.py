@@ -38,6 +38,14 @@ class Pinning:
                 if not spans:
                     self._switches |= {(low.kernel_id, high.kernel_id): low.max_m for low, high in pairwise(pins)}
 
+    def drop_false_pins(self, client: "Client") -> None:
+        """Those whose kernels are for another workload or architecture than an edited lock says."""
+        for workload in (workload for spec in self._specs for workload in spec.workloads):
+            pins = self._pins.get(workload.id, {}).values()
+            self._pins[workload.id] = {
+                pin.arch: pin for pin in pins if pin.fits(workload, client.manifest(pin.kernel_id))
+            }
+
     def work(self) -> Iterator[tuple[Spec, Place]]:
         """The jobs to run. Spans are raced between neighbours, so one that is to give them has every M."""
         surveyed = {high for (_, high), spans in self._stretches.items() if spans}
@@ -85,7 +93,7 @@ class Pinning:
                 spans=[span for each in by_arch for span in self._spans(each)],
             )
         workloads = (spec.workloads[0] for spec in self._specs)
-        return Lock(format=format_of(*workloads), sha256=bundle.sha256, prefix=prefix, functions=functions)
+        return Lock.of(format=format_of(*workloads), sha256=bundle.sha256, prefix=prefix, functions=functions)
 
     def _lines(self, spec: Spec, pins: list[Pin]) -> list[dict[str, Any]]:
         if spans := self._spans(pins):
