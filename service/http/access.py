@@ -16,6 +16,7 @@ from starlette import types
 
 from gemmsmith.service.errors import Forbidden, Unauthenticated
 from gemmsmith.service.http import problems
+from gemmsmith.service.http.accounts import Connection, accounts_of
 from gemmsmith.service.schemas import Scope
 from gemmsmith.service.store import tokens
 from gemmsmith.service.store.batching import Batcher
@@ -23,10 +24,12 @@ from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tokens import Caller
 
 COOKIE = "gemmsmith_token"
-LOCAL = Caller("local", "admin")  # anyone on this host, while no token has been made
+LOCAL = Caller("local", "admin")  # the account that started the server, while no token has been made
 ANONYMOUS = Caller("anonymous", "read")
 
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_FORWARDING = {"forwarded", "x-forwarded-for"}
+_STRANGER = "with no token made, only the server's own account is served, and through no proxy"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Policy:
     anonymous_reads: bool = False
     exposed: bool = False  # beyond loopback, where no caller is LOCAL even if the tokens have gone
     private: bool = False  # on a socket that only the database's own user can open, so every caller is LOCAL
+    owner: int | None = None  # for a server on TCP: the user id of the only account that can be LOCAL
 
 
 def scope_of(method: str, path: str) -> Scope | None:
@@ -49,15 +53,17 @@ def demand(request: Request, scope: Scope) -> Caller:
     caller: Caller | None = request.state.caller
     if caller and caller.may(scope):
         return caller
+    if request.state.stranger:
+        raise Unauthenticated(f"{_STRANGER}; `gemmsmith token create` there makes one")
     if caller in (None, ANONYMOUS):
         raise Unauthenticated(f"this needs a valid token with the scope {scope}, as `Authorization: Bearer TOKEN`")
     raise Forbidden(f"this needs the scope {scope}, which the token lacks; `gemmsmith token create` makes another")
 
 
 async def identify(request: Request, secret: str) -> Caller | None:
-    """The holder of a token, or None if it is not valid. While no token has been made, it is always LOCAL."""
-    callers: Batcher[str, Caller | None] = request.state.callers
-    return await callers.get(secret)
+    """The holder of a token, or None if it is not valid. While no token has been made, the owner is LOCAL."""
+    gate: Gate = request.state.gate
+    return await gate.identify(request, secret)
 
 
 class Gate:
@@ -66,6 +72,7 @@ class Gate:
     def __init__(self, app: types.ASGIApp, database: Database, policy: Policy) -> None:
         self._app, self._database, self._policy = app, database, policy
         self._callers = Batcher(self._look_up)
+        self._accounts = Batcher(accounts_of)
 
     async def __call__(self, scope: types.Scope, receive: types.Receive, send: types.Send) -> None:
         app = self._app
@@ -76,11 +83,25 @@ class Gate:
                 app = problems.response(error)
         await app(scope, receive, send)
 
+    async def identify(self, request: Request, secret: str) -> Caller | None:
+        caller = await self._callers.get(secret)
+        request.state.stranger = caller is LOCAL and not await self._is_from_owner(request)
+        return None if request.state.stranger else caller
+
+    async def _is_from_owner(self, request: Request) -> bool:
+        if self._policy.owner is None:
+            return True
+        # A proxy speaks for others. And uvicorn takes the client's address from such a header, which anyone may send.
+        if _FORWARDING & set(request.headers) or not request.client:
+            return False
+        connection = Connection.between(request.client, request.scope["server"])
+        return await self._accounts.get(connection) == self._policy.owner
+
     async def _admit(self, request: Request) -> None:
         headers, state = request.headers, request.state
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        state.callers = self._callers
+        state.gate, state.stranger = self, False
         caller = LOCAL if self._policy.private else await identify(request, bearer or request.cookies.get(COOKIE, ""))
         state.caller = caller or (ANONYMOUS if self._policy.anonymous_reads and not bearer else None)
 

@@ -3,6 +3,7 @@
 import gc
 import ipaddress
 import logging
+import os
 import socket
 
 import uvicorn
@@ -32,7 +33,7 @@ class Server:
             raise InvalidInput("--host", f"{host!r} is neither an address nor a host name") from None
         except OSError as error:
             raise GemmsmithError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-        self._app = create_app(database, Policy(anonymous_reads, exposed))
+        self._app = create_app(database, Policy(anonymous_reads, exposed, owner=os.geteuid()))
 
     def run(self) -> None:
         """Finishes the requests in progress before it returns."""

@@ -1,7 +1,11 @@
 """Tokens, scopes, and what protects a server that has no token."""
 
 import json
+import os
 import re
+import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -9,6 +13,7 @@ from in_process import on_sqlite, problem, serving
 
 from gemmsmith.service.http import access
 from gemmsmith.service.http.access import Policy
+from gemmsmith.service.http.accounts import Connection, accounts_of
 from gemmsmith.service.server.run import Server
 from gemmsmith.service.store import tokens
 from gemmsmith.tuner.errors import InvalidInput
@@ -95,6 +100,53 @@ def test_with_no_token_a_foreign_host_or_origin_is_refused(api):
     for origin in ("https://other.example", "http://localhost:1", "null"):
         headers = {"Origin": origin, "Authorization": "Bearer anything"}
         assert "Origin" in problem(api.http.post("/v1/jobs", headers=headers), 403)["detail"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can call as another account")
+def test_with_no_token_only_the_servers_own_account_is_served(server):
+    def curl(user, path, *options):
+        words = [
+            "curl",
+            "-q",
+            "--silent",
+            "--noproxy",
+            "*",
+            "--write-out",
+            "\n%{http_code}",
+            *options,
+            server.url + path,
+        ]
+        body, _, status = subprocess.check_output(words, user=user, text=True, cwd="/").rpartition("\n")
+        return int(status), body
+
+    revoke = "/v1/kernels/absent/revoke", "--header", "Content-Type: application/json", "--data", '{"reason": "x"}'
+    sign_in = "/sign-in", "--header", f"Origin: {server.url}", "--data", "token=anything"
+    calls = [["/v1/jobs"], revoke, ["/jobs"], sign_in, ["/healthz"]]
+    assert [curl("root", *words)[0] for words in calls] == [200, 404, 200, 303, 200]
+    assert [curl("nobody", *words)[0] for words in calls] == [401, 401, 303, 422, 200]
+    assert "the server's own account" in curl("nobody", "/v1/jobs")[1]
+
+
+def test_with_no_token_a_forwarded_request_is_not_the_owners(server):
+    """Even if it names a connection of the owner's."""
+    stream = server.http.get("/v1/jobs").raise_for_status().extensions["network_stream"]
+    own = "{}:{}".format(*stream.get_extra_info("client_addr"))
+    for headers in ({"X-Forwarded-For": own}, {"Forwarded": f'for="{own}"'}):
+        assert "proxy" in problem(server.http.get("/v1/jobs", headers=headers), 401)["detail"]
+
+
+@pytest.mark.parametrize(("host", "dialled"), [("127.0.0.1",) * 2, ("127.0.0.1", "::ffff:127.0.0.1"), ("::1",) * 2])
+def test_a_connection_has_an_account_until_its_client_closes_it(host, dialled):
+    if ":" in dialled and not Path("/proc/net/tcp6").exists():
+        pytest.skip("needs IPv6")
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        client = socket.create_connection((dialled, listener.getsockname()[1]))
+        accepted, peer = listener.accept()
+        with accepted:
+            connection = Connection.between(peer[:2], accepted.getsockname()[:2])
+            assert accounts_of([connection]) == {connection: os.geteuid()}
+            client.close()
+            assert accounts_of([connection]) == {connection: None}
 
 
 @on_sqlite
