@@ -12,7 +12,12 @@ from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsic
 from gemmsmith.service.cli.output import write_utf8
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
-app = typer.Typer(help="Tune GEMM kernels, and serve them.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="Tune GEMM kernels, and serve them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_show_locals=False,  # which hold passwords and tokens
+)
 app.command()(serve.serve)
 app.command()(tune.tune)
 app.command("import")(imports.import_)

@@ -1,5 +1,6 @@
 """Where an installation keeps its state."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +32,20 @@ class Settings:
 def _normal(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme in ("postgres", "postgresql", "postgresql+psycopg") and rest:
-        return f"postgresql+psycopg://{rest}"
+        return f"postgresql+psycopg://{_escaped(rest)}"
     if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
         return url
     raise InvalidInput("database-url", f"should be {URL_FORMS}")
+
+
+def _escaped(address: str) -> str:
+    """SQLAlchemy would end a password at its first @, and name the rest in an error as the host."""
+    from psycopg.pq import Conninfo
+
+    options = "|".join(option.keyword.decode() for option in Conninfo.get_defaults())
+    place, *query = re.split(rf"(?=\?(?:{options})=)", address, maxsplit=1)
+    credentials, at, location = place.rpartition("@")
+    user, colon, password = credentials.partition(":")
+    if re.search("@.*[/?]", password, re.DOTALL):  # or the database's name has the last @
+        raise InvalidInput("database-url", "could be read in two ways; write each @ but the one before the host as %40")
+    return user + colon + password.replace("@", "%40") + at + location + "".join(query).replace("@", "%40")
