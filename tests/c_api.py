@@ -41,6 +41,10 @@ def _fields(kind, names):
     return [(name, kind) for name in names.split()]
 
 
+class NamedTensor(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("data", c_uint64))
+
+
 class Args(ctypes.Structure):
     """Stated again here, since programs that are already built depend on this layout."""
 
@@ -52,6 +56,8 @@ class Args(ctypes.Structure):
         *_fields(c_uint64, "workspace workspace_bytes stream flags"),
         ("pack_format", c_char_p),
         *_fields(c_uint64, "offsets ids weights down down_bias down_scale"),
+        ("tensors", ctypes.POINTER(NamedTensor)),
+        ("tensors_count", c_size_t),
     )
 
 
@@ -71,6 +77,9 @@ class Library:
         return Status(self.c.gemmsmith_init())
 
     def call(self, name, **fields):
+        """An array that has no field goes in the table of tensors."""
+        if named := [(key.encode(), fields.pop(key)) for key in list(fields) if not hasattr(Args, key)]:
+            fields |= {"tensors": (NamedTensor * len(named))(*named), "tensors_count": len(named)}
         args = Args(**{"size": ctypes.sizeof(Args), "alpha": 1} | fields)
         return Status(self.c[f"gemmsmith_{name}"](ctypes.byref(args)))
 

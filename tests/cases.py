@@ -96,6 +96,24 @@ CASES = [
     "70x203x275 dtype=f32 gate=halves",
     *(f"{RAGGED} b_dtype=u4 group_size=64 zero_point=true gate=halves pin={family}" for family in ("mma", "wgmma")),
     f"{RAGGED} sparse=b gate=interleaved activation=gelu",
+    # projections that share A
+    *(
+        f"{m}x{sum(widths)}x264 widths={','.join(map(str, widths))} bias=true pin={family}"
+        for m in (5, 1000)
+        for widths in ((1024, 256, 256), (320, 192, 64), (72, 136))
+        for family in ("wgmma", "mma")
+    ),
+    "16x1536x8192 dtype=bf16 widths=1024,256,256",
+    "131x48x275 dtype=f32 widths=16,8,24",
+    "520x768x264 dtype=tf32 widths=512,128,128 activation=relu",
+    *(
+        f"{m}x1000x264 gate=halves activation=silu widths=1000,1000 bias=true pin={pin}"
+        for m in (5, 300)
+        for pin in ("wgmma", "mma")
+    ),
+    "70x24x275 gate=halves activation=gelu widths=24,24",
+    "300x768x656 dtype=e4m3 scale=block a_from=bf16 widths=512,128,128",
+    "70x264x512 b_dtype=u4 group_size=64 widths=200,32,32 bias=true",
     # groups, and layers of experts
     *(f"{m}x520x264 groups=37 bias=true pin={family}" for m in (9, 5000) for family in ("wgmma", "mma")),
     "3000x264x136 dtype=bf16 groups=4 b_layout=row out_dtype=f32 activation=relu",
@@ -141,6 +159,8 @@ ELASTIC_CASES = [
     "1000x17000x72 b_layout=row out_dtype=f32",
     "500x1003x275 ldd=1005",
     "400x9000x136 gate=halves activation=silu bias=true",
+    "700x3072x136 widths=2048,512,512",
+    "400x4096x136 gate=halves activation=silu widths=4096,4096",
     "400x1000x136 gate=interleaved activation=silu",
     "600x2000x272 dtype=s8 scale=row",
     "600x2000x400 dtype=e4m3 a_from=bf16 scale=row",

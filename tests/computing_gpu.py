@@ -13,7 +13,7 @@ from gemmsmith.torch.swapping import wanted
 from gemmsmith.tuner.manifest.format import Formula, Launch, Path, Word
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, arrays_of
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, arrays_of, outputs_of, projection_names
 
 ACTIVATIONS = {
     "none": lambda h: h,
@@ -61,8 +61,16 @@ class ComputingGpu(MockGpu):
                 for each in ARGUMENTS
                 if each.name in arrays
             }
-            given.pop("d").copy_((_experts if w.top_k else _product)(w, **given))
+            outputs = [given.pop(name) for name in outputs_of(w)]
+            for name in ("b", "bias")[: w.weights_apart * (1 + w.bias)]:
+                given[name] = torch.cat([given.pop(each) for each in projection_names(name, len(w.projections))], -1)
+            store(outputs, (_experts if w.top_k else _product)(w, **given))
         self.launches.append(w)
+
+
+def store(outputs, d):
+    for output, columns in zip(outputs, d.split([output.shape[-1] for output in outputs], -1), strict=True):
+        output.copy_(columns)
 
 
 def _other_type(argument, w, types):

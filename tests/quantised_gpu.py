@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from computing_gpu import ComputingGpu, _other_type, _product, _tensor, _workloads, kernel_for
+from computing_gpu import ComputingGpu, _other_type, _product, _tensor, _workloads, kernel_for, store
 from quantised_checkpoints import E2M1
 from threadpoolctl import threadpool_limits
 
@@ -17,7 +17,7 @@ from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Word
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of, outputs_of
 from gemmsmith.tuner.workload.packing import packed_bytes, packing_of
 
 _packed = {}  # [groups, k, n] in f32, by the bytes that `pack` made
@@ -62,7 +62,8 @@ class QuantisedGpu(ComputingGpu):
             for operand, part in zip(("b", "down"), w.parts, strict=False):
                 b = _packed[ctypes.string_at(addresses[operand], _size(part))] if w.group_size else given[operand]
                 given[operand] = _scaled(part, b.float(), given.get(f"{operand}_scale"))
-            given["d"].copy_(_layer(w, given) if w.top_k else _gemm(w, given["a"], given["b"][0], given.get("bias", 0)))
+            d = _layer(w, given) if w.top_k else _gemm(w, given["a"], given["b"][0], given.get("bias", 0))
+            store([given[name] for name in outputs_of(w)], d)
         self.launches.append(w)
 
 

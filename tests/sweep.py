@@ -24,9 +24,23 @@ def random_workload(seed):
         a, b = draw.choice([(a, b) for a, b in PAIRS if DTYPES[a].bits == 16 or a in FP8_TYPES or a == b == "s8"])
     while True:
         try:
-            return Workload.parse(_fields(draw, a, b, experts))
+            workload = Workload.parse(_fields(draw, a, b, experts))
         except InvalidInput:
             continue
+        return _in_projections(workload, draw) if draw.random() < 0.2 and not experts else workload
+
+
+def _in_projections(w, draw):
+    """Without the fields that `widths` refuses."""
+    unit = draw.choice([8, 64, 128])
+    widths = [unit * draw.randint(1, max(2, w.n // unit // 2)) for _ in range(draw.choice([2, 3]))]
+    gated = w.gate == "halves"
+    refused = ("b_layout", "ldb", "ldd", "b_offset_factor", "d_offset_factor", "batch", "add_c", "sparse")
+    changes = {"n": widths[0] if gated else sum(widths), "widths": widths[:1] * 2 if gated else widths}
+    try:
+        return Workload.parse(w.fields() | dict.fromkeys(refused) | changes)
+    except InvalidInput:
+        return w
 
 
 def random_schedule(workload, arch, seed):

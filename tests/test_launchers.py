@@ -63,6 +63,7 @@ def functions():
     alone = {name: kernel_of(name) for name in WORKLOADS} | {
         "experts": made_up(1, EXPERTS, max_ms=(16, 64, None)),
         "grouped": made_up(2, {"groups": 4, "bias": True}),
+        "qkv": made_up(10, {"widths": "16,8,8", "bias": True}),
         "integer": made_up(3, {"dtype": "s8", "add_c": True}),
         "empty": made_up(4, {"k": 0}),
     }
@@ -154,6 +155,7 @@ SERVED = [
     Case("integer", 8, scalars={"beta": 1}),
     Case("empty", 8, {"a": AT["d"]}),
     Case("grouped", 24),
+    Case("qkv", 24),
     *(Case("experts", m, path=path) for m, path in ((16, 0), (24, 1), (64, 1), (72, 2), (7, 2))),
     *(
         Case("experts", m, flags=flags)
@@ -169,6 +171,11 @@ SERVED = [
     Case("fused", 8, device=OTHER_SM_90),
 ]
 REFUSED = [
+    Case("qkv", 8, {"b2": 0}, refusal=(Status.INVALID_ARGUMENT, "b2")),
+    Case("qkv", 8, {"b1": AT["b1"] + 2}, refusal=(Status.MISALIGNED, "b1")),
+    Case("qkv", 8, {"d2": AT["b1"]}, refusal=(Status.INVALID_ARGUMENT, "d2")),
+    Case("qkv", 8, {"d2": AT["d1"]}, refusal=(Status.INVALID_ARGUMENT, "d1")),
+    Case("grouped", 8, {"b1": AT["b1"]}, refusal=(Status.INVALID_ARGUMENT, "b1")),
     *(
         Case(function, 16, {name: AT[name] + by}, flags=flags, refusal=(Status.MISALIGNED, called))
         for function, name, by, flags, called in (

@@ -217,10 +217,40 @@ class OwnNorm(nn.Module):
 
 def test_a_users_module_between_a_layer_and_its_heads_gets_no_gaps(gpu, block):
     stock = block(f"q = self.norm(self.q(x).view(2, 3, 2, 8)).transpose(1, 2)\n{K}\nreturn q, k")
-    swapped(stock)
     stock.norm = OwnNorm()
     check(swapped(stock), stock)
     assert [w.n for w in gpu.launches] == [32]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_q_k_and_v_lie_in_memory_as_the_stock_ones_do(gpu, block, backend):
+    stock, x = block(ATTENTION), torch.randn(2, 3, 16)
+    tuned = torch.compile(swapped(stock), backend=backend, fullgraph=True) if backend else swapped(stock)
+    for found, expected in zip(tuned(x), stock(x), strict=True):
+        assert (found.stride(), found.storage_offset()) == (expected.stride(), 0)
+        torch.testing.assert_close(*(each.as_strided((96,), (1,)) for each in (found, expected)))
+        assert found.untyped_storage().nbytes() == expected.untyped_storage().nbytes()
+    assert [w.n for w in gpu.launches] == [48]
+
+
+@pytest.mark.parametrize("body", [ATTENTION, GATED], ids=["attention", "gated"])
+def test_fused_weights_stay_where_their_owner_has_them(gpu, block, body):
+    stock = block(body)
+    tuned = copy.deepcopy(stock)
+    state = tuned.state_dict()
+    swap(tuned, bundle_for(tuned))
+    for name, tensor in stock.state_dict().items():
+        state[name].copy_(tensor.normal_())
+    check(tuned, stock)
+
+    storage, size = tuned.k.weight.untyped_storage(), tuned.k.weight.nbytes
+    storage.resize_(0), storage.resize_(size)
+    tuned.k.weight.copy_(stock.k.weight)
+    tuned.q.weight.share_memory_()
+    check(tuned, stock)
+    tuned.load_state_dict(copy.deepcopy(stock.state_dict()), assign=True)
+    check(tuned, stock)
+    assert [w.b_columns for w in gpu.launches if w.widths] == [48 if body == ATTENTION else 32] * 3
 
 
 def test_a_global_hook_sees_every_layer_and_fusion_returns_when_it_goes(gpu, block):
@@ -298,30 +328,17 @@ def test_a_sequence_fuses_each_layer_with_the_activation_after_it(gpu):
     torch.testing.assert_close(tuned(x), stock(x))
 
 
-def test_where_a_kernel_lost_pytorch_multiplies_the_layers_in_one_call(gpu, block, monkeypatch):
-    stock, widths, linear = block(ATTENTION), [], nn.functional.linear
+def test_where_a_kernel_lost_pytorch_multiplies_the_layers(gpu, block):
+    stock = block(ATTENTION)
     tuned = copy.deepcopy(stock)
     swap(tuned, bundle_for(tuned, spans=[(1, 5, 1.2), (6, 16, 0.5)]))
-    monkeypatch.setattr(nn.functional, "linear", lambda x, w, b: widths.append(len(w)) or linear(x, w, b))
-
-    def calls():
-        widths.clear()
-        check(tuned, stock)
-        return widths[:-3]
-
-    assert calls() == [48]
-    for each in (tuned, stock):
-        each.k.weight.mul_(2)
-    assert calls() == [48]
-    tuned.v.bias = nn.Parameter(tuned.v.bias.clone())
-    assert calls() == [16] * 3
+    check(tuned, stock)
     assert not gpu.launches
 
 
-def test_layers_that_were_pruned_in_place_are_not_joined(gpu, block):
+def test_layers_that_were_pruned_in_place_are_pytorchs(gpu, block):
     stock = block(ATTENTION.replace("2, 3, 2, 8", "2, 3, -1, 8"))
-    tuned = copy.deepcopy(stock)
-    swap(tuned, bundle_for(tuned, spans=[(1, 5, 1.2), (6, 16, 0.5)]))
+    tuned = swapped(stock)
     for each in (tuned, stock):
         each.v.weight.data, each.v.bias.data = each.v.weight.data[:8], each.v.bias.data[:8]
     check(tuned, stock)

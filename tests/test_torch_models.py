@@ -181,14 +181,14 @@ def test_a_swapped_model_saves_what_the_stock_one_does(family, tmp_path):
         assert file.read_bytes() == (tmp_path / "tuned" / file.name).read_bytes(), file.name
 
 
-@pytest.mark.parametrize(("assign", "launches"), [(False, 9), (True, 5)])
-def test_loaded_weights_are_the_ones_multiplied(gpu, assign, launches):
+@pytest.mark.parametrize("assign", [False, True])
+def test_loaded_weights_are_the_ones_multiplied(gpu, assign):
     stock, tuned = pair("qwen2")
     logits(tuned)
     for each in stock.parameters():
         each.mul_(1.5)
     tuned.load_state_dict(copy.deepcopy(stock.state_dict()), assign=assign)
-    check(gpu, tuned, stock, launches)
+    check(gpu, tuned, stock, 9)
 
 
 def test_pytorch_runs_a_model_that_is_cast_until_it_is_cast_back(gpu):

@@ -37,6 +37,7 @@ def test_every_field_is_part_of_the_identity():
     changes += [{"dtype": "e4m3", "scale": "block", "a_from": each} for each in ("none", "bf16")]
     changes += [{"b_dtype": "e2m1", "scale_dtype": each} for each in ("e8m0", "e4m3")]
     changes += [{"b_dtype": "s4", "group_size": 32, "act_order": True}, {"batch_invariant": True}]
+    changes += [{"widths": "16,16"}, {"widths": "8,24"}, {"widths": "32,32", "gate": "halves"}]
     assert {"a_dtype", *(name for change in changes for name in change)} >= Workload.model_fields.keys()
     assert len({workload(**change).id for change in [{}, *changes]}) == len(changes) + 1
 
@@ -129,3 +130,31 @@ def test_importing_the_package_loads_neither_cuda_nor_the_server():
 def test_the_roofline_counts_each_expert_that_one_token_takes():
     layer = Workload.parse({"m": 1, "n": 64, "k": 32, "groups": 8, "top_k": 2, "gate": "halves"})
     assert least_bytes(layer) == 2 * (2 * 32 + 2 * 3 * 64 * 32)
+
+
+@pytest.mark.parametrize("typed", ["16,8,8", " 16, 8 ,008", [16, 8, 8], ("16", 8, 8)])
+def test_widths_have_one_spelling(typed):
+    assert workload(widths=typed).fields()["widths"] == "16,8,8"
+
+
+def test_a_gate_of_quantised_weights_is_the_same_with_widths():
+    gated = {"gate": "halves", "b_dtype": "s4", "group_size": 32}
+    assert workload(**gated, widths="32,32") == workload(**gated)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"widths": "32"}, "widths: should be 2 or 3 whole numbers"),
+        ({"widths": "8,8,8,8"}, "widths: should be 2 or 3 whole numbers"),
+        ({"widths": "16;16"}, "widths: should be 2 or 3 whole numbers"),
+        ({"widths": "16,8"}, "widths: add up to 24, but n is 32"),
+        ({"widths": "20,12"}, "widths: must be positive multiples of 8"),
+        ({"widths": "32,0"}, "widths: must be positive multiples of 8"),
+        ({"widths": "16,16", "gate": "halves"}, "widths: can only be 32,32 with a gate"),
+        ({"widths": "16,16", "b_layout": "row"}, "b_layout: row is not supported with widths"),
+    ],
+)
+def test_widths_that_do_not_fit_are_refused(fields, message):
+    with pytest.raises(InvalidInput, match=message):
+        workload(**fields)

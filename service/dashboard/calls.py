@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemmsmith.tuner.runtime.packing import pack_signature
 from gemmsmith.tuner.runtime.signature import Expected, expected_of, packed_operands
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, outputs_of
 from gemmsmith.tuner.workload.fields import Workload
 
 
@@ -35,10 +35,10 @@ def python(w: Workload) -> str:
         given = [each.name if key == "values" else f"{key}={each.name}" for key, each in _to_pack(w, operand).items()]
         given += ['operand="down"'] * (operand == "down")
         lines.append(f"{operand} = gemm.pack({', '.join(given)})  # once")
-    given = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w))]
+    given = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w) and not each.output)]
     if w.scale_dtype == "e4m3" and w.scale == "none" and not w.top_k:  # NVFP4, which is wrong without it
         given.append("alpha=global_scale")
-    return "\n".join([*lines, f"d = gemm({', '.join(given)})"])
+    return "\n".join([*lines, f"{', '.join(outputs_of(w))} = gemm({', '.join(given)})"])
 
 
 def _to_pack(w: Workload, operand: str) -> dict[str, Variable]:

@@ -16,7 +16,7 @@ from gemmsmith.tuner.workload.fields import FIELDS
 MAIN = ("m", "n", "k", "dtype", "name")
 # A field goes in the first group that matches its name, so a new one needs no line here.
 _GROUPS = {
-    "Gates and experts": "gate|groups|top_k",
+    "Gates and experts": "gate|widths|groups|top_k",
     "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|act_order|sparse",
     "Types and layouts": ".*_dtype|accumulate|batch_invariant|.*_layout",
     "Epilogue": "activation|bias|add_c",

@@ -23,6 +23,7 @@ _MEANINGS = {
     "scale_dtype": "Of FP4 weights: e8m0 is MXFP4, and e4m3 NVFP4",
     "act_order": "The groups of K are permuted, as in GPTQ",
     "batch_invariant": "A row has the same bits at every M",
+    "widths": "Of two or three layers that share A, as in 4096,1024,1024",
     "group_size": "Quantised weights along K that share a scale",
     "zero_point": "Each of those groups has a zero as well",
     "sparse": "The operand that is 2:4 along K",

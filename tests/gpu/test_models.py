@@ -21,7 +21,6 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 from tiny_models import distance, logits, tiny  # noqa: E402
 
 from gemmsmith.torch import launching, swap  # noqa: E402
-from gemmsmith.torch.linear import lay_end_to_end  # noqa: E402
 from gemmsmith.torch.swapping import wanted  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -101,35 +100,18 @@ def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(calls, t
     check(calls, "qwen2", tuned.cuda(), stock)
 
 
-def test_where_kernels_lose_pytorch_runs_fused_layers_eagerly_and_in_a_graph(calls, monkeypatch):
+def test_where_kernels_lose_pytorch_runs_fused_layers(calls, monkeypatch):
     stock, tuned = pair("qwen2")
     monkeypatch.setattr(launching, "choose", lambda *_: (None, False, 0))
     assert distance(logits(tuned), logits(stock)) < 0.01
-    (fusion,), x = tuned.model.layers[0].self_attn.gemmsmith_fusions, torch.randn(5, stock.config.hidden_size)
-    x, graph = x.to("cuda", torch.float16), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        d = fusion.product.multiply(fusion.layers, x)
-    graph.replay()
-    assert distance(d, torch.cat([layer(x) for layer in fusion.layers], -1)) < 0.01
     assert not calls
 
 
-def test_fusing_frees_the_weights_that_it_moves():
+def test_fusing_moves_no_weight():
     model = tiny("qwen2", torch.float16, "cuda")
-    before = torch.cuda.memory_allocated()
+    addresses = [weight.data_ptr() for weight in model.parameters()]
     swap(model, bundle_for(model))
-    assert torch.cuda.memory_allocated() <= before
-
-
-def test_fusing_many_layers_reserves_little_more_memory():
-    torch.cuda.empty_cache()
-    pairs = [[torch.zeros(4 << 20, device="cuda") for _ in range(2)] for _ in range(8)]
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    for each in pairs:
-        lay_end_to_end(each)
-    assert all(first.data_ptr() + first.nbytes == second.data_ptr() for first, second in pairs)
-    assert torch.cuda.max_memory_reserved() <= before + 4 * pairs[0][0].nbytes
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])

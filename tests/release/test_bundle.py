@@ -73,4 +73,5 @@ def test_old_and_new_bundles_share_a_program_in_either_order(old, run_on_mock, t
     compilers = [["cc", *STRICT, "-O2"], ["c++", "-std=c++11", *STRICT[1:]]]
     for compiler, (first, second) in product(compilers, permutations([old / "released.h", new / "today.h"])):
         launchers = [old / "launcher.o", new / "launcher.o"]
-        run_on_mock(compiler, "-include", first, "-include", second, HERE / "two_bundles.c", *launchers)
+        headers = ["-include", first, "-include", second, *["-DTODAY_FIRST"] * (first.name == "today.h")]
+        run_on_mock(compiler, *headers, HERE / "two_bundles.c", *launchers)

@@ -10,19 +10,15 @@ int main(void) {
   shared.m = 16, shared.a = AT(1), shared.b = AT(2), shared.d = AT(3);
   EXPECT_OF_BOTH(&shared, GEMMSMITH_SUCCESS);
 
-  gemmsmith_args_of_today whole = GEMMSMITH_ARGS_INIT_OF_today;
-  whole.m = 16, whole.a = AT(1), whole.b = AT(2), whole.d = AT(3);
-  EXPECT_OF_BOTH((const gemmsmith_args *)&whole, GEMMSMITH_SUCCESS);
-  whole.down_bias = AT(4); /* which both must see, since their workload lacks it */
-  EXPECT_OF_BOTH((const gemmsmith_args *)&whole, GEMMSMITH_INVALID_ARGUMENT);
-
-  gemmsmith_pack_args_of_today pack = GEMMSMITH_PACK_ARGS_INIT_OF_today;
-  gemmsmith_pack_args *const packing = (gemmsmith_pack_args *)&pack;
+  gemmsmith_pack_args pack = GEMMSMITH_PACK_ARGS_INIT;
   pack.values = AT(1), pack.row_stride = 1, pack.column_stride = 128;
   pack.packed = AT(2), pack.packed_bytes = today_sparse_packed_bytes(1);
-  if (released_sparse_pack(packing) || today_sparse_pack(packing)) return puts("pack"), 1;
-  pack.order = (const int32_t *)AT(3); /* likewise */
-  if (released_sparse_pack(packing) != GEMMSMITH_INVALID_ARGUMENT) return puts("order, released"), 1;
-  if (today_sparse_pack(packing) != GEMMSMITH_INVALID_ARGUMENT) return puts("order, today"), 1;
+  if (released_sparse_pack(&pack) || today_sparse_pack(&pack)) return puts("pack"), 1;
+
+#ifdef TODAY_FIRST /* both must see a table of tensors, which their workload lacks */
+  const gemmsmith_tensor tensor = {"b1", AT(4)};
+  shared.tensors = &tensor, shared.tensors_count = 1;
+  EXPECT_OF_BOTH(&shared, GEMMSMITH_INVALID_ARGUMENT);
+#endif
   return 0;
 }

@@ -12,10 +12,7 @@ from gemmsmith.tuner.workload.arguments import ARGUMENTS
 DEFAULT_PREFIX = "gemmsmith"
 TEMPLATES = Path(__file__).with_name("templates")
 
-_OF_BUNDLE = (
-    *("{}_init", "{}_driver_error", "gemmsmith_args_of_{}", "GEMMSMITH_ARGS_INIT_OF_{}"),
-    *("gemmsmith_pack_args_of_{}", "GEMMSMITH_PACK_ARGS_INIT_OF_{}"),
-)
+_OF_BUNDLE = ("{}_init", "{}_driver_error")
 _OF_FUNCTION = ("", "_workspace_bytes", "_pack", "_packed_bytes", "_pack_format")
 _OF_DOWN = ("_pack_down", "_packed_down_bytes")  # which any other function leaves free
 # The bundle's folder is on the include path, where a header of one of these names would hide the system's.

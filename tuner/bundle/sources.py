@@ -8,8 +8,7 @@ from gemmsmith.intrins.arch import ISOLATED
 from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
 from gemmsmith.tuner.bundle.tables import INPUTS, argument_table, cubin_words, function_table, kernel_table
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
-from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
-from gemmsmith.tuner.workload.arguments import ARGUMENTS
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, NAMED_EXTRAS
 
 _templates = Environment(
     loader=FileSystemLoader(TEMPLATES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -25,8 +24,6 @@ def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel],
         "prefix": prefix,
         "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
         "arguments": ARGUMENTS,
-        "first_extras": FIRST_EXTRAS,
-        "later_extras": LATER_EXTRAS,
         "isolated_archs": ISOLATED,
         "inputs": INPUTS,
         "argument_table": argument_table(),
@@ -73,4 +70,6 @@ def _summary(entries: Sequence[Entry]) -> str:
     fields = (f"{key}={str(value).lower()}" for key, value in (always | workload.fields()).items() if key != "m")
     archs = ", ".join(dict.fromkeys(manifest.arch for manifest in manifests))
     drafts = " It has drafts: compiled, but never run." if any(each.status == "draft" for each in manifests) else ""
-    return f"{' '.join(fields)}, for {archs}.{drafts}"
+    named = ", ".join(argument.name for argument in NAMED_EXTRAS if argument.applies(workload))
+    tensors = f" Its table of tensors has {named}." if named else ""
+    return f"{' '.join(fields)}, for {archs}.{tensors}{drafts}"

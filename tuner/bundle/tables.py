@@ -9,7 +9,7 @@ from typing import get_args
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Pack, Path, Scalar, TensorMap, Word
 from gemmsmith.tuner.manifest.kernel import Entry, shared_bytes_of
-from gemmsmith.tuner.workload.arguments import ARGUMENTS
+from gemmsmith.tuner.workload.arguments import ARGUMENTS, FACTORS, NAMED_EXTRAS
 from gemmsmith.tuner.workload.fields import Workload
 
 INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *get_args(Scalar))]
@@ -19,9 +19,12 @@ _LINE = 100
 def argument_table() -> str:
     return _braces(
         _struct(
-            offset=f"offsetof(gemmsmith_args, {each.name})",
+            name=f'"{each.name}"' if each in NAMED_EXTRAS else None,
+            offset=None if each in NAMED_EXTRAS else f"offsetof(gemmsmith_args, {each.name})",
             input=_input(each.name),
             needed=str(each.needed).lower(),
+            output=str(each.output).lower(),
+            factor=str(each.name in FACTORS).lower(),
             flag=each.alternative and f"GEMMSMITH_{each.alternative.flag}",
             other_alignment=each.alternative and each.alternative.element_bytes,
         )

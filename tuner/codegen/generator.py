@@ -77,6 +77,10 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         )
     ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
+    (
+        {"widths": "256,192,64", "bias": True},
+        Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 128, 64, 64, 128, 4, 8, 8, 8, store="tma"),
+    ),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
 # Skips space and comments, and captures a string, a word or a mark.

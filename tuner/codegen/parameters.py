@@ -42,7 +42,7 @@ CALL = Struct(
     alpha="double",
     beta="double",
     types="u64",
-    **{argument.name: f"const {argument.kernel_type} *" for argument in EXTRAS},
+    **{argument.name: f"{'' if argument.output else 'const '}{argument.kernel_type} *" for argument in EXTRAS},
 )
 LAYER = Struct(
     "Layer",

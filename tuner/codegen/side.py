@@ -38,6 +38,7 @@ class Side:
     repacked: bool = False  # at the tuned M
     quantised: bool = False  # threads turn it into fragments of a wider type
     gathered: bool = False  # each row comes from its token
+    apart: bool = False  # each projection's rows are an array of their own
     gate_run: int = 0  # so many gate columns lie together in a tile, and then their up columns
     lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
     line_bytes: int = 0

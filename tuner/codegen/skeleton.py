@@ -131,6 +131,8 @@ class Skeleton(ABC):
             return "dividing K would change the order of a batch-invariant sum"
         if self.grouped and (x.repacked or y.repacked):
             return "groups are read where they lie"
+        if self.b.apart and self.b.repacked:
+            return "projections are read where they lie"
         if self.b.gate_run > 1 and not self.b.k_major and gcd(self.workload.n, self.b.gate_run) * 2 % self.b.width:
             return "a copy would cross from one run of a gate to the next"
         if s.stages < 2 or self.shared_bytes > self.arch.shared_bytes:
@@ -197,6 +199,15 @@ class Skeleton(ABC):
     def telling_calls(self) -> list[tuple[int, int]]:
         """Each an M and the size of a persistent grid, which reach code that most calls leave out."""
         return []
+
+    @property
+    def width_divisor(self) -> int:
+        """The greatest number that divides the width of every projection."""
+        return gcd(*map(len, self.workload.projections))
+
+    @property
+    def tiles_in_one_projection(self) -> bool:
+        return not self.b.gate_run and self.width_divisor % self.b.block == 0
 
     @property
     def scale_segment(self) -> int:
@@ -315,6 +326,7 @@ class Skeleton(ABC):
             bits=bits,
             quantised=name == "b" and w.weights_only,
             gathered=name == "a" and self.role.gathers,
+            apart=name == "b" and w.weights_apart,
             gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,
         )
         if name == w.packed_operand and (packing := packing_of(w)):

@@ -56,6 +56,7 @@ def _layer(plan: Plan) -> list[str]:
 def _gemm(gemm: Skeleton, preparing: Preparing | None) -> list[str]:
     return [
         "// The workload and the schedule.\n\n" + declare(_problem(gemm) | _schedule(gemm) | gemm.constants()),
+        f"#define SEVERAL_PROJECTIONS {int(bool(gemm.workload.widths))}\n",
         *(declare_struct(name, constants) for name, constants in _structs(gemm).items()),
         *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in gemm.intrinsics.values()),
         declare(gemm.aliases),
@@ -77,7 +78,7 @@ def _files(gemm: Skeleton) -> list[str]:
         "reduce": gemm.schedule.slices_k > 1,
         "pack": gemm.x.packing,
     }
-    shared = ["routing", "tiling", "epilogue", "block_scales", "widen", "packed"]
+    shared = ["routing", "tiling", "projections", "epilogue", "block_scales", "widen", "packed"]
     return [*shared, *gemm.files, *filter(passes.get, passes)]
 
 
@@ -141,11 +142,25 @@ def _schedule(gemm: Skeleton) -> Constants:
 
 def _structs(gemm: Skeleton) -> dict[str, Constants]:
     structs: dict[str, Constants] = {"Has": {each.name.upper(): each.applies(gemm.workload) for each in EXTRAS}}
+    structs["Projections"] = _projections(gemm)
     structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
     if repacking_of(gemm.a) or repacking_of(gemm.b):
         structs |= {"RepackA": _repack(gemm.a), "RepackB": _repack(gemm.b)}
     return structs
+
+
+def _projections(gemm: Skeleton) -> Constants:
+    w = gemm.workload
+    starts = [columns.start for columns in w.projections] + [w.b_columns] * 2
+    return {
+        "COUNT": len(w.projections),
+        "SECOND": starts[1],
+        "THIRD": starts[2],
+        "WEIGHTS_APART": w.weights_apart,
+        "OUTPUTS_APART": w.outputs_apart,
+        "ONE_IN_A_TILE": gemm.tiles_in_one_projection,
+    }
 
 
 def _side(side: Side) -> Constants:
@@ -158,6 +173,7 @@ def _side(side: Side) -> Constants:
         "LINES": side.lines,
         "WIDENED": side.widened,
         "GATHERED": side.gathered,
+        "APART": side.apart,
         "GATE_RUN": side.gate_run,
     }
     if packing := side.packing:

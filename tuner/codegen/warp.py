@@ -86,6 +86,8 @@ class Warp(Skeleton):
     def _own_fault(self) -> str | None:
         if self.schedule.elastic:
             return "only wgmma has widths for elastic tiles"
+        if self.b.apart and not self.b.gate_run and not self.tiles_in_one_projection:
+            return "a tile would span two projections' weights"
         lone = self.multiply.bits == 64 and (self.x.warp, self.y.warp) == self.multiply.shape[:2]
         if lone and self.workload.sums_in_one_order:
             return "a warp with one f64 fragment adds in an order of its own"  # see ADDS_APART

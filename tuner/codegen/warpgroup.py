@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from math import gcd
 from typing import Literal
 
 from gemmsmith.intrins.arch import KIB
@@ -19,9 +20,10 @@ from gemmsmith.tuner.codegen.outline import Outliner, extents_of
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
 from gemmsmith.tuner.codegen.skeleton import GROUP_BYTES, Change, Role, Skeleton
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
-from gemmsmith.tuner.manifest.format import Formula, TensorMap
+from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.arguments import projection_names
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
@@ -68,6 +70,8 @@ class Warpgroup(Skeleton):
             return "TMA cannot address an operand with K = 0"
         if w.groups > 1 and any(gemm.operand(name).aligned_bytes < 16 for gemm in w.gemms for name in dense):
             return "groups are read where they lie, and TMA needs every row aligned to 16 bytes"
+        if w.weights_apart and w.operand("b").aligned_bytes < 16:
+            return "projections are read where they lie, and TMA needs every row aligned to 16 bytes"
         if in_halves(w) and w.b_layout == "row" and w.operand("b").bits == 16 and w.n % 8:
             return "TMA needs the up half of a row-major B aligned to 16 bytes"
         return None
@@ -165,6 +169,8 @@ class Warpgroup(Skeleton):
             return "an interleaved gate is stored from registers"
         if self.b.gate_run > 1 and (s.warp_n != 128 if s.swap else self.b.gate_run % (8 if self.b.k_major else 64)):
             return "a run of a gate is no whole block of rows, fragment or panel"
+        if s.store == "tma" and not _boxes_fit_outputs(self.workload):
+            return "a box of TMA would span two projections' outputs"
         if self.cluster > MAX_CLUSTER:
             return "the cluster is too large"
         if self.multiply.registers("d") + 32 > even_share(self.threads):
@@ -296,7 +302,10 @@ class Warpgroup(Skeleton):
             return side.block // self._row_step
         if self._trims(side):
             return next(parts for parts in (4, 3, 2, 1) if side.block % (parts * self._grain) == 0)
-        return max(1, side.lines // self._copies(side) // side.gate_run) if side.gate_run > 1 and side.k_major else 1
+        lines = side.lines // self._copies(side)
+        if side.gate_run > 1 and side.k_major:
+            return max(1, lines // side.gate_run)
+        return lines // gcd(lines, self.width_divisor) if side.apart else 1
 
     @property
     def _row_step(self) -> int:
@@ -438,11 +447,23 @@ class Warpgroup(Skeleton):
         }
 
     def tensor_maps(self, x: Matrix, y: Matrix, d: Matrix) -> tuple[TensorMap | None, ...]:
-        maps = self._loading_map(self.x, x), self._loading_map(self.y, y)
+        """Those of X, Y and D; and with several projections, the others' B and then the others' D."""
+        w, (a, b) = self.workload, (y, x) if self.schedule.swap else (x, y)
+        b_maps, d_maps = [self._loading_map(self.b, b)], [self._storing_map(d)]
+        if b_maps[0] and w.weights_apart:
+            b_maps = _for_projections(b_maps[0], w, "b")
+        if d_maps[0] and w.outputs_apart:
+            d_maps = _for_projections(d_maps[0], w, "d")
+        a_map, absent = self._loading_map(self.a, a), [None] * MAX_PROJECTIONS
+        first = (b_maps[0], a_map, d_maps[0]) if self.schedule.swap else (a_map, b_maps[0], d_maps[0])
+        others = (*(b_maps + absent)[1:MAX_PROJECTIONS], *(d_maps + absent)[1:MAX_PROJECTIONS])
+        return first + others if w.widths else first
+
+    def _storing_map(self, d: Matrix) -> TensorMap | None:
         if self.schedule.store != "tma":
-            return (*maps, None)
+            return None
         lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
-        return (*maps, _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines))
+        return _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines)
 
     def _loading_map(self, side: Side, matrix: Matrix) -> TensorMap | None:
         if side.packing or side.gathered:
@@ -455,7 +476,26 @@ def _best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
     d = w.operand("d")
     if w.gate != "none" and not in_halves(w):
         return "direct"
-    return "tma" if d.aligned_bytes == 16 and w.n * d.bits % 128 == 0 else "staged"  # TMA writes 16 bytes whole
+    aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes 16 bytes whole
+    return "tma" if aligned and _boxes_fit_outputs(w) else "staged"
+
+
+def _boxes_fit_outputs(w: Workload) -> bool:
+    """A box that is stored has up to 64 columns, and starts at a multiple of that many."""
+    return not w.outputs_apart or all(len(columns) % 64 == 0 for columns in w.projections)
+
+
+def _for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> list[TensorMap | None]:
+    """The map of each projection's own B or D, with the same box as a map of them side by side."""
+    maps: list[TensorMap | None] = []
+    for buffer, columns in zip(projection_names(name, len(w.projections)), w.projections, strict=True):
+        (length, lines, batch), width = whole.dims, Formula(constant=len(columns))
+        if name == "b":
+            geometry: dict[str, object] = {"dims": (length, width, batch)}
+        else:
+            geometry = {"dims": (width, lines, batch), "strides": (width * (w.operand("d").bits // 8),) * 2}
+        maps.append(whole.model_copy(update=geometry | {"address": Word(buffer=buffer)}))
+    return maps
 
 
 def _map(matrix: Matrix, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:

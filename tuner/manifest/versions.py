@@ -6,14 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.workload.arguments import EXTRAS
 from gemmsmith.tuner.workload.fields import FIELDS, Workload
 
 FIRST_FORMAT = 1
 FORMAT = 2  # the highest that is read
-
-# The first release's keep their places in the C struct and the PyTorch operator. The rest come after all else.
-FIRST_EXTRAS, LATER_EXTRAS = EXTRAS[:4], EXTRAS[4:]
 
 # All that the first release knows of a workload, so these never grow. It would drop any other field unread.
 _TYPES = {"f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "s32", "u32", "s8", "u8", "s4", "u4"}

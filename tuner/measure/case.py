@@ -1,13 +1,16 @@
 """One set of inputs with its reference, against which a kernel is judged."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.harness import POISON, Buffer, Harness, Matrix
 from gemmsmith.tuner.measure.inputs import Inputs, Kind
+from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.reference import Reference
 from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.workload.arguments import outputs_of
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.routing import Routing
 
@@ -28,10 +31,7 @@ def settings_for(workload: Workload) -> tuple[Setting, Setting]:
 class Call:
     arguments: dict[str, Any]
     buffers: dict[str, Buffer]  # which the arguments point into
-
-    @property
-    def output(self) -> Buffer:
-        return self.buffers["d"]
+    output: Buffer  # D; or where projections' outputs are put side by side, to be judged
 
 
 class Case:
@@ -61,18 +61,42 @@ class Case:
         buffers = self.inputs.arguments(launcher) if launcher else dict(self.inputs.buffers)
         buffers["d"] = self.inputs.allocate(d.total_bytes, d.promised_bytes)
         buffers["workspace"] = self.inputs.allocate(launcher.manifest.workspace_bytes(w.m) if launcher else 0, 16)
+        output = buffers["d"]
+        buffers |= self._projections_inputs
+        buffers |= {name: Buffer(self._harness, part.size) for name, part in slices_of(w).items() if part.whole == "d"}
         scalars = {"alpha": self._alpha, "beta": self._beta if w.add_c else 0.0, "types": self.inputs.types}
-        return Call({name: buffer.address for name, buffer in buffers.items()} | scalars, buffers)
+        return Call({name: buffer.address for name, buffer in buffers.items()} | scalars, buffers, output)
 
     def judge(self, call: Call) -> str | None:
         """Says what was wrong with a call that has run, and leaves its D and workspace poisoned for another run."""
         w, output, workspace = self.workload, call.output, call.buffers["workspace"]
         self._harness.set_bytes(workspace.address, POISON, workspace.size)
+        guarded = [output, workspace, *(self._join_outputs(call) if w.outputs_apart else ())]
         d = replace(Matrix.of(w.operand("d")), address=output.address).with_rows(self._reference.written_rows)
-        found = self._harness.compare(d, self._reference.words(call.arguments["beta"]), [output, workspace])
+        found = self._harness.compare(d, self._reference.words(call.arguments["beta"]), guarded)
         self.checksum = found.checksum
         where = f"on {self._name} at M = {w.m}"
         if found.wrong:
             place = [found.batch] * (w.batch > 1) + [found.row, found.column]
             return f"{found.wrong} outputs are wrong {where}: D{place} is {found.got:.9g}, not {found.wanted:.9g}"
         return f"wrote outside D or its workspace {where}" if found.stray else None
+
+    @cached_property
+    def _projections_inputs(self) -> dict[str, Buffer]:
+        """A copy of each one's B and bias, between guard bands, with the last allocated first."""
+        copies = {}
+        for name, part in reversed(slices_of(self.workload).items()):
+            if whole := self.inputs.buffers.get(part.whole):
+                copies[name] = Buffer(self._harness, part.size, skew=whole.address % 32)
+                self._harness.copy(copies[name].address, whole.address + part.offset, part.size)
+        return copies
+
+    def _join_outputs(self, call: Call) -> list[Buffer]:
+        """Moves each projection's D into `call.output`, and returns their buffers, poisoned again."""
+        w, size = self.workload, self.workload.operand("d").bits // 8
+        buffers = [call.buffers[name] for name in outputs_of(w)]
+        for buffer, columns in zip(buffers, w.projections, strict=True):
+            corner = call.output.address + columns.start * size
+            self._harness.copy_rows(corner, w.n * size, buffer.address, len(columns) * size, w.m)
+            self._harness.set_bytes(buffer.address, POISON, buffer.size)
+        return buffers

@@ -158,6 +158,13 @@ class Harness:
         if size:
             ok(cu.cuMemcpyDtoDAsync(to, source, size, self.stream))
 
+    def copy_rows(self, to: int, to_pitch: int, source: int, row_bytes: int, rows: int) -> None:
+        """From rows that lie end to end."""
+        runtime = cupy.cuda.runtime
+        runtime.memcpy2DAsync(
+            to, to_pitch, source, row_bytes, row_bytes, rows, runtime.memcpyDeviceToDevice, self.stream
+        )
+
     def synchronise(self) -> None:
         ok(cu.cuStreamSynchronize(self.stream))
 

@@ -29,11 +29,15 @@ def cancelling_period(k: int) -> int:
 
 
 class Inputs:
-    """Everything around and between the elements is poison. `skewed` gives each the least alignment promised."""
+    """Everything around and between the elements is poison. `skewed` gives each the least alignment promised.
+
+    Projections lie side by side, as one matrix.
+    """
 
     def __init__(
         self, harness: Harness, workload: Workload, kind: Kind, *, skewed: bool, routing: Routing = "even"
     ) -> None:
+        workload = workload.replace(widths=None)
         self._harness, self.workload, self._kind, self._skewed = harness, workload, kind, skewed
         self.matrices: dict[str, Matrix] = {}
         self.buffers: dict[str, Buffer] = {}

@@ -13,6 +13,7 @@ import cupy
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.inputs import INDICES, Inputs
 from gemmsmith.tuner.measure.pace import perfect_us
+from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.trial import Spacing
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
@@ -61,6 +62,8 @@ class Rotation:
                 if name in INDICES:
                     arguments["sizes"] = group_sizes(workload, indices := timed(workload, index))
                     harness.upload(arguments[name], indices.astype("int32"))
+        for arguments in self.sets:  # in the memory of the whole, which a baseline multiplies in one call
+            arguments |= {name: arguments[part.whole] + part.offset for name, part in slices_of(workload).items()}
 
 
 def copies_of(workload: Workload, size: int, count: int) -> int:

@@ -30,6 +30,7 @@ def bare(w: Workload) -> Workload:
         "activation": "none",
         "scale": w.scale if scaled else "none",
         "gate": "none",
+        "widths": None,
     }
     return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
 

@@ -3,32 +3,32 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import DLPACK, Library, library_of, stream_handle, view_of
-from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call, Calls, PackedForm
+from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call, Calls, PackedForm, keyword_of
 from gemmsmith.tuner.runtime.closures import closure
-from gemmsmith.tuner.runtime.prepared import Run
 
 Label = tuple[tuple[str, ...], PackedForm, bool]  # the arrays' names, the packed ones' form, and `pdl`
 Caller = Callable[[Sequence[Any], float, float, Any], Any]
 
-_GIVEN_D = """
+_GIVEN_OUTPUTS = """
 def run(arrays, alpha, beta, stream):
     {names} = arrays
     if launch(current_stream() if stream is None else stream_handle(stream), alpha, beta, {addresses}):
-        return out
+        return {outputs}
 """
-_NEW_D = """
+_NEW_OUTPUTS = """
 def run(arrays, alpha, beta, stream):
     {names} = arrays
     if stream is None:
-        stream, out = current_stream(), allocate()
+        stream, {new} = current_stream(), {allocations}
     else:
-        out = allocate_on(stream := stream_handle(stream))
-    if launch(stream, alpha, beta, {addresses}, new_address(out)):
-        return out
+        {new}, = allocate_on(stream := stream_handle(stream))
+    if launch(stream, alpha, beta, {addresses}):
+        return {outputs}
 """
 
 
@@ -38,21 +38,43 @@ class Binding:
 
     label: object
     matches: Callable[..., bool]
-    call: Caller  # takes the arrays, alpha, beta and a stream or None; returns D, or None for a wrong address
+    call: Caller  # takes the arrays, alpha, beta and a stream or None; returns the outputs, or None for a wrong address
 
 
 UNBOUND = Binding(None, DLPACK.guard(), lambda *_: None)
 
 
-def caller(
-    launch: Run, names: Sequence[str], reader: Library, current_stream: Callable[[], int], **new_d: Any
+def _caller(
+    call: Call, names: Sequence[str], outputs: Sequence[str], reader: Library, maker: Library, stream: Callable[[], int]
 ) -> Caller:
-    """Without `out` among the names, `new_d` has what `_NEW_D` calls."""
-    source = (_NEW_D if new_d else _GIVEN_D).format(
-        names=", ".join(names), addresses=", ".join(f"address({name})" for name in names)
+    """`reader` finds the addresses of the arrays that are given, and `maker` allocates the other outputs."""
+    allocators = {
+        keyword_of(name): maker.allocator(array.shape, array.strides or (), array.dtypes[0], call.device)
+        for name, array in call.missing_outputs.items()
+    }
+
+    def allocate_on(stream: int) -> list[Any]:
+        with driver.current(call.device), maker.on_stream(stream, call.device):
+            return [allocate() for allocate in allocators.values()]
+
+    source = (_NEW_OUTPUTS if allocators else _GIVEN_OUTPUTS).format(
+        names=", ".join(names),
+        new=", ".join(allocators),
+        allocations=", ".join(f"allocate_{name}()" for name in allocators),
+        addresses=", ".join(
+            [*(f"address({name})" for name in names), *(f"new_address({name})" for name in allocators)]
+        ),
+        outputs=", ".join(outputs),
     )
-    constants = {"launch": launch, "address": reader.address, "current_stream": current_stream}
-    return closure(source, constants | {"stream_handle": stream_handle} | new_d)
+    constants = {
+        "launch": partial(_with_scratch, call) if call.missing_workspace_bytes else call.run,
+        "address": reader.address,
+        "new_address": maker.new_address,
+        "current_stream": stream,
+        "stream_handle": stream_handle,
+        "allocate_on": allocate_on,
+    }
+    return closure(source, constants | {f"allocate_{name}": allocate for name, allocate in allocators.items()})
 
 
 class Bindings:
@@ -83,29 +105,23 @@ class Bindings:
         call = self._calls.prepared(views, packed, pdl)
 
         reader = libraries[0] if len(set(libraries)) == 1 else DLPACK
-        launch = partial(_with_scratch, call) if call.missing_workspace_bytes else call.run
-        new_d = {} if "out" in views else allocation(libraries[0], call, call.d.shape, call.d.strides or ())
-        binding = Binding(label, reader.guard(*arrays), caller(launch, names, reader, current_stream, **new_d))
+        outputs = list(map(keyword_of, self._calls.outputs))
+        binding = Binding(
+            label, reader.guard(*arrays), _caller(call, names, outputs, reader, libraries[0], current_stream)
+        )
         if reader is DLPACK:  # `views` holds each export until the launch is queued
             d = binding.call(tuple(views.values()), alpha, beta, handle)
-            d = arrays[names.index("out")] if d is not None and "out" in views else d
+            if d is not None:  # with the caller's own arrays in place of their views
+                results = dict(zip(outputs, d if outputs[1:] else [d], strict=True)) | dict(
+                    zip(names, arrays, strict=True)
+                )
+                d = itemgetter(*outputs)(results)
         else:
             if len(self._by_shape) >= REMEMBERED_FORMS:
                 self._by_shape.clear()
             self.latest = self._by_shape[key] = binding
             d = binding.call(arrays, alpha, beta, stream)
         return self._calls.refuse(views, packed) if d is None else d
-
-
-def allocation(library: Library, call: Call, shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[str, Any]:
-    """How `caller` makes a new D."""
-    allocate = library.allocator(shape, strides, call.d.dtypes[0], call.device)
-
-    def allocate_on(stream: int) -> Any:
-        with driver.current(call.device), library.on_stream(stream, call.device):
-            return allocate()
-
-    return {"allocate": allocate, "allocate_on": allocate_on, "new_address": library.new_address}
 
 
 def _with_scratch(call: Call, stream: int, *inputs: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import combinations, product
 from math import prod
 from typing import NamedTuple, NoReturn
 
@@ -13,7 +14,7 @@ from gemmsmith.tuner.runtime.arrays import View
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.runtime.prepared import Inputs, Run
 from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, packed_operands, workspace_signature
-from gemmsmith.tuner.workload.arguments import EXTRAS
+from gemmsmith.tuner.workload.arguments import EXTRAS, FACTORS, outputs_of
 
 REMEMBERED_FORMS = 4096
 PackedForm = tuple[int, *tuple[str, ...]] | None  # the first packed operand's rows, and each one's format
@@ -25,11 +26,11 @@ _log = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
-    """`run` takes the stream, alpha, beta and each array's address; then, if not among those, D's and a workspace's."""
+    """`run` takes the stream, alpha, beta and each array's address; then those of `missing_outputs` and a workspace."""
 
     run: Run
     device: int
-    d: Expected
+    missing_outputs: dict[str, Expected]
     missing_workspace_bytes: int
 
 
@@ -40,6 +41,7 @@ class Calls:
         self.name, self.entries = name, sorted(entries, key=lambda entry: entry.max_m)
         self.workload = self.entries[0].kernel.manifest.workload
         self.packed_operands = packed_operands(self.workload)
+        self.outputs = outputs_of(self.workload)
         self._known: dict[object, Call] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -57,7 +59,11 @@ class Calls:
 
     def refuse(self, views: Mapping[str, View], packed: PackedForm = None) -> NoReturn:
         self._check(views, packed, pdl=False)
-        raise InvalidInput("out", "is also an input, which other tiles still read; only `c` may be `out`")
+        for output, other in self._distinct(views):
+            if views[output].address == views[other].address:
+                problem = "an input, which other tiles still read; only `c` may be `out`"
+                raise InvalidInput(output, f"is also {problem if other in FACTORS else f'the output {other}'}")
+        raise AssertionError("a call that was refused passes every check")
 
     def launcher(self, device: int, m: int) -> Launcher:
         gpu = driver.gpu(device)
@@ -93,28 +99,34 @@ class Calls:
         w, device = self.workload, views["a"].device
         m = int(packed[0]) if packed and w.packed_operand == "a" else self._rows(views)
         launcher, signature = self.launcher(device, m), call_signature(w, m, views)
-        manifest, d, needed = launcher.manifest, signature.pop("d"), launcher.manifest.workspace_bytes(m) if m else 0
+        manifest, needed = launcher.manifest, launcher.manifest.workspace_bytes(m) if m else 0
+        signature["out"] = signature.pop("d")
+        missing = {name: signature.pop(keyword_of(name)) for name in self.outputs if keyword_of(name) not in views}
         for name, given in zip(self.packed_operands, packed[1:] if packed else (), strict=False):
             pack, pack_format = manifest.packs[name]
             if given != pack_format:
                 raise InvalidInput(name, f"has pack_format {given}, but the kernel takes {pack_format}")
             signature[name] = Expected(("uint8",), (pack.bytes(m),), (1,), 16)
-        if "out" in views:
-            signature["out"] = d
         if "workspace" in views:
             signature["workspace"] = workspace_signature(views["workspace"], needed)
         check_all(signature, views, device)
 
-        buffers = {"d" if name == "out" else name: signature[name] for name in views}
+        buffers = {_buffer_of(name): signature[name] for name in views}
         missing_bytes = 0 if "workspace" in views else needed
         inputs = Inputs(
-            names=["alpha", "beta", *buffers, *["d"] * ("d" not in buffers), *["workspace"] * bool(missing_bytes)],
+            names=["alpha", "beta", *buffers, *missing, *["workspace"] * bool(missing_bytes)],
             fixed=_ABSENT | {"workspace": 0, "types": sum(each.type_bit for each in buffers.values())},
             alignments={name: each.alignment for name, each in buffers.items() if prod(each.shape)},
-            distinct=[("d", "a"), ("d", "b")] if "out" in views and m and w.k else [],
+            distinct=[(_buffer_of(one), _buffer_of(other)) for one, other in self._distinct(views) if m and w.k],
         )
         with driver.current(device):
-            return Call(launcher.prepare(m, inputs, pdl), device, d, missing_bytes)
+            return Call(launcher.prepare(m, inputs, pdl), device, missing, missing_bytes)
+
+    def _distinct(self, views: Mapping[str, View]) -> list[tuple[str, str]]:
+        """Each output that is given, with each factor and each other output."""
+        outputs = [name for name in map(keyword_of, self.outputs) if name in views]
+        factors = [name for name in FACTORS if name in views]
+        return [*product(outputs, factors), *combinations(outputs, 2)]
 
     def _rows(self, views: Mapping[str, View]) -> int:
         shape, a = views["a"].shape, self.workload.operand("a")
@@ -123,3 +135,12 @@ class Calls:
         if a.runs_along_m and a.bits == 4:  # two rows to a byte, so only `out` can tell an odd M
             return views["out"].shape[-2] if "out" in views and len(views["out"].shape) > 1 else 2 * shape[-2]
         return shape[-2]
+
+
+def keyword_of(buffer: str) -> str:
+    """Python's callers give D as `out`."""
+    return "out" if buffer == "d" else buffer
+
+
+def _buffer_of(keyword: str) -> str:
+    return "d" if keyword == "out" else keyword

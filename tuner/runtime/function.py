@@ -62,7 +62,10 @@ class Function:
         pdl: bool = True,
         **extras: Any,
     ) -> Any:
-        """Returns D, or `out`. `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off."""
+        """Returns D, or `out`; or a tuple, if the workload has several outputs.
+
+        `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off.
+        """
         # Every line here counts towards a call's host time.
         arrays: Sequence[Any]
         label: Label

@@ -1,16 +1,16 @@
 """The arrays that a call takes. Each is declared here once.
 
-Both launchers' checks, the C struct, the kernel's parameters, the PyTorch operator, the tuner's inputs and the table in
-the docs all follow from these declarations.
+Both launchers' checks, the kernel's parameters, the tuner's inputs and the table in the docs all follow from these
+declarations.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, Type
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div
 
 
@@ -39,11 +39,11 @@ class Argument:
     meaning: str
     applies: Callable[[Workload], bool]
     array: Callable[[Workload], Array]
-    c_type: str = "void"  # what it points to in `gemmsmith_args`
-    kernel_type: str = "Out"  # and in `Call`
+    kernel_type: str = "Out"  # what it points to in `Call`
     needed: bool = True  # by every call of a workload that it applies to
     positive: bool = False  # in tests
     alternative: Alternative | None = None
+    output: bool = False
 
 
 def matrix(operand: Operand, alignment: int | None = None) -> Array:
@@ -79,13 +79,58 @@ def _b_scale(w: Workload) -> Array:
     return dense("f32", *(_for_each(w.batch * w.groups, w.b_columns) if w.scale == "row" else _for_each(w.groups)))
 
 
+def _b(w: Workload, projection: int = 0) -> Array:
+    b = w.operand("b")
+    return matrix(replace(b, columns=len(w.projections[projection])) if w.weights_apart else b)
+
+
+def _bias(w: Workload, projection: int = 0) -> Array:
+    return dense(w.out_dtype, *_for_each(w.groups, len(w.projections[projection]) if w.weights_apart else w.b_columns))
+
+
+def _d(w: Workload, projection: int = 0) -> Array:
+    d = w.operand("d")
+    return matrix(replace(d, columns=len(w.projections[projection])) if w.outputs_apart else d)
+
+
+def _of_projection(index: int) -> tuple[Argument, ...]:
+    """The first projection's are `b`, `bias` and `d`."""
+    ordinal = ("first", "second", "third")[index]
+
+    def has_weights(w: Workload) -> bool:
+        return w.weights_apart and index < len(w.projections)
+
+    return (
+        Argument(
+            f"b{index}",
+            f"with widths and weights of 16 bits or more: the {ordinal} projection's B",
+            applies=has_weights,
+            array=lambda w: _b(w, index),
+            kernel_type="char",
+        ),
+        Argument(
+            f"bias{index}",
+            f"with b{index} and bias: its bias",
+            applies=lambda w: has_weights(w) and w.bias,
+            array=lambda w: _bias(w, index),
+        ),
+        Argument(
+            f"d{index}",
+            f"with widths and no gate: the {ordinal} projection's D",
+            applies=lambda w: w.outputs_apart and index < len(w.projections),
+            array=lambda w: _d(w, index),
+            output=True,
+        ),
+    )
+
+
 OPERANDS = (
     Argument("a", "the left factor", lambda w: True, lambda w: matrix(w.operand("a"))),
-    Argument("b", "the right factor", lambda w: True, lambda w: matrix(w.operand("b"))),
-    Argument("d", "the output", lambda w: True, lambda w: matrix(w.operand("d"))),
+    Argument("b", "the right factor", lambda w: True, _b),
+    Argument("d", "the output", lambda w: True, _d, output=True),
 )
-# `gemmsmith_args` has them in this order, so a new one goes at the end. It applies only where a new field is set.
-EXTRAS = (
+# Each of these is a field of `gemmsmith_args`.
+FIELD_EXTRAS = (
     Argument(
         "c",
         "with add_c: laid out like D, which it may be. Not needed if beta is 0",
@@ -97,14 +142,13 @@ EXTRAS = (
         "bias",
         "with bias: one for each column of B, and for each group, in D's type",
         applies=lambda w: w.bias,
-        array=lambda w: dense(w.out_dtype, *_for_each(w.groups, w.b_columns)),
+        array=_bias,
     ),
     Argument(
         "a_scale",
         "with scale and an 8- or 4-bit A: one f32, [m], or [m, ceil(k/128)]. With a_from, only for scale=tensor",
         applies=lambda w: w.scales_a and (w.a_from == "none" or w.scale == "tensor"),
         array=_a_scale,
-        c_type="float",
         kernel_type="float",
         positive=True,
     ),
@@ -113,7 +157,6 @@ EXTRAS = (
         "with scale, for each group: one f32, [n], or [ceil(k/128), ceil(n/128)] laid out like B",
         applies=lambda w: w.scale != "none",
         array=_b_scale,
-        c_type="float",
         kernel_type="float",
         positive=True,
     ),
@@ -122,7 +165,6 @@ EXTRAS = (
         "with groups and no top_k: int32 [groups], the row at which each group ends",
         applies=lambda w: w.groups > 1 and not w.top_k,
         array=lambda w: dense("s32", w.groups),
-        c_type="int32_t",
         kernel_type="int",
     ),
     Argument(
@@ -160,14 +202,27 @@ EXTRAS = (
         "with top_k and scale: as b_scale, for down",
         applies=lambda w: bool(w.top_k) and w.scale != "none",
         array=lambda w: _b_scale(w.down),
-        c_type="float",
         kernel_type="float",
         positive=True,
     ),
 )
+# C callers give these, and any that is added later, by name in the struct's table of tensors.
+NAMED_EXTRAS = tuple(argument for index in range(1, MAX_PROJECTIONS) for argument in _of_projection(index))
+EXTRAS = (*FIELD_EXTRAS, *NAMED_EXTRAS)
 ARGUMENTS = (*OPERANDS, *EXTRAS)
+FACTORS = ("a", "b", "b1", "b2")  # which no output may be, since other tiles still read them
 
 
 def arrays_of(workload: Workload) -> dict[str, Array]:
     """Of each argument that applies. A packed operand is given as `pack` takes it."""
     return {each.name: each.array(workload) for each in ARGUMENTS if each.applies(workload)}
+
+
+def outputs_of(workload: Workload) -> list[str]:
+    """In the order that a call returns them."""
+    return [argument.name for argument in ARGUMENTS if argument.output and argument.applies(workload)]
+
+
+def projection_names(name: str, count: int) -> list[str]:
+    """The arguments that hold `b`, `bias` or `d` for so many projections."""
+    return [f"{name}{index or ''}" for index in range(count)]

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -19,6 +21,7 @@ from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
 SCALE_BLOCK = 128
 MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
 MAX_TOP_K = 64
+MAX_PROJECTIONS = 3  # q, k and v
 
 
 def _not_boolean(value: object) -> object:
@@ -32,6 +35,14 @@ def _word(value: object) -> object:
         return value
     word = value.strip().lower()
     return {"column": "col", "bfloat16": "bf16", "float16": "f16", "fp16": "f16", "ue8m0": "e8m0"}.get(word, word)
+
+
+def _widths(value: object) -> str:
+    """One text for a list, or for its numbers as a user typed them."""
+    numbers = [str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    if not 2 <= len(numbers) <= MAX_PROJECTIONS or not all(re.fullmatch("[0-9]{1,10}", item) for item in numbers):
+        raise ValueError(f"should be 2 or {MAX_PROJECTIONS} whole numbers with commas between, as in 4096,1024,1024")
+    return ",".join(str(int(number)) for number in numbers)
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_boolean)]
@@ -83,6 +94,7 @@ class Workload(BaseModel):
     scale_dtype: Annotated[Literal["e8m0", "e4m3"], Spelt] | None = None
     act_order: Annotated[bool, Spelt] = False
     batch_invariant: Annotated[bool, Spelt] = False
+    widths: Annotated[str, BeforeValidator(_widths)] | None = None
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Workload":
@@ -107,6 +119,8 @@ class Workload(BaseModel):
             workload = workload.replace(out_dtype=workload.default_out_dtype)
         workload = workload._with_fp4_format()
         rules.check(workload)
+        if workload.gate != "none" and not workload.weights_apart:  # it has one B and one D either way
+            workload = workload.replace(widths=None)
         return workload._with_normal_strides()
 
     def replace(self, **changes: Any) -> "Workload":
@@ -143,6 +157,22 @@ class Workload(BaseModel):
     @property
     def b_columns(self) -> int:
         return self.n if self.gate == "none" else 2 * self.n
+
+    @cached_property
+    def projections(self) -> tuple[range, ...]:
+        """The columns of B that belong to each of the linear layers that share A."""
+        widths = map(int, self.widths.split(",")) if self.widths else [self.b_columns]
+        return tuple(starmap(range, pairwise([0, *accumulate(widths)])))
+
+    @property
+    def weights_apart(self) -> bool:
+        """Whether each projection has a B and a bias of its own. Quantised weights stay one array."""
+        return bool(self.widths) and DTYPES[self.b_dtype].bits >= 16
+
+    @property
+    def outputs_apart(self) -> bool:
+        """Whether each projection has a D of its own."""
+        return bool(self.widths) and self.gate == "none"
 
     @property
     def weights_only(self) -> bool:

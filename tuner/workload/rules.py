@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 GROUP_SIZES = (32, 64, 128)
 FP4_GROUP_SIZES = {"e8m0": 32, "e4m3": 16}  # of MXFP4 and NVFP4, by the type of their scales
+WIDTH_MULTIPLE = 8  # the fewest rows in a box of TMA, and 16 bytes of a 16-bit D
 _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 
 
 def check(w: Workload) -> None:
-    for rule in (_types, _scales, _quantised_weights, _packing, _gate, _groups, _layer):
+    for rule in (_types, _scales, _quantised_weights, _packing, _gate, _groups, _layer, _widths):
         rule(w)
 
 
@@ -137,6 +138,21 @@ def _layer(w: Workload) -> None:
     if w.m > w.max_m:
         raise InvalidInput("m", f"times top_k should be at most {MAX_SIZE}")
     _leave_out(w, "top_k", "ldb")
+
+
+def _widths(w: Workload) -> None:
+    if not w.widths:
+        return
+    widths = [len(columns) for columns in w.projections]
+    if w.gate != "none" and (w.gate != "halves" or widths != [w.n, w.n]):
+        raise InvalidInput("widths", f"can only be {w.n},{w.n} with a gate, which must be halves")
+    if sum(widths) != w.b_columns:
+        raise InvalidInput("widths", f"add up to {sum(widths)}, but n is {w.n}")
+    if any(width == 0 or width % WIDTH_MULTIPLE for width in widths):
+        raise InvalidInput("widths", f"must be positive multiples of {WIDTH_MULTIPLE}")
+    strides = ("ldb", "ldd", "b_offset_factor", "d_offset_factor")
+    _leave_out(w, "widths", "b_layout", *strides, "batch", "groups", "add_c", "sparse")
+    _needs_k(w, "widths")
 
 
 def _leave_out(w: Workload, feature: str, *fields: str) -> None:

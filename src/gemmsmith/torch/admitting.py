@@ -19,7 +19,7 @@ def admitted(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | No
         decline(UNFIT, is_invariant(key))
         return None
     known_m = None if torch.jit.is_tracing() or not has_static_value(m) else int(m)
-    if not _may_pay(key, known_m, 1 + len(parameters)):
+    if not _may_pay(key, known_m):
         return None
     return x if x.dtype == dtype else x.to(dtype)
 
@@ -36,8 +36,8 @@ def _mismatch(key: str, weights: torch.dtype, autocast: torch.dtype | None) -> s
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_pay(key: str, m: int | None, tensors: int) -> bool:
+def _may_pay(key: str, m: int | None) -> bool:
     if not (function := loaded(key)):
         return False
     w = workload_of(key)
-    return m is None or any(policy_of(w, tensors).pays(function, arch, m) for arch in archs_of(function))
+    return m is None or any(policy_of(w).pays(function, arch, m) for arch in archs_of(function))

@@ -1,13 +1,12 @@
 """The shortest way from a swapped layer's tensors to its kernel. Every line of `launched` counts towards host time.
 
-A form of call is checked once. After that a guard recognises it, and no tensor is made but D, in its final shape, and
-any workspace. Nothing is kept of a layer's tensors, so none can go stale.
+A form of call is checked once. After that a guard recognises it, and no tensor is made but the outputs, in their final
+shapes, and any workspace. Nothing is kept of a layer's tensors, so none can go stale.
 """
 
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import accumulate
 from math import prod
 
 import torch
@@ -16,7 +15,6 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from gemmsmith.torch.fallbacks import GRADIENTS, NOT_PLAIN, OFF_GPU, UNFIT, decline, is_invariant, mismatch
-from gemmsmith.torch.joining import joined_linear
 from gemmsmith.torch.operators import Tensor, choose, loaded, wants_gradients, workload_of
 from gemmsmith.torch.policy import EXPERTS, FUSED, PLAIN, Policy
 from gemmsmith.torch.tally import counted
@@ -25,21 +23,17 @@ from gemmsmith.tuner.runtime.arrays import TORCH, View
 from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call
 from gemmsmith.tuner.runtime.closures import closure
 from gemmsmith.tuner.runtime.function import calls_of
-from gemmsmith.tuner.workload.arguments import packed_strides
+from gemmsmith.tuner.workload.arguments import packed_strides, projection_names
 from gemmsmith.tuner.workload.fields import Workload
 
 Route = Callable[..., Tensor | None]
-Parts = dict[str, range]  # where each argument is among a call's tensors. Several that lie end to end make one array
 
 _FORMS_OF_A_SHAPE = 16  # they differ in device, strides, type or mode
 _RUN = """
 def run({tensors}):
-    {addresses}
-    if {apart}:
-        return None
-    d, workspace = allocate(), {workspace}
-    if launch(stream(), 1.0, 0.0, {arguments}):
-        return d
+    {outputs}, workspace = {allocations}, {workspace}
+    if launch(stream(), 1.0, 0.0, {addresses}):
+        return {outputs}
     return realigned({tensors})
 """
 
@@ -48,9 +42,9 @@ _log = logging.getLogger("gemmsmith.torch")
 
 
 def launched(key: str, *tensors: Tensor) -> Tensor | None:
-    """D, or None for a call that the stock layers are to make.
+    """D, or a tuple with each projection's, or None for a call that the stock layers are to make.
 
-    A linear layer gives x, its weights and its biases. Experts give x, ids, weights, their matrices and their biases.
+    Linear layers give x, their weights and their biases. Experts give x, ids, weights, their matrices and their biases.
     """
     if (is_grad_enabled() and wants_gradients(*tensors)) or forward_ad._current_level >= 0:
         decline(GRADIENTS, is_invariant(key))
@@ -98,10 +92,10 @@ def _obstacle(tensors: Sequence[Tensor]) -> str:
     return ""
 
 
-def policy_of(w: Workload, tensors: int) -> Policy:
+def policy_of(w: Workload) -> Policy:
     if w.top_k:
         return EXPERTS
-    return FUSED if w.activation != "none" or tensors > 2 + w.bias else PLAIN
+    return FUSED if w.activation != "none" or w.widths else PLAIN
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
@@ -120,88 +114,80 @@ def is_plain(tensor: Tensor) -> bool:
 def _route(key: str, tensors: Sequence[Tensor]) -> Route:
     """What to do with tensors of this form. A guard notices whether autocast is on, but not its type."""
     w, x = workload_of(key), tensors[0]
-    parts = _parts(w, len(tensors))
-    if not parts or not all(map(is_plain, tensors)) or not x.ndim:
+    names = _argument_names(w)
+    if len(names) != len(tensors) or not all(map(is_plain, tensors)) or not x.ndim:
         return _leave
     if not autocast_type(x):
-        return _plain_route(key, parts, tensors)
-    device, dtype = x.device.type, tensors[parts["b"].start].dtype
+        return _plain_route(key, names, tensors)
+    device, dtype = x.device.type, tensors[names.index("b")].dtype
     if x.dtype == dtype:
-        route = _plain_route(key, parts, tensors)
+        route = _plain_route(key, names, tensors)
     else:  # experts give the type that they were given
         route = _leave if w.top_k else lambda x, *others: launched(key, x.to(dtype), *others)
     return lambda *tensors: route(*tensors) if torch.get_autocast_dtype(device) == dtype else None
 
 
-def _plain_route(key: str, parts: Parts, tensors: Sequence[Tensor]) -> Route:
-    w, inputs = workload_of(key), parts["b"].start
+def _plain_route(key: str, names: list[str], tensors: Sequence[Tensor]) -> Route:
+    w, inputs = workload_of(key), names.index("b")
     try:
-        views = {name: _view(w, name, tensors[each.start : each.stop]) for name, each in parts.items()}
-        function, pays, _ = choose(key, views["a"].device, views["a"].shape[0], policy_of(w, len(tensors)))
+        # The weights are checked first: if they have been moved or cast, it is no error.
+        order = sorted(zip(names, tensors, strict=True), key=lambda named: named[0] != "b")
+        views = {name: _view(w, name, tensor) for name, tensor in order}
+        function, pays, _ = choose(key, views["a"].device, views["a"].shape[0], policy_of(w))
         if not pays:
-            layers, whole = len(parts["b"]), views["b"].shape == (w.k, w.n)
-            joins = layers > 1 and whole and w.gate == w.activation == "none"
-            return partial(joined_linear, layers) if joins else _leave
+            return _leave
         call = calls_of(function).prepared(views)
-    except InvalidInput as error:  # the weights are checked first: if they have been moved or cast, it is no error
+    except InvalidInput as error:
         if error.field == "arch" or (error.field == "a" and not w.top_k):
             raise
         return _leave
-    if not all(each.is_contiguous() for each in tensors[:inputs]):
+    if not all(tensor.is_contiguous() for tensor in tensors[:inputs]):
         return partial(_with_copies, key, inputs)
-    return runner(call, parts, tensors, partial(_with_copies, key, inputs))
+    return runner(call, list(map(names.index, views)), tensors, partial(_with_copies, key, inputs))
 
 
-def _parts(w: Workload, tensors: int) -> Parts | None:
+def _argument_names(w: Workload) -> list[str]:
+    """In the order that `launched` takes them."""
     if w.top_k:
-        counts = dict.fromkeys(["a", "ids", "weights", "b", "down", *["bias", "down_bias"] * w.bias], 1)
-    else:
-        counts = {"a": 1} | dict.fromkeys(["b", *["bias"] * w.bias], (tensors - 1) // (1 + w.bias))
-    ends = accumulate(counts.values())
-    parts = {name: range(end - count, end) for (name, count), end in zip(counts.items(), ends, strict=True)}
-    return {"b": parts["b"]} | parts if counts["b"] and sum(counts.values()) == tensors else None
+        return ["a", "ids", "weights", "b", "down", *["bias", "down_bias"] * w.bias]
+    layers = len(w.projections)
+    return ["a", *projection_names("b", layers), *projection_names("bias", layers * w.bias)]
 
 
-def _view(w: Workload, name: str, tensors: Sequence[Tensor]) -> View:
+def _view(w: Workload, name: str, tensor: Tensor) -> View:
     """With no address, since a route serves any."""
-    first = tensors[0]
-    view, shape = TORCH.view(name, first, 0), tuple(first.shape)
+    view, shape = TORCH.view(name, tensor, 0), tuple(tensor.shape)
     if name in ("a", "ids", "weights"):  # which are copied if need be
         shape = (prod(shape[:-1]), shape[-1])
-    elif len({(each.dtype, each.device, each.shape[1:]) for each in tensors}) > 1 or not all(
-        each.ndim and each.is_contiguous() for each in tensors
-    ):
-        raise InvalidInput(name, "cannot be read as one array")
-    else:
-        shape = (sum(map(len, tensors)), *shape[1:])
+    elif not tensor.is_contiguous():
+        raise InvalidInput(name, "is not contiguous")
     strides = packed_strides(shape)
-    if name in ("b", "down") and w.b_layout == "col":
-        shape, strides = ((*each[:-2], *each[-2:][::-1]) for each in (shape, strides))
+    if "bias" not in name and name.startswith(("b", "down")) and w.b_layout == "col":
+        shape, strides = ((*values[:-2], *values[-2:][::-1]) for values in (shape, strides))
     return view._replace(address=0, shape=shape, strides=strides)
 
 
-def runner(call: Call, parts: Parts, tensors: Sequence[Tensor], realigned: Route) -> Route:
-    shape, scratch = (*tensors[0].shape[:-1], call.d.shape[1]), call.missing_workspace_bytes
-    apart = [
-        f"address(t{index}) != {name} + {sum(each.nbytes for each in tensors[places.start : index])}"
-        for name, places in parts.items()
-        for index in places[1:]
-    ]
+def runner(call: Call, order: Sequence[int], tensors: Sequence[Tensor], realigned: Route) -> Route:
+    """`order` has the place among `tensors` of each array that `call` takes."""
+    leading, scratch, outputs = tuple(tensors[0].shape[:-1]), call.missing_workspace_bytes, call.missing_outputs
+    arrays = [*(f"t{index}" for index in order), *outputs, *["workspace"] * bool(scratch)]
     source = _RUN.format(
         tensors=", ".join(f"t{index}" for index in range(len(tensors))),
-        addresses="; ".join(f"{name} = address(t{places.start})" for name, places in parts.items()),
-        apart=" or ".join(apart) or "False",
+        outputs=", ".join(outputs),
+        allocations=", ".join(f"allocate_{name}()" for name in outputs),
         workspace="allocate_workspace()" if scratch else "None",
-        arguments=", ".join([*parts, "address(d)", *["address(workspace)"] * bool(scratch)]),
+        addresses=", ".join(f"address({name})" for name in arrays),
     )
     constants = {
         "launch": call.run,
         "address": TORCH.address,
         "stream": TORCH.streams("a", tensors[0]),
-        "allocate": TORCH.allocator(shape, packed_strides(shape), call.d.dtypes[0], call.device),
         "allocate_workspace": TORCH.allocator((scratch,), (1,), "uint8", call.device),
         "realigned": realigned,
     }
+    for name, output in outputs.items():
+        shape = (*leading, output.shape[1])
+        constants[f"allocate_{name}"] = TORCH.allocator(shape, packed_strides(shape), output.dtypes[0], call.device)
     return closure(source, constants)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +9,10 @@ from torch.nn import Linear
 
 from gemmsmith.torch.comparing import Comparisons, sample, worst_row
 from gemmsmith.torch.fallbacks import EDITED, allows_tf32, decline, is_invariant
-from gemmsmith.torch.launching import is_plain, launched
+from gemmsmith.torch.launching import launched
 from gemmsmith.torch.operators import Tensor, register, traced
 from gemmsmith.torch.sites import Product, Site
 from gemmsmith.torch.tracing import recorded_fused, recorded_linear
-from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.layers import Layer, Module
 from gemmsmith.tuner.workload.replica import Path, random_like, replica
@@ -114,7 +111,7 @@ def obstacle_of(module: Module, *weights: Tensor) -> str | None:
 
 @dataclass(frozen=True)
 class _SideBySide(Product):
-    """There is no fused copy of the weights. The layers' own lie end to end, which every call checks."""
+    """The kernel reads each layer's own weight where it lies."""
 
     key: str
 
@@ -130,32 +127,3 @@ class _SideBySide(Product):
         if biases and len(biases) != len(weights):
             return None
         return recorded_fused(self.key, x, weights, biases) if traced() else launched(self.key, x, *weights, *biases)
-
-    def arrange(self, layers: Sequence[Module]) -> None:
-        for name in ("weight", "bias"):
-            lay_end_to_end([layer._parameters.get(name) for layer in layers])
-
-
-def lay_end_to_end(tensors: Sequence[Any]) -> None:
-    """Moves tensors on one GPU into one block of memory, in place.
-
-    Each keeps a storage of its own. As views of one, they would pass for tied weights with the libraries that save.
-    """
-    if not all(is_plain(each) and each.is_contiguous() and _on_gpu(each) for each in tensors):
-        return
-    adjacent = all(one.data_ptr() + one.nbytes == following.data_ptr() for one, following in pairwise(tensors))
-    if adjacent or len({(each.device, each.dtype) for each in tensors}) > 1:
-        return
-    ends = list(accumulate(each.nbytes for each in tensors))
-    block = torch.UntypedStorage(ends[-1], device=tensors[0].device)
-    for tensor, end in zip(tensors, ends, strict=True):
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.data = tensor.new_empty(0).set_(block[end - tensor.nbytes : end], 0, tensor.shape).copy_(tensor)
-    torch.cuda.empty_cache()  # the places that they left are too small for the next block, and would pile up
-
-
-def _on_gpu(tensor: Tensor) -> bool:
-    try:
-        return not tensor.is_meta and TORCH.device("b", tensor) >= 0
-    except InvalidInput:
-        return False

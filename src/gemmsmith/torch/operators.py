@@ -18,26 +18,15 @@ from gemmsmith.torch.inductor import called_directly
 from gemmsmith.torch.policy import PLAIN, Policy
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest import kernel
-from gemmsmith.tuner.manifest.versions import FIRST_EXTRAS, LATER_EXTRAS
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 from gemmsmith.tuner.runtime.packing import Packed
-from gemmsmith.tuner.runtime.signature import EXTRA_NAMES, check_keywords, with_extras
+from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
 from gemmsmith.tuner.workload.arguments import matrix
 from gemmsmith.tuner.workload.fields import Workload, digest
 
 Tensor = Any  # PyTorch is optional, so types are checked without it
-
-# The schema of `gemm` after its operands. Exported programs give these by position.
-GEMM_OPTIONS = {
-    **{each.name: "Tensor? {}" for each in FIRST_EXTRAS},
-    "alpha": "float {}",
-    "beta": "float? {}",
-    "pack_format": "str? {}",  # a packed `down` adds its own, after a space
-    "packed_shape": "SymInt[] {}",
-    **{each.name: "Tensor? {}=None" for each in LATER_EXTRAS},
-}
 
 
 class Choice(NamedTuple):
@@ -65,7 +54,7 @@ class Operator:
         beta: float | None = None,
         **extras: Tensor | Packed | None,
     ) -> Tensor:
-        """Returns a new D, computed on the current stream."""
+        """Returns a new D, or a tuple of the function's outputs, computed on the current stream."""
         check_keywords(extras)
         pack_format, shape = None, []
         if isinstance(a, Packed):
@@ -74,10 +63,9 @@ class Operator:
             b, pack_format, shape = b.data, b.pack_format, list(b.shape)
         if isinstance(down := extras.get("down"), Packed):
             extras["down"], pack_format = down.data, pack_format and f"{pack_format} {down.pack_format}"
-        if not traced():
-            return multiply(self._key, a, b, shape, pack_format, alpha=alpha, beta=beta, **extras)
-        given = extras | {"alpha": alpha, "beta": beta, "pack_format": pack_format, "packed_shape": shape}
-        return torch.ops.gemmsmith.gemm.default(self._key, a, b, *[given.get(name) for name in GEMM_OPTIONS])
+        given = {"a": a, "b": b} | {name: tensor for name, tensor in extras.items() if tensor is not None}
+        operator = torch.ops.gemmsmith.gemm.default if traced() else gemm
+        return unlisted(operator(self._key, " ".join(given), list(given.values()), alpha, beta, pack_format, shape))
 
     with_extras(__call__)
 
@@ -102,38 +90,48 @@ def traced() -> bool:
     return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()  # type: ignore[no-any-return]
 
 
-def gemm(key: str, a: Tensor, b: Tensor, *values: Any, **named: Any) -> Tensor:
-    """Inductor names the options that have defaults."""
-    return multiply(key, a, b, **_options(values) | named)
+def gemm(
+    key: str,
+    names: str,
+    tensors: list[Tensor],
+    alpha: float,
+    beta: float | None,
+    pack_format: str | None,
+    packed_shape: list[int],
+) -> list[Tensor]:
+    """`names` has each tensor's, with spaces between. A packed `down` adds its format to `pack_format` likewise."""
+    w, given = workload_of(key), _checked_inputs(key, names, tensors)
+    function, _, size = choose(key, TORCH.device("a", given["a"]), _rows(w, given["a"], packed_shape))
+    workspace = given["a"].new_empty(size, dtype=torch.uint8) if size else None
+    for name, packed_as in zip((w.packed_operand or "b", "down"), (pack_format or "").split(), strict=False):
+        given[name] = Packed(given[name], packed_as, () if name == "down" else tuple(packed_shape))
+    return listed(function(**given, alpha=alpha, beta=beta, workspace=workspace))
 
 
-def multiply(
-    key: str, a: Tensor, b: Tensor, packed_shape: list[int], pack_format: str | None = None, **options: Any
-) -> Tensor:
-    """`gemm`, by keyword."""
-    if torch.is_grad_enabled():
-        refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
-    w = workload_of(key)
-    function, _, size = choose(key, TORCH.device("a", a), _rows(w, a, packed_shape))
-    workspace = a.new_empty(size, dtype=torch.uint8) if size else None
-    if pack_format:
-        shape, (first, _, second) = tuple(packed_shape), pack_format.partition(" ")
-        a, b = (Packed(a, first, shape), b) if w.packed_operand == "a" else (a, Packed(b, first, shape))
-        if second:
-            options["down"] = Packed(options["down"], second, ())
-    return function(a, b, workspace=workspace, **options)
+def _fake_gemm(key: str, names: str, tensors: list[Tensor], *options: Any) -> list[Tensor]:
+    w, a = workload_of(key), _checked_inputs(key, names, tensors)["a"]
+    m, dtype = _rows(w, a, options[-1]), getattr(torch, DTYPES[w.out_dtype].array)
+    if w.outputs_apart:
+        return [a.new_empty((m, len(columns)), dtype=dtype) for columns in w.projections]
+    d = matrix(w.operand("d").at(m))
+    return [a.new_empty_strided(d.shape, d.strides, dtype=dtype)]
 
 
-def _fake_gemm(key: str, a: Tensor, b: Tensor, *values: Any) -> Tensor:
-    w, options = workload_of(key), _options(values)
-    refuse_gradients(a, b, *map(options.get, EXTRA_NAMES))
-    d = matrix(w.operand("d").at(_rows(w, a, options["packed_shape"])))
-    return a.new_empty_strided(d.shape, d.strides, dtype=getattr(torch, DTYPES[d.dtype].array))
+def _checked_inputs(key: str, names: str, tensors: list[Tensor]) -> dict[str, Tensor]:
+    refuse_gradients(*tensors)
+    given = dict(zip(names.split(), tensors, strict=True))
+    for name in given.keys() & calls_of(function_of(key)).outputs:
+        raise InvalidInput(name, "is an output, which an Operator makes itself; call the function to give it")
+    return given
 
 
-def _options(values: tuple[Any, ...]) -> dict[str, Any]:
-    """The dispatcher drops trailing defaults."""
-    return {name: value for name, value in zip(GEMM_OPTIONS, values, strict=False) if value is not None}
+def listed(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+    """A function's result, as an operator returns it."""
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+def unlisted(outputs: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def wants_gradients(*tensors: Tensor | None) -> bool:
@@ -184,11 +182,18 @@ def choose(key: str, device: int, m: int, policy: Policy = PLAIN) -> Choice:
 _library = torch.library.Library("gemmsmith", "DEF")
 
 
-def define(real: Callable[..., Tensor], fake: Callable[..., Tensor], parameters: str, *tags: Any) -> None:
-    _library.define(f"{real.__name__}({parameters}) -> Tensor", tags=tags)
+def define(
+    real: Callable[..., Tensor], fake: Callable[..., Tensor], parameters: str, returns: str = "Tensor", *tags: Any
+) -> None:
+    _library.define(f"{real.__name__}({parameters}) -> {returns}", tags=tags)
     _library.impl(real.__name__, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmsmith::{real.__name__}", called_directly(real, fake), lib=_library)
 
 
-_declared = ", ".join(form.format(name) for name, form in GEMM_OPTIONS.items())
-define(gemm, _fake_gemm, f"str key, Tensor a, Tensor b, {_declared}", torch.Tag.needs_exact_strides)
+define(
+    gemm,
+    _fake_gemm,
+    "str key, str names, Tensor[] tensors, float alpha, float? beta, str? pack_format, SymInt[] packed_shape",
+    "Tensor[]",
+    torch.Tag.needs_exact_strides,
+)

@@ -21,11 +21,8 @@ class Product:
     """One call in place of several layers, or of a layer and its activation. It is deep-copied with its model."""
 
     def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
-        """The function's D, with x's leading dimensions, or None to have each layer called. torch.compile traces it."""
+        """The function's outputs, with x's leading dimensions, or None to have each layer called. It may be traced."""
         raise NotImplementedError
-
-    def arrange(self, layers: Sequence[Module]) -> None:
-        """Lays out the weights for `multiply`: when they are fused, and again after `.to()` or a deep copy."""
 
 
 @dataclass(eq=False)

@@ -4,10 +4,12 @@ A tracer gets PyTorch's own operators where it is known that they will run, so t
 depends on an address or on a dynamic M is decided inside the operator, where it cannot split a graph.
 """
 
+from itertools import zip_longest
+
 import torch
 
 from gemmsmith.torch.launching import launched
-from gemmsmith.torch.operators import Tensor, define, refuse_gradients, workload_of
+from gemmsmith.torch.operators import Tensor, define, listed, refuse_gradients, unlisted, workload_of
 from gemmsmith.tuner.workload.layers import activated
 
 
@@ -19,7 +21,7 @@ def recorded_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) ->
 
 def recorded_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor | None:
     x = _admitted(key, x, weights + biases)
-    return None if x is None else torch.ops.gemmsmith.fused.default(key, x, weights, biases)
+    return None if x is None else unlisted(torch.ops.gemmsmith.fused.default(key, x, weights, biases))
 
 
 def recorded_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor | None:
@@ -42,21 +44,19 @@ def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return d
 
 
-def fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor:
-    """Layers side by side, with the function's layout, gate and activation."""
+def fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> list[Tensor]:
+    """Layers that share x, with the function's layout, gate and activation."""
     if (d := launched(key, x, *weights, *biases)) is not None:
-        return d
+        return listed(d)
     refuse_gradients(x, *weights, *biases)
-    w, a = workload_of(key), x.reshape(-1, x.shape[-1])
-    matrices = [each.T if w.b_layout == "col" else each for each in weights]
-    widths = [each.shape[1] for each in matrices]
-    d = a.new_empty(len(a), sum(widths))
-    for index, (b, out) in enumerate(zip(matrices, d.split(widths, 1), strict=True)):
-        if biases:
-            torch.addmm(biases[index], a, b, out=out)
-        else:
-            torch.mm(a, b, out=out)
-    return activated(d, w.gate, w.activation).view(_shape(key, x, weights))
+    w = workload_of(key)
+    products = [
+        torch.nn.functional.linear(x, weight if w.b_layout == "col" else weight.T, bias).contiguous()
+        for weight, bias in zip_longest(weights, biases)
+    ]
+    if w.gate != "none" and w.widths:
+        return [activated(products[0], "none", w.activation) * products[1]]
+    return [activated(product, w.gate, w.activation) for product in products]
 
 
 def experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
@@ -68,20 +68,16 @@ def experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[
     return grouped_experts(workload_of(key), x, ids, weights, parameters)
 
 
-def _shape(key: str, x: Tensor, weights: list[Tensor]) -> tuple[int, ...]:
-    w = workload_of(key)
-    columns = sum(each.shape[w.b_layout == "row"] for each in weights)
-    return *x.shape[:-1], columns if w.gate == "none" else columns // 2
-
-
 def _fake_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     refuse_gradients(x, weight, bias)
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _fake_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor:
+def _fake_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> list[Tensor]:
     refuse_gradients(x, *weights, *biases)
-    return x.new_empty(_shape(key, x, weights))
+    w = workload_of(key)
+    widths = [weight.shape[w.b_layout == "row"] for weight in weights]
+    return [x.new_empty((*x.shape[:-1], width)) for width in (widths if w.gate == "none" else [sum(widths) // 2])]
 
 
 def _fake_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
@@ -90,5 +86,5 @@ def _fake_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, parameters:
 
 
 define(linear, _fake_linear, "str key, Tensor x, Tensor weight, Tensor? bias")
-define(fused, _fake_fused, "str key, Tensor x, Tensor[] weights, Tensor[] biases")
+define(fused, _fake_fused, "str key, Tensor x, Tensor[] weights, Tensor[] biases", "Tensor[]")
 define(experts, _fake_experts, "str key, Tensor x, Tensor ids, Tensor weights, Tensor[] parameters")

@@ -174,23 +174,50 @@ static gemmsmith_status check_address(uint64_t address, unsigned alignment, bool
   return address % alignment ? GEMMSMITH_MISALIGNED : GEMMSMITH_SUCCESS;
 }
 
+enum { ARGUMENTS_COUNT = sizeof ARGUMENTS / sizeof *ARGUMENTS };
+
+/* Refuses a name that is unknown, or that comes twice. */
+static gemmsmith_status read_tensor(gemmsmith_tensor tensor, Inputs inputs) {
+  for (const Argument *argument = ARGUMENTS; tensor.name && argument < ARGUMENTS + ARGUMENTS_COUNT; argument++) {
+    if (!argument->name || strcmp(argument->name, tensor.name) || inputs[argument->input]) continue;
+    inputs[argument->input] = (uintptr_t)tensor.data;
+    return GEMMSMITH_SUCCESS;
+  }
+  return GEMMSMITH_INVALID_ARGUMENT;
+}
+
 /* Puts each pointer in `inputs`, and the flags of their types in INPUT_TYPES. */
 static gemmsmith_status read_arguments(const Function *function, const Kernel *kernel, const gemmsmith_args *args,
                                        Inputs inputs) {
-  for (size_t i = 0; i < sizeof ARGUMENTS / sizeof *ARGUMENTS; i++) {
-    const Argument *each = &ARGUMENTS[i];
-    const void *pointer;
-    memcpy(&pointer, (const char *)args + each->offset, sizeof pointer);
-    inputs[each->input] = (uintptr_t)pointer;
-    unsigned alignment = kernel->alignment[each->input];
-    if (alignment && args->flags & each->flag) {
-      inputs[INPUT_TYPES] |= each->flag;
-      alignment = each->other_alignment;
+  if (args->tensors_count && !args->tensors) return GEMMSMITH_INVALID_ARGUMENT;
+  for (size_t i = 0; i < args->tensors_count; i++) TRY(read_tensor(args->tensors[i], inputs));
+  for (const Argument *argument = ARGUMENTS; argument < ARGUMENTS + ARGUMENTS_COUNT; argument++) {
+    if (!argument->name) {
+      const void *pointer;
+      memcpy(&pointer, (const char *)args + argument->offset, sizeof pointer);
+      inputs[argument->input] = (uintptr_t)pointer;
     }
-    const bool empty = function->k == 0 && (each->input == INPUT_A || each->input == INPUT_B);
-    TRY(check_address(inputs[each->input], alignment, each->needed && !empty));
+    unsigned alignment = kernel->alignment[argument->input];
+    if (alignment && args->flags & argument->flag) {
+      inputs[INPUT_TYPES] |= argument->flag;
+      alignment = argument->other_alignment;
+    }
+    const bool empty = function->k == 0 && argument->factor;
+    TRY(check_address(inputs[argument->input], alignment, argument->needed && !empty));
   }
   return args->flags & ~(inputs[INPUT_TYPES] | GEMMSMITH_NO_PDL) ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
+}
+
+/* Whether an output is also a factor, which other tiles would still be reading, or another output. */
+static bool overwrites(const Inputs inputs) {
+  for (const Argument *output = ARGUMENTS; output < ARGUMENTS + ARGUMENTS_COUNT; output++) {
+    if (!output->output || !inputs[output->input]) continue;
+    for (const Argument *other = ARGUMENTS; other < ARGUMENTS + ARGUMENTS_COUNT; other++) {
+      const bool in_use = other != output && (other->factor || other->output);
+      if (in_use && inputs[other->input] == inputs[output->input]) return true;
+    }
+  }
+  return false;
 }
 
 static gemmsmith_status check_call(const Function *function, const Kernel *kernel, const gemmsmith_args *args) {
@@ -198,8 +225,6 @@ static gemmsmith_status check_call(const Function *function, const Kernel *kerne
   if (adds_c && !args->c) return GEMMSMITH_INVALID_ARGUMENT;
   if (function->integer && (args->alpha != 1 || (adds_c && args->beta != 1))) return GEMMSMITH_INVALID_ARGUMENT;
   if (args->pack_format && strcmp(args->pack_format, function->pack_format)) return GEMMSMITH_WRONG_PACK_FORMAT;
-  /* Other tiles would still be reading what one had overwritten. */
-  if (function->k > 0 && (args->d == args->a || args->d == args->b)) return GEMMSMITH_INVALID_ARGUMENT;
   const uint64_t needed = (uint64_t)evaluate(&kernel->workspace_bytes, args->m);
   if (!needed) return GEMMSMITH_SUCCESS;
   if (!args->workspace || args->workspace_bytes < needed) return GEMMSMITH_WORKSPACE_TOO_SMALL;
@@ -220,6 +245,7 @@ static gemmsmith_status call(const Function *function, const gemmsmith_args *giv
   memcpy(&inputs[INPUT_ALPHA], &args->alpha, sizeof args->alpha);
   memcpy(&inputs[INPUT_BETA], &args->beta, sizeof args->beta);
   TRY(read_arguments(function, kernel, args, inputs));
+  if (function->k > 0 && overwrites(inputs)) return GEMMSMITH_INVALID_ARGUMENT;
   TRY(check_call(function, kernel, args));
 
   const Module *module;

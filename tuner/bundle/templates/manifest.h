@@ -1,10 +1,12 @@
 /* Manifests, as constant tables. Each struct mirrors the object of its name in a kernel's JSON file. */
 
-/* A pointer of gemmsmith_args. */
+/* An array that a call may give: a field of gemmsmith_args, or a line of its table of tensors. */
 typedef struct {
-  size_t offset;
+  const char *name; /* in the table, or NULL for a field */
+  size_t offset;    /* of the field */
   Input input;
-  bool needed;              /* by every call of a workload that has it */
+  bool needed; /* by every call of a workload that has it */
+  bool output, factor;
   uint64_t flag;            /* that gives it its other type, or 0 */
   unsigned other_alignment; /* of that type */
 } Argument;

@@ -54,6 +54,7 @@ template <class Operand> struct DenseLoader {
   const u32 line = threadIdx.x % THREADS / SPAN, byte = threadIdx.x % SPAN * WIDTH;
   const char *next;
   const i64 pitch;
+  i64 to_up = 0;         // from a row of a gate's weights to its up row, if those are apart
   u32 rows_left, k_left; // from the tile's corner
 
   DEVICE DenseLoader(const Source &source, const Tile &tile, u32 first, u32 end)
@@ -70,6 +71,7 @@ template <class Operand> struct DenseLoader {
   DEVICE const char *source(u32 pass) const {
     const u32 row = line + pass * LINES_A_PASS;
     if constexpr (EVEN) return next + pass * LINES_A_PASS * pitch;
+    if constexpr (Operand::APART && RUN > 1) return next + within_half<RUN>(row) * pitch + row / RUN % 2 * to_up;
     return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
@@ -139,9 +141,18 @@ template <class Operand> struct PackedLoader {
   }
 };
 
-template <class Operand> DEVICE auto make_loader(const Source &source, const Tile &tile, u32 first, u32 extent) {
-  if constexpr (Operand::PACKING == Packing::none)
-    return DenseLoader<Operand>(source, tile, first, extent);
-  else
+template <class Operand>
+DEVICE auto make_loader(const Call &call, const Source &source, const Tile &tile, u32 first, u32 extent) {
+  if constexpr (Operand::PACKING != Packing::none) {
     return PackedLoader<Operand>(source, tile, first, extent);
+  } else {
+    DenseLoader<Operand> loader(source, tile, first, extent);
+    if constexpr (Operand::APART && GATED) {
+      loader.to_up = call.b1 - source.data;
+    } else if constexpr (Operand::APART) { // the whole tile lies in one projection
+      const Projection own = Projection::holding(first);
+      loader.next += own.pick(source.data, call.b1, call.b2) - source.data - own.start * loader.pitch;
+    }
+    return loader;
+  }
 }

@@ -66,19 +66,33 @@ template <int COUNT> DEVICE void store_run(Out *row, u32 column, const Vector<Ou
 // Finishes the outputs of one batch member or group. A place outside it gives a value that the caller drops.
 struct Epilogue {
   const Call &call;
-  const u32 end_row, batch, slice;
+  const u32 end_row, first_column, batch, slice;
   Real alpha, beta;
 
-  DEVICE Epilogue(const Call &call, u32 end_row, u32 batch, u32 slice)
-      : call(call), end_row(end_row), batch(batch), slice(slice), alpha(TAKES_ALPHA ? call.alpha : 1), beta(call.beta) {
+  DEVICE Epilogue(const Call &call, u32 end_row, u32 first_column, u32 batch, u32 slice)
+      : call(call), end_row(end_row), first_column(first_column), batch(batch), slice(slice),
+        alpha(TAKES_ALPHA ? call.alpha : 1), beta(call.beta) {
     if constexpr (SUM_SHIFT > 0) alpha *= 1ull << SUM_SHIFT; // see widen_e2m1
     if constexpr (SCALE == Scale::tensor) alpha *= (SCALES_A ? *call.a_scale : 1) * call.b_scale[GROUPED ? batch : 0];
   }
-  DEVICE Epilogue(const Call &call, const Tile &tile) : Epilogue(call, tile.end_row(), tile.batch, tile.slice) {}
+  DEVICE Epilogue(const Call &call, const Tile &tile)
+      : Epilogue(call, tile.end_row(), tile.first_column(), tile.batch, tile.slice) {}
 
   DEVICE u32 member() const { return GROUPED ? 0 : batch; } // of A and D
   DEVICE i64 offset(Place at) const { return member() * call.d_batch_stride + at.row * LDD + at.column; }
   DEVICE bool holds(Place at) const { return at.row < end_row && at.column < N; }
+
+  DEVICE Projection projection(u32 column) const {
+    return Projection::holding(Projections::ONE_IN_A_TILE ? first_column : column);
+  }
+
+  DEVICE const Out *bias(u32 column) const {
+    if constexpr (Projections::WEIGHTS_APART) {
+      const Projection own = projection(column);
+      return own.pick(call.bias, call.bias1, call.bias2) + (column - own.start);
+    }
+    return call.bias + (u64(GROUPED ? batch : 0) * B_COLUMNS + column);
+  }
 
   // All but the activation, for the sum of one of B's columns.
   DEVICE Real linear(Sum sum, Place at, u32 column) const {
@@ -91,7 +105,7 @@ struct Epilogue {
       value *= alpha;
     }
     if (Has::C && beta != 0 && holds(at)) value += beta * widen(call.c[offset(at)]);
-    if constexpr (Has::BIAS) value += widen(call.bias[u64(GROUPED ? batch : 0) * B_COLUMNS + column]);
+    if constexpr (Has::BIAS) value += widen(*bias(column));
     return value;
   }
 
@@ -121,7 +135,13 @@ struct Epilogue {
   }
 
   template <int COUNT> DEVICE void store(const Vector<Out, COUNT> &values, Place at) const {
-    if (at.row < end_row) store_run(call.d + offset({at.row, 0}), at.column, values);
+    if (at.row >= end_row) return;
+    if constexpr (Projections::OUTPUTS_APART) {
+      const Projection own = projection(at.column);
+      store_run(own.pick(call.d, call.d1, call.d2) + (i64(at.row) * own.width - own.start), at.column, values);
+    } else {
+      store_run(call.d + offset({at.row, 0}), at.column, values);
+    }
   }
 };
 
@@ -140,10 +160,10 @@ DEVICE void prefetch_for_epilogue(const Call &call, const Tile &tile) {
   constexpr u32 WIDTH = SWAP ? X::BLOCK : Y::BLOCK;
   constexpr bool INTERLEAVED_BY_PACK = GATE == Gate::halves && GATE_RUN == 1;
   if (threadIdx.x % 128 >= 32) return;
-  const u32 index = (SWAP ? tile.x : tile.y) + lane_id() * WIDTH / 32;
+  const u32 index = tile.first_column() + lane_id() * WIDTH / 32;
   const u32 column =
       least(INTERLEAVED_BY_PACK ? index / 2 + lane_id() % 2 * N : within_operand<GATE_RUN>(index), B_COLUMNS - 1);
-  if (Has::BIAS) prefetch(call.bias + u64(GROUPED ? tile.batch : 0) * B_COLUMNS + column);
+  if (Has::BIAS) prefetch(Epilogue(call, tile).bias(column));
   if (SCALE == Scale::row) prefetch(call.b_scale + u64(tile.batch) * B_COLUMNS + column);
   if (SCALE == Scale::tensor) prefetch(call.b_scale + (GROUPED ? tile.batch : 0));
   if (SCALES_A && SCALE != Scale::block && BATCH == 1 && !GATHERS)

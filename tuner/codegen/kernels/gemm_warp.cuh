@@ -36,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
   const Tile tile = tiling.tile(blockIdx.x);
   if constexpr (GATHERS) find_tokens(call, tile);
   const Place warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
-  auto x = make_loader<X>(call.x, tile, tile.x, tile.end_x);
-  auto y = make_loader<Y>(call.y, tile, tile.y, tile.end_y);
+  auto x = make_loader<X>(call, call.x, tile, tile.x, tile.end_x);
+  auto y = make_loader<Y>(call, call.y, tile, tile.y, tile.end_y);
   Core core;
   wait_for_previous_kernel();
 

@@ -25,17 +25,17 @@ struct Block {
   }
 
   template <class Operand, u32 COPIES, u32 RANK_STRIDE>
-  DEVICE auto loader(const TensorMap &map, const Source &source, u32 extent) const {
+  DEVICE auto loader(TensorMaps maps, const Source &source, u32 extent) const {
     if constexpr (Operand::GATHERED)
       return GatherLoader<Operand>{call, source};
     else
-      return TmaLoader<Operand, COPIES, RANK_STRIDE>(map, source, extent, rank);
+      return TmaLoader<Operand, COPIES, RANK_STRIDE>(maps, source, extent, rank);
   }
 
   // The leader alone runs this, unless a whole warpgroup gathers.
-  DEVICE void produce(const TensorMap &x_map, const TensorMap &y_map, bool leader) const {
-    auto x = loader<X, CLUSTER_Y, CLUSTER_X>(x_map, call.x, tiling.extent_x);
-    auto y = loader<Y, CLUSTER_X, 1>(y_map, call.y, tiling.extent_y);
+  DEVICE void produce(TensorMaps x_maps, TensorMaps y_maps, bool leader) const {
+    auto x = loader<X, CLUSTER_Y, CLUSTER_X>(x_maps, call.x, tiling.extent_x);
+    auto y = loader<Y, CLUSTER_X, 1>(y_maps, call.y, tiling.extent_y);
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
@@ -58,9 +58,9 @@ struct Block {
     }
   }
 
-  template <Store HOW> DEVICE void consume(u32 warp, const TensorMap &d_map) const {
+  template <Store HOW> DEVICE void consume(u32 warp, TensorMaps d_maps) const {
     const u32 group = warp / 4, top = PINGPONG ? 0 : group * WARP_X;
-    Staging<Out, StoreMatrices> staging{d_map, group};
+    Staging<Out, StoreMatrices> staging{d_maps, group};
     Ring ring;
     Sums sums;
     Tile tile = first;
@@ -95,14 +95,23 @@ struct Block {
   }
 };
 
+#define MAP const __grid_constant__ TensorMap
+
+#if SEVERAL_PROJECTIONS
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap y_map,
-         const __grid_constant__ TensorMap d_map, const __grid_constant__ Call call) {
+    gemm(MAP x_map, MAP y_map, MAP d_map, MAP b1_map, MAP b2_map, MAP d1_map, MAP d2_map,
+         const __grid_constant__ Call call) {
+  const TensorMaps x_maps{&x_map, &b1_map, &b2_map}, y_maps{&y_map, &b1_map, &b2_map}, d_maps{&d_map, &d1_map, &d2_map};
+#else
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    gemm(MAP x_map, MAP y_map, MAP d_map, const __grid_constant__ Call call) {
+  const TensorMaps x_maps{&x_map}, y_maps{&y_map}, d_maps{&d_map};
+#endif
   const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
   if (warp == CONSUMERS * 4 && elected()) {
-    if (X::PACKING == Packing::none && !X::GATHERED) prefetch(x_map);
-    if (!Y::GATHERED) prefetch(y_map);
-    if (STORE == Store::tma) prefetch(d_map);
+    if (X::PACKING == Packing::none && !X::GATHERED) x_maps.prefetch<X::APART>();
+    if (!Y::GATHERED) y_maps.prefetch<Y::APART>();
+    if (STORE == Store::tma) d_maps.prefetch<Projections::OUTPUTS_APART>();
   }
   if (warp < CONSUMERS * 4 && elected()) {
     UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
@@ -128,12 +137,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     wait_for_previous_kernel();
     if constexpr (GATHERS)
-      block.produce(x_map, y_map, warp == CONSUMERS * 4 && elected());
+      block.produce(x_maps, y_maps, warp == CONSUMERS * 4 && elected());
     else if (warp == CONSUMERS * 4 && elected())
-      block.produce(x_map, y_map, true);
+      block.produce(x_maps, y_maps, true);
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_previous_kernel();
-    block.consume<STORE>(warp, d_map);
+    block.consume<STORE>(warp, d_maps);
   }
 }

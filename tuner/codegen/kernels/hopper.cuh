@@ -54,7 +54,7 @@ struct Barrier {
   }
 };
 
-DEVICE void prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_map(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // An operand that is used once should leave L2 first, and spare those that are reused. Any createpolicy, even
 // evict_normal, slows a tile that many blocks read at once: the true default is the constant that CUTLASS passes.

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) reduce(const __grid
   _Pragma("unroll 16") for (u32 slice = 0; slice < SLICES; slice++) sum += call.partials[slice * outputs + index];
 
   const u64 row = index / N;
-  const Epilogue epilogue(call, call.m, BATCH > 1 ? row / call.m : 0, 0);
   const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % N)};
-  call.d[epilogue.offset(at)] = narrow<Out>(epilogue.finish(sum, sum, at));
+  const Epilogue epilogue(call, call.m, at.column, BATCH > 1 ? row / call.m : 0, 0);
+  epilogue.store<1>({narrow<Out>(epilogue.finish(sum, sum, at))}, at);
 }

@@ -90,7 +90,7 @@ struct Inbox {
 template <class Value, class StoreMatrices> struct Staging {
   static constexpr u32 LINES = SWAP ? CHUNK : 64, LENGTH = SWAP ? 64 : CHUNK, WIDTH = LENGTH * sizeof(Value);
   static constexpr u32 BUFFERS = PERSISTENT ? 2 : OUT_ROWS * OUT_Y / CHUNK;
-  const TensorMap &map;
+  const TensorMaps maps;
   const u32 group;
   u32 turn = 0;
 
@@ -150,10 +150,12 @@ template <class Value, class StoreMatrices> struct Staging {
         if (leader && PERSISTENT) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
         named_sync(1 + group, 128);
 
-        if (STORE == Store::staged || (RAGGED && at.row + LINES > epilogue.end_row))
+        if (STORE == Store::staged || (RAGGED && at.row + LINES > epilogue.end_row)) {
           copy_out(epilogue, chunk, at);
-        else if (leader)
-          store_box(map, {at.column, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
+        } else if (leader) {
+          const Projection own = Projections::OUTPUTS_APART ? epilogue.projection(at.column) : Projection{};
+          store_box(maps.of(own), {at.column - own.start, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
+        }
       }
     }
   }

@@ -26,6 +26,7 @@ struct Tile {
 
   DEVICE u32 first_row() const { return SWAP ? y : x; } // of A and D
   DEVICE u32 end_row() const { return SWAP ? end_y : end_x; }
+  DEVICE u32 first_column() const { return SWAP ? x : y; } // of B
 };
 
 // Whether a tile may end early, where another's rows begin.

@@ -37,23 +37,36 @@ struct Ring {
   }
 };
 
+// An operand's map, or that of each projection.
+struct TensorMaps {
+  const TensorMap *first, *second = nullptr, *third = nullptr;
+
+  DEVICE const TensorMap &of(Projection own) const { return *own.pick(first, second, third); }
+
+  template <bool APART> DEVICE void prefetch() const {
+    prefetch_map(*first);
+    if (APART) prefetch_map(*second);
+    if (APART && Projections::COUNT > 2) prefetch_map(*third);
+  }
+};
+
 // A dense tile is panels of LINES by 128 bytes. COPIES blocks need it, RANK_STRIDE apart; each loads a part for all.
-// A part is several boxes if it spans a gate's runs, or so that those past a ragged tile's end can be left out.
+// A part is several boxes if it spans a gate's runs or projections, or to leave out those past a ragged tile's end.
 template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
   static constexpr bool DENSE = Operand::PACKING == Packing::none;
   static constexpr u32 PIECES = DENSE ? Operand::TILE_BYTES / (Operand::LINES * 128) : Operand::BLOCK / UNIT_ROWS;
   static constexpr u32 PART_BYTES = Operand::TILE_BYTES / PIECES / COPIES, PART_LINES = PART_BYTES / 128;
   static constexpr u32 BOX_LINES = PART_LINES / Operand::BOXES;
 
-  const TensorMap &map;
+  const TensorMaps maps;
   const Source &source;
   const u32 extent, part;
   const u64 policy = cache_policy<Operand::STREAMED>();
   u16 ranks = 0;
   u32 first, boxes;
 
-  DEVICE TmaLoader(const TensorMap &map, const Source &source, u32 extent, u32 rank)
-      : map(map), source(source), extent(extent), part(rank / RANK_STRIDE % COPIES) {
+  DEVICE TmaLoader(TensorMaps maps, const Source &source, u32 extent, u32 rank)
+      : maps(maps), source(source), extent(extent), part(rank / RANK_STRIDE % COPIES) {
     UNROLL for (u32 i = 0; i < COPIES; i++) ranks |= 1 << rank + (i - part) * RANK_STRIDE;
   }
 
@@ -76,9 +89,11 @@ template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
         UNROLL for (u32 box = 0; box < Operand::BOXES && box < boxes; box++) {
           const u32 across = piece * (1024 / Operand::BITS), down = part * PART_LINES + box * BOX_LINES;
           const u32 k = step * BLOCK_K + (Operand::K_MAJOR ? across : down);
-          const u32 row = within_operand<Operand::GATE_RUN>(first + (Operand::K_MAJOR ? down : across));
+          const u32 among_all = within_operand<Operand::GATE_RUN>(first + (Operand::K_MAJOR ? down : across));
+          const Projection own = Projection::holding(Operand::APART ? among_all : 0);
+          const u32 row = among_all - own.start;
           const Corner at{Operand::K_MAJOR ? k : row, Operand::K_MAJOR ? row : k, Operand::BATCHED ? batch : 0};
-          load_box<(COPIES > 1)>(map, at, to + box * BOX_LINES * 128, full, ranks, policy);
+          load_box<(COPIES > 1)>(maps.of(own), at, to + box * BOX_LINES * 128, full, ranks, policy);
         }
       } else {
         const char *units = packed_units<Operand>(source, batch, first + piece * UNIT_ROWS, extent, step);

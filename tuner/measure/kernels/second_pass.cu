@@ -4,8 +4,8 @@ template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *produc
   constexpr u32 RUN = N % D_RUN == 0 ? least<u32>(D_RUN, 16 / sizeof(Raw)) : 1, RUNS_A_ROW = N / RUN;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / RUNS_A_ROW;
   if (row >= call.m * BATCH) return;
-  const Epilogue epilogue(call, call.m, BATCH > 1 ? row / call.m : 0, 0);
   const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % RUNS_A_ROW * RUN)};
+  const Epilogue epilogue(call, call.m, at.column, BATCH > 1 ? row / call.m : 0, 0);
 
   constexpr bool PAIRED = GATE == Gate::interleaved;
   const Raw *first = products + row * B_COLUMNS + at.column * (PAIRED ? 2 : 1);

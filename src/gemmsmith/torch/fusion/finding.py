@@ -1,7 +1,6 @@
 """Finds a model's fusions, as sites, and puts them in."""
 
 import ast
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
@@ -15,10 +14,9 @@ from gemmsmith.torch.finding import checked
 from gemmsmith.torch.fusion.checking import distance_of
 from gemmsmith.torch.fusion.decorators import undecorated
 from gemmsmith.torch.fusion.flow import Flow
-from gemmsmith.torch.fusion.modules import Fusion, arranged, fused_class, in_sequence, stock_class
+from gemmsmith.torch.fusion.modules import Fusion, fused_class, in_sequence, stock_class
 from gemmsmith.torch.fusion.patterns import Pattern, patterns_of
 from gemmsmith.torch.fusion.source import Source
-from gemmsmith.torch.launching import is_plain
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.policy import ALWAYS, FUSED, Policy
 from gemmsmith.torch.settings import Settings
@@ -29,8 +27,6 @@ from gemmsmith.tuner.workload.replica import Path, replica
 
 # Only their functions are tried as activations. Others might count their calls, or act otherwise in training.
 _STATELESS = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.modules.activation", "transformers.activations")
-# Their modules take any strides. Others might call `view`, or a kernel that assumes a tensor with no gaps.
-_STRIDED = ("torch.nn.", "transformers.", "gemmsmith.")
 
 
 class Activation(NamedTuple):
@@ -74,7 +70,6 @@ class FusedSite(Site):
         return Fusion(
             layers=tuple(each.module for each in self.layers),
             product=self.product,
-            widths=() if self.activation else tuple(each.workload.n for each in self.layers),
             activation=self.activation.function if self.activation else None,
             gated=self.pattern.gated,
             modules=tuple((name, each, type(each)) for name, each in found if name in self.module._modules),
@@ -88,15 +83,11 @@ class FusedSite(Site):
 def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
     """No layer is in two, except in those that have an obstacle."""
     free = {site.module: site for site in sites if not site.obstacle and site.workload.groups == 1}
-    holders = Counter(_storage(each) for module in model.modules() for each in _own_tensors(module))
     fusions, comparisons = [], Comparisons()
     for path, parent in model.named_modules():
         children = {name: free[each] for name, each in parent._modules.items() if each in free and _bare(each)}
         for pattern, activation in _patterns(parent, children) if children and "forward" not in vars(parent) else ():
             members = [children[name] for name in pattern.layers]
-            tensors = [each for member in members for each in _own_tensors(member.module)]
-            if len(members) > 1 and any(holders[_storage(each)] > 1 for each in tensors):
-                continue  # moving a weight would untie it
             available = len(set(members)) == len(members) and all(each.module in free for each in members)
             if available and (site := _fused(path, parent, members, pattern, activation)):
                 fusions.append(site)
@@ -112,7 +103,6 @@ def connect(installed: Sequence[FusedSite]) -> None:
         sites, stock = list(group), stock_class(parent)
         parent.__class__ = _class_for(stock, stock.forward, _read(stock.forward), tuple(site.pattern for site in sites))
         parent.gemmsmith_fusions = tuple(site.fusion() for site in sites)
-        arranged(parent)
 
 
 def _difference(site: FusedSite, layers: Mapping[str, Site], comparisons: Comparisons) -> str | None:
@@ -134,8 +124,7 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
                 yield Pattern((name,), lambda run: {}), activation
     elif read := _read(forward):
         source, flow = read
-        foreign = {name for name, each in parent._modules.items() if not type(each).__module__.startswith(_STRIDED)}
-        for pattern in patterns_of(flow, {name: _kind(site) for name, site in children.items()}, foreign):
+        for pattern in patterns_of(flow, {name: _kind(site) for name, site in children.items()}):
             between = [parent._modules.get(name) for name in pattern.between]
             if not all(each is not None and _bare(each) and not each._modules for each in between):
                 continue
@@ -151,12 +140,11 @@ def _fused(
     first, widths = members[0], [each.workload.n for each in members]
     if len(set(map(_kind, members))) > 1 or not first.fuses(members):
         return None
-    if len(members) > 1 and any(n % 8 for n in widths):  # each part of B and of D must be aligned as the whole is
-        return None
     if pattern.gated and (len(set(widths)) > 1 or sum(widths) % 2):
         return None
     fields = first.fields | {"n": sum(widths) // (1 + pattern.gated)}
     fields |= ({"gate": "halves"} if pattern.gated else {}) | ({"activation": activation.name} if activation else {})
+    fields |= {"widths": ",".join(map(str, widths))} if len(members) > 1 else {}
     weights = sum(each.weights for each in members)
     site = FusedSite(path, parent, weights, fields, layers=members, pattern=pattern, activation=activation)
     return None if checked(site).obstacle else site
@@ -233,7 +221,3 @@ def _bare(module: Module) -> bool:
 def _own_tensors(module: Module) -> list[Tensor]:
     own = (*module._parameters.values(), *module._buffers.values())
     return [each for each in own if each is not None and not torch.nn.parameter.is_lazy(each)]
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if is_plain(tensor) else id(tensor)

@@ -22,7 +22,6 @@ Forward = Callable[..., Any]
 class Fusion:
     layers: tuple[Module, ...]
     product: Product
-    widths: tuple[int, ...]  # of the parts of D, if it has several
     activation: Callable[[Tensor], Tensor] | None
     gated: bool
     modules: tuple[tuple[str, Module, type], ...]  # the children that it relies on, with their names and classes
@@ -46,10 +45,8 @@ class Fusion:
         return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
 
     def run(self, x: Tensor) -> Any:
-        d = self.product.multiply(self.layers, x)
-        if d is not None:
-            # Unsafe only for gradients, of which D has none. Unlike views, its parts may then be changed in place.
-            return d.unsafe_split_with_sizes(self.widths, -1) if self.widths else d
+        if (outputs := self.product.multiply(self.layers, x)) is not None:
+            return outputs
         parts = [layer(x) for layer in self.layers]
         if self.activation is None:
             return parts
@@ -82,13 +79,10 @@ def fused_class(stock: Any, fused: Forward) -> type:
             return _unfused(stock.forward, self, args, kwargs)
         return ours(self, *args, **kwargs)
 
-    def _apply(self: Module, *args: Any, **kwargs: Any) -> Module:
-        return arranged(stock._apply(self, *args, **kwargs))
-
     def __deepcopy__(self: Module, memo: dict[int, Any]) -> Module:
         memo[id(self)] = twin = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return arranged(twin)
+        return twin
 
     def __reduce_ex__(self: Module, protocol: int) -> tuple[Any, ...]:
         """A pickle has the stock module, since this class exists in no other process."""
@@ -96,7 +90,7 @@ def fused_class(stock: Any, fused: Forward) -> type:
         return object.__new__, (stock,), state
 
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    methods = {"forward": forward, "_apply": _apply, "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
+    methods = {"forward": forward, "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
     return type(stock)(stock.__name__, (stock,), names | methods | {"gemmsmith_stock": stock, "gemmsmith_fusions": ()})  # type: ignore[no-any-return]
 
 
@@ -108,12 +102,6 @@ def _unfused(forward: Forward, module: Module, args: tuple[Any, ...], kwargs: di
 
 def stock_class(module: Module) -> Any:
     return vars(type(module)).get("gemmsmith_stock", type(module))
-
-
-def arranged(module: Module) -> Module:
-    for fusion in module.gemmsmith_fusions:
-        fusion.product.arrange(fusion.layers)
-    return module
 
 
 def unfuse(model: Module) -> None:

@@ -1,11 +1,12 @@
 """The calls in a `forward` that one call can replace, and the edits that replace them."""
 
 import ast
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gemmsmith.torch.fusion.flow import Flow
 from gemmsmith.torch.fusion.source import Edits
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS
 
 Run = Callable[[ast.expr], ast.expr]  # makes the fused call, of its input
 
@@ -17,10 +18,9 @@ class Pattern:
     activation: ast.Call | None = None
     gated: bool = False
     between: tuple[str, ...] = ()  # other modules that are called on the layers' results
-    foreign: tuple[str, ...] = ()  # those of them that get a contiguous copy
 
 
-def patterns_of(flow: Flow, kinds: Mapping[str, object], foreign: Collection[str]) -> Iterator[Pattern]:
+def patterns_of(flow: Flow, kinds: Mapping[str, object]) -> Iterator[Pattern]:
     """Those that save the most come first. `kinds` has the module's layers: only equal kinds go together."""
     for block in flow.blocks:
         calls = {
@@ -34,7 +34,7 @@ def patterns_of(flow: Flow, kinds: Mapping[str, object], foreign: Collection[str
             yield from _gate_in_halves(flow, call, calls[call])
             yield from _activated(flow, call, calls[call])
         for kind in dict.fromkeys(kinds[name] for name in calls.values()):
-            yield from _siblings(flow, {call: name for call, name in calls.items() if kinds[name] == kind}, foreign)
+            yield from _siblings(flow, {call: name for call, name in calls.items() if kinds[name] == kind})
 
 
 def _activated(flow: Flow, call: ast.Call, name: str) -> Iterator[Pattern]:
@@ -74,54 +74,40 @@ def _gate_in_halves(flow: Flow, call: ast.Call, name: str) -> Iterator[Pattern]:
                 yield Pattern((name,), lambda run: {call: lambda new: run(new.args[0]), **edits}, act, True)
 
 
-def _siblings(flow: Flow, calls: Mapping[ast.Call, str], foreign: Collection[str]) -> Iterator[Pattern]:
+def _siblings(flow: Flow, calls: Mapping[ast.Call, str]) -> Iterator[Pattern]:
     """self.q(x), self.k(x), self.v(x)"""
     chains = {call: chain for call in calls if (chain := _into_heads(flow, call))}
     runs: list[list[ast.Call]] = []
     for call in chains:
-        if runs and flow.same_input(runs[-1][-1], call, [step for each in runs[-1] for step in chains[each]]):
-            runs[-1].append(call)
+        run = runs[-1] if runs else []
+        between = [step for member in run for step in chains[member]]
+        if 0 < len(run) < MAX_PROJECTIONS and flow.same_input(run[-1], call, between):
+            run.append(call)
         else:
             runs.append([call])
-    for members in (each for each in runs if len(each) > 1):
-        steps = [step for each in members for step in chains[each]]
-        between = {step: name for step in steps if (name := flow.attribute(step))}
-        copying = {step: name for step, name in between.items() if name in foreign}
-        views = [step for step in steps if _method(step) == "view"]
-        names = tuple(calls[each] for each in members)
-        edits = _splitting(members, views, list(copying), f"_fused_{names[0]}")
-        yield Pattern(names, edits, between=tuple(between.values()), foreign=tuple(copying.values()))
+    for members in (run for run in runs if len(run) > 1):
+        modules = [name for member in members for step in chains[member] if (name := flow.attribute(step))]
+        names = tuple(calls[member] for member in members)
+        yield Pattern(names, _sharing(members, f"_fused_{names[0]}"), between=tuple(modules))
 
 
-def _splitting(
-    calls: list[ast.Call], views: list[ast.AST], copying: list[ast.AST], variable: str
-) -> Callable[[Run], Edits]:
-    """The parts of D are strided, which `view` may refuse. Where it would not, `reshape` is the same."""
+def _sharing(calls: list[ast.Call], variable: str) -> Callable[[Run], Edits]:
+    """The first call puts all the outputs in a variable, and each call takes its own from there."""
 
-    def part(index: int, parts: ast.expr) -> ast.expr:
-        return ast.Subscript(parts, ast.Constant(index), ast.Load())
-
-    def reshape(view: ast.Call) -> ast.Call:
-        view.func.attr = "reshape"  # type: ignore[attr-defined]
-        return view
-
-    def contiguous(call: ast.Call) -> ast.Call:
-        call.args = [ast.Call(ast.Attribute(call.args[0], "contiguous", ast.Load()), [], [])]
-        return call
+    def output(index: int, outputs: ast.expr) -> ast.expr:
+        return ast.Subscript(outputs, ast.Constant(index), ast.Load())
 
     def later(index: int) -> Callable[[ast.Call], ast.expr]:
-        return lambda _: part(index, ast.Name(variable, ast.Load()))
+        return lambda _: output(index, ast.Name(variable, ast.Load()))
 
     return lambda run: {
-        **dict.fromkeys(views, reshape),
-        **dict.fromkeys(copying, contiguous),
         **{call: later(index) for index, call in enumerate(calls)},
-        calls[0]: lambda new: part(0, ast.NamedExpr(ast.Name(variable, ast.Store()), run(new.args[0]))),
+        calls[0]: lambda new: output(0, ast.NamedExpr(ast.Name(variable, ast.Store()), run(new.args[0]))),
     }
 
 
 def _into_heads(flow: Flow, call: ast.Call) -> list[ast.AST] | None:
-    """The steps from a layer to a transposition. After that, even the stock module has a tensor with gaps."""
+    """The steps from a layer to a transposition, which touch only its result and so leave its input as it was."""
     chain: list[ast.AST] = []
     while step := flow.consumer(chain[-1] if chain else call):
         chain.append(step)

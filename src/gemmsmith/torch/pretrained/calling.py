@@ -6,13 +6,13 @@ from functools import partial
 import torch
 
 from gemmsmith.torch.launching import Route, runner
-from gemmsmith.torch.operators import Tensor, define, function_of, workload_of
+from gemmsmith.torch.operators import Tensor, define, function_of, listed, workload_of
 from gemmsmith.torch.tally import counted
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS
 from gemmsmith.tuner.runtime.function import calls_of
-from gemmsmith.tuner.workload.arguments import arrays_of
+from gemmsmith.tuner.workload.arguments import arrays_of, outputs_of
 from gemmsmith.tuner.workload.fields import Workload
 
 _FORMS_OF_A_SHAPE = 16
@@ -24,10 +24,10 @@ def inputs_of(w: Workload) -> tuple[str, ...]:
 
 
 def constants_of(w: Workload) -> tuple[str, ...]:
-    return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), "d"))
+    return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), *outputs_of(w)))
 
 
-def quantised(key: str, tensors: Sequence[Tensor]) -> Tensor:
+def multiply(key: str, tensors: Sequence[Tensor]) -> Tensor:
     """`tensors` are the inputs, with any leading dimensions, and then the constants, each with a row for an output."""
     form = key, tensors[0].shape
     for matches, route in _routes.get(form, ()):
@@ -56,19 +56,24 @@ def _route(key: str, tensors: Sequence[Tensor]) -> Route:
         views[name] = TORCH.view(name, tensor, 0)._replace(address=0)
     packs = calls.entries[0].kernel.manifest.packs
     call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
-    return runner(call, {name: range(index, index + 1) for index, name in enumerate(views)}, tensors, copying)
+    return runner(call, range(len(views)), tensors, copying)
 
 
 def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
     if all(each.is_contiguous() and not each.data_ptr() % 16 for each in tensors[:inputs]):
         raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
     copies = [each.clone(memory_format=torch.contiguous_format) for each in tensors[:inputs]]
-    return quantised(key, (*copies, *tensors[inputs:]))
+    return multiply(key, (*copies, *tensors[inputs:]))
 
 
-def _fake(key: str, tensors: Sequence[Tensor]) -> Tensor:
+def quantised(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return listed(multiply(key, tensors))
+
+
+def _fake(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     w, x = workload_of(key), tensors[0]
-    return x.new_empty((*x.shape[:-1], w.k if w.top_k else w.n))
+    widths = map(len, w.projections) if w.outputs_apart else [w.k if w.top_k else w.n]
+    return [x.new_empty((*x.shape[:-1], width)) for width in widths]
 
 
-define(quantised, _fake, "str key, Tensor[] tensors")
+define(quantised, _fake, "str key, Tensor[] tensors", "Tensor[]")

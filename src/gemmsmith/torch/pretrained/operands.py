@@ -9,8 +9,8 @@ from torch import is_grad_enabled
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.torch.launching import autocast_type
-from gemmsmith.torch.operators import Tensor, register, traced
-from gemmsmith.torch.pretrained.calling import constants_of, quantised
+from gemmsmith.torch.operators import Tensor, listed, register, traced, unlisted
+from gemmsmith.torch.pretrained.calling import constants_of, multiply
 from gemmsmith.torch.pretrained.matrix import Matrix
 from gemmsmith.torch.pretrained.unpacking import layout_of, unpacked
 from gemmsmith.tuner.errors import InvalidInput
@@ -60,14 +60,14 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
         if x.dtype is not self.dtype:
             return self._converted(x, routing)
         if traced():
-            return torch.ops.gemmsmith.quantised.default(self.key, [x, *routing, *self._buffers.values()])
-        return quantised(self.key, (x, *routing, *self._buffers.values()))
+            return unlisted(torch.ops.gemmsmith.quantised.default(self.key, [x, *routing, *self._buffers.values()]))
+        return multiply(self.key, (x, *routing, *self._buffers.values()))
 
     def _converted(self, x: Tensor, routing: tuple[Tensor, ...]) -> Tensor:
         if not x.is_floating_point():
             raise InvalidInput("input", f"has type {x.dtype}, but a quantised layer takes floating point")
-        d: Tensor = self.multiply(x.to(self.dtype), *routing)
-        return d.to(x.dtype if routing else autocast_type(x) or x.dtype)
+        dtype = x.dtype if routing else autocast_type(x) or x.dtype
+        return unlisted([d.to(dtype) for d in listed(self.multiply(x.to(self.dtype), *routing))])
 
     def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
         """What was given, made anew."""
