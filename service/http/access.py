@@ -16,7 +16,7 @@ from starlette import types
 
 from gemmsmith.service.errors import Forbidden, Unauthenticated
 from gemmsmith.service.http import problems
-from gemmsmith.service.http.accounts import Connection, accounts_of
+from gemmsmith.service.http.accounts import Connection, Peer, accounts_of
 from gemmsmith.service.schemas import Scope
 from gemmsmith.service.store import tokens
 from gemmsmith.service.store.batching import Batcher
@@ -94,8 +94,10 @@ class Gate:
         # A proxy speaks for others. And uvicorn takes the client's address from such a header, which anyone may send.
         if _FORWARDING & set(request.headers) or not request.client:
             return False
-        connection = Connection.between(request.client, request.scope["server"])
-        return await self._accounts.get(connection) == self._policy.owner
+        peer: Peer = request.state.peer
+        if peer.account is None:
+            peer.account = await self._accounts.get(Connection.between(request.client, request.scope["server"]))
+        return peer.account == self._policy.owner
 
     async def _admit(self, request: Request) -> None:
         headers, state = request.headers, request.state

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,13 @@ class Connection(NamedTuple):
     @classmethod
     def between(cls, client: tuple[str, int], server: tuple[str, int]) -> "Connection":
         return cls(_endpoint(*client), _endpoint(*server))
+
+
+@dataclass
+class Peer:
+    """Lives as long as one connection, since reading the tables takes milliseconds and a port may change hands."""
+
+    account: int | None = None
 
 
 def accounts_of(connections: Collection[Connection]) -> dict[Connection, int | None]:

@@ -5,10 +5,13 @@ import ipaddress
 import logging
 import os
 import socket
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gemmsmith.service.http.access import Policy
+from gemmsmith.service.http.accounts import Peer
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import tokens
 from gemmsmith.service.store.database import Database
@@ -37,13 +40,22 @@ class Server:
 
     def run(self) -> None:
         """Finishes the requests in progress before it returns."""
-        config = uvicorn.Config(self._app, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_S)
+        config = uvicorn.Config(
+            self._app, http=_Protocol, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_S
+        )
         server = uvicorn.Server(config)
         self._app.state.stopping = lambda: server.should_exit
         host, port = self._listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # or each full collection would walk every imported module while requests wait
         server.run([self._listener])
+
+
+class _Protocol(HttpToolsProtocol):
+    """Gives the requests of one connection the same `request.state.peer`."""
+
+    def __init__(self, *, app_state: dict[str, Any], **others: Any) -> None:
+        super().__init__(app_state=app_state | {"peer": Peer()}, **others)
 
 
 def _has_tokens(database: Database) -> bool:
