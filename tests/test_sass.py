@@ -12,7 +12,7 @@ from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.codegen.generator import panel
 from gemmsmith.tuner.codegen.source import generate
-from gemmsmith.tuner.measure.sources import REFERENCE
+from gemmsmith.tuner.measure.sources import REFERENCE, comparison_source
 from gemmsmith.tuner.space.draft import draft
 
 
@@ -97,6 +97,8 @@ def test_the_reference_compiles_alone_and_borrows_no_line_from_the_kernels():
     def statements(source):
         return {"".join(line.partition("//")[0].split()) for line in source.splitlines()}
 
-    assert "entry function 'compare'" in compile_source(REFERENCE, ARCHS["sm_75"]).log
-    shared = statements(REFERENCE) & statements("".join(map(generate, panel())))
+    comparisons = {comparison_source(gemm.workload.epilogue_graph) for plan in panel() for gemm in plan.gemms}
+    assert "entry function 'fill'" in compile_source(REFERENCE, ARCHS["sm_75"]).log
+    assert "entry function 'compare'" in compile_source(max(comparisons, key=len), ARCHS["sm_75"]).log
+    shared = statements(REFERENCE + "".join(comparisons)) & statements("".join(map(generate, panel())))
     assert {line for line in shared if len(line) > 30} == set()

@@ -18,6 +18,7 @@ from gemmsmith.tuner.codegen.compiler import FLAGS
 from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload, digest
 
@@ -77,6 +78,7 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         )
     ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
+    *(({"gate": "halves", "activation": name}, _PORTABLE) for name in ACTIVATIONS),
     (
         {"widths": "256,192,64", "bias": True},
         Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 128, 64, 64, 128, 4, 8, 8, 8, store="tma"),

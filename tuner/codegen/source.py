@@ -13,6 +13,7 @@ from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import REPACK_THREADS, repacking_of
 from gemmsmith.tuner.codegen.side import Side
 from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.epilogue.cuda import expression_source
 from gemmsmith.tuner.workload.arguments import EXTRAS
 
 REDUCE_THREADS = 256
@@ -62,6 +63,8 @@ def _gemm(gemm: Skeleton, preparing: Preparing | None) -> list[str]:
         declare(gemm.aliases),
         CALL.declaration,
         *[PACKER.declaration] * bool(gemm.x.packing),
+        *(kernel_file(f"{name}.cuh") for name in ("routing", "tiling", "projections", "activations", "output_tile")),
+        expression_source(gemm.workload.epilogue_graph),
         *(kernel_file(f"{name}.cuh") for name in _files(gemm)),
         *(_prepare(preparing) if preparing else ()),
     ]
@@ -78,7 +81,7 @@ def _files(gemm: Skeleton) -> list[str]:
         "reduce": gemm.schedule.slices_k > 1,
         "pack": gemm.x.packing,
     }
-    shared = ["routing", "tiling", "projections", "epilogue", "block_scales", "widen", "packed"]
+    shared = ["epilogue", "block_scales", "widen", "packed"]
     return [*shared, *gemm.files, *filter(passes.get, passes)]
 
 
@@ -101,7 +104,6 @@ def _problem(gemm: Skeleton) -> Constants:
         "SCALES_A": w.scales_a,
         "B_SCALES_ALONG_K": w.b_layout == "col",
         "SUM_SHIFT": FP4_SUM_SHIFT if (w.a_dtype, w.b_dtype) == ("bf16", "e2m1") else 0,
-        "ACTIVATION": f"Activation::{w.activation}",
         "GATE": f"Gate::{w.gate}",
         "GROUPS": w.groups,
         "TOP_K": role.top_k,
@@ -141,8 +143,7 @@ def _schedule(gemm: Skeleton) -> Constants:
 
 
 def _structs(gemm: Skeleton) -> dict[str, Constants]:
-    structs: dict[str, Constants] = {"Has": {each.name.upper(): each.applies(gemm.workload) for each in EXTRAS}}
-    structs["Projections"] = _projections(gemm)
+    structs: dict[str, Constants] = {"Projections": _projections(gemm)}
     structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
     if repacking_of(gemm.a) or repacking_of(gemm.b):

@@ -73,7 +73,8 @@ class Case:
         self._harness.set_bytes(workspace.address, POISON, workspace.size)
         guarded = [output, workspace, *(self._join_outputs(call) if w.outputs_apart else ())]
         d = replace(Matrix.of(w.operand("d")), address=output.address).with_rows(self._reference.written_rows)
-        found = self._harness.compare(d, self._reference.words(call.arguments["beta"]), guarded)
+        words = self._reference.words(call.arguments["beta"])
+        found = self._harness.compare(self._reference.epilogue, d, words, guarded)
         self.checksum = found.checksum
         where = f"on {self._name} at M = {w.m}"
         if found.wrong:

@@ -14,6 +14,7 @@ from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import ComputeType
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
+from gemmsmith.tuner.epilogue.cublaslt import cublaslt_epilogue
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.timing import Arguments
 from gemmsmith.tuner.workload.fields import Workload
@@ -24,7 +25,6 @@ WORKSPACE_BYTES = 64 << 20
 
 _TYPES: dict[Type, str] = {"f64": "64F", "f32": "32F", "tf32": "32F", "f16": "16F", "bf16": "16BF", "s8": "8I"}
 _TYPES |= {"e4m3": "8F_E4M3", "e5m2": "8F_E5M2", "s32": "32I"}
-_ACTIVATIONS = {"none": [], "relu": ["RELU"], "gelu_tanh": ["GELU"]}
 _SCALE_MODES = {"row": ("OUTER_VEC_32F", "OUTER_VEC_32F"), "block": ("BLK128x128_32F", "VEC128_32F")}
 _SCALARS: dict[Type, Any] = {"f64": np.float64, "f32": np.float32, "s32": np.int32, "f16": np.float16}
 
@@ -54,8 +54,8 @@ class Matmul:
         self.algorithms: list[int] = []
         self._destroy: list[tuple[Callable[[int], None], int]] = []
         fp8, integer = w.a_dtype in FP8_TYPES, DTYPES[w.a_dtype].integer
-        known = {w.a_dtype, w.b_dtype, w.out_dtype} <= _TYPES.keys() and w.activation in _ACTIVATIONS
-        if not known or w.gate != "none" or w.packed_operand or w.k == 0 or (integer and w.out_dtype != "s32"):
+        known, epilogue = {w.a_dtype, w.b_dtype, w.out_dtype} <= _TYPES.keys(), cublaslt_epilogue(w.epilogue_graph)
+        if not known or not epilogue or w.packed_operand or w.k == 0 or (integer and w.out_dtype != "s32"):
             return
         self._scalar: Type = "s32" if integer else "f64" if w.a_dtype == "f64" else "f16" if f16_sums else "f32"
         compute = "32F_FAST_TF32" if w.a_dtype == "tf32" else _TYPES[self._scalar]
@@ -63,7 +63,6 @@ class Matmul:
         self._destroy.append((lt.matmul_desc_destroy, self._operation))
         self._describe("TRANSA", ctypes.c_int32(w.b_layout == "col"))
         self._describe("TRANSB", ctypes.c_int32(w.a_layout == "col"))
-        epilogue = "_".join(_ACTIVATIONS[w.activation] + ["BIAS"] * w.bias) or "DEFAULT"
         self._describe("EPILOGUE", ctypes.c_uint32(getattr(lt.Epilogue, epilogue)))
         if fp8:
             self._describe("FAST_ACCUM", ctypes.c_int8(w.accumulate == "fast"))

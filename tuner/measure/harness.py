@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import cupy
@@ -18,7 +18,8 @@ from nvmath.bindings import cublas
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES, DType, Type
 from gemmsmith.tuner.codegen.compiler import compile_source
-from gemmsmith.tuner.measure.sources import REFERENCE
+from gemmsmith.tuner.epilogue.graph import Epilogue
+from gemmsmith.tuner.measure.sources import REFERENCE, comparison_source
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.driver import ok
 from gemmsmith.tuner.workload.arguments import Array
@@ -27,7 +28,7 @@ from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
-_KERNELS = ("fill", "expand", "quantise", "settle", "mix_experts", "compare", "disturb", "scan")
+_KERNELS = ("fill", "expand", "quantise", "mix_experts", "disturb", "scan")
 DISTURBED_CYCLES = 500_000
 CRAMPED_MULTIPROCESSORS = 4
 
@@ -129,6 +130,7 @@ class Harness:
         self.cupy_stream.use()
         self.stream: int = self.cupy_stream.ptr
         self._kernels = self.load(REFERENCE, *_KERNELS)
+        self._judging = cache(lambda epilogue: self.load(comparison_source(epilogue), "settle", "compare"))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         ok(cu.cuFuncSetAttribute(self._kernels["disturb"], limit, self.gpu.shared_bytes))
         self._findings = Buffer(self, _FINDINGS.size)
@@ -180,6 +182,10 @@ class Harness:
         """Runs a kernel whose struct starts with `matrix`, over each of its elements. Takes the other members."""
         self.launch(self._kernels[kernel], matrix.grid, *matrix.words, *words)
 
+    def settle(self, epilogue: Epilogue, d: Matrix, *words: float) -> None:
+        """Takes the members of `Settling` after `d`."""
+        self.launch(self._judging(epilogue)["settle"], d.grid, *d.words, *words)
+
     def multiply(self, product: int, a: int, b: int, batch: int, m: int, n: int, k: int) -> None:
         """Dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53. K runs fastest in both."""
         one, zero = ctypes.c_double(1), ctypes.c_double(0)
@@ -191,10 +197,10 @@ class Harness:
             sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
             cublas.dgemm_strided_batched_64(self._cublas, *ways, *sizes, *factors, *output, batch)
 
-    def compare(self, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
+    def compare(self, epilogue: Epilogue, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
         """Takes the fields of `Finishing` after `d`. All of `guarded` should then be poison."""
         self.set_bytes(self._findings.address, 0, _FINDINGS.size)
-        self.over("compare", d, *words, self._findings.address)
+        self.launch(self._judging(epilogue)["compare"], d.grid, *d.words, *words, self._findings.address)
         for buffer in guarded:
             self._scan(buffer.base, buffer.whole_size)
         found = ctypes.create_string_buffer(_FINDINGS.size)

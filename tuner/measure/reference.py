@@ -1,19 +1,20 @@
-"""What a call should give, in f64, by `kernels/reference.cu` and cuBLAS. It shares nothing with the kernels."""
+"""What a call should give, in f64, by cuBLAS and the files in `kernels/`. It shares no arithmetic with the GEMMs."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
+from gemmsmith.tuner.epilogue.graph import Accumulator, Epilogue, Tensor
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix
 from gemmsmith.tuner.measure.inputs import Inputs
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.routing import Indices, group_sizes
 
-_ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai")
 _GATES = ("none", "halves", "interleaved")
 _LIMITS = {"e4m3": 448.0, "e5m2": 57344.0, "s8": 127.0}
 _UNROUNDED = replace(ABSENT, dtype="f64")
@@ -60,15 +61,14 @@ class Finishing:
     """A product, and what makes outputs of it: the struct of that name, but for `d`, `alpha` and `beta`."""
 
     workload: Workload
+    epilogue: Epilogue
     product: Buffer
+    tensors: Mapping[str, Matrix] = field(default_factory=dict)  # the epilogue's, by name
     sum_error: float = 0
-    epsilon: float = 0
-    c: Matrix = ABSENT
-    bias: Matrix = ABSENT
-    a_scale: Matrix = ABSENT
-    b_scale: Matrix = ABSENT
+    folding_error: float = 0
     errors: Buffer | None = None
     groups: Buffer | None = None
+    tokens: Buffer | None = None
 
     def words(self, alpha: float, beta: float) -> tuple[float, ...]:
         w = self.workload
@@ -76,13 +76,23 @@ class Finishing:
         sums = replace(
             ABSENT, dtype=("s32" if a.signed or b.signed else "u32") if a.integer and not _folds_scales(w) else "f64"
         )
+        tensors = [(self.tensors[tensor.name], tensor.like_d) for tensor in self.epilogue.tensors] + [(ABSENT, False)]
         return (
-            *(word for each in (sums, self.c, self.bias, self.a_scale, self.b_scale) for word in each.words),
-            *(each.address if each else 0 for each in (self.product, self.errors, self.groups)),
-            _ACTIVATIONS.index(w.activation),
+            *sums.words,
+            *(buffer.address if buffer else 0 for buffer in (self.product, self.errors, self.groups, self.tokens)),
             _GATES.index(w.gate),
-            *map(float, (alpha, beta, self.sum_error, self.epsilon)),
+            *map(float, (alpha, beta, self.sum_error, self.folding_error)),
+            *(word for matrix, like_d in tensors for word in (*matrix.words, like_d)),
         )
+
+
+def _along_axes(matrix: Matrix, tensor: Tensor, w: Workload) -> Matrix:
+    """As a matrix for each member of the batch, or each group, with a stride of 0 along any axis that it lacks."""
+    if tensor.like_d:
+        return matrix
+    by_row, by_column = "m" in tensor.axes, "n" in tensor.axes
+    stacked = ("group" if w.groups > 1 else "member") in tensor.axes
+    return replace(matrix, strides=(stacked * (w.m if by_row else w.b_columns if by_column else 1), by_row, by_column))
 
 
 class Reference:
@@ -97,24 +107,29 @@ class Reference:
         if w.top_k and indices is not None:
             self._finishing = self._layer(indices.ravel(), alpha)
         else:
-            self._finishing = self._first_gemm(w, self._a(w.m))
+            self._finishing = self._gemm(w, self._a(w.m), "b")
+        self.epilogue = self._finishing.epilogue
 
     def words(self, beta: float) -> tuple[float, ...]:
         return self._finishing.words(self._alpha, beta)
 
-    def _first_gemm(self, w: Workload, a: Buffer) -> Finishing:
-        inputs, by_row = self._inputs, int(w.scale == "row")
-        a_scale = ABSENT if _folds_scales(w) else inputs["a_scale"]
+    def _gemm(self, w: Workload, a: Buffer, weights: str, tokens: Buffer | None = None) -> Finishing:
+        """`weights` is the name of its B."""
+        names = {"bias": "down_bias", "b_scale": "down_scale"} if weights == "down" else {}
+        tensors = {
+            tensor.name: _along_axes(self._inputs[names.get(tensor.name, tensor.name)], tensor, w)
+            for tensor in w.epilogue_graph.tensors
+        }
+        shrinking = 1 if "b_scale" in tensors else self._inputs.shrinking(weights)  # else that scale shrinks it later
         return Finishing(
             w,
-            self._product(w, a, "b"),
-            sum_error=0 if self._exact else self._sum_error(w, "b"),
-            epsilon=0 if self._exact else 2.0**-53 if w.out_dtype == "f64" else 2.0**-24,
-            c=inputs["c"],
-            bias=replace(inputs["bias"], strides=(w.b_columns * (w.groups > 1), 0, 1)),
-            a_scale=replace(a_scale, strides=(w.m * by_row, by_row, 0)),
-            b_scale=self._after(w, "b"),
+            w.epilogue_graph,
+            self._product(w, a, weights),
+            tensors | ({"a_scale": ABSENT} if _folds_scales(w) else {}),
+            sum_error=0 if self._exact else sum_error(w) * shrinking,
+            folding_error=0 if self._exact else 2.0**-23,
             groups=self._groups,
+            tokens=tokens,
         )
 
     def _layer(self, ids: Indices, alpha: float) -> Finishing:
@@ -124,18 +139,11 @@ class Reference:
         pairs, rows = valid[np.argsort(ids[valid], kind="stable")], np.full(len(ids), -1)
         rows[pairs] = np.arange(len(pairs))
 
-        a = self._a(len(pairs), self._indices(pairs // (w.top_k or 1)))
+        tokens = self._indices(pairs // (w.top_k or 1))
         quantising = 0 if w.a_from == "none" else 2.0 ** -(DTYPES[w.a_dtype].mantissa + 1)
-        hidden, squares = self._settle(self._first_gemm(w.up, a), alpha, quantising=quantising)
-        down = Finishing(
-            w.down,
-            self._product(w.down, hidden, "down"),
-            sum_error=self._sum_error(w.down, "down"),
-            epsilon=2.0**-24,
-            b_scale=self._after(w.down, "down"),
-            bias=replace(inputs["down_bias"], strides=(w.k, 0, 1)),
-            groups=self._groups,
-        )
+        up = self._gemm(w.up, self._a(len(pairs), tokens), "b", tokens)
+        hidden, squares = self._settle(up, alpha, quantising=quantising)
+        down = self._gemm(w.down, hidden, "down")
         results = self._settle(down, 1, self._product(w.down, squares, "down", squared=True))
 
         sums, errors = self._doubles(w.m * w.k), self._doubles(w.m * w.k)
@@ -143,7 +151,7 @@ class Reference:
         buffers = (self._indices(rows), self._groups, *results, sums, errors)
         words = (*inputs["weights"].words, *(each.address for each in buffers))
         self._harness.over("mix_experts", Matrix.of(w.operand("d")), *words)
-        return Finishing(w.down, sums, errors=errors)
+        return Finishing(w.down, Epilogue(Accumulator()), sums, errors=errors)
 
     def _settle(
         self, finishing: Finishing, alpha: float, inherited: Buffer | None = None, quantising: float = 0
@@ -152,12 +160,13 @@ class Reference:
         values, squares = self._doubles(self._rows * d.shape[2]), self._doubles(self._rows * d.shape[2])
         words = (
             *finishing.words(alpha, 0),
+            *finishing.tensors.get("b_scale", ABSENT).words,
             inherited.address if inherited else 0,
             float(quantising),
             values.address,
             squares.address,
         )
-        self._harness.over("settle", d, *words)
+        self._harness.settle(finishing.epilogue, d, *words)
         return values, squares
 
     def _a(self, rows: int, tokens: Buffer | None = None) -> Buffer:
@@ -184,15 +193,6 @@ class Reference:
         return (
             Scaling(inputs[f"{name}_scale"], rows=SCALE_BLOCK, columns=SCALE_BLOCK) if w.scale == "block" else Scaling()
         )
-
-    def _sum_error(self, w: Workload, name: str) -> float:
-        """Of the product, which is not shrunk if the scale that follows it does that."""
-        return sum_error(w) * (1 if self._after(w, name).address else self._inputs.shrinking(name))
-
-    def _after(self, w: Workload, name: str) -> Matrix:
-        """The scales of those weights that multiply the product."""
-        scales, by_column = ABSENT if w.scale == "block" else self._inputs[f"{name}_scale"], w.scale == "row"
-        return replace(scales, strides=(w.b_columns if by_column else w.groups > 1, 0, by_column))
 
     def _product(self, w: Workload, a: Buffer, name: str, *, squared: bool = False) -> Buffer:
         """With the weights of that name. Groups are widened one at a time, since all may not fit."""

@@ -1,7 +1,20 @@
-"""The CUDA files that only measuring needs."""
+"""The CUDA that only measuring needs."""
 
 from importlib.resources import files
 
-_FOLDER = files("gemmsmith.tuner.measure") / "kernels"
-REFERENCE = (_FOLDER / "reference.cu").read_text(encoding="utf-8")
-SECOND_PASS = (_FOLDER / "second_pass.cu").read_text(encoding="utf-8")
+from gemmsmith.tuner.epilogue.graph import Epilogue
+from gemmsmith.tuner.epilogue.reference import reference_source
+
+
+def _read(name: str) -> str:
+    return files("gemmsmith.tuner.measure").joinpath("kernels", name).read_text(encoding="utf-8")
+
+
+REFERENCE = _read("matrix.cuh") + _read("reference.cu")
+SECOND_PASS = _read("second_pass.cu")
+
+
+def comparison_source(epilogue: Epilogue) -> str:
+    """C++ has no empty arrays, so `Finishing` has room for one tensor more than it is given."""
+    count = f"constexpr int TENSORS = {len(epilogue.tensors) + 1};\n"
+    return _read("matrix.cuh") + count + _read("comparison.cu") + reference_source(epilogue)

@@ -10,6 +10,8 @@ from math import prod
 from typing import NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
+from gemmsmith.tuner.epilogue.graph import Tensor
 from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div
 
@@ -124,6 +126,23 @@ def _of_projection(index: int) -> tuple[Argument, ...]:
     )
 
 
+def _of_activation(tensor: Tensor) -> Argument:
+    def array(w: Workload) -> Array:
+        dtype: Type = w.out_dtype if tensor.dtype == "out" else tensor.dtype
+        if tensor.like_d:
+            return matrix(replace(w.operand("d"), dtype=dtype), DTYPES[dtype].bits // 8)
+        sizes = {"member": w.batch, "group": w.groups, "m": w.m, "n": w.b_columns}
+        return dense(dtype, *(sizes[axis] for axis in tensor.axes if sizes[axis] > 1 or axis in ("m", "n")))
+
+    return Argument(
+        tensor.name,
+        f"with an activation that takes it: [{', '.join(tensor.axes)}]",
+        applies=lambda w: tensor in ACTIVATIONS[w.activation].tensors,
+        array=array,
+        kernel_type="Out" if tensor.dtype == "out" else "float",
+    )
+
+
 OPERANDS = (
     Argument("a", "the left factor", lambda w: True, lambda w: matrix(w.operand("a"))),
     Argument("b", "the right factor", lambda w: True, _b),
@@ -207,7 +226,10 @@ FIELD_EXTRAS = (
     ),
 )
 # C callers give these, and any that is added later, by name in the struct's table of tensors.
-NAMED_EXTRAS = tuple(argument for index in range(1, MAX_PROJECTIONS) for argument in _of_projection(index))
+NAMED_EXTRAS = (
+    *(argument for index in range(1, MAX_PROJECTIONS) for argument in _of_projection(index)),
+    *map(_of_activation, dict.fromkeys(tensor for activation in ACTIVATIONS.values() for tensor in activation.tensors)),
+)
 EXTRAS = (*FIELD_EXTRAS, *NAMED_EXTRAS)
 ARGUMENTS = (*OPERANDS, *EXTRAS)
 FACTORS = ("a", "b", "b1", "b2")  # which no output may be, since other tiles still read them

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
 from gemmsmith.intrins.intrinsic import Layout
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
+from gemmsmith.tuner.epilogue.graph import Epilogue
+from gemmsmith.tuner.epilogue.lowering import lowered
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload import rules
 from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
@@ -49,6 +52,10 @@ Count = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_boolean)]
 Size = Annotated[int, Field(ge=1, le=MAX_SIZE), BeforeValidator(_not_boolean)]
 SpeltType = Annotated[Type, BeforeValidator(lambda value: parse_type(str(value)))]
 Spelt = BeforeValidator(_word)
+if TYPE_CHECKING:
+    ActivationName = str
+else:
+    ActivationName = Literal[tuple(ACTIVATIONS)]
 
 
 def digest(value: object) -> str:
@@ -82,7 +89,7 @@ class Workload(BaseModel):
     stride_d: Size | None = None
     bias: Annotated[bool, Spelt] = False
     add_c: Annotated[bool, Spelt] = False
-    activation: Annotated[Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"], Spelt] = "none"
+    activation: Annotated[ActivationName, Spelt] = "none"
     scale: Annotated[Literal["none", "tensor", "row", "block"], Spelt] = "none"
     group_size: Size | None = None
     zero_point: Annotated[bool, Spelt] = False
@@ -187,6 +194,19 @@ class Workload(BaseModel):
     @property
     def scales_a(self) -> bool:
         return self.scale != "none" and not self.weights_only
+
+    @property
+    def epilogue_graph(self) -> Epilogue:
+        """With `top_k`, the first GEMM's."""
+        return lowered(
+            scale=self.scale,
+            scales_a=self.scales_a,
+            add_c=self.add_c,
+            bias=self.bias,
+            gated=self.gate != "none",
+            activation=self.activation,
+            integer=DTYPES[self.out_dtype].integer,
+        )
 
     @property
     def given_a_dtype(self) -> Type:

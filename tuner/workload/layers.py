@@ -6,6 +6,8 @@ from itertools import product
 from typing import Any
 
 from gemmsmith.intrins.intrinsic import Layout
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
+from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.workload.replica import replica
 
 Module = Any  # a torch.nn.Module
@@ -123,24 +125,9 @@ def form_of(function: Callable[[Tensor], Tensor], gates: Sequence[str] = ("none"
         return None
     if not isinstance(found, torch.Tensor) or (found.dtype, found.device) != (x.dtype, x.device):
         return None
-    for gate, name in product(gates, ("silu", "relu", "gelu", "gelu_tanh", "swiglu_oai")):
-        if (gate, name) != ("none", "swiglu_oai"):
+    for gate, (name, activation) in product(gates, ACTIVATIONS.items()):
+        if name != "none" and not activation.tensors and not (gate == "none" and activation.needs_gate):
             expected = activated(x, gate, name)
             if found.shape == expected.shape and torch.allclose(found, expected, atol=1e-6):
                 return gate, name
     return None
-
-
-def activated(h: Tensor, gate: str, activation: str) -> Tensor:
-    """What a kernel makes of a product, in PyTorch."""
-    from torch.nn import functional
-
-    g, u = (h, None) if gate == "none" else h.chunk(2, -1) if gate == "halves" else (h[..., ::2], h[..., 1::2])
-    if activation == "swiglu_oai":
-        g = g.clamp(max=7)
-        return (u.clamp(-7, 7) + 1) * g * (1.702 * g).sigmoid()  # type: ignore[union-attr]
-    if activation == "gelu_tanh":
-        g = functional.gelu(g, approximate="tanh")
-    elif activation != "none":
-        g = getattr(functional, activation)(g)
-    return g if u is None else g * u

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.operand import MAX_SIZE
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 GROUP_SIZES = (32, 64, 128)
 FP4_GROUP_SIZES = {"e8m0": 32, "e4m3": 16}  # of MXFP4 and NVFP4, by the type of their scales
 WIDTH_MULTIPLE = 8  # the fewest rows in a box of TMA, and 16 bytes of a 16-bit D
+INTEGER_ACTIVATIONS = [name for name, activation in ACTIVATIONS.items() if activation.serves_integers]
 _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
 
 
@@ -41,8 +43,9 @@ def _types(w: Workload) -> None:
         outputs = (*dict.fromkeys((w.default_out_dtype, "s32")), *outputs)
     if out not in outputs:
         raise InvalidInput("out_dtype", f"{out} is not supported here; use {', '.join(outputs)}")
-    if DTYPES[out].integer and w.activation not in ("none", "relu"):
-        raise InvalidInput("activation", f"{w.activation} needs a float out_dtype; {out} takes none or relu")
+    if DTYPES[out].integer and w.activation not in INTEGER_ACTIVATIONS:
+        choices = " or ".join(INTEGER_ACTIVATIONS)
+        raise InvalidInput("activation", f"{w.activation} needs a float out_dtype; {out} takes {choices}")
 
 
 def _scales(w: Workload) -> None:
@@ -101,8 +104,8 @@ def _packing(w: Workload) -> None:
 
 def _gate(w: Workload) -> None:
     if w.gate == "none":
-        if w.activation == "swiglu_oai":
-            raise InvalidInput("activation", "swiglu_oai needs a gate; gpt-oss's is interleaved")
+        if ACTIVATIONS[w.activation].needs_gate:
+            raise InvalidInput("activation", f"{w.activation} needs a gate: halves or interleaved")
         return
     if DTYPES[w.out_dtype].integer:
         raise InvalidInput("gate", f"needs a float out_dtype, not {w.out_dtype}")

@@ -18,9 +18,10 @@ from gemmsmith.torch.policy import EXPERTS
 from gemmsmith.torch.settings import Settings, attribute
 from gemmsmith.torch.sites import Site
 from gemmsmith.torch.tracing import recorded_experts
+from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer, Module, activated
+from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer, Module
 from gemmsmith.tuner.workload.replica import Path, replica
 
 IMPLEMENTATION = "gemmsmith"

@@ -7,8 +7,8 @@ from typing import Any
 from transformers.integrations.moe import grouped_mm_experts_forward, use_experts_implementation
 
 from gemmsmith.torch.operators import Tensor
+from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.layers import activated
 
 _PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 

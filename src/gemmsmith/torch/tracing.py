@@ -10,7 +10,7 @@ import torch
 
 from gemmsmith.torch.launching import launched
 from gemmsmith.torch.operators import Tensor, define, listed, refuse_gradients, unlisted, workload_of
-from gemmsmith.tuner.workload.layers import activated
+from gemmsmith.tuner.epilogue.pytorch import activated, gated
 
 
 def recorded_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -55,7 +55,7 @@ def fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> l
         for weight, bias in zip_longest(weights, biases)
     ]
     if w.gate != "none" and w.widths:
-        return [activated(products[0], "none", w.activation) * products[1]]
+        return [gated(products[0], products[1], w.activation)]
     return [activated(product, w.gate, w.activation) for product in products]
 
 

@@ -9,6 +9,6 @@ extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) reduce(const __grid
 
   const u64 row = index / N;
   const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % N)};
-  const Epilogue epilogue(call, call.m, at.column, BATCH > 1 ? row / call.m : 0, 0);
-  epilogue.store<1>({narrow<Out>(epilogue.finish(sum, sum, at))}, at);
+  const Epilogue epilogue(OutputTile{call, u32(call.m), at.column, u32(BATCH > 1 ? row / call.m : 0), 0});
+  epilogue.store<1>({narrow<Out>(epilogue.output(sum, sum, at))}, at);
 }

@@ -143,7 +143,7 @@ template <class Value, class StoreMatrices> struct Staging {
 
         Real values[CHUNK / 2];
         UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
-          values[i - column / 2] = epilogue.finish(sums[r][i], ups_of(sums, r)[i], place_of(corner, r, i));
+          values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], place_of(corner, r, i));
         }
         put(values, chunk);
         if (STORE == Store::tma) show_stores_to_async_units();

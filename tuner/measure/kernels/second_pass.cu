@@ -5,7 +5,7 @@ template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *produc
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / RUNS_A_ROW;
   if (row >= call.m * BATCH) return;
   const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % RUNS_A_ROW * RUN)};
-  const Epilogue epilogue(call, call.m, at.column, BATCH > 1 ? row / call.m : 0, 0);
+  const Epilogue epilogue(OutputTile{call, u32(call.m), at.column, u32(BATCH > 1 ? row / call.m : 0), 0});
 
   constexpr bool PAIRED = GATE == Gate::interleaved;
   const Raw *first = products + row * B_COLUMNS + at.column * (PAIRED ? 2 : 1);
@@ -17,7 +17,7 @@ template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *produc
   Vector<Out, RUN> values;
   UNROLL for (u32 i = 0; i < RUN; i++) {
     const Raw gate = raw[PAIRED ? 2 * i : i], up = raw[PAIRED ? 2 * i + 1 : GATED ? RUN + i : i];
-    values.at[i] = narrow<Out>(epilogue.finish(widen(gate), widen(up), {at.row, at.column + i}));
+    values.at[i] = narrow<Out>(epilogue.output(widen(gate), widen(up), {at.row, at.column + i}));
   }
   epilogue.store(values, at);
 }

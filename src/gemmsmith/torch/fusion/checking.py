@@ -17,8 +17,8 @@ from gemmsmith.torch.comparing import sample, worst_row
 from gemmsmith.torch.fusion.source import Edits, Source
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.sites import Site
+from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.layers import activated
 from gemmsmith.tuner.workload.replica import Path, replica
 
 

@@ -17,10 +17,11 @@ from gemmsmith.torch.policy import ALWAYS
 from gemmsmith.torch.pretrained.matrix import Matrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
 from gemmsmith.torch.sites import Product, Site
+from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
-from gemmsmith.tuner.workload.layers import Module, activated
+from gemmsmith.tuner.workload.layers import Module
 
 _log = logging.getLogger("gemmsmith.torch")
 

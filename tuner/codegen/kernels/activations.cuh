@@ -1,0 +1,33 @@
+// The arithmetic behind an epilogue's functions, which `epilogue/functions.py` lists.
+
+DEVICE Real to_real(Sum sum) { return SIGNED_SUM ? Real(int(sum)) : Real(sum); } // integers are summed as u32
+
+// An integer D is computed in u32, which wraps. A NaN is not negative.
+DEVICE bool is_negative(Real value) { return SAME<Out, int> ? int(value) < 0 : value < 0; }
+
+DEVICE float fused_multiply_add(float x, float y, float z) { return fmaf(x, y, z); }
+DEVICE double fused_multiply_add(double x, double y, double z) { return fma(x, y, z); }
+DEVICE u32 fused_multiply_add(u32 x, u32 y, u32 z) { return x * y + z; }
+
+// Flushing subnormals spares the range checks around both approximations, which are good to two units in the last
+// place.
+DEVICE float times_sigmoid(float value, float of) {
+  float sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+      : "=f"(sigmoid)
+      : "f"(of * -1.44269504f));
+  return value * sigmoid;
+}
+DEVICE double times_sigmoid(double value, double of) { return value / (1 + exp(-of)); }
+
+// For a 16-bit D, in nine instructions: max(x, 0) - |x| P(-|x|), with a minimax fit of log2 P. The normal distribution
+// P is then within 2^-21, and within 2^-12 of itself up to |x| = 6, past which 1 + erf is 0 in f32. Saturating costs
+// nothing, and drops the highest terms where they would turn the fit upward.
+DEVICE float gelu_for_16_bits(float value) {
+  const float x = fabsf(value);
+  const float highest =
+      __saturatef(((-2.941874300e-5f * x + 7.183834678e-4f) * x - 7.852707058e-3f) * x + 0.0529886447f);
+  float tail = ((-highest * x - 0.4591081738f) * x - 1.151098728f) * x - 1.000001192f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return fmaxf(value, 0) - x * tail;
+}
