@@ -16,6 +16,7 @@ from transformers.integrations import moe  # noqa: E402
 
 from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
 from gemmsmith.torch import comparing, tune, workloads  # noqa: E402
+from gemmsmith.torch.fusion import checking  # noqa: E402
 from gemmsmith.torch.swapping import wanted  # noqa: E402
 
 ROUNDING = 4e-3  # of a small model in f16
@@ -157,6 +158,14 @@ def test_a_fusion_that_changes_the_result_is_not_made(gpu):
     assert [w.activation for w in gpu.launches] == ["none"]
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gpt2", "bert", "t5"])
+def test_every_fusion_of_a_real_model_is_run_beside_its_stock_code(monkeypatch, family):
+    model, right = tiny(family), checking._fused
+    assert any(site.members != (site,) for site in wanted(model))
+    monkeypatch.setattr(checking, "_fused", lambda w, layers, x: right(w, layers, x * 1.01))
+    assert [site.label for site in wanted(model) if site.members != (site,)] == []
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_compiled_experts_that_lost_give_the_kernels_result_even_for_an_id_that_names_no_expert(gpu, family):
     model = tiny(family, torch.float16)
@@ -226,6 +235,7 @@ OBSTACLES = {
     "gradients are on": lambda model: torch.enable_grad(),
     "autocast has another type": lambda model: torch.autocast("cpu", torch.bfloat16),
     "has got a hook": lambda model: model[0].register_forward_hook(lambda *_: None),
+    "a global hook": lambda model: nn.modules.module.register_module_forward_hook(lambda *_: None),
 }
 
 
@@ -241,8 +251,11 @@ def test_a_call_that_goes_to_pytorch_warns_once(wrap, words, obstacle, caplog):
     assert caplog.text.count("PyTorch is running") == caplog.text.count(words) == 1
 
 
-def test_a_model_that_is_cast_warns(caplog):
+def test_a_model_that_is_cast_or_resized_warns(caplog):
     tune(model := mlp())
+    model[2].weight.data, model[2].bias.data = model[2].weight[:8], model[2].bias[:8]
+    model(torch.zeros(3, 16))
+    assert "no longer fits" in caplog.text
     model.half()(torch.zeros(3, 16).half())
     assert "no longer have the type that was tuned" in caplog.text
 
@@ -273,6 +286,9 @@ def test_batch_invariant_layers_raise_when_they_are_edited_or_no_longer_fit():
     experts_of(model).limit = 1
     with pytest.raises(GemmsmithError, match="another setting"):
         logits(model)
+    model.model.layers[0].self_attn.k_proj.bias = None
+    with pytest.raises(GemmsmithError, match="another setting"):
+        model.model.layers[0].self_attn(torch.zeros(1, 2, 64).half(), None, None)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

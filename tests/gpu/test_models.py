@@ -20,7 +20,7 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 
 from tiny_models import distance, logits, tiny  # noqa: E402
 
-from gemmsmith.torch import launching, swap  # noqa: E402
+from gemmsmith.torch import launching, swap, tune  # noqa: E402
 from gemmsmith.torch.swapping import wanted  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -147,3 +147,34 @@ def test_a_script_with_no_main_guard_tunes_beside_its_model(tmp_path):
     result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, env=variables)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("gemmsmith covers") == 2
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """`tune` gets drafts, which take every M."""
+
+    def obtain(specs, *_, **__):
+        return {spec.name: function_for(spec.workloads[0]) for spec in specs}, {}
+
+    monkeypatch.setattr("gemmsmith.torch.obtaining.obtain", obtain)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_an_example_is_run_on_the_gpu_and_leaves_its_random_numbers():
+    model, state = tiny("qwen3_moe", torch.float16, "cuda"), torch.cuda.get_rng_state()
+    seen = tune(model, example=lambda: (logits(model), torch.rand(4, device="cuda"))).example
+    assert (seen.kernel_calls, seen.pytorch_calls, seen.idle) == (CALLS["qwen3_moe"], {}, [])
+    assert seen.distance < 0.01
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_an_f32_model_gets_tf32_kernels_while_pytorch_allows_them(calls, monkeypatch):
+    stock, tuned = (tiny("qwen2", device="cuda") for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        assert all("tf32" in name for name in tune(tuned).spans)
+        check(calls, "qwen2", tuned, stock)
+    calls.clear()
+    assert distance(logits(tuned), logits(stock)) < 1e-5
+    assert not calls

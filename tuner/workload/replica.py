@@ -50,7 +50,7 @@ def _copy(module: Module, path: Path, reads: set[Path], stand_ins: Mapping[str, 
         if child is not None:
             children[name] = stand_ins[name] if name in stand_ins else _copy(child, (*path, name), reads, {})
     added = {name: value for name, value in stand_ins.items() if name not in children}
-    vars(twin).update(state, __watch__=(path, reads, added))
+    twin.__dict__.update(state, __watch__=(path, reads, added))
     return twin
 
 

@@ -28,7 +28,7 @@ class Comparisons:
     """Runs a trial once for each kind of module and settings."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, list[tuple[list[object], Verdict]]] = {}
+        self._known: dict[tuple[type, Hashable], list[tuple[list[object], Verdict]]] = {}
 
     def verdict(self, module: Module, kind: Hashable, trial: Trial) -> Verdict:
         known = self._known.setdefault((type(module), kind), [])

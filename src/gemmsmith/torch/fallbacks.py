@@ -17,6 +17,7 @@ AUTOCAST = "autocast has another type than the weights; cast the model to that t
 CAST = "the weights no longer have the type that was tuned; tune the model again"
 TF32 = "PyTorch's TF32 setting is not the one that was tuned; tune the model again"
 EDITED = "a layer has got a hook, an adapter or another setting since it was tuned; tune the model again"
+WATCHED = "a global hook is watching every module"
 OFF_GPU = "the model is not on a GPU"
 NOT_PLAIN = "a tensor is not a plain one, as under vmap"
 UNFIT = "a weight or an input no longer fits the kernel; tune the model again"

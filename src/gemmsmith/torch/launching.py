@@ -116,14 +116,14 @@ def _route(key: str, tensors: Sequence[Tensor]) -> Route:
     w, x = workload_of(key), tensors[0]
     names = _argument_names(w)
     if len(names) != len(tensors) or not all(map(is_plain, tensors)) or not x.ndim:
-        return _leave
+        return partial(_unfit, key)
     if not autocast_type(x):
         return _plain_route(key, names, tensors)
     device, dtype = x.device.type, tensors[names.index("b")].dtype
     if x.dtype == dtype:
         route = _plain_route(key, names, tensors)
     else:  # experts give the type that they were given
-        route = _leave if w.top_k else lambda x, *others: launched(key, x.to(dtype), *others)
+        route = partial(_unfit, key) if w.top_k else lambda x, *others: launched(key, x.to(dtype), *others)
     return lambda *tensors: route(*tensors) if torch.get_autocast_dtype(device) == dtype else None
 
 
@@ -140,7 +140,7 @@ def _plain_route(key: str, names: list[str], tensors: Sequence[Tensor]) -> Route
     except InvalidInput as error:
         if error.field == "arch" or (error.field == "a" and not w.top_k):
             raise
-        return _leave
+        return partial(_unfit, key)
     if not all(tensor.is_contiguous() for tensor in tensors[:inputs]):
         return partial(_with_copies, key, inputs)
     return runner(call, list(map(names.index, views)), tensors, partial(_with_copies, key, inputs))
@@ -195,6 +195,7 @@ def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor | None:
     """Copies each input that is strided or misaligned. If none is, the fault is a weight's."""
     fit = [each.is_contiguous() and not each.data_ptr() % 16 for each in tensors[:inputs]]
     if all(fit):
+        _unfit(key)
         return None
     copy = partial(torch.clone, memory_format=torch.contiguous_format)
     copies = [each if fits else copy(each) for each, fits in zip(tensors, fit, strict=False)]
@@ -202,7 +203,11 @@ def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor | None:
 
 
 def _leave(*tensors: Tensor) -> None:
-    return None
+    """The route of an M at which the kernel does not pay."""
+
+
+def _unfit(key: str, *tensors: Tensor) -> None:
+    decline(UNFIT, is_invariant(key))
 
 
 @cache

@@ -120,10 +120,12 @@ class _SideBySide(Product):
         for layer in layers:
             own = layer._parameters
             if "weight" not in own or "bias" not in own:
+                decline(EDITED, is_invariant(self.key))
                 return None
             weights.append(own["weight"])
             if own["bias"] is not None:
                 biases.append(own["bias"])
         if biases and len(biases) != len(weights):
+            decline(EDITED, is_invariant(self.key))
             return None
         return recorded_fused(self.key, x, weights, biases) if traced() else launched(self.key, x, *weights, *biases)

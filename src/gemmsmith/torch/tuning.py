@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gemmsmith.torch.example import ExampleRunner
-from gemmsmith.torch.finding import sites_of, strays_of
+from gemmsmith.torch.finding import strays_of
 from gemmsmith.torch.linear import LinearSite
 from gemmsmith.torch.report import Placement, Report, report_of
 from gemmsmith.torch.swapping import place, wanted
@@ -54,7 +54,8 @@ def tune(
     before = runner.baseline() if runner else None
     placements = place(model, functions, failures)
     seen = runner.compared(before, placements) if runner and before else None
-    strays = [Placement(each, each, None, str(each.obstacle)) for each in strays_of(model, sites_of(model))]
+    layers = [placement.layer for placement in placements]
+    strays = [Placement(stray, stray, None, str(stray.obstacle)) for stray in strays_of(model, layers)]
     report = report_of(placements + strays, seen)
     print(report)
     return report

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn.modules import module as hooks
 
-from gemmsmith.torch.fallbacks import EDITED, decline
+from gemmsmith.torch.fallbacks import EDITED, WATCHED, decline
 from gemmsmith.torch.fusion.decorators import redecorated, undecorated
 from gemmsmith.torch.operators import Tensor
 from gemmsmith.torch.settings import Settings
@@ -68,7 +68,7 @@ def fused_class(stock: Any, fused: Forward) -> type:
         watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
         for fusion in fusions:
             if watched or not fusion.holds(self):
-                return _unfused(unfused, self, args, kwargs)
+                return _unfused(unfused, self, args, kwargs, WATCHED if watched else EDITED)
         return (fused if fusions else unfused)(self, *args, **kwargs)
 
     ours = redecorated(decorated, body)
@@ -76,7 +76,7 @@ def fused_class(stock: Any, fused: Forward) -> type:
     @wraps(decorated)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if stock.forward is not decorated:
-            return _unfused(stock.forward, self, args, kwargs)
+            return _unfused(stock.forward, self, args, kwargs, EDITED)
         return ours(self, *args, **kwargs)
 
     def __deepcopy__(self: Module, memo: dict[int, Any]) -> Module:
@@ -94,9 +94,9 @@ def fused_class(stock: Any, fused: Forward) -> type:
     return type(stock)(stock.__name__, (stock,), names | methods | {"gemmsmith_stock": stock, "gemmsmith_fusions": ()})  # type: ignore[no-any-return]
 
 
-def _unfused(forward: Forward, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _unfused(forward: Forward, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     for fusion in module.gemmsmith_fusions:
-        decline(EDITED, fusion.batch_invariant)
+        decline(reason, fusion.batch_invariant)
     return forward(module, *args, **kwargs)
 
 
