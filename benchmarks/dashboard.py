@@ -22,6 +22,7 @@ from support import running_server
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.dashboard.pages import PAGE_SIZE
+from gemmsmith.service.kernels import manifests
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
@@ -62,7 +63,7 @@ def fill(database, kernels, trials):
                 ids[str(m)] = kernel_id = f"{rng.getrandbits(128):032x}"
                 rows[KernelRow].append(
                     {"id": kernel_id, "workload_id": workload.id, "function_id": workload.function_id}
-                    | {"manifest": manifest | {"id": kernel_id, "workload": workload.model_dump()}}
+                    | manifests.columns(manifest | {"id": kernel_id, "workload": workload.model_dump()})
                     | workload.model_dump(include={"m", "n", "k", "a_dtype", "b_dtype"})
                     | shared
                     | made

@@ -12,6 +12,7 @@ from sqlalchemy import select
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.client.lock import Lock
+from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store.tables import KernelRow
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, write_checksums
@@ -101,6 +102,7 @@ def test_a_server_refuses_a_stored_kernel_with_an_unknown_field(api):
     with api.database.transaction() as session:
         row = session.scalar(select(KernelRow))
         row.manifest = row.manifest | {"workload": row.manifest["workload"] | UNKNOWN[0]}
+        row.manifest_sha256 = manifests.hash_of(row.manifest)
     bundle = {"kernels": [{"name": "f", "id": kernel_id}]}
     for response in (api.http.get(f"/v1/kernels/{kernel_id}"), api.http.post("/v1/bundles", json=bundle)):
         assert response.status_code == 500

@@ -15,6 +15,7 @@ from gemmsmith.service.kernels import best, store
 from gemmsmith.service.store import registry
 from gemmsmith.tuner.bundle.index import Index
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.manifest.faults import FAULT, is_suspect
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.workload.fields import Workload
@@ -62,6 +63,8 @@ def _load(session: Session, kernel_id: str) -> Kernel:
     manifest = store.manifest_of(session, store.row_of(session, kernel_id))
     if manifest.status == "revoked":
         raise ServiceError(409, f"{kernel_id} cannot be bundled. {manifest.notes[0]}")
+    if is_suspect(manifest):
+        raise ServiceError(409, f"{kernel_id} cannot be bundled: it {FAULT}. Tune again, or run `lock --update`")
     return store.load(session, frozen(session, manifest))
 
 

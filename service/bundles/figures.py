@@ -1,9 +1,10 @@
 """The timings in a bundle's manifests, which a later race must not change: the bundle's hash would follow them."""
 
-from sqlalchemy import select, update
+from sqlalchemy import null, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store.tables import KernelRow
+from gemmsmith.tuner.manifest.faults import is_suspect
 from gemmsmith.tuner.manifest.format import Manifest
 
 _FIGURES = {"gpu", "time_us", "baseline_us", "speedup", "measurement"}
@@ -21,4 +22,8 @@ def frozen(session: Session, manifest: Manifest) -> Manifest:
         unset = update(KernelRow).filter_by(id=manifest.id).where(KernelRow.bundled_figures.is_(None))
         session.execute(unset.values(bundled_figures=manifest.model_dump(mode="json", include=_FIGURES)))
         figures = session.scalar(stored)
-    return Manifest.model_validate(manifest.model_dump(mode="json") | (figures or {}))
+    bundled = Manifest.model_validate(manifest.model_dump(mode="json") | (figures or {}))
+    if is_suspect(bundled) and not is_suspect(manifest):  # it has passed since, which `load` must be able to see
+        session.execute(update(KernelRow).filter_by(id=manifest.id).values(bundled_figures=null()))
+        return frozen(session, manifest)
+    return bundled

@@ -47,10 +47,11 @@ def _store(connection: Connection) -> str:
 
     database = migrated(connection.settings())
     found = audit(database)
-    if found.unreadable:
-        raise GemmsmithError(f"the manifests of {', '.join(found.unreadable)} are damaged; restore a backup")
+    faults = [f"{len(found.manifests)} manifests are damaged: {'; '.join(found.manifests)}"] * bool(found.manifests)
     if found.damaged:
-        raise GemmsmithError(f"{len(found.damaged)} of {found.blobs} blobs are damaged: {'; '.join(found.damaged)}")
+        faults.append(f"{len(found.damaged)} of {found.blobs} blobs are damaged: {'; '.join(found.damaged)}")
+    if faults:
+        raise GemmsmithError(". ".join(faults))
     with database.transaction() as session:
         return f"{database.settings.data_dir}, with {_working(registry.alive(session))} and {found.blobs} blobs checked"
 

@@ -16,6 +16,7 @@ from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.serve import migrated
 from gemmsmith.service.store.settings import Settings
+from gemmsmith.tuner.bundle.verify import kernels_in, read_bundle
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -71,19 +72,12 @@ def _named(ledger: "Ledger", targets: Sequence[str]) -> Subjects:
     subjects: Subjects = {}
     for target in targets:
         if os.path.exists(target):  # noqa: PTH110  Path's raises for a name that is too long
-            subjects |= {kernel.manifest.id: kernel for kernel in _bundled(Path(target))}
+            subjects |= kernels_in(target, read_bundle(Path(target)))
         elif re.fullmatch("[0-9a-f]+", kernel_id := target.strip().lower()) and ledger.manifest(kernel_id):
             subjects.setdefault(kernel_id)
         else:
             raise InvalidInput(target, "is neither the id of a stored kernel nor a bundle's folder or archive")
     return subjects
-
-
-def _bundled(path: Path) -> Iterator[Kernel]:
-    from gemmsmith.tuner.bundle.load import load
-    from gemmsmith.tuner.runtime.function import calls_of
-
-    return (entry.kernel for function in load(path).values() for entry in calls_of(function).entries)
 
 
 @contextmanager
@@ -110,7 +104,7 @@ def _findings(ledger: "Ledger", tuners: Tuners, subjects: Subjects) -> Iterator[
     for kernel_id, bundled in subjects.items():
         stored = ledger.manifest(kernel_id)  # only now, since it may share the cubin of one that has just failed
         if not (manifest := bundled.manifest if bundled else stored):
-            continue  # it has just been collected
+            continue  # it has just been collected, or revoked for a lost manifest
         if stored and stored.status == "revoked":
             yield manifest, Finding("failed", stored.notes[0])
         elif manifest.status == "draft":

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from gemmsmith.service.client.rest import Client
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.kernels.certification import is_older
+from gemmsmith.service.kernels.store import HASHED_LATE
 from gemmsmith.service.workers.ledgers import retunes
-from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
 
 
@@ -17,7 +19,7 @@ class ServerLedger:
         return [
             each.id
             for each in self._client.manifests()
-            if each.status == "verified" and each.measurement and each.measurement.certification < CERTIFICATION
+            if each.status == "verified" and (is_older(each) or HASHED_LATE in each.notes)
         ]
 
     def manifest(self, kernel_id: str) -> Manifest | None:

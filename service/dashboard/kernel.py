@@ -12,7 +12,7 @@ from gemmsmith.service.dashboard.downloads import Download, attachment
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, redirect, render
 from gemmsmith.service.http import access
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.kernels import store
+from gemmsmith.service.kernels import revocation, store
 from gemmsmith.service.schemas import Revocation, Text
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.tables import JobRow, KernelRow
@@ -70,6 +70,6 @@ def download_bundle(database: Db, kernel_id: Text, name: Text, prefix: Text = DE
 
 
 @router.post("/revoke")
-def revoke(request: Request, database: Db, kernel_id: Text, revocation: Annotated[Revocation, Form()]) -> Response:
-    store.revoke(database, kernel_id, access.demand(request, "admin").name, revocation.reason)
+def revoke(request: Request, database: Db, kernel_id: Text, form: Annotated[Revocation, Form()]) -> Response:
+    revocation.revoke(database, kernel_id, access.demand(request, "admin").name, form.reason)
     return redirect(request, f"/kernels/{kernel_id}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from fastapi import Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from pydantic import StringConstraints
@@ -15,6 +16,7 @@ from gemmsmith.service.dashboard import figures
 from gemmsmith.service.errors import Forbidden, Unauthenticated
 from gemmsmith.service.http import access, problems
 from gemmsmith.service.schemas import Problem, Scope
+from gemmsmith.service.workers import damage
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -48,6 +50,9 @@ class OpenRoute(APIRoute):
                 response = await handle(request)
             except Unauthenticated as error:
                 response = await _ask_to_sign_in(request, error)
+            except damage.ERRORS as error:
+                await run_in_threadpool(damage.handle, request.app.state.database, request.app.state.queue, error)
+                response = error_page(request, error)
             except problems.EXPECTED as error:
                 response = error_page(request, error)
             response.headers.update(HEADERS)

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Select, and_, exists, func, select, tuple_
 from sqlalchemy.orm import Session, aliased
 
+from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.manifest.format import Status
@@ -98,7 +99,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
         .add_columns(m.time_us, m.baseline_us, m.speedup, m.details["baseline"].label("baseline"))
         .add_columns(k.manifest["workload"].label("workload"), k.manifest["schedule"].label("schedule"))
         .add_columns(IS_BEST.label("best"), IS_CONTENDED.label("contended"))
-        .where(k.id.in_({kernel_id for kernel_id, _ in order}))
+        .where(k.id.in_({kernel_id for kernel_id, _ in order}), manifests.NOT_LOST)
     )
     rows = {(row.id, row.gpu): row for row in session.execute(query)}
     named = _names(session, {row.function_id for row in rows.values()})

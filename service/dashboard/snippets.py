@@ -24,7 +24,8 @@ def of(request: Request, title: str, name: str, workload: Workload, /, **query: 
     url = server(request) + address(path, **query, prefix=prefix)
     token = ' -H "Authorization: Bearer $GEMMSMITH_TOKEN"' * (request.state.caller != access.LOCAL)
     return {
-        "curl": f"mkdir -p {folder} &&\n  curl -fsS{token} {quote(url)} |\n  tar -xz -C {folder}",
+        # The archive has no dates: without -m, `make` would take a new bundle for older than its objects.
+        "curl": f"mkdir -p {folder} &&\n  curl -fsS{token} {quote(url)} |\n  tar -xzm -C {folder}",
         "CMake": (
             f"add_subdirectory({folder})\n"
             f"target_link_libraries(app PRIVATE {prefix})  # {prefix}.h declares {symbols(prefix, [name])[name]}(&args)"

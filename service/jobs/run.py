@@ -14,9 +14,11 @@ from sqlalchemy.orm import Session
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import explanation
-from gemmsmith.service.jobs import finals, store, stretches
-from gemmsmith.service.kernels import best
+from gemmsmith.service.jobs import finals, store, stretches, verdicts
+from gemmsmith.service.kernels import best, certification, revocation
 from gemmsmith.service.kernels import store as kernels
+from gemmsmith.service.kernels.manifests import DamagedManifest
+from gemmsmith.service.kernels.repair import repair
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database, Unavailable
@@ -84,16 +86,24 @@ class _Run:
         raise GemmsmithError(f"the worker {self.job.worker_id} cannot read this request; upgrade it ({fault})")
 
     def finish(self) -> None:
+        repaired = set()
         try:
-            while not self._conclude():
+            while True:
                 try:
+                    if self._conclude():
+                        return
                     self._work()
                 except ChildLost as error:  # outside a trial, so perhaps through no fault of the job
                     with self._writing(progress=False) as session:
                         store.count_death(session, store.row_of(session, self.job.id), str(error))
                 except Damaged as error:  # a stored kernel, which the job must now do without
                     log.warning("%s", error, extra={"job": self.job.id})
-                    kernels.revoke_owners(self.database, error.sha256)
+                    revocation.revoke_owners(self.database, error.sha256)
+                except DamagedManifest as error:
+                    if error.kernel_id in repaired:
+                        raise
+                    repair(self.database, error.kernel_id)
+                    repaired.add(error.kernel_id)
         except Cancelled:
             log.info("job given up", extra={"job": self.job.id})
         except Unavailable:
@@ -110,10 +120,14 @@ class _Run:
             manifests = self._finished(session)
             if len(manifests) < len(self._workloads) or self._unmeasured(session, stretches.ends(manifests)):
                 return False
+            if self.tuner and any(map(certification.is_older, manifests)):
+                return False
             store.end(session, self.job.id, "succeeded", dispatch=store.surveyed(session, manifests, self.job.gpu))
         return True
 
     def _work(self) -> None:
+        if self.tuner:
+            self._certify_older(self.tuner)
         with self.database.transaction() as session:
             done = {manifest.workload.m for manifest in self._finished(session)}
         left = [workload for workload in self._workloads if workload.m not in done]
@@ -123,6 +137,23 @@ class _Run:
         else:
             for workload in left:
                 self._draft(workload)
+
+    def _certify_older(self, tuner: Tuner) -> None:
+        """The stored kernels that the job may answer with, if they have only passed an older certification."""
+        with self.database.transaction() as session:
+            kept = store.row_of(session, self.job.id).kernel_ids.values()
+            kernel_ids = sorted({*kept, *best.title_holders(session, self._workloads, self.job.arch)})
+        for kernel_id in kernel_ids:
+            with self.database.transaction() as session:  # only now, since it may share the cubin of one that failed
+                row = kernels.row_of(session, kernel_id)
+                if row.revoked_at or not certification.is_older(manifest := kernels.manifest_of(session, row)):
+                    continue
+                kernel = kernels.load(session, manifest)
+            verdict = verdicts.judge(tuner, kernel, self._taken_away)
+            if verdict.fault:
+                revocation.revoke(self.database, kernel_id, "recheck", verdicts.reason_for(verdict.fault))
+            else:
+                certification.record_pass(self.database, manifest, verdict.checks)
 
     def _draft(self, workload: Workload) -> None:
         kernel = draft(workload, ARCHS[self.job.arch], self.request.intrinsics)
@@ -150,7 +181,7 @@ class _Run:
             with self._writing() as session:
                 store.save_trials(session, self.job.id, workload.m, trials)
             for trial in (each for each in trials if each.outcome == "wrong"):
-                kernels.revoke_schedule(self.database, workload, arch, trial.schedule, trial.detail)
+                revocation.revoke_schedule(self.database, workload, arch, trial.schedule, trial.detail)
 
         def save_finals(times_us: dict[int, float]) -> None:
             with self._writing(progress=False) as session:

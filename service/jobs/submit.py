@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs import store, stretches, waiters
-from gemmsmith.service.kernels import best
+from gemmsmith.service.kernels import best, certification
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
 from gemmsmith.service.store import registry
@@ -72,7 +72,8 @@ def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRo
             return []
         manifests.append(manifest)
     unmeasured = not all(stretches.find(session, each, job.gpu) for each in stretches.ends(manifests))
-    return [] if unmeasured and not job.draft and registry.serving(session, job) else manifests
+    needs_gpu = unmeasured or any(map(certification.is_older, manifests))
+    return [] if needs_gpu and not job.draft and registry.serving(session, job) else manifests
 
 
 def _check_room(session: Session, limit: int) -> None:

@@ -12,8 +12,9 @@ from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import manifests, store
 from gemmsmith.service.store.database import insert
-from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, SwitchRow
+from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, RevokedCubinRow, SwitchRow
 from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.manifest.faults import FAULT, is_suspect, predates_fix
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import runs_on
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -32,7 +33,7 @@ _CANDIDATES = (
         *(KernelRow.id, KernelRow.workload_id, KernelRow.arch, KernelRow.generator, KernelRow.revoked_at),
         *(MeasurementRow.gpu, MeasurementRow.time_us, MeasurementRow.baseline_us, MeasurementRow.speedup),
         *(MeasurementRow.details, KernelRow.served, BestRow.open_search),
-        cast(KernelRow.manifest, Text).label("manifest"),
+        *(manifests.TEXT.label("manifest"), KernelRow.manifest_sha256, KernelRow.hashed_late, KernelRow.a_dtype),
     )
     .select_from(KernelRow)
     .outerjoin(MeasurementRow)
@@ -61,10 +62,14 @@ def candidates(connection: Connection, workload_ids: Collection[str]) -> dict[st
 def choose(
     among: Iterable[Candidate], workload: Workload, arch: str, gpu: str | None, pins: Sequence[str], allow_draft: bool
 ) -> Candidate | None:
-    """Prefers one measured on `gpu`, then a title holder, a clean timing, the fastest, and last the newest draft."""
+    """Prefers one measured on `gpu`, then a title holder, a clean timing, the fastest, and last the newest draft.
+
+    Passes over any that a known fault can affect.
+    """
 
     def allowed(each: Candidate) -> bool:
-        return not pins or satisfies(json.loads(each.manifest)["intrinsics"], workload, ARCHS[arch], pins)
+        pinned = not pins or satisfies(json.loads(_text(each))["intrinsics"], workload, ARCHS[arch], pins)
+        return pinned and not _is_suspect(each)
 
     def rank(each: Candidate) -> tuple[bool, bool, bool, float]:
         unclean = not each.gpu or each.details["contended"]
@@ -72,6 +77,19 @@ def choose(
 
     able = (each for each in among if each.arch == arch and (each.gpu or allow_draft) and allowed(each))
     return min(able, key=rank, default=None)
+
+
+def _text(candidate: Candidate) -> str:
+    text: str = candidate.manifest
+    manifests.check(candidate.id, text, candidate.manifest_sha256)
+    return text
+
+
+def _is_suspect(candidate: Candidate) -> bool:
+    """Few need parsing to tell."""
+    passed = store.certification_of(candidate.details) if candidate.gpu else None
+    possible = candidate.a_dtype == "f64" and predates_fix(candidate.generator, passed)
+    return possible and is_suspect(manifests.parse(candidate.id, document(candidate, None)))
 
 
 def choose_for(
@@ -92,7 +110,7 @@ def choose_for(
 def able(among: Iterable[Candidate], arch: str, device: Arch) -> Iterator[Candidate]:
     """Those built for `arch` that the device can run. Its own need no parsing to tell."""
     for each in (each for each in among if each.arch == arch):
-        if arch == device.name or runs_on(manifests.parse(each.id, each.manifest), device.name, device.shared_bytes):
+        if arch == device.name or runs_on(manifests.parse(each.id, _text(each)), device.name, device.shared_bytes):
             yield each
 
 
@@ -101,7 +119,7 @@ def document(candidate: Candidate, gpu: str | None, device: str | None = None) -
     figures = store.figures(candidate, candidate if candidate.gpu else None, gpu)
     if device not in (None, candidate.arch):
         figures["notes"].append(f"Built for {candidate.arch}, and never run or timed on {device}.")
-    return f"{candidate.manifest[:-1]},{to_json(figures).decode()[1:]}"
+    return f"{_text(candidate)[:-1]},{to_json(figures).decode()[1:]}"
 
 
 def find(
@@ -123,12 +141,15 @@ def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[s
     """Says what is stored instead."""
     rows = session.scalars(select(KernelRow).filter_by(function_id=workload.function_id).limit(1000)).all()
     exact = [row for row in rows if row.m == workload.m]
-    here = {store.manifest_of(session, row).status for row in exact if row.arch == arch}
-    if intrinsics and here - {"revoked"} and find(session, workload, arch, allow_draft="verified" not in here):
+    standing = [store.manifest_of(session, row) for row in exact if row.arch == arch and not row.revoked_at]
+    here = {manifest.status for manifest in standing if not is_suspect(manifest)}
+    if intrinsics and here and find(session, workload, arch, allow_draft="verified" not in here):
         instead = f"those stored use other intrinsics than {', '.join(intrinsics)}, or are drafts"
     elif "draft" in here:
         instead = "only a draft is stored, which allow_draft=true serves"
-    elif here:
+    elif suspect := next(filter(is_suspect, standing), None):
+        instead = f"{suspect.id} {FAULT}"
+    elif any(row.arch == arch for row in exact):
         instead = "all that are stored are revoked"
     elif exact:
         instead = f"it is stored for {', '.join(sorted({row.arch for row in exact}))}"
@@ -154,6 +175,12 @@ def settled(session: Session, workload: Workload, arch: str, gpu: str | None, pi
 def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:
     """The kernel that a challenger must beat on this model of GPU."""
     return find(session, workload, arch, gpu, only=lambda each: each.gpu == gpu)
+
+
+def title_holders(session: Session, workloads: Iterable[Workload], arch: str) -> list[str]:
+    """Their ids, on every model of GPU, and with those that `choose` passes over."""
+    query = select(BestRow.kernel_id).filter_by(arch=arch).distinct()
+    return list(session.scalars(query.where(BestRow.workload_id.in_([workload.id for workload in workloads]))))
 
 
 def record(session: Session, result: Result, pins: Sequence[str], raced: Manifest | None) -> str | None:
@@ -182,10 +209,14 @@ def record(session: Session, result: Result, pins: Sequence[str], raced: Manifes
 
 
 def revoked_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:
-    """Only those of today's generator: it may have mended what an older one got wrong."""
-    query = select(KernelRow).filter_by(workload_id=workload.id, arch=arch, generator=generator_version())
-    query = query.where(KernelRow.revoked_at.is_not(None))
-    return [store.present(row, None).schedule for row in session.scalars(query)]
+    """Those of the workload's revoked kernels, and of its function's revoked cubins.
+
+    Only those of today's generator: it may have mended what an older one got wrong.
+    """
+    query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, generator=generator_version())
+    applies = (KernelRow.workload_id == workload.id) | KernelRow.cubin_sha256.in_(select(RevokedCubinRow.sha256))
+    query = query.where(KernelRow.revoked_at.is_not(None), manifests.NOT_LOST, applies)
+    return list(dict.fromkeys(store.present(row, None).schedule for row in session.scalars(query)))
 
 
 def nearby_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:

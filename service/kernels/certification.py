@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import exists, func, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store.database import Database
@@ -11,8 +11,13 @@ from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
 
 _PASSED = func.coalesce(MeasurementRow.details["certification"].as_integer(), 1)
 _OLDER = KernelRow.revoked_at.is_(None) & exists().where(
-    MeasurementRow.kernel_id == KernelRow.id, _PASSED < CERTIFICATION
+    MeasurementRow.kernel_id == KernelRow.id, (_PASSED < CERTIFICATION) | KernelRow.hashed_late
 )
+
+
+def is_older(manifest: Manifest) -> bool:
+    """Whether it was verified, but only by an older certification."""
+    return manifest.measurement is not None and manifest.measurement.certification < CERTIFICATION
 
 
 def older(session: Session, **filters: str) -> list[str]:
@@ -32,3 +37,4 @@ def record_pass(database: Database, manifest: Manifest, checks: Sequence[str]) -
         query = select(MeasurementRow).filter_by(kernel_id=manifest.id).where(_PASSED <= CERTIFICATION)
         for row in session.scalars(query).all():
             row.details = row.details | {"certification": CERTIFICATION, "checks": list(checks)}
+        session.execute(update(KernelRow).filter_by(id=manifest.id, hashed_late=True).values(hashed_late=False))

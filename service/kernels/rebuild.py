@@ -46,12 +46,19 @@ def read(session: Session, digest: str) -> bytes:
 
 def _copies(session: Session, owner: KernelRow) -> Iterator[bytes]:
     """Cheapest first. The compiler or the generator may have changed, but a kernel that a lock pins is in a bundle."""
-    manifest, arch = manifests.parse(owner.id, owner.manifest), ARCHS[owner.arch]
+    arch = ARCHS[owner.arch]
     with suppress(GemmsmithError):
         yield compile_source(blobs.get(session, owner.source_sha256).decode(), arch).cubin
     with suppress(GemmsmithError, AssertionError, LookupError, ValueError):  # its schedule may no longer be legal
+        manifest = manifests.parse(owner.id, owner.manifest)
         kernel = build(manifest.workload, arch, manifest.schedule)
         yield from (kernel.cubin, kernel.source.encode())
+    for files in archives(session):
+        yield from files.values()
+
+
+def archives(session: Session) -> Iterator[dict[str, bytes]]:
+    """The files of each stored bundle that is whole."""
     for archive in session.scalars(select(BlobRow.sha256).where(IS_ARCHIVE)).all():
         with suppress(GemmsmithError):
-            yield from unpack(archive, blobs.get(session, archive)).values()
+            yield unpack(archive, blobs.get(session, archive))

@@ -13,7 +13,7 @@ from gemmsmith.service.catalogue import checked_arch, checked_device
 from gemmsmith.service.http import access
 from gemmsmith.service.http.openapi import workload_query
 from gemmsmith.service.http.web import Cursor, Db, Limit, other_parameters, page
-from gemmsmith.service.kernels import best, rebuild, store
+from gemmsmith.service.kernels import best, rebuild, revocation, store
 from gemmsmith.service.schemas import Page, Revocation, Text
 from gemmsmith.service.store import blobs, registry
 from gemmsmith.service.store.batching import Batcher
@@ -112,8 +112,8 @@ def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
 
 @router.post("/{kernel_id}/revoke")
 def revoke_kernel(kernel_id: Text, body: Revocation, request: Request, database: Db) -> Manifest:
-    """It is never best again. A fetch by id says who revoked it, and why."""
-    return store.revoke(database, kernel_id, access.demand(request, "admin").name, body.reason)
+    """Revokes every kernel with its cubin. None is ever best again. A fetch by id says who revoked it, and why."""
+    return revocation.revoke(database, kernel_id, access.demand(request, "admin").name, body.reason)
 
 
 def _served(session: Session, kernel_id: str) -> KernelRow:

@@ -3,30 +3,30 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Row, delete, select, update
+from sqlalchemy import Row, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import manifests, rebuild
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.database import Database, insert, newest_rows, share
-from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow, now
+from gemmsmith.service.store.database import insert, newest_rows
+from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, RevokedCubinRow, now
 from gemmsmith.tuner.codegen.generator import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.manifest.faults import FAULT, is_suspect
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
-from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 
 Selected = Row[*tuple[Any, ...]]  # columns under their own names, without the cost of an object
 
-_TIMING = ("gpu", "time_us", "baseline_us", "speedup")
-_FIGURES = {"status", "stale", *_TIMING, "measurement", "notes"}
+HASHED_LATE = "Was stored before manifests had hashes; `gemmsmith recheck` certifies it as it is now."
 
 
 def save(session: Session, kernel: Kernel) -> KernelRow:
     """Saving again changes only the measurement, and a contended one never replaces a clean one."""
     manifest, workload = kernel.manifest, kernel.manifest.workload
+    stored = manifests.without_figures(manifest)
     insert(
         session,
         KernelRow,
@@ -37,23 +37,27 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
         **workload.model_dump(include={"m", "n", "k", "a_dtype", "b_dtype"}),
         intrinsic=manifest.schedule.intrinsic,
         generator=manifest.provenance.generator,
-        manifest=manifest.model_dump(mode="json", exclude=_FIGURES),
+        **manifests.columns(stored),
         cubin_sha256=blobs.put(session, kernel.cubin),
         source_sha256=blobs.put(session, kernel.source.encode()),
     )
     if (row := row_of(session, manifest.id)).cubin_sha256 != manifest.sha256:  # it would be verified by proxy
         raise GemmsmithError(f"{row.id} is already stored with other bytes")
+    if not row.manifest_sha256:  # it was lost
+        row.manifest, row.manifest_sha256 = stored, manifests.hash_of(stored)
+    if not row.revoked_at and (condemned := session.get(RevokedCubinRow, manifest.sha256)):
+        row.revoked_at, row.revoked_by, row.revoked_reason = now(), condemned.revoked_by, condemned.reason
     if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
         details = measurement.model_dump(mode="json")
         for earlier in session.scalars(select(MeasurementRow.details).filter_by(kernel_id=manifest.id)).all():
-            if _certification(earlier) > _certification(details):  # it was rechecked while it raced
+            if certification_of(earlier) > certification_of(details):  # it was rechecked while it raced
                 details |= {name: earlier[name] for name in ("certification", "checks")}
-        values = manifest.model_dump(include=set(_TIMING)) | {"details": details}
+        values = manifest.model_dump(include=set(manifests.TIMING)) | {"details": details}
         insert(session, MeasurementRow, replace=True, kernel_id=manifest.id, **values, measured_at=now())
     return row
 
 
-def _certification(details: Json) -> int:
+def certification_of(details: Json) -> int:
     """The first release did not record it."""
     return int(details.get("certification", 1))
 
@@ -81,50 +85,8 @@ def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
 def of_function(session: Session, workload: Workload, arch: str, **filters: object) -> list[Manifest]:
     """The stored kernels of the workload's function, at every M."""
     query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, **filters)
+    query = query.where(manifests.NOT_LOST)
     return [manifest_of(session, row) for row in session.scalars(query).all()]
-
-
-def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
-    """The kernel is never best again, but stays fetchable by id. Revoking twice keeps the first record."""
-    record = {"revoked_at": now(), "revoked_by": by, "revoked_reason": reason}
-    with database.transaction() as session:
-        workload_id = row_of(session, kernel_id).workload_id
-    with database.transaction(lock=workload_id) as session:  # or a search that is ending could give it the title
-        session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
-        row = row_of(session, kernel_id)
-        for gpu in session.scalars(delete(BestRow).filter_by(kernel_id=kernel_id).returning(BestRow.gpu)).all():
-            _pass_title_on(session, row, gpu)
-        return manifest_of(session, row)
-
-
-def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
-    """Of a cubin or source that cannot be made again. Gives them as they were."""
-    with database.transaction() as session:
-        rows = session.scalars(select(KernelRow).filter_by(revoked_at=None).where(rebuild.owns(damaged_sha256))).all()
-        owners = [manifest_of(session, row) for row in rows]
-    for each in owners:
-        part = "cubin" if each.sha256 == damaged_sha256 else "source"
-        revoke(database, each.id, "gemmsmith", f"its {part} is damaged in the store, and cannot be made again")
-    return owners
-
-
-def revoke_schedule(database: Database, workload: Workload, arch: str, schedule: Schedule, fault: str) -> None:
-    """A schedule compiles to one cubin for every M of a function, so a fault at any M condemns them all."""
-    with database.transaction() as session:
-        stored = of_function(session, workload, arch, revoked_at=None)
-    for each in stored:
-        if each.schedule == schedule and not each.stale:
-            revoke(database, each.id, "gemmsmith", f"its code failed in tuning for M = {workload.m}: {fault[:500]}")
-
-
-def _pass_title_on(session: Session, revoked: KernelRow, gpu: str) -> None:
-    """To the fastest that is left, with a clean timing if any has one. It does not make a new search needless."""
-    share(session, blobs.LOCK)
-    place = {"workload_id": revoked.workload_id, "arch": revoked.arch}
-    left = select(MeasurementRow).filter_by(gpu=gpu).join(KernelRow).filter_by(**place, revoked_at=None)
-    if heir := min(session.scalars(left), key=lambda each: (each.details["contended"], each.time_us), default=None):
-        session.add(BestRow(**place, gpu=gpu, kernel_id=heir.kernel_id, open_search=False))
-        mark_served(session, [heir.kernel_id])
 
 
 def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Manifest:
@@ -136,7 +98,12 @@ def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Man
 
 
 def present(row: KernelRow, measured: MeasurementRow | None, gpu: str | None = None) -> Manifest:
-    return manifests.parse(row.id, row.manifest | figures(row, measured, gpu))
+    manifests.check(row.id, row.manifest, row.manifest_sha256)
+    manifest = manifests.parse(row.id, row.manifest | figures(row, measured, gpu))
+    if is_suspect(manifest) and not row.revoked_at:
+        warning = f"Do not use it: it {FAULT}. Tune its workload again."
+        return manifest.model_copy(update={"notes": (warning, *manifest.notes)})
+    return manifest
 
 
 def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | None, gpu: str | None) -> Json:
@@ -144,8 +111,10 @@ def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | Non
     stale = row.generator != generator_version()
     notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
     if measured:
-        if _certification(measured.details) < CERTIFICATION and not row.revoked_at:
+        if certification_of(measured.details) < CERTIFICATION and not row.revoked_at:
             notes.append("Has only passed an older certification; `gemmsmith recheck` runs today's.")
+        elif row.hashed_late and not row.revoked_at:
+            notes.append(HASHED_LATE)
         if measured.speedup and measured.speedup < 1:
             notes.append(
                 f"{measured.details['baseline']} is faster: this kernel has {measured.speedup:.3f}× its speed."
@@ -161,7 +130,7 @@ def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | Non
     return {
         "status": "revoked" if row.revoked_at else "verified" if measured else "draft",
         "stale": stale,
-        **{name: measured and getattr(measured, name) for name in _TIMING},
+        **{name: measured and getattr(measured, name) for name in manifests.TIMING},
         "measurement": measured and measured.details,
         "notes": notes,
     }
@@ -173,5 +142,7 @@ def load(session: Session, manifest: Manifest) -> Kernel:
 
 
 def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Manifest]:
-    rows = newest_rows(session, KernelRow, limit, row_of(session, after) if after else None, **filters)
+    rows = newest_rows(
+        session, KernelRow, limit, row_of(session, after) if after else None, manifests.NOT_LOST, **filters
+    )
     return [manifest_of(session, row) for row in rows]

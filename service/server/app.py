@@ -12,10 +12,9 @@ from gemmsmith.service.jobs import routes as job_routes
 from gemmsmith.service.kernels import routes as kernel_routes
 from gemmsmith.service.models import routes as model_routes
 from gemmsmith.service.server import metrics, overview_routes
-from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
-from gemmsmith.service.workers.ledgers import DatabaseLedger
+from gemmsmith.service.workers import damage
 
 
 def create_app(database: Database, policy: access.Policy | None = None, command: str | None = None) -> FastAPI:
@@ -26,7 +25,8 @@ def create_app(database: Database, policy: access.Policy | None = None, command:
     app.state.open_jobs = job_routes.openness_reader(database)
     app.state.stopping = lambda: False
     problems.install(app)
-    app.add_exception_handler(Damaged, _retire)
+    for kind in damage.ERRORS:
+        app.add_exception_handler(kind, _handle_damage)
     app.add_middleware(limits.BodyLimit)
     app.add_middleware(access.Gate, database, policy or access.Policy())
     app.add_middleware(metrics.Observer)
@@ -43,8 +43,6 @@ def create_app(database: Database, policy: access.Policy | None = None, command:
     return app
 
 
-def _retire(request: Request, error: Exception) -> Response:
-    """The kernels that need a lost blob make way for new ones."""
-    assert isinstance(error, Damaged)
-    DatabaseLedger(request.app.state.database, request.app.state.queue).retire(error.sha256)
+def _handle_damage(request: Request, error: Exception) -> Response:
+    damage.handle(request.app.state.database, request.app.state.queue, error)
     return problems.response(error)

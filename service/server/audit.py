@@ -1,13 +1,14 @@
 """Reads the whole store, and mends the damage that nobody has come across yet."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import Text, cast, select
+from sqlalchemy import select
 
 from gemmsmith.service.bundles import store as bundles
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.kernels import rebuild
+from gemmsmith.service.kernels import rebuild, repair
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
@@ -15,7 +16,6 @@ from gemmsmith.service.store.tables import BlobRow, KernelRow
 from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest.format import Manifest
 
 PAGE = 1000  # manifests in a transaction
 GZIP = b"\x1f\x8b"
@@ -25,41 +25,33 @@ GZIP = b"\x1f\x8b"
 class Audit:
     blobs: int = 0
     damaged: list[str] = field(default_factory=list)  # what became of each such blob
-    unreadable: list[str] = field(default_factory=list)  # the ids of kernels whose manifests are damaged
+    manifests: list[str] = field(default_factory=list)  # and of each damaged manifest
 
 
 def audit(database: Database) -> Audit:
     """Safe beside running servers and workers."""
     database.check_file()
-    found = Audit(unreadable=_unreadable(database))
+    found = Audit(manifests=list(_check_manifests(database)))
     with database.transaction() as session:
         archives = session.scalars(select(BlobRow.sha256).where(rebuild.IS_ARCHIVE)).all()
         parts = session.scalars(select(KernelRow.cubin_sha256).union(select(KernelRow.source_sha256))).all()
     found.blobs = len(parts) + len(archives)
-    if not found.unreadable:  # mending needs them
-        found.damaged += filter(None, (_check_part(database, each) for each in parts))
-        found.damaged += filter(None, (_check_archive(database, each) for each in archives))
+    found.damaged += filter(None, (_check_part(database, each) for each in parts))
+    found.damaged += filter(None, (_check_archive(database, each) for each in archives))
     return found
 
 
-def _unreadable(database: Database) -> list[str]:
-    query = select(KernelRow.id, KernelRow.cubin_sha256, cast(KernelRow.manifest, Text)).order_by(KernelRow.id)
-    unreadable: list[str] = []
+def _check_manifests(database: Database) -> Iterator[str]:
+    """Says what became of each that is damaged."""
     last = ""
     while True:
         with database.transaction() as session:
-            if not (rows := session.execute(query.where(KernelRow.id > last).limit(PAGE)).all()):
-                return unreadable
-        unreadable += [kernel_id for kernel_id, cubin, text in rows if _identity(text) != (kernel_id, cubin)]
-        last = rows[-1].id
-
-
-def _identity(text: str) -> tuple[str, str] | None:
-    try:
-        manifest = Manifest.model_validate_json(text)
-    except ValueError:
-        return None
-    return manifest.id, manifest.sha256
+            if not (rows := repair.texts(session, last, PAGE)):
+                return
+        for last, text, digest in rows:
+            if not repair.is_whole(text, digest):
+                lost = f"revoked {last}, whose manifest is lost; tune again, or restore a backup"
+                yield f"made the manifest of {last} again" if repair.repair(database, last) else lost
 
 
 def _check_part(database: Database, digest: str) -> str | None:

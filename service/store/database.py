@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from dbos import DBOS
 from pydantic_core import from_json
-from sqlalchemy import Connection, create_engine, event, exc, func, select, text, tuple_
+from sqlalchemy import ColumnElement, Connection, create_engine, event, exc, func, select, text, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -35,7 +35,7 @@ class Unavailable(GemmsmithError):
 
 class Corrupt(ServiceError):
     def __init__(self, cause: str) -> None:
-        super().__init__(500, f"the store is damaged ({cause}); restore a backup, or use a new data folder")
+        super().__init__(500, f"the store is damaged ({cause}); run `gemmsmith doctor`, or restore a backup")
 
 
 class Database:
@@ -169,10 +169,15 @@ Dated = TypeVar("Dated", JobRow, KernelRow)
 
 
 def newest_rows(
-    session: Session, table: type[Dated], limit: int, after: Dated | None, **filters: object
+    session: Session,
+    table: type[Dated],
+    limit: int,
+    after: Dated | None,
+    *conditions: ColumnElement[bool],
+    **filters: object,
 ) -> Iterable[Dated]:
     """A page, found by its key and not by an offset, so that new rows do not shift it."""
-    query = select(table).filter_by(**filters).order_by(table.created_at.desc(), table.id.desc())
+    query = select(table).filter_by(**filters).where(*conditions).order_by(table.created_at.desc(), table.id.desc())
     if after:
         query = query.where(tuple_(table.created_at, table.id) < (after.created_at, after.id))
     return session.scalars(query.limit(limit))

@@ -3,7 +3,19 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Double, ForeignKey, Index, MetaData, String, TypeDecorator
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    MetaData,
+    String,
+    TypeDecorator,
+    false,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from gemmsmith.service.schemas import Scope
@@ -83,6 +95,8 @@ class KernelRow(Base):
     intrinsic: Mapped[str]
     generator: Mapped[str]
     manifest: Mapped[Json]  # as compiled: no figures and no status
+    manifest_sha256: Mapped[str | None]  # of its text; None if it is damaged, and its right hash is not known
+    hashed_late: Mapped[bool] = mapped_column(server_default=false())  # by a migration, and not certified since
     cubin_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     source_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -91,6 +105,15 @@ class KernelRow(Base):
     revoked_at: Mapped[datetime | None]
     revoked_by: Mapped[str | None]
     revoked_reason: Mapped[str | None]
+
+
+class RevokedCubinRow(Base):
+    """A kernel that is saved with this cubin is revoked from the start, with this record."""
+
+    __tablename__ = "revoked_cubins"
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    revoked_by: Mapped[str]
+    reason: Mapped[str]
 
 
 class MeasurementRow(Base):

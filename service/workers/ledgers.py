@@ -8,7 +8,9 @@ from sqlalchemy import select
 
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.jobs.submit import submit
-from gemmsmith.service.kernels import certification, store
+from gemmsmith.service.kernels import certification, revocation, store
+from gemmsmith.service.kernels.manifests import DamagedManifest
+from gemmsmith.service.kernels.repair import repair
 from gemmsmith.service.schemas import JobRequest, Worker
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.blobs import Damaged
@@ -34,7 +36,8 @@ class Ledger(Protocol):
 
     def record_pass(self, manifest: Manifest, checks: Sequence[str]) -> None: ...
 
-    def revoke(self, kernel_id: str, reason: str) -> None: ...
+    def revoke(self, kernel_id: str, reason: str) -> None:
+        """With every other kernel that has its cubin."""
 
     def retune(self, manifest: Manifest) -> list[str]:
         """Gives the ids of the jobs."""
@@ -49,6 +52,13 @@ class DatabaseLedger:
             return certification.older(session, **filters)
 
     def manifest(self, kernel_id: str) -> Manifest | None:
+        """None if there is none, or it is damaged for good."""
+        try:
+            return self._manifest(kernel_id)
+        except DamagedManifest:
+            return self._manifest(kernel_id) if repair(self._database, kernel_id) else None
+
+    def _manifest(self, kernel_id: str) -> Manifest | None:
         with self._database.transaction() as session:
             row = session.get(KernelRow, kernel_id)
             return store.manifest_of(session, row) if row else None
@@ -63,7 +73,7 @@ class DatabaseLedger:
 
     def retire(self, damaged_sha256: str) -> list[str]:
         """Revokes the kernels that need a lost blob, queues their retunes, and gives their ids."""
-        owners = store.revoke_owners(self._database, damaged_sha256)
+        owners = revocation.revoke_owners(self._database, damaged_sha256)
         for each in owners:
             if each.status == "verified":
                 with suppress(ServiceError):  # the queue is full; the next request for it starts a search
@@ -79,7 +89,7 @@ class DatabaseLedger:
         certification.record_pass(self._database, manifest, checks)
 
     def revoke(self, kernel_id: str, reason: str) -> None:
-        store.revoke(self._database, kernel_id, "recheck", reason)
+        revocation.revoke(self._database, kernel_id, "recheck", reason)
 
     def retune(self, manifest: Manifest) -> list[str]:
         with self._database.transaction() as session:

@@ -1,23 +1,15 @@
 """Runs today's certification on a kernel that was verified before, and acts on what it finds."""
 
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service.jobs.verdicts import judge, reason_for
 from gemmsmith.service.workers.ledgers import Ledger
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
-from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
+from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
-from gemmsmith.tuner.measure.sandbox import ChildLost
-from gemmsmith.tuner.measure.trial import Verdict
 from gemmsmith.tuner.search.tuning import Tuner
-from gemmsmith.tuner.space.draft import draft
-
-_OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)  # as CuPy and the driver spell it
-_FAULT_CHARACTERS = 800  # leaves a reason within what a server accepts
 
 
 @dataclass
@@ -32,7 +24,7 @@ class Finding:
 def recheck(ledger: Ledger, tuner: Tuner, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Finding:
     """Raises Cancelled, having recorded nothing."""
     try:
-        verdict = _judge(tuner, kernel, cancelled)
+        verdict = judge(tuner, kernel, cancelled)
     except Cancelled:
         raise
     except GemmsmithError as error:
@@ -43,38 +35,15 @@ def recheck(ledger: Ledger, tuner: Tuner, kernel: Kernel, cancelled: Callable[[]
     return Finding("passed")
 
 
-def _judge(tuner: Tuner, kernel: Kernel, cancelled: Callable[[], bool]) -> Verdict:
-    """A revocation is for good, so a crash or a hang counts only if it repeats and another kernel has neither."""
-    with suppress(ChildLost):
-        return tuner.certify(kernel, cancelled)
-    try:
-        return tuner.certify(kernel, cancelled)
-    except ChildLost as loss:
-        if _OUT_OF_MEMORY.search(str(loss)):
-            raise
-        if not _is_healthy(tuner, kernel.manifest, cancelled):
-            raise GemmsmithError(f"{tuner.gpu.name} fails a new kernel too, so this proves nothing: {loss}") from None
-        return Verdict(f"it {'hung' if loss.outcome == 'timeout' else 'crashed'} twice: {loss}")
-
-
-def _is_healthy(tuner: Tuner, suspect: Manifest, cancelled: Callable[[], bool]) -> bool:
-    """Asks with the suspect's own workload, since making its inputs may be what fails."""
-    try:
-        return not tuner.certify(draft(suspect.workload, ARCHS[suspect.arch]), cancelled).fault
-    except ChildLost:
-        return False
-
-
 def _condemn(ledger: Ledger, failed: Manifest, fault: str) -> Finding:
     """Revokes every kernel with this cubin, since one compilation serves many values of M."""
-    finding, unserved = Finding("failed", fault), []
-    reason = f"failed certification {CERTIFICATION}: {fault[:_FAULT_CHARACTERS]}"
+    finding, reason, unserved = Finding("failed", fault), reason_for(fault), []
     try:
-        # The failed one goes last: if this is cut short, it is still due, and the others are found again.
-        for each in sorted(ledger.with_cubin_of(failed), key=lambda each: each.id == failed.id):
-            ledger.revoke(each.id, reason if each.id == failed.id else f"has the cubin of {failed.id}, which {reason}")
-            finding.revoked.append(each.id)
-            unserved += [each] if each.status == "verified" else []
+        if condemned := sorted(ledger.with_cubin_of(failed), key=lambda manifest: manifest.id == failed.id):
+            named = condemned[-1].id  # the failed one itself, unless it came in a bundle that the store never saw
+            ledger.revoke(named, reason if named == failed.id else f"has the cubin of {failed.id}, which {reason}")
+        finding.revoked = [manifest.id for manifest in condemned]
+        unserved = [manifest for manifest in condemned if manifest.status == "verified"]
     except GemmsmithError as error:
         finding.refusals.append(f"not revoked: {error}")
     try:

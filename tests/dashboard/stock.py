@@ -2,6 +2,7 @@
 
 import html
 import re
+from dataclasses import replace
 from functools import cache
 
 from in_process import H100, SMALL
@@ -11,6 +12,7 @@ from gemmsmith.service.kernels import store
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BestRow, JobRow
+from gemmsmith.tuner.bundle.index import sha256
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
@@ -27,7 +29,8 @@ def compiled():
 def put(api, kernel_id, speedup=None, gpu=H100, best=True, pinned=False, raced=None, **fields):
     """Stores the one compiled kernel under another id and workload: a draft, unless it has a speedup."""
     workload = Workload.parse(SMALL | fields)
-    kernel = compiled().labelled(id=kernel_id, workload=workload)
+    cubin = compiled().cubin + kernel_id.encode()  # its own, or one revocation would take them all
+    kernel = replace(compiled(), cubin=cubin).labelled(id=kernel_id, workload=workload, sha256=sha256(cubin))
     if speedup:
         figures = {"time_us": 10, "baseline_us": 10 * speedup, "speedup": speedup}
         kernel = kernel.labelled(gpu=gpu, **figures, measurement=RACED.model_copy(update=raced))

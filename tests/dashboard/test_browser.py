@@ -276,9 +276,11 @@ def test_a_revoked_kernel_is_unserved_until_a_retune_and_then_has_a_runner_up(ap
 
     job = api.tune(SMALL | {"m": "32,64"})
     model = add_model(api, {"up": (1, {"m": "32,64"})})
+    put(api, "other", 1.1, n=128)
     revoke(first := job["dispatch"][1]["kernel_id"])
-    says(visit("/"), "#speedups", "1 workload unserved .* 64 × 64 × 256 .* ▲ 1 .* unserved, and not counted 1")
-    says(visit(function_page()), "main", "M = 64 is unserved")
+    says(visit(f"/kernels/{job['dispatch'][0]['kernel_id']}"), "main", f"has the cubin of {first}")
+    says(visit("/"), "#speedups", "2 workloads unserved .* 64 × 64 × 256 .* ▲ 1 .* unserved, and not counted 2")
+    says(visit(function_page()), "main", "M = 32.*64 is unserved")
     page = visit(f"/jobs/{job['id']}")
     says(page, "#job", "The kernel for M = 64 was revoked. Nothing has taken its place")
     expect(page.locator("#job")).not_to_contain_text("serves")
@@ -292,8 +294,9 @@ def test_a_revoked_kernel_is_unserved_until_a_retune_and_then_has_a_runner_up(ap
     expect(visit("/").locator("#unserved")).to_have_count(0)
 
     put(api, "runner-up", 0.7, best=False)
+    put(api, "runner-up-at-32", 1.1, best=False, m=32)
     revoke(second)
-    says(visit("/"), "#speedups", "▲ 1 the baseline is faster ▼ 1 .* ▼ 0.70×")
+    says(visit("/"), "#speedups", "▲ 2 the baseline is faster ▼ 1 .* ▼ 0.70×")
     says(visit(function_page()), "#tuned", "64 ▼ 0.70×")
     says(visit(f"/jobs/{job['id']}"), "#job", "was revoked. Another serves in its place: ▼ 0.70×")
 
@@ -481,6 +484,7 @@ def test_the_snippets_of_three_pages_work_side_by_side_whatever_the_name(api, vi
         shown.append(visit(path).locator(".snippet code").all_text_contents())
         subprocess.run(["bash", "-ec", shown[-1][0]], cwd=folder, check=True)
     assert [len(list(each.iterdir())) for each in folder.iterdir()] == [3]
+    assert all(path.stat().st_mtime for path in folder.rglob("*"))  # or `make` would keep an older bundle's objects
 
     for (_, _, python), names in zip(shown, ([name], [name], [name, "k"]), strict=True):
         bundle = re.search(r"load\('(.*?)'\)", python)[1]

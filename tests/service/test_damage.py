@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from sqlalchemy import delete, select, text, update
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli import doctor
 from gemmsmith.service.http.access import Policy
-from gemmsmith.service.kernels import store
+from gemmsmith.service.kernels import manifests, store
 from gemmsmith.service.store import blobs, gc
 from gemmsmith.service.store.tables import BlobRow, BundleRow, KernelRow, now
 from gemmsmith.tuner.bundle.archive import from_archive, to_archive
@@ -49,6 +50,7 @@ def of_another_generator(api, kernel_id):
         row = session.get(KernelRow, kernel_id)
         row.source_sha256 = blobs.put(session, b"// from an earlier release\n" * 9)
         row.manifest = row.manifest | {"provenance": row.manifest["provenance"] | {"source_sha256": row.source_sha256}}
+        row.manifest_sha256 = manifests.hash_of(row.manifest)
     return row.source_sha256
 
 
@@ -143,17 +145,59 @@ def test_a_damaged_sqlite_file_is_named_with_its_remedy(api, monkeypatch):
     assert not ok and "restore a backup" in detail
 
 
-@on_sqlite
-@pytest.mark.parametrize(
-    "damage", ["substr(manifest, 2)", "replace(manifest, 'paths', 'pathz')", "replace(manifest, 'paths', x'ff')"]
-)
-def test_a_damaged_manifest_is_named_with_its_remedy(api, monkeypatch, damage):
-    kernel_id = api.tune(draft=True)["kernel_id"]
+def damage_manifest(api, old='"blocks": {"constant": 0', new='"blocks": {"constant": 1'):
+    """By default, one bit of the grid."""
+    changed = "replace(CAST(manifest AS text), :old, CAST(:new AS text))"
+    if api.database.engine.dialect.name == "postgresql":
+        changed = f"CAST({changed} AS json)"
     with api.database.transaction() as session:
-        session.execute(text(f"UPDATE kernels SET manifest = {damage}"))
-    for response in (api.http.get(f"/v1/kernels/{kernel_id}"), bundle(api, kernel_id)):
-        assert "restore a backup" in problem(response, 500)["detail"]
-    assert "restore a backup" in examine(api, monkeypatch)[1]
+        session.execute(text(f"UPDATE kernels SET manifest = {changed}"), {"old": old, "new": new})
+
+
+def test_a_manifest_with_a_flipped_bit_is_never_served_and_is_made_again(api, monkeypatch):
+    kernel_id = api.tune()["kernel_id"]
+    by_id = partial(api.http.get, f"/v1/kernels/{kernel_id}")
+    for request in (api.best, by_id, partial(bundle, api, kernel_id)):
+        right = request().json()
+        damage_manifest(api)
+        assert f"the manifest of {kernel_id} is damaged" in problem(request(), 500)["detail"]
+        assert request().json() == right
+    damage_manifest(api)
+    assert [api.http.get(f"/kernels/{kernel_id}/download.json").status_code for _ in range(2)] == [500, 200]
+
+    damage_manifest(api)
+    assert examine(api, monkeypatch) == (False, f"1 manifests are damaged: made the manifest of {kernel_id} again")
+    assert examine(api, monkeypatch)[0]
+
+
+@on_sqlite
+@pytest.mark.parametrize("damaged_key", ["paths", '"pathz"', b'"\xff"'])
+def test_an_unreadable_manifest_is_mended_from_its_bundle(api, monkeypatch, damaged_key):
+    kernel_id = api.tune(draft=True)["kernel_id"]
+    made = bundle(api, kernel_id).json()
+    damage_manifest(api, '"paths"', damaged_key)
+    assert "made the manifest" in examine(api, monkeypatch)[1]
+    assert bundle(api, kernel_id).json() == made
+
+
+def test_a_kernel_whose_manifest_is_lost_is_revoked_and_a_job_goes_on(api, monkeypatch):
+    kernel_id, job_id = api.tune()["kernel_id"], api.submit(retune=True).json()["id"]
+    damage_manifest(api, '"stages"', '"stagez"')
+    ok, detail = examine(api, monkeypatch)
+    assert not ok and f"revoked {kernel_id}, whose manifest is lost" in detail
+    assert examine(api, monkeypatch)[0]
+    assert (api.best().status_code, api.http.get("/v1/kernels").json()["items"]) == (404, [])
+    assert [api.http.get(page).status_code for page in ("/", "/kernels", "/jobs", "/functions")] == [200] * 4
+    assert api.run(job_id)["kernel_id"] == api.best().json()["id"] != kernel_id
+
+
+@on_sqlite
+def test_a_job_mends_the_manifest_of_its_rival(api):
+    api.tune(intrinsics=SLOW)
+    job_id = api.submit().json()["id"]
+    damage_manifest(api)
+    assert api.run(job_id)["state"] == "succeeded"
+    assert api.http.get("/v1/kernels").status_code == 200
 
 
 @on_postgresql

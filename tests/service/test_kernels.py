@@ -13,7 +13,7 @@ from in_process import H100, H200, SLOW, SMALL, on_sqlite, problem
 from sqlalchemy import text
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.kernels import store
+from gemmsmith.service.kernels import revocation, store
 from gemmsmith.service.store import gc
 from gemmsmith.service.store.tables import BestRow, BlobRow, KernelRow, TrialRow, now
 from gemmsmith.tuner.errors import GemmsmithError
@@ -157,7 +157,7 @@ def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
 def test_a_revocation_during_the_end_of_a_search_leaves_the_kernel_no_title(api):
     workload, kernel_id = Workload.parse(SMALL), api.tune(draft=True)["kernel_id"]
     with ThreadPoolExecutor(1) as pool, api.database.transaction(lock=workload.id) as session:
-        wait([revoking := pool.submit(store.revoke, api.database, kernel_id, "ops", "wrong")], timeout=0.3)
+        wait([revoking := pool.submit(revocation.revoke, api.database, kernel_id, "ops", "wrong")], timeout=0.3)
         session.add(BestRow(workload_id=workload.id, arch="sm_90", gpu=H100, kernel_id=kernel_id, open_search=True))
     assert (revoking.result().status, api.count(BestRow)) == ("revoked", 0)
 
@@ -208,7 +208,7 @@ def test_a_revoked_kernel_says_who_and_why_and_is_never_best_again(api):
 
 def test_the_runner_up_takes_the_title_of_a_revoked_kernel_until_a_new_search(api):
     runner_up, revoked = api.tune(intrinsics=SLOW)["kernel_id"], api.tune()["kernel_id"]
-    store.revoke(api.database, revoked, "ops", "wrong")
+    revocation.revoke(api.database, revoked, "ops", "wrong")
     with api.database.transaction() as session:
         assert [(row.kernel_id, row.gpu) for row in session.query(BestRow)] == [(runner_up, H100)]
     assert api.best().json()["id"] == runner_up

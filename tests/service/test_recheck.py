@@ -18,7 +18,7 @@ from support import eventually
 
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.client.rest import Client
-from gemmsmith.service.kernels import best, store
+from gemmsmith.service.kernels import best, revocation, store
 from gemmsmith.service.store.database import Unavailable
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
@@ -260,7 +260,7 @@ def test_a_revocation_that_meets_an_outage_is_tried_again(api, rechecks, monkeyp
     (old,) = released(api, SMALL)
     worker = rechecks(failing(old))
     with monkeypatch.context() as patch, pytest.raises(Unavailable):
-        patch.setattr(store, "revoke", Mock(side_effect=Unavailable("the database is unavailable")))
+        patch.setattr(revocation, "revoke", Mock(side_effect=Unavailable("the database is unavailable")))
         worker.step()
     assert (worker.step(), now(api, old).status) == (True, "revoked")
 

@@ -1,16 +1,19 @@
-"""Reads a bundle's files, and refuses one that is damaged or from a newer gemmsmith."""
+"""Reads a bundle's files, and refuses one that is damaged, from a newer gemmsmith, or known to be faulty."""
 
 import json
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gemmsmith.tuner.bundle.archive import from_archive
 from gemmsmith.tuner.bundle.folders import turn
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, kernel_paths, read_checksums, sha256
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest.versions import FORMAT
+from gemmsmith.tuner.manifest.faults import FAULT, is_suspect
+from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.versions import FORMAT, TooNew
 
 _MALFORMED = ValueError, LookupError, TypeError, RecursionError  # from parsing any JSON, and looking into it
 
@@ -38,6 +41,30 @@ def unpack(label: str, data: bytes) -> dict[str, bytes]:
         raise InvalidInput(label, error.problem) from None
     except (OSError, EOFError, ValueError, zlib.error, tarfile.TarError) as error:
         raise damaged(label, f"it is not a whole .tar.gz ({error})") from None
+
+
+def kernels_in(label: str, files: Mapping[str, bytes]) -> dict[str, Kernel]:
+    """By id. Takes the files of a bundle that has been read."""
+    functions, kernels = Index.model_validate_json(files[INDEX]).functions, {}
+    for kernel_id in dict.fromkeys(line.kernel_id for lines in functions.values() for line in lines):
+        text, cubin, source = (files[path] for path in kernel_paths(kernel_id))
+        try:
+            manifest = Manifest.model_validate_json(text)
+        except TooNew as error:
+            raise InvalidInput(label, str(error)) from None
+        except ValueError:
+            raise damaged(label, f"the manifest of {kernel_id} is malformed") from None
+        kernels[kernel_id] = Kernel(manifest, cubin, source.decode(errors="replace"))
+    return kernels
+
+
+def refuse_suspects(label: str, index: Index, kernels: Mapping[str, Kernel]) -> None:
+    """A C program cannot be told of a fault once it is built, so no such bundle is written for a build, or loaded."""
+    for name, lines in index.functions.items():
+        for line in lines:
+            if is_suspect(kernels[line.kernel_id].manifest):
+                remedy = "run `gemmsmith lock --update` or tune again, and rebuild whatever was built from this bundle"
+                raise InvalidInput(label, f"{name!r} has the kernel {line.kernel_id}, which {FAULT}; {remedy}")
 
 
 def damaged(label: str, fault: str) -> InvalidInput:

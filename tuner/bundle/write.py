@@ -6,8 +6,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from gemmsmith.tuner.bundle.folders import turn
-from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, read_checksums, write_checksums
-from gemmsmith.tuner.bundle.verify import read_archive
+from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, read_checksums, write_checksums
+from gemmsmith.tuner.bundle.verify import kernels_in, read_archive, refuse_suspects
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 _STAGING, _UNFINISHED = ".gemmsmith-staging", ".gemmsmith-unfinished"  # in a folder that is being written
@@ -32,6 +32,7 @@ def write_file(path: Path, data: bytes) -> None:
 def write_bundle(archive: bytes, out: Path) -> None:
     """As an archive if `out` is named like one, and otherwise as a folder."""
     files = read_archive("bundle", archive)
+    refuse_suspects("bundle", Index.model_validate_json(files[INDEX]), kernels_in("bundle", files))
     if _names_archive(out):
         write_file(out, archive)
     else:
