@@ -12,7 +12,7 @@ def cublaslt_epilogue(epilogue: Epilogue) -> str | None:
     """The name of a cublasLtEpilogue_t. Each follows alpha * scales * A B + beta * C."""
     node, steps = epilogue.d, []
     if isinstance(node, Apply) and node.function in _ACTIVATIONS:
-        node, steps = node.operands[0], [_ACTIVATIONS[node.function]]
+        steps, node = [_ACTIVATIONS[node.function]], node.operands[0]
     if _applies(node, add) and node.operands[1] == Load(BIAS):
         node, steps = node.operands[0], [*steps, "BIAS"]
     if _applies(node, multiply_add) and node.operands[:2] == (BETA, Load(C)):

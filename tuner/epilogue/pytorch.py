@@ -12,8 +12,8 @@ def activated(product: Tensor, gate: str, activation: str) -> Tensor:
     """What a kernel makes of a product that has all of B's columns, with its scales and bias applied."""
     if gate == "none":
         return _evaluate(ACTIVATIONS[activation].alone(gated=False).d, {"whole": product})
-    halves = product.chunk(2, -1) if gate == "halves" else (product[..., ::2], product[..., 1::2])
-    return gated(*halves, activation)
+    gates, ups = product.chunk(2, -1) if gate == "halves" else (product[..., ::2], product[..., 1::2])
+    return gated(gates, ups, activation)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:

@@ -38,6 +38,6 @@ def _truth(node: Node, names: dict[Node, str], epilogue: Epilogue) -> str:
         case Apply(function, operands):
             return f"apply_{function.name}(f, {', '.join(names[operand] for operand in operands)})"
         case Load(tensor, half):
-            value = f"f.load({epilogue.tensors.index(tensor)}, at, {half.upper()})"
-            return f"f.{tensor.unless_zero.name} == 0 ? Truth{{}} : {value}" if tensor.unless_zero else value
+            loaded = f"f.load({epilogue.tensors.index(tensor)}, at, {half.upper()})"
+            return f"f.{tensor.unless_zero.name} == 0 ? Truth{{}} : {loaded}" if tensor.unless_zero else loaded
     raise AssertionError(node)
