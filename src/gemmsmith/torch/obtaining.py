@@ -21,7 +21,7 @@ from gemmsmith.service.workers.apart import workers_apart
 from gemmsmith.service.workers.processes import usable_gpus
 from gemmsmith.tuner.bundle.load import load
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
-from gemmsmith.tuner.bundle.write import check_destination, write_bundle
+from gemmsmith.tuner.bundle.write import check_destination, holds_bundle, write_bundle
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.runtime.function import Function
@@ -105,7 +105,16 @@ def _download(client: Client, work: Work, jobs: list[Job], out: str | PathLike[s
         raise GemmsmithError(next(iter(failures.values())))
     archive = client.blob(client.bundle(kernels=kernels).sha256)
     if out is not None:
-        write_bundle(archive, Path(out))
+        _keep(archive, Path(out), failures)
     with TemporaryDirectory(prefix="gemmsmith-") as folder:
         (path := Path(folder, "bundle.tar.gz")).write_bytes(archive)
         return Obtained(dict(load(path)), failures)
+
+
+def _keep(archive: bytes, out: Path, missing: Collection[str]) -> None:
+    """A bundle that lacks some functions never replaces one that may be in use."""
+    if written := not (missing and holds_bundle(out)):
+        write_bundle(archive, out)
+    if missing:
+        outcome = "lacks" if written else "was left as it is, since a new bundle would lack"
+        errors.print(f"{out} {outcome} {', '.join(missing)}. What was finished is stored, and is not tuned again.")
