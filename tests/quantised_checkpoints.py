@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import CONFIGS, distance, logits, tiny
 
@@ -82,6 +81,13 @@ def eight_bits(n, k, dtype=torch.float8_e4m3fn, per="row", name="weight_scale", 
     ), values.float() * each
 
 
+def inverse_fp8(n, k, per):
+    """GPTQModel's, whose `weight_scale_inv` is what the weights were multiplied by."""
+    tensors, weight = eight_bits(n, k, per=per)
+    scale = tensors["weight_scale"]
+    return {"weight": tensors["weight"], "weight_scale_inv": 1 / (scale[:, 0] if per == "row" else scale)}, weight
+
+
 def e2m1(n, k):
     codes = torch.randint(16, (n, k))
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), E2M1[codes]
@@ -121,6 +127,11 @@ class Case:
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+INVERSE = {
+    **{"bits": 8, "group_size": -1, "desc_act": False, "lm_head": False, "method": "fp8", "quant_method": "fp8"},
+    **{"format": "float8_e4m3fn", "checkpoint_format": "float8_e4m3fn", "pack_dtype": "int32", "meta": {"uri": "x"}},
+    **{"weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+}
 W4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 NVFP4 = compressed(num_bits=4, type="float", strategy="tensor_group", group_size=16)
 FP8, INT8 = ({"num_bits": 8, "type": kind, "strategy": "token", "dynamic": True} for kind in ("float", "int"))
@@ -145,6 +156,7 @@ CASES = {
     "fp8_tensor": Case(tensor_fp8, {"quant_method": "fp8", "activation_scheme": "static"}, **A8),
     "fp8_weights_only": Case(eight_bits, compressed(num_bits=8, type="float", strategy="channel")),
     "fp8_block": Case(block_fp8, BLOCKS, **A8),
+    "fp8_inverse_row": Case(partial(inverse_fp8, per="row"), INVERSE),
     "mxfp4": Case(mxfp4, compressed(num_bits=4, type="float", strategy="group", group_size=32)),
     "nvfp4": Case(nvfp4, NVFP4),
     "experts_gptq": Case(gptq, GPTQ, "mixtral", **F16),
@@ -173,7 +185,7 @@ def write(case, folder):
         | EXPERTS.get(case.family, {})
         | case.sizes
     )
-    tiny(case.family, case.dtype, **sizes).save_pretrained(dense := folder / "dequantised")
+    (model := tiny(case.family, case.dtype, **sizes)).save_pretrained(dense := folder / "dequantised")
     plain, stored = load_file(dense / "model.safetensors"), {}
     for name, tensor in sorted(plain.items()):
         path, _, last = name.rpartition(".")
@@ -193,7 +205,7 @@ def write(case, folder):
     save(stored, folder / "model.safetensors")
     shutil.copy(dense / "config.json", folder)
     edit_config(folder, quantization_config=case.config)
-    return transformers.AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32).requires_grad_(False)
+    return type(model).from_pretrained(dense, dtype=torch.float32, use_kernels=False).requires_grad_(False)
 
 
 def save(tensors, path):

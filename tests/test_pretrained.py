@@ -1,59 +1,28 @@
 """`from_pretrained` on tiny checkpoints, with kernels that are computed on the CPU from their launches' arguments."""
 
+# ruff: noqa: F811 (tests take the fixtures that are imported)
+
 import copy
 import json
 import pickle
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
-from c_api import build_mock_driver
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 import quantised_checkpoints as checkpoints  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, check_weights, edit_config, edit_tensors, write  # noqa: E402
-from quantised_gpu import function_for, quantised_gpu  # noqa: E402
+from quantised_fixtures import DOWN, EXPERT, NARROW, gpu, having, mock, originals, written  # noqa: E402, F401
+from quantised_gpu import function_for  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 from tiny_models import CONFIGS, distance, logits, tiny  # noqa: E402
 
 from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
 from gemmsmith.torch import from_pretrained, tune  # noqa: E402
 from gemmsmith.torch.pretrained.matrix import Matrix  # noqa: E402
-
-DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts.1.up_proj"
-NARROW = {"hidden_size": 128, "intermediate_size": 128}
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
-
-
-@pytest.fixture
-def gpu(mock, tmp_path_factory):
-    with quantised_gpu(mock, tmp_path_factory.mktemp("gpu")) as gpu:
-        yield gpu
-
-
-@pytest.fixture(scope="module")
-def originals():
-    return {}
-
-
-@pytest.fixture
-def written(originals, tmp_path, tmp_path_factory):
-    """Puts a case's checkpoint in `tmp_path`, and gives its dequantised model."""
-
-    def put(name):
-        if name not in originals:
-            originals[name] = (folder := tmp_path_factory.mktemp(name)), write(CASES[name], folder)
-        shutil.copytree(originals[name][0], tmp_path, dirs_exist_ok=True)
-        return originals[name][1]
-
-    return put
 
 
 def quantised_launches(gpu):
@@ -82,7 +51,7 @@ def test_transformers_reads_the_same_weights_from_a_checkpoint(written, tmp_path
     with pytest.MonkeyPatch.context() as patch:  # which asks for Accelerate, though dequantising needs none
         for quantiser in ("finegrained_fp8.FineGrainedFP8", "mxfp4.Mxfp4"):
             patch.setattr(f"transformers.quantizers.quantizer_{quantiser}HfQuantizer.validate_environment", dict)
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False).state_dict()
     assert max(distance(theirs[key], each) for key, each in stock.state_dict().items()) < 0.004
 
 
@@ -209,10 +178,6 @@ def test_a_format_with_no_kernel_is_refused_from_its_config_alone(gpu, tmp_path,
 
 def without(name):
     return lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(name))
-
-
-def having(name, tensor):
-    return lambda folder: edit_tensors(folder, lambda tensors: tensors.update({name: tensor}))
 
 
 def declaring(config):

@@ -1,20 +1,22 @@
 """Which layers a checkpoint's `quantization_config` or hf_quant_config.json quantises, and to what."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from gemmsmith.service.imports.models import formats
 from gemmsmith.service.imports.models.config import Config
 from gemmsmith.service.imports.models.formats import ALL_OF_K, MXFP4, MXFP8, NVFP4, Format
+from gemmsmith.service.imports.models.settings import MAX_RULES, Settings, Values
 from gemmsmith.tuner.errors import InvalidInput
 
-_MAX_RULES = 200
+_MAX_TARGETS = 10 * MAX_RULES  # real configs alternate between formats, layer by layer
 # transformers has moved a multimodal model's language model, and a list may be from before or after.
 _WRAPPERS = (("model.language_model.", "language_model.model."), ("language_model.model.", "model.language_model."))
 _MODELOPT = {
@@ -26,90 +28,6 @@ _MODELOPT = {
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
 }
-
-
-class _Settings(BaseModel, str_max_length=10_000):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-
-class _Values(_Settings):
-    """How compressed-tensors describes weights or activations."""
-
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str = "tensor"
-    group_size: int = ALL_OF_K
-    block_structure: list[int] = []
-    actorder: str | bool = False
-
-
-class _Group(_Settings):
-    targets: list[str] = ["Linear"]
-    weights: _Values | None = None
-    input_activations: _Values | None = None
-
-
-class _Sparsity(_Settings):
-    format: str = "dense"
-
-
-class _Place(_Settings):
-    location: str = ""
-
-
-class _Transform(_Settings):
-    apply: list[_Place] = []
-
-
-class _Transforms(_Settings):
-    config_groups: dict[str, _Transform] = {}
-
-
-class _Algorithm(_Settings):
-    quant_algo: str
-
-
-class _Quantisation(_Settings):
-    """The keys of every method that is read."""
-
-    quant_method: str = ""
-    modules_to_not_convert: list[str] = []
-    ignored_layers: list[str] = []
-    llm_int8_skip_modules: list[str] = []
-    ignore: list[str] = []
-    exclude: list[str] = []
-    exclude_modules: list[str] = []
-    # fp8
-    weight_block_size: list[int] = []
-    fmt: str = "e4m3"
-    # gptq and awq
-    bits: int = 4
-    group_size: int = 128
-    sym: bool = True
-    desc_act: bool = False
-    static_groups: bool = False
-    lm_head: bool = False
-    checkpoint_format: str = ""
-    format: str = ""  # GPTQModel's later name for it
-    is_marlin_format: bool = False
-    rotation: str = ""  # GPTQModel's, which it applies to the input of each down_proj
-    version: str | float = "gemm"  # of AWQ's layout
-    modules_in_block_to_quantize: list[list[str]] = []
-    dynamic: Annotated[dict[str, dict[str, Any]], Field(max_length=_MAX_RULES)] = {}
-    # compressed-tensors
-    config_groups: Annotated[dict[str, _Group], Field(max_length=_MAX_RULES)] = {}
-    sparsity_config: _Sparsity = _Sparsity()
-    transform_config: _Transforms = _Transforms()
-    # ModelOpt
-    quant_algo: str = ""
-    quantized_layers: dict[str, _Algorithm] = {}
-    # bitsandbytes
-    load_in_4bit: bool = False
-    bnb_4bit_quant_type: str = "fp4"
 
 
 class Modules:
@@ -161,18 +79,25 @@ class Quantisation:
     layout: str = ""  # of a `qweight`: gptq, gptq_v2 or awq, or another that no helper reads
     rotates: bool = False  # whether activations are transformed between the layers
     backtracking: bool = False  # whether patterns are Python's, with look-around, as a user's own process may allow
+    classes: dict[str, Format | None] = field(default_factory=dict)  # by a module's class, if no rule matches
+    divides: bool = False  # whether FP8 weights are divided by their scales, as GPTQModel's are
+    unknown: tuple[str, ...] = ()  # the settings that might change what the tensors mean
 
     @property
     def is_indiscriminate(self) -> bool:
         """Whether it quantises every layer that it does not name, and names none to leave alone."""
         return bool(self.rest) and not any(rule.modules and not rule.format for rule in self.rules)
 
-    def format_of(self, paths: Sequence[str], *, spared: bool, tower: bool) -> Format | None:
+    def format_of(
+        self, paths: Sequence[str], *, spared: bool, tower: bool, classes: Iterable[str] = ()
+    ) -> Format | None:
         """`paths` name one layer. One that is `spared`, as heads and routers are, is quantised only by name."""
         paths = [*paths, *(path.replace(*swap, 1) for path in paths for swap in _WRAPPERS if path.startswith(swap[0]))]
         for rule in self.rules:
             if any(rule.modules.holds(path, backtracking=self.backtracking) for path in paths):
                 return rule.format
+        if named := self.classes.keys() & classes:
+            return self.classes[min(named)]
         return None if spared or (tower and not self.towers) else self.rest
 
 
@@ -184,14 +109,25 @@ def read(config: Config, beside: Any) -> Quantisation | None:
     if not (own or beside):
         return None
     try:
-        settings = _Quantisation.model_validate(own or beside)
-        if beside and settings.quant_method in ("", "modelopt"):
-            settings = _Quantisation.model_validate(beside)
-        found = _rules(settings, config)
-        if found:
-            gptq = beside and settings.quant_method.lower() == "gptq"  # whose own file may say more
-            other = _Quantisation.model_validate(beside) if gptq else settings
-            found = replace(found, layout=_layout(settings, other), rotates=_rotates(settings) or _rotates(other))
+        settings = other = Settings.model_validate(own or beside)
+        if beside and settings.quant_method.lower() in (
+            "",
+            "modelopt",
+            "gptq",
+            "awq",
+            "fp8",
+        ):  # whose file may say more
+            other = Settings.model_validate(beside)
+            method = settings.quant_method.lower()
+            if method in ("", "modelopt") or (method == "fp8" and _is_gptqmodels(other)):
+                settings, other = other, settings
+        if found := _rules(settings, config):
+            found = replace(
+                found,
+                layout=_layout(settings, other),
+                rotates=_rotates(settings) or _rotates(other),
+                unknown=(*settings.unknown(), *other.unknown()),
+            )
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, ("quantization_config", *first["loc"])))
@@ -200,35 +136,37 @@ def read(config: Config, beside: Any) -> Quantisation | None:
     return replace(found, towers=False) if found and nested and not beside else found
 
 
-def _layout(q: _Quantisation, other: _Quantisation) -> str:
+def _layout(q: Settings, other: Settings) -> str:
     match q.quant_method.lower():
         case "gptq":
             named = (name.lower() for each in (q, other) for name in (each.checkpoint_format, each.format) if name)
             return "marlin" if q.is_marlin_format else next(named, "gptq")
         case "awq":
             others = {name.lower() for name in (str(q.version), q.checkpoint_format, q.format)} - {"", "gemm", "awq"}
+            others |= {q.backend.lower()} & {"llm-awq"}
             return f"AWQ's {min(others)}" if others else "awq"
     return ""
 
 
-def _rotates(q: _Quantisation) -> bool:
+def _rotates(q: Settings) -> bool:
     """A transform of a weight was applied before it was saved."""
     places = (place for transform in q.transform_config.config_groups.values() for place in transform.apply)
     return bool(q.rotation) or any(not place.location.startswith("weight_") for place in places)
 
 
-def _rules(q: _Quantisation, config: Config) -> Quantisation | None:
+def _rules(q: Settings, config: Config) -> Quantisation | None:
     method = q.quant_method.lower()
     kept = [*q.modules_to_not_convert, *q.ignored_layers, *q.llm_int8_skip_modules]
     if method != "fp8":  # ModelOpt adds its own list to such a config, of the layers that it left in FP8
         kept += [*q.ignore, *q.exclude, *q.exclude_modules]
     rules = [_Rule(Modules(kept), None), *_modelopt_layers(q)]
     match method:
+        case "fp8" if _is_gptqmodels(q):
+            return Quantisation([*rules, *_exceptions(q, _fp8)], _fp8(q), towers=False, divides=True)
         case "fp8":
-            if config.find("expert_dtype") == "fp4":
+            if "fp4" in (q.expert_dtype, config.find("expert_dtype")):
                 rules.append(_Rule(Modules(["experts"]), MXFP4))
-            scale = formats.blocks(q.weight_block_size) if q.weight_block_size else "tensor"
-            return Quantisation(rules, formats.scaled("e5m2" if "e5m2" in q.fmt else "e4m3", scale))
+            return Quantisation(rules, _fp8(q))
         case "fbgemm_fp8":
             return Quantisation(rules, formats.scaled("e4m3", "row"))
         case "mxfp4":
@@ -249,45 +187,69 @@ def _rules(q: _Quantisation, config: Config) -> Quantisation | None:
     return Quantisation(rules, Format(f"quantised by {method or 'an unnamed method'}"))
 
 
+def _is_gptqmodels(q: Settings) -> bool:
+    """Its FP8 has the method and the names of transformers', but scales that are their reciprocals."""
+    return bool(q.weight_scale_method or q.weight_scale_semantics)
+
+
+def _fp8(q: Settings) -> Format:
+    weights_only = _is_gptqmodels(q)
+    dtype = ((weights_only and q.format) or q.fmt).lower().removeprefix("float8_").removesuffix("fn")
+    if dtype not in ("e4m3", "e5m2"):
+        return Format(f"FP8 in {dtype}")
+    scale = q.weight_scale_method.lower() or ("block" if q.weight_block_size else "row" if weights_only else "tensor")
+    scale = formats.blocks(q.weight_block_size) if scale == "block" else scale
+    return formats.scaled(dtype, scale, weights_only=weights_only)
+
+
+def _exceptions(q: Settings, format_of: Callable[[Settings], Format]) -> Iterator[_Rule]:
+    """GPTQModel's `dynamic`."""
+    for pattern, changes in q.dynamic.items():
+        changed = None if pattern.startswith("-:") else format_of(q.changed(changes))
+        yield _Rule(Modules([f"re:{re.sub('^[+-]:', '', pattern)}"]), changed)
+
+
 def _modelopt(algorithm: str) -> Format:
     return _MODELOPT.get(algorithm.upper(), Format(f"ModelOpt's {algorithm}"))
 
 
-def _modelopt_layers(q: _Quantisation) -> list[_Rule]:
+def _modelopt_layers(q: Settings) -> list[_Rule]:
     paths: dict[str, list[str]] = {}
     for path, settings in q.quantized_layers.items():
         paths.setdefault(settings.quant_algo, []).append(path)
-    if len(paths) > _MAX_RULES:
-        raise InvalidInput("file", f"quantized_layers has more than the limit of {_MAX_RULES} formats")
+    if len(paths) > MAX_RULES:
+        raise InvalidInput("file", f"quantized_layers has more than the limit of {MAX_RULES} formats")
     return [_Rule(Modules(each), _modelopt(algorithm)) for algorithm, each in paths.items()]
 
 
-def _gptq(q: _Quantisation, rules: list[_Rule]) -> Quantisation:
-    def format_of(q: _Quantisation) -> Format:
+def _gptq(q: Settings, rules: list[_Rule]) -> Quantisation:
+    def format_of(q: Settings) -> Format:
         act_order = q.desc_act and not q.static_groups
         return formats.integers("GPTQ", q.bits, q.group_size, symmetric=q.sym, act_order=act_order)
 
-    common = q.model_dump(include={"bits", "group_size", "sym", "desc_act", "static_groups"})
-    for pattern, changes in q.dynamic.items():  # GPTQModel's exceptions
-        changed = None if pattern.startswith("-:") else format_of(_Quantisation.model_validate(common | changes))
-        rules.append(_Rule(Modules([f"re:{re.sub('^[+-]:', '', pattern)}"]), changed))
+    rules += _exceptions(q, format_of)
     listed = [name for names in q.modules_in_block_to_quantize for name in names]
     rules.append(_Rule(Modules([*listed, *["lm_head"] * q.lm_head]), format_of(q)))
     return Quantisation(rules, None if listed else format_of(q), towers=False)
 
 
-def _compressed(q: _Quantisation, rules: list[_Rule]) -> Quantisation:
+def _compressed(q: Settings, rules: list[_Rule]) -> Quantisation:
     if (storage := q.sparsity_config.format) != "dense":
         return Quantisation(rules, Format(f"compressed-tensors' {storage}"))
-    rest = None
+    targets: dict[str, Format | None] = {}
     for group in q.config_groups.values():
         found = _compressed_format(group.weights, group.input_activations) if group.weights else None
-        rules.append(_Rule(Modules(group.targets), found))
-        rest = found if "Linear" in group.targets else rest
-    return Quantisation(rules, rest)
+        targets |= dict.fromkeys(group.targets, found)
+    classes = {name: targets.pop(name) for name in list(targets) if name.isidentifier() and name[0].isupper()}
+    # Whatever the order of the groups, a name beats a pattern, and of two patterns the first in the alphabet wins.
+    ordered = sorted(targets, key=lambda target: (target.startswith("re:"), target))
+    rules += (_Rule(Modules(run), found) for found, run in groupby(ordered, targets.__getitem__))
+    if len(rules) > _MAX_TARGETS:
+        raise InvalidInput("file", f"config_groups changes format between targets more than {_MAX_TARGETS:,} times")
+    return Quantisation(rules, classes.get("Linear"), classes=classes)
 
 
-def _compressed_format(w: _Values, a: _Values | None) -> Format:
+def _compressed_format(w: Values, a: Values | None) -> Format:
     if w.type == "float" and (
         known := {(4, 16): NVFP4, (4, 32): MXFP4, (8, 32): MXFP8}.get((w.num_bits, w.group_size))
     ):

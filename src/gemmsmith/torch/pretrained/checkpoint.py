@@ -35,12 +35,16 @@ def check_config(name: str, quantisation: Quantisation) -> None:
     formats = [each for each in (quantisation.rest, *(rule.format for rule in quantisation.rules)) if each]
     if formats and not any(map(_has_kernels, formats)):
         _refuse_format(name, formats[0])
+    if quantisation.unknown:
+        problem = f"has the quantisation setting {quantisation.unknown[0]}, which gemmsmith does not know"
+        refuse(name, f"{problem}, and which could change what the weights mean; if it does not, remove it")
 
 
 class Checkpoint:
     def __init__(self, files: Iterable[str], quantisation: Quantisation) -> None:
         self._quantisation, self._files = quantisation, {}
         self.modules: dict[str, Tensors] = {}  # by path, and then by the last part of each name
+        self.taken: set[str] = set()  # the paths whose tensors are a `Stored`'s to read or refuse
         for name in files:
             if not name.endswith(".safetensors"):
                 refuse(name, "is not a safetensors file, which a quantised checkpoint must be")
@@ -71,11 +75,12 @@ class Checkpoint:
             if self._quantisation.layout == "awq" and own.keys() == {"scales"} and len(own["scales"].shape) == 1:
                 yield path, own["scales"].shape[0]
 
-    def stored(self, path: str, alias: str, n: int, k: int, bias: bool) -> Stored:
-        """`alias` is its path in the model, which a config may use instead."""
-        own = self.modules[path]
-        found = self._format([path, alias], own)
-        return Stored(path, own, lambda name: self._read(f"{path}.{name}"), found, self._layout(own), n, k, bias)
+    def stored(self, path: str, alias: str, n: int, k: int, bias: bool, kind: type = object) -> Stored:
+        """`alias` is its path in the model and `kind` its module's class, either of which a config may use instead."""
+        own, divides = self.modules[path], self._quantisation.divides
+        found, read = self._format([path, alias], own, kind), lambda name: self._read(f"{path}.{name}")
+        self.taken.add(path)
+        return Stored(path, own, read, found, self._layout(own), divides, n, k, bias)
 
     def stacked(self, path: str, alias: str, stack: str, shape: tuple[int, int, int], bias: bool) -> list[Stored]:
         """One for each expert. `shape` is [experts, n, k]."""
@@ -93,7 +98,9 @@ class Checkpoint:
             headers = {part: Header(dtype=each.dtype, shape=each.shape[::-1]) for part, each in headers.items()}
         found = self._format([f"{path}.{stack}", f"{alias}.{stack}"], headers)
         reads = (partial(self._read_one, path, keys, group, turned) for group in range(groups))
-        return [Stored(f"{path}.{stack}", headers, read, found, "", n, k, bias) for read in reads]
+        self.taken.add(path)
+        divides = self._quantisation.divides
+        return [Stored(f"{path}.{stack}", headers, read, found, "", divides, n, k, bias) for read in reads]
 
     def _has_rows_for_inputs(self, path: str) -> bool:
         """As Qwen3-VL's experts do. One of the two stacks may be square, but never both."""
@@ -103,8 +110,9 @@ class Checkpoint:
     def _layout(self, own: Tensors) -> str:
         return self._quantisation.layout if "qweight" in own else ""
 
-    def _format(self, paths: list[str], own: Tensors) -> Format:
-        declared = self._quantisation.format_of(paths, spared=False, tower=False)
+    def _format(self, paths: list[str], own: Tensors, kind: type = object) -> Format:
+        classes = [base.__name__ for base in kind.__mro__]
+        declared = self._quantisation.format_of(paths, spared=False, tower=False, classes=classes)
         if declared and not _has_kernels(declared):
             _refuse_format(paths[0], declared)
         if not (found := matrix_of(own, declared)) or not found[2].b_dtype or not found[2].quantised:

@@ -4,18 +4,18 @@ Until a function is installed, a module's `source` is the checkpoint's files. Fr
 `Operands`. A call that no kernel can make dequantises those, one matrix at a time.
 """
 
-import logging
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gemmsmith.torch.operators import Tensor, traced, wants_gradients
+from gemmsmith.torch.fallbacks import decline
+from gemmsmith.torch.operators import Tensor, wants_gradients
 from gemmsmith.torch.policy import ALWAYS
 from gemmsmith.torch.pretrained.matrix import Matrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
+from gemmsmith.torch.pretrained.read_only import ReadOnly, refuse_edit
 from gemmsmith.torch.sites import Product, Site
 from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.errors import InvalidInput
@@ -23,14 +23,43 @@ from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.layers import Module
 
-_log = logging.getLogger("gemmsmith.torch")
+_PLAIN = (int, float, str)
+_DEQUANTISED = (
+    "a quantised layer has to be dequantised, which is slow: for gradients, off the GPU, "
+    "or when it is called without the activation that it is fused with, as it is when either has a hook"
+)
 
 
 class Source(Protocol):
     def matrix(self, operand: str = "b", group: int = 0) -> Matrix: ...
 
 
-class QuantisedLinear(torch.nn.Module):  # type: ignore[misc]
+class _Quantised(torch.nn.Module):  # type: ignore[misc]
+    fixed: Collection[str] = ()  # the attributes of the stock module, which no kernel would see a change in
+    batch_invariant = False  # by the swap in force
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.fixed and not (isinstance(value, _PLAIN) and vars(self).get(name) == value):
+            refuse_edit(name)
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        """With `strict=False`, a new weight would be passed over."""
+        for name in self.fixed:
+            if prefix + name in state_dict:
+                refuse_edit(name)
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _slowly(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """The backward pass dequantises again, or else the whole model would be kept in 16 bits until then."""
+        decline(_DEQUANTISED, self.batch_invariant)
+        return checkpoint(compute, *inputs, use_reentrant=False) if wants_gradients(*inputs) else compute(*inputs)
+
+
+class QuantisedLinear(_Quantised):
+    fixed = ("weight", "bias")
+    output: int | None = None  # which result of the source's function is its own, if that has one for each layer
+
     def __init__(self, source: Source, fields: dict[str, Any], dtype: torch.dtype, common: object) -> None:
         """Layers can be fused only if they have the same `common`: what a function takes once for all its outputs."""
         super().__init__()
@@ -41,8 +70,10 @@ class QuantisedLinear(torch.nn.Module):  # type: ignore[misc]
         self.fused = False  # by the swap in force
 
     def forward(self, input: Tensor) -> Tensor:
-        d = self._modules["source"].multiply(input) if self.alone else None
-        return _slowly(lambda x: self.matrix().linear(x), input) if d is None else d
+        d = self._modules["source"].multiply(input) if self.alone or self.output is not None else None
+        if d is None:
+            return self._slowly(lambda x: self.matrix().linear(x), input)
+        return d if self.alone else d[self.output]
 
     def matrix(self) -> Matrix:
         return self.source.matrix().changed(lambda array: array[self.start : self.start + self.out_features])
@@ -50,11 +81,18 @@ class QuantisedLinear(torch.nn.Module):  # type: ignore[misc]
     @property
     def weight(self) -> Tensor:
         """A dequantised copy, for the models that read a layer's weight in their own code."""
-        return self.matrix().dequantised().to(self.dtype)
+        return self._guarded(self.matrix().dequantised().to(self.dtype))
 
     @property
     def bias(self) -> Tensor | None:
-        return self.matrix().arrays["bias"][:, 0] if self.fields["bias"] else None
+        return self._guarded(self.matrix().arrays["bias"][:, 0].clone()) if self.fields["bias"] else None
+
+    def _guarded(self, copy: Tensor) -> Tensor:
+        """Not while transformers is loading the model, when a parent such as GPT-2's may initialise it.
+
+        Nor for torch.export, which cannot make a subclass of tensor.
+        """
+        return ReadOnly(copy) if isinstance(self.source, Operands) and not torch.compiler.is_exporting() else copy
 
     def gemmsmith_site(self, path: str) -> Site:
         return _LinearSite(path, self, self.out_features * self.in_features, self.fields)
@@ -63,16 +101,21 @@ class QuantisedLinear(torch.nn.Module):  # type: ignore[misc]
         return f"in_features={self.in_features}, out_features={self.out_features}, b_dtype={self.fields['b_dtype']}"
 
 
-class QuantisedExperts(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, source: Source, fields: dict[str, Any], dtype: torch.dtype) -> None:
+class QuantisedExperts(_Quantised):
+    def __init__(self, source: Source, fields: dict[str, Any], dtype: torch.dtype, stock: Module) -> None:
         super().__init__()
+        names = {name for name in dir(stock) if not hasattr(self, name)} - {"_is_hf_initialized"}
+        self.__dict__.update(
+            {name: value for name, value in vars(stock).items() if name in names and isinstance(value, _PLAIN)}
+        )
         self.source, self.fields, self.dtype, self.num_experts = source, fields, dtype, fields["groups"]
+        self.fixed = tuple(sorted(names))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if top_k_weights.dtype is not self.dtype:
             top_k_weights = top_k_weights.float()
         d = self._modules["source"].multiply(hidden_states, top_k_index, top_k_weights)
-        return _slowly(self._in_pytorch, hidden_states, top_k_index, top_k_weights) if d is None else d
+        return self._slowly(self._in_pytorch, hidden_states, top_k_index, top_k_weights) if d is None else d
 
     def _in_pytorch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         d = torch.zeros_like(x, dtype=torch.float32)
@@ -105,10 +148,16 @@ class ScaledActivation(torch.nn.Module):  # type: ignore[misc]
 class _QuantisedSite(Site):
     policy = ALWAYS
 
+    def remove(self) -> None:
+        """The weights stay as they are, since nothing else could multiply them."""
+        self.module.batch_invariant = False
+
     def operands(self, function: Function, matrix_of: Callable[[str], Matrix]) -> Operands:
         try:
             return Operands(function, matrix_of)
         except InvalidInput as error:
+            if error.field == "checkpoint":
+                raise
             raise InvalidInput("checkpoint", f"{self.path} cannot be packed: {error}") from None
 
 
@@ -118,7 +167,7 @@ class _LinearSite(_QuantisedSite):
             self._share([self.module], function)
 
     def remove(self) -> None:
-        """The weights stay as they are, since nothing else could multiply them."""
+        super().remove()
         self.module.fused = False
 
     def fuses(self, members: Sequence[Site]) -> bool:
@@ -133,9 +182,11 @@ class _LinearSite(_QuantisedSite):
 
     def _share(self, layers: Sequence[Module], function: Function) -> None:
         operands, start = self.operands(function, lambda _: joined([each.matrix() for each in layers])), 0
-        alone = calls_of(function).workload.function_id == self.workload.function_id
-        for layer in layers:
+        w = calls_of(function).workload
+        alone = w.function_id == self.workload.function_id
+        for index, layer in enumerate(layers):
             layer.source, layer.start, layer.alone = operands, start, alone
+            layer.output, layer.batch_invariant = index if w.outputs_apart else None, w.batch_invariant
             start += layer.out_features
 
 
@@ -150,18 +201,4 @@ class _ExpertsSite(_QuantisedSite):
         self.module.source = self.operands(
             function, lambda operand: joined([source.matrix(operand, each) for each in experts], torch.stack)
         )
-
-
-def _slowly(compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """The backward pass dequantises again, or else the whole model would be kept in 16 bits until then."""
-    if not traced():
-        _warn_of_slow_path()
-    return checkpoint(compute, *inputs, use_reentrant=False) if wants_gradients(*inputs) else compute(*inputs)
-
-
-@cache
-def _warn_of_slow_path() -> None:
-    _log.warning(
-        "gemmsmith is dequantising a layer in PyTorch, which is slow. It does so for gradients, off the GPU, "
-        "and for a fused layer that is called alone, as it is when it has a hook"
-    )
+        self.module.batch_invariant = calls_of(function).workload.batch_invariant

@@ -10,6 +10,7 @@ from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
 
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_LEAST_NOT_FINITE = {"e4m3": 0x7F, "e5m2": 0x7C}  # without the sign
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -48,6 +49,14 @@ class Matrix:
             factors = arrays["factors"]
             weights = weights * (factors if factors.shape[1] == 1 else factors[:, columns // SCALE_BLOCK])
         return weights
+
+    def is_finite(self) -> bool:
+        """Without dequantising it."""
+        tables = [self._scales() if name == "scales" else self.arrays[name] for name in self.arrays.keys() - {"values"}]
+        finite = [table.isfinite().all() for table in tables]
+        if self.b_dtype in _FP8:
+            finite.append((self.arrays["values"] & 0x7F).max() < _LEAST_NOT_FINITE[self.b_dtype])
+        return bool(torch.stack(finite).all())
 
     def _values(self) -> Tensor:
         values = self.arrays["values"]

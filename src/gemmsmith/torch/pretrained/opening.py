@@ -1,6 +1,5 @@
 """From a checkpoint's name to its model, through transformers. Quantised layers are in place, but not yet read."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +14,13 @@ from gemmsmith.service.imports.models import quantisation
 from gemmsmith.service.imports.models.config import Config
 from gemmsmith.torch.pretrained.checkpoint import check_config
 from gemmsmith.torch.pretrained.quantiser import Settings
-from gemmsmith.torch.pretrained.stored import UNUSED, refuse
+from gemmsmith.torch.pretrained.stored import refuse
+from gemmsmith.torch.pretrained.unused import check_unused
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.layers import Module
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _SIXTEEN_BITS = ("auto", "float16", "half", "bfloat16", torch.float16, torch.bfloat16)
-_OF_QUANTISATION = re.compile(r"qweight|weight_packed|scales|\w+_scale(_inv|_2)?|\w+_proj_(blocks|scales)")
 
 
 def opened(name: str, dtype: Any, device: torch.device, model_class: Any, options: Mapping[str, Any]) -> Module:
@@ -34,7 +33,8 @@ def opened(name: str, dtype: Any, device: torch.device, model_class: Any, option
     rest = {key: value for key, value in rest.items() if key in options} | hub
     rest |= {key: options[key] for key in options.keys() & {"trust_remote_code"}}
 
-    if found := quantisation.read(Config(config.to_dict()), _beside(name, hub)):
+    settings, beside = Config(config.to_dict()), _beside(name, hub)
+    if found := quantisation.read(settings, beside):
         if dtype not in _SIXTEEN_BITS:
             raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised checkpoint, not {dtype}")
         check_config(name, found)
@@ -44,9 +44,15 @@ def opened(name: str, dtype: Any, device: torch.device, model_class: Any, option
         for key in ("quantization_config", "compression_config"):
             vars(part).pop(key, None)
 
+    rest.setdefault("use_kernels", False)  # the Hub's would replace forward methods, and multiply in place of ours
     loader = model_class or _class_of(config)
     model, report = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **rest)
-    _check_all_is_read(model, report, quantised=bool(found))
+    # transformers only warns of a tensor that it passed over, or of a weight that it made up.
+    declared = bool(beside or settings.find("quantization_config", "compression_config"))
+    shortened = "num_hidden_layers" in options
+    check_unused(model, report["unexpected_keys"], settings, quantised=declared, shortened=shortened)
+    if found and (missing := sorted(report["missing_keys"])):
+        refuse(missing[0], f"is missing, or stored in a way that cannot be read into a {type(model).__name__}")
     # With gradients on, as they are by default, trainable embeddings would send every layer down the slow path.
     return (model.requires_grad_(False) if found else model).to(device)
 
@@ -78,15 +84,3 @@ def _class_of(config: Any) -> Any:
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
     causal = remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-
-
-def _check_all_is_read(model: Module, report: Mapping[str, Any], *, quantised: bool) -> None:
-    """transformers only warns of a scale that it passed over, or of a weight that it made up."""
-    modules = dict(model.named_modules())
-    for key in sorted(report["unexpected_keys"]):
-        path, _, name = key.rpartition(".")
-        if path in modules and _OF_QUANTISATION.fullmatch(name) and name not in UNUSED:
-            lack = "has no place in the model" if quantised else "is quantised, but no quantization_config says how"
-            refuse(key, lack)
-    if quantised and (missing := sorted(report["missing_keys"])):
-        refuse(missing[0], f"is missing, or stored in a way that cannot be read into a {type(model).__name__}")

@@ -5,6 +5,7 @@ transformers then loads all that is not quantised. It never reads the rest, whic
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -14,11 +15,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmsmith.service.imports.models.quantisation import Quantisation
+from gemmsmith.torch.comparing import Comparisons
 from gemmsmith.torch.pretrained import sources
 from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
+from gemmsmith.torch.pretrained.comparing import experts_obstacle, is_linear
 from gemmsmith.torch.pretrained.layers import ScaledActivation
 from gemmsmith.torch.pretrained.sources import Expert, Target
-from gemmsmith.torch.pretrained.stored import Stored, refuse
+from gemmsmith.torch.pretrained.stored import UNUSED, Stored, refuse
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.workload.layers import Layer, Module, layer_of
 
@@ -69,6 +72,7 @@ class _Swap:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._parameters = model.state_dict()
+        self._comparisons = Comparisons()
         self._taken: set[str] = set()  # the paths in the model whose tensors are ours to read
         self._served = 0  # how many weights kernels will multiply by
         self.to_dequantise: list[tuple[Module, Stored]] = []
@@ -116,12 +120,18 @@ class _Swap:
         transposed = layer is not None and layer.b_layout == "row"  # GPT-2's Conv1D
         if module.weight.ndim != 2 or (transposed and "qweight" not in self._checkpoint.modules[path]):
             refuse(path, f"is a quantised {type(module).__name__}, which cannot be read in this format")
-        if layer and (transposed or _is_linear(module)):
-            stored = self._checkpoint.stored(path, owner, layer.n, layer.k, layer.bias)
+        if layer and is_linear(module, layer, self.target.dtype, self._comparisons):
+            stored = self._checkpoint.stored(path, owner, layer.n, layer.k, layer.bias, type(module))
             self._put(owner, sources.linear(stored, self.target))
         else:
+            if transposed:
+                refuse(path, f"is a quantised {type(module).__name__}, which does more than multiply")
             n, k = module.weight.shape
-            stored = self._checkpoint.stored(path, owner, n, k, bias=False)
+            stored = self._checkpoint.stored(path, owner, n, k, False, type(module))
+            loaded = module.state_dict().keys() - {"weight"}  # by transformers
+            stored = replace(
+                stored, headers={name: part for name, part in stored.headers.items() if name not in loaded}
+            )
             sources.linear(stored, self.target)  # which checks it
             self.to_dequantise.append((module, stored))
             self._taken.add(owner)
@@ -171,7 +181,11 @@ class _Swap:
             refuse(f"{path}.scales", "divides the result of an activation that is no module of the model")
 
     def _put_experts(self, layer: Layer, experts: Sequence[Expert]) -> None:
-        self._put(layer.path, sources.experts(layer, experts, self.target))
+        stock = self._model.get_submodule(layer.path)
+        ours = sources.experts(stock, layer, experts, self.target)
+        if obstacle := experts_obstacle(stock, layer, self._comparisons):
+            refuse(layer.path, f"is quantised, but no kernel can stand in for it: {obstacle}")
+        self._put(layer.path, ours)
 
     def _put(self, owner: str, module: Module) -> None:
         module._is_hf_initialized = True
@@ -190,27 +204,20 @@ class _Swap:
         """It would report these tensors as unexpected, perhaps with the model's prefix added or left out."""
         prefix = f"{self._model.base_model_prefix}."
         paths = "|".join(re.escape(each.removeprefix(prefix)) for each in sorted(self._taken))
+        hidden = rf"^({re.escape(prefix)})?({paths})\."
+        self._check_nothing_else_matches(re.compile(hidden))
         weights = {re.escape(f"{each}.weight") + "$" for each in self._taken}
-        for kind, patterns in (("unexpected", {rf"^({re.escape(prefix)})?({paths})\."}), ("missing", weights)):
+        for kind, patterns in (("unexpected", {hidden}), ("missing", weights)):
             name = f"_keys_to_ignore_on_load_{kind}"
             setattr(self._model, name, {*(getattr(self._model, name) or ()), *(patterns if self._taken else ())})
 
-
-def _is_linear(module: Module) -> bool:
-    """A subclass, such as Falcon's, is judged by what it computes."""
-    if type(module) is torch.nn.Linear:
-        return True
-    own = module.state_dict().keys()
-    if not isinstance(module, torch.nn.Linear) or own - {"weight", "bias"}:
-        return False
-    x, weight, bias = (torch.arange(48.0) * 37 % 101 - 50).view(3, 4, 4)
-    given = {"weight": weight} | ({"bias": bias[0]} if "bias" in own else {})
-    try:
-        found = torch.func.functional_call(module, given, x)
-        torch.testing.assert_close(found, torch.nn.functional.linear(x, **given))
-    except Exception:  # it takes other arguments or shapes, or gives something else
-        return False
-    return True
+    def _check_nothing_else_matches(self, hidden: re.Pattern[str]) -> None:
+        loaded = self._model.state_dict()
+        for path in sorted(self._checkpoint.modules.keys() - self._checkpoint.taken):
+            for name in sorted(self._checkpoint.modules[path].keys() - UNUSED):
+                key = self._renamed(f"{path}.{name}")[0]
+                if key not in loaded and hidden.search(key):
+                    refuse(f"{path}.{name}", "has no place in the model")
 
 
 def _numbers(path: str) -> list[int]:

@@ -13,7 +13,7 @@ from gemmsmith.torch.pretrained.matrix import Matrix, joined
 from gemmsmith.torch.pretrained.stored import Stored, refuse
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
-from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer
+from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer, Module
 from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 Expert = tuple[Stored, ...]  # its gate and up, as one matrix or two, and then its down
@@ -60,10 +60,10 @@ def linear(stored: Stored, target: Target) -> QuantisedLinear:
 
 def dequantised(stored: Stored, target: Target) -> Tensor:
     """For a module that multiplies in its own code, as a router does, or looks rows up."""
-    return linear(stored, target).weight
+    return linear(stored, target).matrix().dequantised().to(target.dtype)
 
 
-def experts(layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedExperts:
+def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedExperts:
     if layer.activation == UNKNOWN_ACTIVATION or not layer.top_k:
         refuse(layer.path, "has quantised experts, and no kernel has their activation or routing")
     given = [tuple(replace(each, format=_for_experts(each.format)) for each in expert) for expert in given]
@@ -83,7 +83,7 @@ def experts(layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedE
             refuse(layer.path, f"has experts of width {layer.n}, but block FP8 needs a multiple of {SCALE_BLOCK}")
         if layer.activation == "swiglu_oai" and expert[0].global_scale != expert[-2].global_scale:
             refuse(expert[0].path, "has another global scale than its up, which a clamped activation does not allow")
-    return QuantisedExperts(_Experts(given, target, fields.get("group_size")), fields, target.dtype)
+    return QuantisedExperts(_Experts(given, target, fields.get("group_size")), fields, target.dtype, stock)
 
 
 def _for_experts(stored: Format) -> Format:

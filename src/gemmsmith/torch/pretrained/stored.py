@@ -46,6 +46,7 @@ class Stored:
     read: Callable[[str], Tensor]  # one of those, on the CPU
     format: Format
     layout: str  # of a `qweight`
+    divides: bool  # whether FP8 values are divided by their scales
     n: int  # these three are the model's
     k: int
     bias: bool
@@ -69,7 +70,8 @@ class Stored:
                 refuse(f"{self.path}.{self._names[part]}", f"has shape {found}, but {needed}")
         if "zeros" in self._names.keys() - shapes.keys() and self._tensor("zeros").float().any():
             refuse(self.path, f"has zero points, but the config says that it is symmetric {self.format.title}")
-        # AutoGPTQ gives every layer a bias, which its own loader drops where the model has none.
+        if "bias" in self._names and not self.bias and self._tensor("bias").any():  # AutoGPTQ gives every layer zeros
+            refuse(self.path, "has a bias, but the model's layer has none")
         known = {self._names.get(part) for part in (*shapes, "zeros", "bias")}
         for name in self.headers.keys() - known - UNUSED:
             refuse(self.path, f"has a tensor {name!r}, which is no part of {self.format.title}")
@@ -112,7 +114,10 @@ class Stored:
         if self.bias:
             arrays["bias"] = own["bias"].to(dtype)[:, None]
         order = None if self.order is None else torch.frombuffer(bytearray(self.order), dtype=torch.int32).to(device)
-        return Matrix(str(self.format.b_dtype), group_size, arrays, order)
+        matrix = Matrix(str(self.format.b_dtype), group_size, arrays, order)
+        if not matrix.is_finite():  # a kernel would make an ordinary number of some
+            refuse(self.path, f"has a weight, scale or bias that is NaN, or infinite in {TYPES[dtype]}")
+        return matrix
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -188,6 +193,7 @@ class Stored:
 
     def _scaled(self, values: Tensor, scales: Tensor) -> dict[str, Tensor]:
         factors = from_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
+        factors = 1 / factors if self.divides else factors
         if self.format.scale == "block":
             factors = factors.repeat_interleave(SCALE_BLOCK, 0)[: self.n]
         # As bytes, FP8 is spared by whatever casts a model's floating-point tensors.
