@@ -71,7 +71,7 @@ UNSET = {
 # What else these need, since their default configs do not run or have sizes that depend on one another.
 CHANGES: dict[str, dict[str, Any]] = {
     "falcon_h1": {"mamba_d_head": 32},
-    "kolibri1_1": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 32},
     "mimo_v2_flash": {"num_key_value_heads": 2},

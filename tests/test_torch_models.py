@@ -72,7 +72,9 @@ def test_a_model_gives_its_stock_logits_in_few_launches(gpu, family):
 )
 def test_a_trained_model_gives_its_stock_logits(gpu, name, head, launches):
     try:
-        model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=torch.float32)
+        model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(
+            name, dtype=torch.float32, use_kernels=False
+        )
     except OSError:
         pytest.skip(f"needs {name} from the Hugging Face Hub")
     expected = logits(model)

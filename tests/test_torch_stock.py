@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager, nullcontext
+from types import MethodType, SimpleNamespace
 
 import pytest
 from c_api import build_mock_driver
@@ -15,7 +16,7 @@ from torch import nn  # noqa: E402
 from transformers.integrations import moe  # noqa: E402
 
 from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
-from gemmsmith.torch import comparing, tune, workloads  # noqa: E402
+from gemmsmith.torch import comparing, swap, tune, workloads  # noqa: E402
 from gemmsmith.torch.fusion import checking  # noqa: E402
 from gemmsmith.torch.swapping import wanted  # noqa: E402
 
@@ -208,6 +209,40 @@ def test_a_setting_counts_in_a_compiled_model_and_the_kernel_returns_with_its_va
             model[1].approximate = approximate
             assert distance(call(x), mlp(torch.float64, lambda: nn.GELU(model[1].approximate))(x)) < 1e-6
             assert any(w.activation == "gelu" for w in gpu.launches) == fused
+
+
+class HubLayer:
+    """As a kernel from the Hub, it runs only on the "GPU", where these models are in f16."""
+
+    def forward(self, x):
+        assert x.dtype == torch.float16
+        return type(self).forward(self, x)
+
+
+def kernelise(model):
+    """What transformers does to a model that it loads onto a GPU, and again when it leaves training."""
+    for name, module in model.named_modules():
+        if name.endswith(("act_fn", "norm")):
+            module.forward = MethodType(HubLayer.forward, module)
+            module._kernel_repo = SimpleNamespace(layer_name="HubLayer")
+
+
+@pytest.mark.parametrize(("family", "launches"), [("qwen3", 5), ("qwen3_moe", 4)])
+def test_the_hubs_activations_and_norms_stand_for_their_classes(gpu, family, launches):
+    kernelise(model := tiny(family, torch.float16, num_hidden_layers=1))
+    expected = logits(model)
+    tune(model)
+    kernelise(model)
+    for call in (model, copy.deepcopy(model), compiled(model)):
+        gpu.launches.clear()
+        assert distance(logits(call), expected) < ROUNDING
+        assert len(gpu.launches) == launches
+    swap(model, {})
+    act = next(module for name, module in model.named_modules() if name.endswith("act_fn"))
+    act.forward = MethodType(lambda self, x: x.tanh(), act)
+    expected = logits(model)
+    tune(model)
+    assert distance(logits(model), expected) < ROUNDING
 
 
 def test_a_config_is_edited_through_the_experts_as_it_is_in_the_stock_model():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from math import prod
+from types import MethodType
 from typing import Any
 
 Module = Any  # a torch.nn.Module
@@ -42,9 +43,24 @@ def random_like(shape: tuple[int, ...]) -> Tensor:
     return numbers.uniform_(-bound, bound).as_strided((stacked, rows, columns), (_STEP, columns, 1)).view(shape)
 
 
+def has_own_forward(module: Module) -> bool:
+    """Whether `forward` has been replaced on this one module, by anything but a kernel from the Hugging Face Hub.
+
+    transformers puts those into activations and norms by default. Each is a GPU version of its class's `forward`.
+    """
+    own = vars(module)
+    hub_layer = getattr(own.get("_kernel_repo"), "layer_name", None)
+    return "forward" in own and getattr(own["forward"], "__qualname__", None) != f"{hub_layer}.forward"
+
+
 def _copy(module: Module, path: Path, reads: set[Path], stand_ins: Mapping[str, object]) -> Module:
     twin: Module = object.__new__(_recording(type(module)))  # type: ignore[arg-type]
     state = {name: copy.copy(value) if type(value) in PLAIN_VALUES else value for name, value in vars(module).items()}
+    if not has_own_forward(module):
+        state.pop("forward", None)
+    for name, value in state.items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            state[name] = MethodType(value.__func__, twin)
     children = state["_modules"] = dict(module._modules)
     for name, child in children.items():
         if child is not None:

@@ -33,8 +33,8 @@ class Settings:
                 children.append((owner, name, value))
             elif name not in vars(owner) and isfunction(function := getattr(type(owner), name, None)):
                 methods.append((owner, name, function))
-            elif isinstance(value, PLAIN_VALUES) or (ismethod(value) and name not in vars(owner)):
-                values.append((owner, name, copy.copy(value)))
+            elif isinstance(value, PLAIN_VALUES) or ismethod(value):
+                values.append((owner, name, value if ismethod(value) else copy.copy(value)))
             elif not isinstance(value, torch.Tensor):
                 objects.append((owner, name, value))
         return cls(tuple(values), tuple(objects), tuple(methods), tuple(children))

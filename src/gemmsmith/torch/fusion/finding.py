@@ -23,7 +23,7 @@ from gemmsmith.torch.settings import Settings
 from gemmsmith.torch.sites import Product, Site
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.layers import Module, form_of
-from gemmsmith.tuner.workload.replica import Path, replica
+from gemmsmith.tuner.workload.replica import Path, has_own_forward, replica
 
 # Only their functions are tried as activations. Others might count their calls, or act otherwise in training.
 _STATELESS = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.modules.activation", "transformers.activations")
@@ -72,7 +72,11 @@ class FusedSite(Site):
             product=self.product,
             activation=self.activation.function if self.activation else None,
             gated=self.pattern.gated,
-            modules=tuple((name, each, type(each)) for name, each in found if name in self.module._modules),
+            modules=tuple(
+                (name, child, type(child), vars(child).get("forward"))
+                for name, child in found
+                if name in self.module._modules
+            ),
             functions=tuple((name, each) for name, each in found if name not in self.module._modules),
             stock=(stock, stock.forward),
             settings=self.activation.settings if self.activation else None,
@@ -215,7 +219,7 @@ def _kind(site: Site) -> object:
 
 def _bare(module: Module) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return not any(hooks) and "forward" not in vars(module)
+    return not any(hooks) and not has_own_forward(module)
 
 
 def _own_tensors(module: Module) -> list[Tensor]:

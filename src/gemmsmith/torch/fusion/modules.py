@@ -24,7 +24,8 @@ class Fusion:
     product: Product
     activation: Callable[[Tensor], Tensor] | None
     gated: bool
-    modules: tuple[tuple[str, Module, type], ...]  # the children that it relies on, with their names and classes
+    # The children that it relies on, each with its name, its class and any `forward` from the Hugging Face Hub.
+    modules: tuple[tuple[str, Module, type, Forward | None], ...]
     functions: tuple[tuple[str, object], ...]  # and the other attributes
     stock: tuple[Any, Forward]  # the class of its layers, and the `forward` that this had
     settings: Settings | None  # of its activation
@@ -33,14 +34,14 @@ class Fusion:
     def holds(self, parent: Module) -> bool:
         """Whether the children are still those that were fused, and nothing has come to watch or change their calls."""
         children = parent._modules
-        for name, module, kind in self.modules:
+        for name, module, kind, forward in self.modules:
             own = module.__dict__  # quicker than a module's attributes
             if children.get(name) is not module or own["_forward_hooks"] or own["_forward_pre_hooks"]:
                 return False
-            if type(module) is not kind or "forward" in own:
+            if type(module) is not kind or own.get("forward") != forward:
                 return False
-        stock, forward = self.stock
-        if stock.forward is not forward or (self.settings is not None and not self.settings.hold()):
+        stock, compared = self.stock
+        if stock.forward is not compared or (self.settings is not None and not self.settings.hold()):
             return False
         return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
 
