@@ -26,7 +26,7 @@ WORKLOADS = (
 def measure(workload, arch):
     kernel, m = draft(workload, arch), workload.m
     launches = kernel.manifest.path(m).launches
-    maps = sum(each is not None for launch in launches for each in launch.tensor_maps)
+    maps = sum(tensor_map is not None for launch in launches for tensor_map in launch.tensor_maps)
     size = max(workload.operand(name).total_bytes for name in "abd")
     with tempfile.TemporaryDirectory() as folder:
         write_folder(bundle_files({"gemm": [Entry(kernel, m)]}), Path(folder))

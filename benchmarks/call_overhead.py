@@ -47,9 +47,12 @@ def untimed(function):
 
 def shifted(count, *tensors):
     """Sets of tensors like these, each 128 elements further into memory than the one before."""
-    stores = [each.new_zeros(each.numel() + 128 * count) for each in tensors]
+    stores = [tensor.new_zeros(tensor.numel() + 128 * count) for tensor in tensors]
     return [
-        [store.as_strided(each.shape, each.stride(), 128 * index) for each, store in zip(tensors, stores, strict=True)]
+        [
+            store.as_strided(tensor.shape, tensor.stride(), 128 * index)
+            for tensor, store in zip(tensors, stores, strict=True)
+        ]
         for index in range(count)
     ]
 
@@ -109,7 +112,7 @@ def report(function):
     rounds = [[host_microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
     launches = manifest.path(w.m).launches
     print(f"{torch.cuda.get_device_name()}, {w.m}×{w.n}×{w.k} {w.a_dtype}, PyTorch {torch.__version__}")
-    maps = sum(each is not None for launch in launches for each in launch.tensor_maps)
+    maps = sum(tensor_map is not None for launch in launches for tensor_map in launch.tensor_maps)
     print(f"launches a call: {len(launches)}; tensor maps: {maps}; workspace: {manifest.workspace_bytes(w.m)} bytes")
     print(f"{'host µs a call':28}{'median':>8}{'least':>8}")
     medians = {}

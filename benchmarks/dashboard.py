@@ -78,7 +78,7 @@ def fill(database, kernels, trials):
             rows[JobRow].append(
                 {"id": f"{index:032x}", "name": name, "function_id": workload.function_id, "state": "succeeded"}
                 | {"request": request.model_dump(), "kernel_ids": ids}
-                | {"dispatch": [{"max_m": int(m), "kernel_id": each} for m, each in ids.items()]}
+                | {"dispatch": [{"max_m": int(m), "kernel_id": kernel_id} for m, kernel_id in ids.items()]}
                 | request.model_dump(include={"arch", "draft", "priority"})
                 | made
             )
@@ -90,8 +90,8 @@ def fill(database, kernels, trials):
             place = {"job_id": job["id"], "m": 1, "number": number, "elapsed_s": number / 10}
             rows[TrialRow].append(place | ended | {"schedule": asdict(schedule)})
         rows[ModelRow].append({"id": "model", "name": "model", "left_out": [], "created_at": began})
-        for position, each in enumerate(rows[JobRow][-LAYERS:]):
-            layer = {"name": each["name"], "count": 32, "job_id": each["id"], "joined": False}
+        for position, job_row in enumerate(rows[JobRow][-LAYERS:]):
+            layer = {"name": job_row["name"], "count": 32, "job_id": job_row["id"], "joined": False}
             rows[LayerRow].append({"model_id": "model", "position": position} | layer)
         for table, values in rows.items():
             session.execute(insert(table), values)
@@ -105,7 +105,7 @@ def paths(job, kernel):
     filters += ["q=layer_17", "q=16x4096x64", "q=wgmma", f"function={kernel['function_id']}"]
     filters += ["q=absent", "dtype=s4", "arch=sm_80", "gpu=other", "status=draft", "status=stale", "status=revoked"]
     filters += ["q=fp8", "q=gate", "q=123456", "status=contended"]
-    queries = [f"show={show}&{each}".rstrip("&") for each in filters for show in ("newest", "losses")]
+    queries = [f"show={show}&{condition}".rstrip("&") for condition in filters for show in ("newest", "losses")]
     return [
         *("/", "/submit?m=512&n=4096&k=4096&dtype=e4m3", "/submit/file", "/jobs", "/docs", "/sign-in"),
         *("/models", "/models/model", "/functions", "/functions?q=layer_17", "/functions?q=fp8"),

@@ -23,9 +23,9 @@ def connection():
 
 
 def main(targets):
-    workloads, arch = [each for spec in read_targets(targets, {}) for each in spec.workloads], gpu(0).arch
+    workloads, arch = [workload for spec in read_targets(targets, {}) for workload in spec.workloads], gpu(0).arch
     with connection().open(workers=False) as client:
-        tuned = [client.kernel(client.best(each.fields(), arch=arch)) for each in workloads]
+        tuned = [client.kernel(client.best(workload.fields(), arch=arch)) for workload in workloads]
     ratios = []
     with ThreadPoolExecutor() as pool, Tuner(gpu(0)) as tuner:
         for w, kernel, guess in zip(

@@ -31,7 +31,7 @@ def cancel_s(fleet, host):
 
 
 def gaps_s(fleet):
-    jobs = [fleet.ended(each) for each in [fleet.submit(PLAIN | {"m": 2 + m}, trials=2) for m in range(TIMES + 1)]]
+    jobs = [fleet.ended(job) for job in [fleet.submit(PLAIN | {"m": 2 + m}, trials=2) for m in range(TIMES + 1)]]
     at = datetime.fromisoformat
     return [(at(then["started_at"]) - at(first["finished_at"])).total_seconds() for first, then in pairwise(jobs)]
 

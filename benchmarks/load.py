@@ -61,11 +61,11 @@ def fill(database, size):
         model = {column.name: getattr(row, column.name) for column in KernelRow.__table__.columns} | {"served": True}
         for first in range(1, size, 5000):
             ids = {m: workload.replace(m=m).id for m in range(first, first + 5000)}
-            kernels = [model | {"id": each, "workload_id": each, "m": m} for m, each in ids.items()]
+            kernels = [model | {"id": kernel_id, "workload_id": kernel_id, "m": m} for m, kernel_id in ids.items()]
             timing = {"gpu": "placeholder", "time_us": 1, "details": details}
             title = {"gpu": "placeholder", "arch": "sm_90", "open_search": True}
             session.execute(insert(KernelRow), kernels)
-            session.execute(insert(MeasurementRow), [timing | {"kernel_id": each} for each in ids.values()])
+            session.execute(insert(MeasurementRow), [timing | {"kernel_id": kernel_id} for kernel_id in ids.values()])
             session.execute(insert(BestRow), [title | {"kernel_id": e, "workload_id": e} for e in ids.values()])
         return tokens.create(session, "load", "read")
 
@@ -104,12 +104,15 @@ def main():
             return f"{median(values):{pattern}} ({min(values):{pattern}} to {max(values):{pattern}})"
 
         for size, (fleet, _) in rivals.items():
-            rates, p99s = zip(*(each[size] for each in rounds), strict=True)
+            rates, p99s = zip(*(figures[size] for figures in rounds), strict=True)
             name = f"{size} kernels" if size else "empty route"
             print(f"{name}: {spread(rates, '.0f')} a second, p99 {spread(p99s, '.1f')} ms, {peak_mib(fleet):.0f} MiB")
         small, large = SIZES
-        print("rate against the empty route:", spread([each[large][0] / each[0][0] for each in rounds], ".2f"))
-        print(f"p99 against {small} kernels:", spread([each[large][1] / each[small][1] for each in rounds], ".2f"))
+        print("rate against the empty route:", spread([figures[large][0] / figures[0][0] for figures in rounds], ".2f"))
+        print(
+            f"p99 against {small} kernels:",
+            spread([figures[large][1] / figures[small][1] for figures in rounds], ".2f"),
+        )
 
 
 if __name__ == "__main__":

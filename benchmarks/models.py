@@ -176,7 +176,7 @@ def measure(name, mode, shape, *models):
     agree = apart <= TOLERANCES[name]
     print(
         f"{name} {mode} {shape[0]} × {shape[1]}: {min(theirs) / ours:.3f}×; "
-        + ", ".join(f"{side} {1000 * each:.3f} ms" for side, each in zip(calls, times, strict=True))
+        + ", ".join(f"{side} {1000 * seconds:.3f} ms" for side, seconds in zip(calls, times, strict=True))
         + f"; outputs {apart:.1e} apart{'' if agree else ', WHICH IS MORE THAN ROUNDING'}"
         + f" ({time.perf_counter() - start:.0f} s)"
     )
@@ -193,9 +193,9 @@ def profile(name, mode, shape, *models):
         for event in profiler.events():
             if event.device_type.name == DEVICE.upper():
                 kernels[event.name].append(event.time_range.elapsed_us())
-        every = [each for times in kernels.values() for each in times]
+        every = [duration for times in kernels.values() for duration in times]
         print(f"{name} {mode} {shape[0]} × {shape[1]}, {side}: {sum(every):.0f} µs in {len(every)} kernels")
-        for kernel, times in sorted(kernels.items(), key=lambda each: -sum(each[1]))[:KERNELS_SHOWN]:
+        for kernel, times in sorted(kernels.items(), key=lambda named: -sum(named[1]))[:KERNELS_SHOWN]:
             short = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", kernel)[:110]
             print(f"  {sum(times):8.1f} µs {len(times):4} × {median(times):7.1f}  {short}")
     return True

@@ -26,7 +26,7 @@ def main(targets):
         for spec, whole, jobs in zip(specs, wholes, probes, strict=True):
             for m, probe in zip(PROBES, follow(client, jobs), strict=True):
                 ids = next(span.kernel_id for span in whole.spans if m <= span.max_m), probe.kernel_id
-                rivals[spec.name, m] = [client.kernel(client.manifest(each)) for each in ids]
+                rivals[spec.name, m] = [client.kernel(client.manifest(kernel_id)) for kernel_id in ids]
 
     print(f"The range's time over that of a kernel tuned for M = {PROBES}, on {gpu(0).name}")
     ratios = []
@@ -35,7 +35,7 @@ def main(targets):
             for served, own in (rivals[spec.name, m] for m in PROBES):
                 times = tuner.race(own.manifest.workload, [served, own], spacing="alternately").times_us
                 ratios.append(times[0] / times[1])
-            print(spec.name, *(f"{each:.3f}" for each in ratios[-len(PROBES) :]), flush=True)
+            print(spec.name, *(f"{ratio:.3f}" for ratio in ratios[-len(PROBES) :]), flush=True)
     print(f"geometric mean: {geometric_mean(ratios):.4f}")
 
 

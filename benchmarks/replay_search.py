@@ -49,7 +49,7 @@ def recorded(name):
     workload, parse = Workload.parse(WORKLOADS[name]), TypeAdapter(Schedule).validate_python
     with (FOLDER / f"{name}.csv").open() as file:
         times = {parse(row): float(row["time_us"]) for row in csv.DictReader(file) if row["time_us"]}
-    return times, {each: estimate_us(Plan(workload, ARCH, each), ARCH.multiprocessors) for each in times}
+    return times, {time: estimate_us(Plan(workload, ARCH, time), ARCH.multiprocessors) for time in times}
 
 
 def space_of(name, seed, error):
@@ -61,14 +61,14 @@ def space_of(name, seed, error):
         return random.Random(f"{seed}{choice}").gauss(0, error)
 
     for schedule, estimate in recorded(name)[1].items():
-        space[schedule] = estimate * exp(sum(prejudice(each, getattr(schedule, each)) for each in MISJUDGED))
+        space[schedule] = estimate * exp(sum(prejudice(field, getattr(schedule, field)) for field in MISJUDGED))
     space.sort()
     return space
 
 
 def gemmsmith(space, times, seed):
     study, opening, compiling = (
-        Study({1: space}, {each.intrinsic for each in space}, seed=seed),
+        Study({1: space}, {schedule.intrinsic for schedule in space}, seed=seed),
         openers(space),
         deque(),
     )
@@ -92,8 +92,8 @@ def plain_tpe(space, times, seed):
     """At its best: it sees each result at once, and each proposal moves to the nearest untried legal schedule."""
     untried = random_search(space, times, seed)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    values = {each.name: sorted({getattr(schedule, each.name) for schedule in times}) for each in fields(Schedule)}
-    choices = {name: optuna.distributions.CategoricalDistribution(each) for name, each in values.items()}
+    values = {field.name: sorted({getattr(schedule, field.name) for schedule in times}) for field in fields(Schedule)}
+    choices = {name: optuna.distributions.CategoricalDistribution(choices) for name, choices in values.items()}
     while True:
         wish = study.ask(choices)
         study.tell(wish, state=optuna.trial.TrialState.FAIL)

@@ -57,8 +57,8 @@ def race(graphs):
             events[index].append((start, end))
     torch.cuda.synchronize()
     return [
-        1000 * median(start.elapsed_time(end) for start, end in each) / graph[1]
-        for each, graph in zip(events, graphs, strict=True)
+        1000 * median(start.elapsed_time(end) for start, end in pairs) / graph[1]
+        for pairs, graph in zip(events, graphs, strict=True)
     ]
 
 

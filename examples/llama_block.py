@@ -38,7 +38,7 @@ class Block(nn.Module):
     def forward(self, x, cos, sin):
         parts = self.qkv(self.attention_norm(x)).split(self.widths, dim=-1)
         q, k, v = (part.unflatten(-1, (-1, HEAD)).transpose(1, 2) for part in parts)
-        q, k = (each * cos + each.roll(HEAD // 2, dims=-1) * sin for each in (q, k))
+        q, k = (heads * cos + heads.roll(HEAD // 2, dims=-1) * sin for heads in (q, k))
         heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.out(heads.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
@@ -49,7 +49,7 @@ def random_inputs(m, hidden):
     """One sequence of `m` tokens, and the rotation of each position."""
     angles = torch.outer(torch.arange(m), 500_000 ** -(torch.arange(0, HEAD, 2) / HEAD))
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
-    return [each.bfloat16() for each in (torch.randn(1, m, hidden), cos, sin)]
+    return [tensor.bfloat16() for tensor in (torch.randn(1, m, hidden), cos, sin)]
 
 
 def capture(block, inputs):
@@ -86,7 +86,7 @@ def compare(hidden, m, trials):
     torch.manual_seed(0)
     with torch.device("cuda"):
         plain, inputs = Block(hidden).bfloat16(), random_inputs(m, hidden)
-    exact = copy.deepcopy(plain).float()(*(each.float() for each in inputs))
+    exact = copy.deepcopy(plain).float()(*(tensor.float() for tensor in inputs))
     tuned = copy.deepcopy(plain)
     gemmsmith.torch.tune(tuned, m, trials=trials)
 

@@ -51,7 +51,11 @@ def compatible_archs(device: str) -> list[str]:
     """
     number = int(device.removeprefix("sm_"))
     earlier = () if number in ISOLATED else reversed(range(number // 10 * 10, number))
-    return [name for each in (number, *(n for n in earlier if n not in ISOLATED)) if (name := f"sm_{each}") in ARCHS]
+    return [
+        name
+        for candidate in (number, *(n for n in earlier if n not in ISOLATED))
+        if (name := f"sm_{candidate}") in ARCHS
+    ]
 
 
 def parse_arch(text: str) -> Arch:

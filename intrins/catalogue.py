@@ -86,7 +86,7 @@ def _moves() -> Iterator[Intrinsic]:
     for count, transposed in product((1, 2, 4), (False, True)):
         yield matrix_move("ldmatrix", count, transposed=transposed)
         yield matrix_move("stmatrix", count, transposed=transposed)
-    for multiply in sorted(MULTIPLIES, key=lambda each: each.min_arch):
+    for multiply in sorted(MULTIPLIES, key=lambda intrinsic: intrinsic.min_arch):
         if multiply.threads == 32:
             yield accumulator_move(multiply, "fill")
             yield accumulator_move(multiply, "store")

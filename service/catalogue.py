@@ -29,7 +29,9 @@ def checked_device(text: str) -> Arch:
     """Also one that nothing is built for but that runs an earlier one's kernels, with its family's least memory."""
     match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.strip().lower())
     if match and (name := f"sm_{match[1]}{match[2]}") not in ARCHS and (runs := compatible_archs(name)):
-        return replace(min((ARCHS[each] for each in runs), key=lambda each: each.shared_bytes), number=int(name[3:]))
+        return replace(
+            min((ARCHS[run] for run in runs), key=lambda intrinsic: intrinsic.shared_bytes), number=int(name[3:])
+        )
     return checked_arch(text)
 
 
@@ -43,26 +45,26 @@ def entries(fields: Mapping[str, Any], arch: str | None = None, globs: Sequence[
     else:
         if arch:
             target = checked_arch(arch)
-            intrinsics = [each for each in intrinsics if each.exists_on(target)]
+            intrinsics = [intrinsic for intrinsic in intrinsics if intrinsic.exists_on(target)]
         if "dtype" in fields:
             try:
                 dtype = parse_type(fields["dtype"])
             except ValueError as error:
                 raise InvalidInput("dtype", str(error)) from None
-            intrinsics = [each for each in intrinsics if dtype in each.types[:2]]
+            intrinsics = [intrinsic for intrinsic in intrinsics if dtype in intrinsic.types[:2]]
     return [
         IntrinsicEntry(
-            name=each.name,
-            family=each.family,
-            min_arch=f"sm_{each.min_arch}",
-            types=list(each.types),
-            offset_factors=each.offset_factors_for(workload.a_layout, workload.b_layout)
-            if workload and isinstance(each, Multiply)
-            else each.offset_factors,
-            ptx=opcode(each),
-            note=each.note,
-            applies=not reasons[each.name] if workload else None,
-            reason=reasons.get(each.name),
+            name=intrinsic.name,
+            family=intrinsic.family,
+            min_arch=f"sm_{intrinsic.min_arch}",
+            types=list(intrinsic.types),
+            offset_factors=intrinsic.offset_factors_for(workload.a_layout, workload.b_layout)
+            if workload and isinstance(intrinsic, Multiply)
+            else intrinsic.offset_factors,
+            ptx=opcode(intrinsic),
+            note=intrinsic.note,
+            applies=not reasons[intrinsic.name] if workload else None,
+            reason=reasons.get(intrinsic.name),
         )
-        for each in intrinsics
+        for intrinsic in intrinsics
     ]

@@ -99,7 +99,7 @@ class Library:
 
     def pack_tensors(self, name, operand, packed, values, **others):
         """Packs PyTorch's tensors for B or down, as `Function.pack` takes them."""
-        fields = {key: each.data_ptr() for key, each in (others | {"values": values, "packed": packed}).items()}
+        fields = {key: tensor.data_ptr() for key, tensor in (others | {"values": values, "packed": packed}).items()}
         *_, row, column = values.stride()
         return self.pack(name, operand, **fields, row_stride=row, column_stride=column, packed_bytes=len(packed))
 
@@ -129,7 +129,7 @@ def build_library(functions, folder, *flags):
 
 
 def build_mock_driver(path):
-    header = next(each.locate() for each in files("nvidia-cuda-runtime") if each.name == "cuda.h")
+    header = next(file.locate() for file in files("nvidia-cuda-runtime") if file.name == "cuda.h")
     source = Path(__file__).with_name("mock_driver.c")
     build("cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-I", header.parent, source, "-o", path)
     return path

@@ -47,7 +47,11 @@ CASES = [
     *(f"{RAGGED} a_dtype={a}8 b_dtype={b}8 pin={pin}" for a in "su" for b in "su" for pin in ("dp4a", "mma", "wgmma")),
     *(f"{RAGGED} dtype={dtype} pin=wmma" for dtype in ("s8", "u8")),
     *(f"{RAGGED} dtype={dtype} pin=wmma_m8n8k32*" for dtype in ("s4", "u4")),
-    *(f"{RAGGED} a_dtype=s4 b_dtype=u4 pin={pin} {each}" for pin in ("mma*s4_u4*", "wgmma") for each in LAYOUTS[1:3]),
+    *(
+        f"{RAGGED} a_dtype=s4 b_dtype=u4 pin={pin} {layout}"
+        for pin in ("mma*s4_u4*", "wgmma")
+        for layout in LAYOUTS[1:3]
+    ),
     "520x520x544 dtype=s4",
     "16x520x4096 dtype=s8",
     "8x8x140000 dtype=u8",
@@ -60,7 +64,7 @@ CASES = [
     "16x520x8192 dtype=e4m3 out_dtype=f32",
     "520x520x528 dtype=e5m2 accumulate=fast",
     # epilogues and batches
-    *(f"520x520x136 bias=true add_c=true activation={each} pin=wgmma" for each in ("gelu", "gelu_tanh")),
+    *(f"520x520x136 bias=true add_c=true activation={activation} pin=wgmma" for activation in ("gelu", "gelu_tanh")),
     f"{RAGGED} bias=true add_c=true activation=silu pin=mma dtype=bf16",
     f"{RAGGED} bias=true add_c=true activation=relu dtype=s8",
     "67x67x67 bias=true activation=gelu dtype=f64",
@@ -205,6 +209,6 @@ def varied_schedules(case, count, arch="sm_90", only=lambda schedule: True):
     schedules = list(filter(only, build_space(workload, Target.typical(ARCHS[arch]), pins)))
     chosen, rest = schedules[:1], random.Random(case).sample(schedules, min(300, len(schedules)))
     while len(chosen) < min(count, len(schedules)):
-        seen = {choice for each in chosen for choice in enumerate(astuple(each))}
-        chosen.append(max(rest, key=lambda each: len(set(enumerate(astuple(each))) - seen)))
+        seen = {choice for schedule in chosen for choice in enumerate(astuple(schedule))}
+        chosen.append(max(rest, key=lambda schedule: len(set(enumerate(astuple(schedule))) - seen)))
     return list(dict.fromkeys(chosen))

@@ -149,7 +149,9 @@ def gptq_tensors(group_size):
 
 def act_order_gptq():
     x, (tensors, meaning) = tokens(K).half(), gptq_tensors(64)
-    w = gemmsmith.unpack_gptq(*(each.numpy() for each in tensors), bits=4, group_size=64, checkpoint_format="gptq_v2")
+    w = gemmsmith.unpack_gptq(
+        *(tensor.numpy() for tensor in tensors), bits=4, group_size=64, checkpoint_format="gptq_v2"
+    )
     arrays = {"values": w.q, "scales": w.scales, "zeros": w.zeros, "order": w.order}
     fields = " ".join(f"{name}={value}" for name, value in w.workload.items() if name not in ("n", "k"))
     packed = {"b": {name: torch.from_numpy(array) for name, array in arrays.items()}}

@@ -38,7 +38,7 @@ def kernel_for(w):
 
 
 def function_for(w, spans=((1, 8192, 1.2),)):
-    spans = [Span(arch="sm_90", min_m=low, max_m=high, kernel_id=w.id, speedup=each) for low, high, each in spans]
+    spans = [Span(arch="sm_90", min_m=low, max_m=high, kernel_id=w.id, speedup=speedup) for low, high, speedup in spans]
     return Function(w.default_name, [Entry(kernel_for(w), w.max_m)], spans)
 
 
@@ -57,13 +57,15 @@ class ComputingGpu(MockGpu):
         addresses = dict(zip(arrays, (ctypes.c_int64 * len(arrays)).from_address(parameters[0] + 24), strict=True))
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             given = {
-                each.name: _tensor(addresses[each.name], arrays[each.name], _other_type(each, w, types))
-                for each in ARGUMENTS
-                if each.name in arrays
+                argument.name: _tensor(addresses[argument.name], arrays[argument.name], _other_type(argument, w, types))
+                for argument in ARGUMENTS
+                if argument.name in arrays
             }
             outputs = [given.pop(name) for name in outputs_of(w)]
             for name in ("b", "bias")[: w.weights_apart * (1 + w.bias)]:
-                given[name] = torch.cat([given.pop(each) for each in projection_names(name, len(w.projections))], -1)
+                given[name] = torch.cat(
+                    [given.pop(argument) for argument in projection_names(name, len(w.projections))], -1
+                )
             store(outputs, (_experts if w.top_k else _product)(w, **given))
         self.launches.append(w)
 

@@ -24,7 +24,7 @@ class Probe:
 
     @property
     def min_arch(self):
-        return max(each.min_arch for each in self.intrinsics)
+        return max(intrinsic.min_arch for intrinsic in self.intrinsics)
 
 
 def encode(values, dtype):
@@ -81,7 +81,7 @@ def mapped(multiply):
         if multiply.sparse:
             a, metadata = sparse_form(random, multiply, kept)
         b_bytes = encode(held(b, lanes["b"]), multiply.b) if "b" in lanes else swizzled_rows(b, multiply.b)
-        before, after = (encode(held(each, lanes["d"]), multiply.d) for each in (d, multiply.meaning(a, b, d)))
+        before, after = (encode(held(operand, lanes["d"]), multiply.d) for operand in (d, multiply.meaning(a, b, d)))
         return encode(held(kept, lanes["a"]), multiply.a), b_bytes, metadata, before, after
 
     call = f"{'warpgroup' if multiply.threads == 128 else 'in_registers'}<{{0}}, {str(multiply.sparse).lower()}>"
@@ -125,14 +125,14 @@ def matrices(move):
 
 
 PROBES = [
-    *(mapped(each) for each in MULTIPLIES if each.family != "wmma"),
+    *(mapped(multiply) for multiply in MULTIPLIES if multiply.family != "wmma"),
     *(
-        opaque(each, *layouts)
-        for each in MULTIPLIES
-        if each.family == "wmma"
-        for layouts in product((True, False) if each.transposes else (True,), repeat=2)
+        opaque(multiply, *layouts)
+        for multiply in MULTIPLIES
+        if multiply.family == "wmma"
+        for layouts in product((True, False) if multiply.transposes else (True,), repeat=2)
     ),
-    *(fill_and_store(each) for each in CATALOGUE.values() if each.family == "mma_fill"),
+    *(fill_and_store(intrinsic) for intrinsic in CATALOGUE.values() if intrinsic.family == "mma_fill"),
     *(
         matrices(matrix_move(family, count, transposed=transposed))
         for family, count, transposed in product(("ldmatrix", "stmatrix"), (1, 2, 4), (False, True))
@@ -154,7 +154,7 @@ def source(probes):
     parts = [kernel_file("types.cuh"), "#if __CUDA_ARCH__ == 900", kernel_file("hopper.cuh"), "#endif"]
     parts.append(Path(__file__).with_suffix(".cu").read_text())
     for index, probe in enumerate(probes):
-        call = probe.call.format(*(each.name for each in probe.intrinsics))
-        parts += [f"namespace n{index} {{", *(wrapper(each, probe.form) for each in probe.intrinsics)]
+        call = probe.call.format(*(intrinsic.name for intrinsic in probe.intrinsics))
+        parts += [f"namespace n{index} {{", *(wrapper(intrinsic, probe.form) for intrinsic in probe.intrinsics)]
         parts.append(f'extern "C" __global__ void probe{index}(Buffers io) {{ {call}(io); }} }}')
     return "\n".join(parts)

@@ -140,7 +140,7 @@ def fault_run(folder, postgres, *, jobs, workers, kills, corruptions, outage_s, 
             time.sleep(chance.uniform(0, 2 * seconds_a_trial))
             if fault == "outage":
                 locking = _start_locks(fleet, store, folder, server) if rounds else []
-                tally["commands waiting at the outage"] = sum(each.poll() is None for each in locking)
+                tally["commands waiting at the outage"] = sum(process.poll() is None for process in locking)
                 store.lose(outage_s)
             elif fault == "corruption":
                 corrupt()
@@ -150,7 +150,7 @@ def fault_run(folder, postgres, *, jobs, workers, kills, corruptions, outage_s, 
             else:
                 eventually(lambda fault=fault: _kill_one(chance, busy(), fault), 120)
         eventually(lambda: not store.rows("SELECT id FROM jobs WHERE finished_at IS NULL"), 300)
-        assert [each.wait(300) for each in locking] == [0] * len(locking)
+        assert [process.wait(300) for process in locking] == [0] * len(locking)
 
         for job in map(fleet.ended, accepted):
             assert job["state"] == "succeeded", job
@@ -160,10 +160,10 @@ def fault_run(folder, postgres, *, jobs, workers, kills, corruptions, outage_s, 
             assert job["gpu"] in (None, manifest["gpu"])
             download(manifest["sha256"])
         for _ in range(rounds):
-            bundles = [json.loads((folder / f"{each}.lock").read_text())["sha256"] for each in range(LOCKS)]
+            bundles = [json.loads((folder / f"{index}.lock").read_text())["sha256"] for index in range(LOCKS)]
             store.corrupt(chance, chance.choice(bundles))
             written = _write_at_once(folder, server)
-            assert written in [read_archive("bundle", download(each)) for each in bundles]
+            assert written in [read_archive("bundle", download(bundle)) for bundle in bundles]
             tally["folders left whole"] += 1
 
     assert len(set(accepted)) == jobs
@@ -192,9 +192,10 @@ def _start_locks(fleet, store, folder, server):
     eventually(lambda: fleet.answers(server), 120)
     options = ["--dtype=f32", "--arch=sm_90", "--trials=20", "--name=locked", f"--server={server}", "--timeout=900"]
     commands = [
-        [*COMMAND, "lock", f"8x{72 + 8 * each}x64", f"--lock={folder}/{each}.lock", *options] for each in range(LOCKS)
+        [*COMMAND, "lock", f"8x{72 + 8 * index}x64", f"--lock={folder}/{index}.lock", *options]
+        for index in range(LOCKS)
     ]
-    started = [subprocess.Popen(each, env=environment(), stdout=subprocess.DEVNULL) for each in commands]
+    started = [subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) for command in commands]
     eventually(lambda: store.number("SELECT count(*) FROM jobs WHERE name = 'locked'") == LOCKS, 120)
     return started
 
@@ -203,9 +204,9 @@ def _write_at_once(folder, server):
     """Gives the files that `gemmsmith fetch`, of different locks, leaves in one folder."""
     with TemporaryDirectory() as cache:
         fetch = [*COMMAND, "fetch", f"--server={server}", f"--out={folder}/out", f"--cache-dir={cache}"]
-        commands = [[*fetch, f"--lock={folder}/{each % LOCKS}.lock"] for each in range(WRITERS)]
-        writers = [subprocess.Popen(each, env=environment(), stdout=subprocess.DEVNULL) for each in commands]
-        assert [each.wait(300) for each in writers] == [0] * WRITERS
+        commands = [[*fetch, f"--lock={folder}/{index % LOCKS}.lock"] for index in range(WRITERS)]
+        writers = [subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) for command in commands]
+        assert [writer.wait(300) for writer in writers] == [0] * WRITERS
     files = (path for path in (folder / "out").rglob("*") if path.is_file())
     return {str(path.relative_to(folder / "out")): path.read_bytes() for path in files}
 

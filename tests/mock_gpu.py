@@ -68,23 +68,25 @@ def invented(seed, arch="sm_90", buffers=BUFFERS, **fields):
         "arch": arch,
         "alignment": dict.fromkeys(BUFFERS, 16) | {"b": 2},
         "workspace_bytes": formula(),
-        "paths": tuple(Path(m_multiple=each, launches=[launch() for _ in range(3)]) for each in (8, 2, 1)),
+        "paths": tuple(Path(m_multiple=multiple, launches=[launch() for _ in range(3)]) for multiple in (8, 2, 1)),
     }
     return Kernel(kernel_of("fused").manifest.model_copy(update=changes | fields), rng.randbytes(101), "")
 
 
 def prescribed(kernel, launch, m, inputs, pdl):
-    def word(each):
-        if each.scalar in ("alpha", "beta"):
-            return struct.pack("d", inputs[each.scalar])
-        return struct.pack("q", each.value(m) + inputs.get(each.buffer or each.scalar, 0))
+    def word(field):
+        if field.scalar in ("alpha", "beta"):
+            return struct.pack("d", inputs[field.scalar])
+        return struct.pack("q", field.value(m) + inputs.get(field.buffer or field.scalar, 0))
 
-    def tensor_map(each):
-        numbers = [formula(m) for formula in (*each.dims, *each.strides, *each.box)]
-        return struct.pack("8s8s9Q40x", each.element.encode(), word(each.address), *numbers, each.swizzle)
+    def tensor_map(described):
+        numbers = [formula(m) for formula in (*described.dims, *described.strides, *described.box)]
+        return struct.pack(
+            "8s8s9Q40x", described.element.encode(), word(described.address), *numbers, described.swizzle
+        )
 
     config = [launch.blocks(m), launch.threads, launch.shared_bytes, launch.cluster, pdl, inputs["stream"]]
-    maps = [tensor_map(each) if each else bytes(128) for each in launch.tensor_maps]
+    maps = [tensor_map(source) if source else bytes(128) for source in launch.tensor_maps]
     return kernel.cubin, launch.function, config, [*maps, b"".join(map(word, launch.words))]
 
 
@@ -167,6 +169,6 @@ class MockedLibrary(MockGpu, Library):
 
 
 def _forget(module):
-    for each in vars(module).values():
-        if "cache_clear" in dir(each):
-            each.cache_clear()
+    for value in vars(module).values():
+        if "cache_clear" in dir(value):
+            value.cache_clear()

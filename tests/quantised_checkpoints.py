@@ -75,10 +75,10 @@ def eight_bits(n, k, dtype=torch.float8_e4m3fn, per="row", name="weight_scale", 
     values = (torch.randn(n, k) * 30).clamp(-127, 127).to(dtype)
     scale = steps(*{"tensor": (), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[per], size=SPREAD / 30)
     scale = scale.bfloat16().float()
-    each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k] if per == "block" else scale
+    factors = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k] if per == "block" else scale
     return {"weight": values, name: scale} | (
         {"input_scale": torch.tensor(0.05)} if static else {}
-    ), values.float() * each
+    ), values.float() * factors
 
 
 def inverse_fp8(n, k, per):
@@ -195,12 +195,14 @@ def write(case, folder):
             turned = case.family == "gpt2"
             tensors, weight = case.write(*(tensor.T if turned else tensor).shape)
             plain[name] = weight.T if turned else weight
-            stored |= {f"{path}.{part}": each for part, each in tensors.items()}
+            stored |= {f"{path}.{part}": array for part, array in tensors.items()}
         else:  # gpt-oss's experts
-            tensors, weights = zip(*(case.write(*each.T.shape) for each in tensor), strict=True)
+            tensors, weights = zip(*(case.write(*expert.T.shape) for expert in tensor), strict=True)
             plain[name] = torch.stack(weights).mT
-            stored[f"{name}_blocks"] = torch.stack([each["weight_packed"].unflatten(1, (-1, 16)) for each in tensors])
-            stored[f"{name}_scales"] = torch.stack([each["weight_scale"] for each in tensors])
+            stored[f"{name}_blocks"] = torch.stack(
+                [tensor["weight_packed"].unflatten(1, (-1, 16)) for tensor in tensors]
+            )
+            stored[f"{name}_scales"] = torch.stack([tensor["weight_scale"] for tensor in tensors])
     save(plain, dense / "model.safetensors")
     save(stored, folder / "model.safetensors")
     shutil.copy(dense / "config.json", folder)
@@ -209,12 +211,12 @@ def write(case, folder):
 
 
 def save(tensors, path):
-    save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 def edit_tensors(folder, change):
     """`change` alters the checkpoint's dictionary in place."""
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save(tensors, folder / "model.safetensors")
 
@@ -227,7 +229,7 @@ def check_logits(model, stock, case, shapes=((2, 5),)):
     """At each batch and length."""
     off = {shape: round(distance(logits(model, *shape).cpu(), logits(stock, *shape)), 5) for shape in shapes}
     print(f"distance of the logits from the dequantised model's: {off}, with {case.rounding} allowed")
-    assert all(each < case.rounding for each in off.values()), f"the logits are off by {off}"
+    assert all(gap < case.rounding for gap in off.values()), f"the logits are off by {off}"
 
 
 def check_weights(model, stock):

@@ -55,9 +55,9 @@ class QuantisedGpu(ComputingGpu):
         addresses = dict(zip(arrays, (ctypes.c_int64 * len(arrays)).from_address(parameters[0] + 24), strict=True))
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             given = {
-                each.name: _tensor(addresses[each.name], arrays[each.name], _other_type(each, w, types))
-                for each in ARGUMENTS
-                if each.name in arrays and not (w.group_size and each.name in ("b", "down"))
+                argument.name: _tensor(addresses[argument.name], arrays[argument.name], _other_type(argument, w, types))
+                for argument in ARGUMENTS
+                if argument.name in arrays and not (w.group_size and argument.name in ("b", "down"))
             }
             for operand, part in zip(("b", "down"), w.parts, strict=False):
                 b = _packed[ctypes.string_at(addresses[operand], _size(part))] if w.group_size else given[operand]
@@ -81,9 +81,9 @@ def _scaled(w, b, scale):
 def _gemm(w, a, b, bias):
     if w.a_from != "none":
         runs = a.float().split(128 if w.scale == "block" else w.k, 1)
-        steps = [each.abs().amax(1, keepdim=True) / (127 if w.a_dtype == "s8" else 448) for each in runs]
-        rounded = torch.round if w.a_dtype == "s8" else lambda each: each.to(torch.float8_e4m3fn).float()
-        a = torch.cat([rounded(each / step) * step for each, step in zip(runs, steps, strict=True)], 1)
+        steps = [run.abs().amax(1, keepdim=True) / (127 if w.a_dtype == "s8" else 448) for run in runs]
+        rounded = torch.round if w.a_dtype == "s8" else lambda values: values.to(torch.float8_e4m3fn).float()
+        a = torch.cat([rounded(run / step) * step for run, step in zip(runs, steps, strict=True)], 1)
     return _product(w, a, b, bias)
 
 
@@ -102,7 +102,7 @@ def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):
     order = _tensor(order, Array("s32", (k,), (1,), 4), None) if order else None
     strides = (n * groups, *((groups, 1) if fp4 and k_stride == 1 else (1, n)))
     table = Array("u8" if fp4 else w.a_dtype, (w.groups, n, groups), strides, 1)
-    tables = [_tensor(each, table, None) for each in (scales, zeros) if each]
+    tables = [_tensor(address, table, None) for address in (scales, zeros) if address]
     if fp4:
         bits = torch.stack([bits % 16, bits // 16], -1).flatten(2)
         scale = 2.0 ** (tables[0] - 127.0) if w.scale_dtype == "e8m0" else tables[0].view(torch.float8_e4m3fn).float()
@@ -112,7 +112,7 @@ def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):
         values = bits.byte().view(torch.int8 if w.b_dtype[0] == "s" else torch.uint8).float()
         values -= tables[1].repeat_interleave(w.group_size, 2)[..., :k] if zeros else 0
     weights = values * scale.repeat_interleave(w.group_size, 2)[..., : w.k]
-    data = b"".join(units(w, bits[each], [table[each] for table in tables]) for each in range(w.groups))
+    data = b"".join(units(w, bits[group], [table[group] for table in tables]) for group in range(w.groups))
     data += b"" if order is None else order.numpy().tobytes()
     ctypes.memmove(packed, data, len(data))
     _packed[data] = (weights if order is None else weights[..., order.argsort()]).mT
@@ -142,10 +142,10 @@ def units(w, bits, tables):
     parts = [fields.sum(-1).int()]
     block, unit, group, strip, row, half = grid(128 // packing.group, 4, 8, 2)
     for table in tables:
-        each = padded(table.repeat_interleave(w.group_size, 1)[:, : w.k])
-        each = each[block * 64 + strip * 16 + half * 8 + row, unit * 128 + group * packing.group]
-        parts.append(each.to(getattr(torch, DTYPES[w.a_dtype].array)))
-    return torch.cat([each.flatten(2).view(torch.uint8) for each in parts], 2).numpy().tobytes()
+        expanded = padded(table.repeat_interleave(w.group_size, 1)[:, : w.k])
+        expanded = expanded[block * 64 + strip * 16 + half * 8 + row, unit * 128 + group * packing.group]
+        parts.append(expanded.to(getattr(torch, DTYPES[w.a_dtype].array)))
+    return torch.cat([part.flatten(2).view(torch.uint8) for part in parts], 2).numpy().tobytes()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from gemmsmith.tuner.space.applicability import swaps, why_not
 from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.workload.fields import Workload
 
-PAIRS = [(each, each) for each in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]
+PAIRS = [(dtype, dtype) for dtype in ("f16", "f16", "bf16", "bf16", "bf16", "tf32", "f32", "f64", "f64")]
 PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for a in kind for b in kind]
 PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
 PAIRS += [(a, b) for a in ("f16", "bf16") for b in ("e2m1", "e4m3", "e5m2")] + [("e4m3", "e4m3")] * 3
@@ -46,10 +46,10 @@ def _in_projections(w, draw):
 def random_schedule(workload, arch, seed):
     """Any legal one, however slow the cost model thinks it. Each family is as likely as another."""
     draw = random.Random(seed)
-    usable = [each for each in MULTIPLIES if not why_not(each, workload, arch)]
+    usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     while True:
-        family = draw.choice(sorted({each.family for each in usable}))
-        multiply = draw.choice([each for each in usable if each.family == family])
+        family = draw.choice(sorted({intrinsic.family for intrinsic in usable}))
+        multiply = draw.choice([intrinsic for intrinsic in usable if intrinsic.family == family])
         candidates = Candidates(workload, Target.typical(arch), multiply, draw.choice(swaps(multiply, workload)))
         outlines = list(candidates.outlines())
         if outlines and (variants := list(candidates.variants(draw.choice(outlines)))):

@@ -24,4 +24,4 @@ from gemmsmith.intrins.arch import compatible_archs
     ],
 )
 def test_a_gpu_runs_cubins_of_its_major_version_nearest_first(device, built):
-    assert compatible_archs(f"sm_{device}") == [f"sm_{each}" for each in built]
+    assert compatible_archs(f"sm_{device}") == [f"sm_{number}" for number in built]

@@ -10,7 +10,7 @@ from gemmsmith.tuner.workload.arguments import EXTRAS
 def test_the_docs_list_each_argument_as_it_is_declared():
     text = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
     table = re.search(r"\| argument \| is \|\n.*\n((?:\|.*\n)+)", text)[1]
-    assert table.splitlines() == [f"| `{each.name}` | {each.meaning} |" for each in EXTRAS]
+    assert table.splitlines() == [f"| `{extra.name}` | {extra.meaning} |" for extra in EXTRAS]
 
 
 def test_a_path_has_a_max_m_in_writing_only_if_it_is_set():

@@ -43,7 +43,7 @@ def test_the_archive_has_no_date_order_or_passing_remark(functions, files):
     archive = to_archive(files)
     assert to_archive(bundle_files(aged)) == archive and archive[4:8] == bytes(4)
     with tarfile.open(fileobj=io.BytesIO(archive)) as opened:
-        assert {(each.mtime, each.uid, each.uname, each.mode) for each in opened} == {(0, 0, "", 0o644)}
+        assert {(member.mtime, member.uid, member.uname, member.mode) for member in opened} == {(0, 0, "", 0o644)}
 
 
 def test_a_folder_and_an_archive_load_alike(functions, files, tmp_path):
@@ -198,7 +198,7 @@ def test_different_bundles_written_at_once_leave_one_whole_and_readers_see_no_mi
         for _ in range(5):
             writes = [pool.submit(write_folder, bundles[index % 3], tmp_path) for index in range(16)]
             assert read_bundle(tmp_path) in bundles
-            assert [each.result() for each in writes] == [None] * 16
+            assert [write.result() for write in writes] == [None] * 16
             assert held(tmp_path) in bundles
 
 

@@ -71,7 +71,7 @@ class Rig(MockedLibrary):
 
     def arguments(self, name, m):
         manifest = self.functions[name][0].kernel.manifest
-        fields = {each: ADDRESSES[each] for each in manifest.alignment}
+        fields = {argument: ADDRESSES[argument] for argument in manifest.alignment}
         return fields | {"m": m, "stream": STREAM, "workspace_bytes": self.size(f"{name}_workspace_bytes", m)}
 
     def check(self, name, kernel, m, **changes):
@@ -281,7 +281,9 @@ def test_two_bundles_link_into_one_program(tmp_path):
     build("cc", *STRICT, *tmp_path.rglob("*.c"), "-ldl", "-lpthread", "-o", tmp_path / "main")
     *numbers, statuses = run(tmp_path / "main").stdout.split(" ", 5)
     assert numbers == ["5", "6", str(ctypes.sizeof(Args)), str(ctypes.sizeof(PackArgs)), "1"]
-    assert [line.partition(":")[0] for line in statuses.splitlines()] == [f"GEMMSMITH_{each.name}" for each in Status]
+    assert [line.partition(":")[0] for line in statuses.splitlines()] == [
+        f"GEMMSMITH_{status.name}" for status in Status
+    ]
 
 
 def test_the_header_gives_n_and_k_unless_a_function_has_that_name(tmp_path):

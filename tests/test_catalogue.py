@@ -16,7 +16,7 @@ BATCHES = conformance.batches()
 @given(st.sampled_from(MAPPED))
 def test_a_lane_mapping_holds_each_element_exactly_once(mapped):
     lanes = CATALOGUE[mapped[0]].lanes[mapped[1]]
-    places = [lanes.place(*each) for each in product(range(lanes.threads), range(lanes.elements))]
+    places = [lanes.place(*position) for position in product(range(lanes.threads), range(lanes.elements))]
     assert sorted(places) == list(product(*map(range, lanes.shape)))
 
 
@@ -58,16 +58,16 @@ def test_offset_factors_do_not_follow_the_element_width():
 
 
 def test_names_and_globs():
-    assert [each.name for each in matching(["dp4a"])] == [
+    assert [intrinsic.name for intrinsic in matching(["dp4a"])] == [
         f"dp4a_{types}" for types in ("s8_s8_s32", "s8_u8_s32", "u8_s8_s32", "u8_u8_u32")
     ]
-    assert {each.family for each in matching(["MMA.SP"])} == {"mma_sp"}
+    assert {intrinsic.family for intrinsic in matching(["MMA.SP"])} == {"mma_sp"}
     assert "row-major A and column-major B" in CATALOGUE["wmma_m8n8k32_s4_s4_s32"].note
     assert {parse_arch(text).name for text in ("sm_90", "SM90", "sm_90a", "9.0", "90")} == {"sm_90"}
 
 
 def test_the_conformance_probes_cover_the_catalogue():
-    assert {each.name for probe in conformance.PROBES for each in probe.intrinsics} == CATALOGUE.keys()
+    assert {intrinsic.name for probe in conformance.PROBES for intrinsic in probe.intrinsics} == CATALOGUE.keys()
 
 
 @pytest.mark.parametrize("name", BATCHES)

@@ -28,8 +28,8 @@ def lines(text):
 
 def test_intrinsics_by_type_architecture_and_workload():
     listed = lines(output("intrinsics", "--json", "--dtype", "int4", "--arch", "sm_75"))
-    assert {"wmma_m8n8k32_s4_s4_s32", "mma_m8n8k32_s4_u4_s32"} <= {each["name"] for each in listed}
-    assert {each["min_arch"] for each in listed} == {"sm_75"}
+    assert {"wmma_m8n8k32_s4_s4_s32", "mma_m8n8k32_s4_u4_s32"} <= {intrinsic["name"] for intrinsic in listed}
+    assert {intrinsic["min_arch"] for intrinsic in listed} == {"sm_75"}
     table = output("intrinsics", "8x8x32", "--dtype", "s4", "--a-layout", "col", "--intrinsic", "wmma_m8n8k32_s4*")
     assert "no: 4-bit wmma needs row-major A and column-major B" in table
 
@@ -50,7 +50,7 @@ def test_bad_input_is_one_line_and_exit_code_2(arguments, message, tmp_path):
 
 @no_gpu
 def test_without_a_gpu_doctor_passes_and_bench_says_why_not(tmp_path):
-    checks = {each["check"]: each for each in lines(output("doctor", "--json", "--data-dir", tmp_path))}
+    checks = {line["check"]: line for line in lines(output("doctor", "--json", "--data-dir", tmp_path))}
     assert "measuring does not" in checks["gpu"]["detail"]
     bench = gemmsmith("bench", "8x8x8", "--data-dir", tmp_path)
     assert (bench.returncode, "bench needs a GPU" in bench.stderr) == (1, True)

@@ -40,14 +40,14 @@ def test_certification_runs_every_main_loop_and_cuts_a_tile_into_pieces(block, c
         if blocks < across * cluster:
             in_pieces = (strips, left) != (1, 0)
         else:
-            each, longer = divmod(-(-m // 16), strips * cluster)
-            heights |= {each, each + bool(longer)}
+            height, longer = divmod(-(-m // 16), strips * cluster)
+            heights |= {height, height + bool(longer)}
     assert heights == set(range(1, block // 16 + 1)) and in_pieces == (across > 1)
 
 
 @pytest.mark.parametrize("case", ELASTIC_CASES)
 def test_each_case_for_the_gpu_has_an_elastic_schedule(case):
-    assert varied_schedules(case, 1, only=lambda each: each.elastic)
+    assert varied_schedules(case, 1, only=lambda schedule: schedule.elastic)
 
 
 def test_promoted_sums_of_several_widths_still_overlap():

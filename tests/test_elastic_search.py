@@ -38,7 +38,7 @@ def search(task, compiling, on_heat):
 
     def heat(method, kernels, unchecked, limit_s):
         on_heat(kernels)
-        return [rig.attempt(each) for each in kernels]
+        return [rig.attempt(kernel) for kernel in kernels]
 
     sandbox = SimpleNamespace(start=list, check=list, prepare=rig.prepare, call=heat)
     workshop = SimpleNamespace(
@@ -56,12 +56,12 @@ def test_no_heat_waits_for_an_elastic_kernel_and_none_is_lost():
     heats, slow = [], Future()
 
     def on_heat(kernels):
-        heats.append([each.manifest.schedule.elastic for each in kernels])
+        heats.append([kernel.manifest.schedule.elastic for kernel in kernels])
         if len(heats) == 2:
             slow.set_result(None)
 
     found = search(Task(WORKLOAD, budget=Budget(20)), lambda schedule: slow if schedule.elastic else None, on_heat)
-    assert [any(each) for each in heats] == [False, False, True]
+    assert [any(heat) for heat in heats] == [False, False, True]
     assert len({trial.schedule for trial in found.trials}) == 20
 
 
@@ -86,18 +86,18 @@ def test_a_search_that_is_out_of_time_still_waits_for_its_draft(monkeypatch):
 def test_a_kernel_that_wins_only_at_the_ends_of_a_cell_gives_it_up():
     def race(workload, kernels, *_, **__):
         smooth_us = 1.06 * time_us(WORKLOAD, high) * workload.m / WORKLOAD.m
-        return Race(tuple(time_us(workload, each) for each in kernels), smooth_us, "cuBLASLt")
+        return Race(tuple(time_us(workload, kernel) for kernel in kernels), smooth_us, "cuBLASLt")
 
     low, high = kernel(WORKLOAD.replace(m=4096), RIGID), kernel(WORKLOAD, RIGID)
     tuner = SimpleNamespace(
         gpu=stand_in_gpu(),
         race=race,
-        compiled=lambda workload, schedules: [kernel(workload, each) for each in schedules],
+        compiled=lambda workload, schedules: [kernel(workload, schedule) for schedule in schedules],
         adopt=lambda kernel: kernel,
     )
     alone, helped = (
         Survey(tuner, [low.manifest.workload, WORKLOAD]).stretch(low, high, spares)
         for spares in ([], [replace(RIGID, elastic=True)])
     )
-    assert [each.manifest.schedule.elastic for each in helped.fillers] == [True]
+    assert [filler.manifest.schedule.elastic for filler in helped.fillers] == [True]
     assert alone.spans[0].speedup < 1 < helped.spans[0].speedup

@@ -20,7 +20,9 @@ def edit_kernels(patch, old, new):
 CHANGES = {
     "code": lambda patch: edit_kernels(patch, "threadIdx.x / 32", "threadIdx.x / 64"),
     "assembly": lambda patch: edit_kernels(patch, "griddepcontrol.wait;", "griddepcontrol.wait; // "),
-    "instruction": lambda patch: patch.setattr(generator, "wrapper", lambda each: wrapper(each).replace(".x1", ".x2")),
+    "instruction": lambda patch: patch.setattr(
+        generator, "wrapper", lambda intrinsic: wrapper(intrinsic).replace(".x1", ".x2")
+    ),
     "launch": lambda patch: patch.setattr(launches, "REDUCE_THREADS", 128),
     "flags": lambda patch: patch.setattr(generator, "FLAGS", ("--use_fast_math",)),
     "target": lambda patch: patch.setattr(Arch, "compiler_target", "sm_90"),
@@ -45,9 +47,9 @@ def test_comments_and_formatting_do_not(monkeypatch):
 def test_the_panel_is_legal_and_covers_every_kernel_file_and_family():
     plans = list(panel())
     assert [plan.fault() for plan in plans] == [None] * len(plans)
-    assert {plan.multiply.family for plan in plans} == {each.family for each in MULTIPLIES}
+    assert {plan.multiply.family for plan in plans} == {multiply.family for multiply in MULTIPLIES}
     sources = "".join(map(source.generate, plans))
     headers = [
-        each for each in files("gemmsmith.tuner.codegen").joinpath("kernels").iterdir() if each.name.endswith(".cuh")
+        file for file in files("gemmsmith.tuner.codegen").joinpath("kernels").iterdir() if file.name.endswith(".cuh")
     ]
-    assert headers and [each.name for each in headers if each.read_text(encoding="utf-8") not in sources] == []
+    assert headers and [header.name for header in headers if header.read_text(encoding="utf-8") not in sources] == []

@@ -33,7 +33,7 @@ def workloads(text, **options):
 
 
 def only(text, expected):
-    assert [each.fields() for each in workloads(text)] == [Workload.parse(expected).fields()]
+    assert [workload.fields() for workload in workloads(text)] == [Workload.parse(expected).fields()]
 
 
 def reasons(text):
@@ -210,7 +210,7 @@ def test_tunableop_rows_left_out():
         "ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_bias_None\n"
         "GemmTunableOp_Half_TN,tn_8_8_8_ld_8\n"
     )
-    assert [each.split(" is not")[0] for each in found] == [
+    assert [message.split(" is not")[0] for message in found] == [
         "line 1: a_dtype: 'c10::complex<float>'",
         "line 2: a_dtype: 'Float8_e4m3fnuz'",
         "line 3: parameters: 'tn_8_8_8_ld_8'",

@@ -39,7 +39,7 @@ from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of
 from gemmsmith.tuner.workload.fields import Workload
 
-NAMES = [*(each.name for each in ARGUMENTS), "workspace"]
+NAMES = [*(argument.name for argument in ARGUMENTS), "workspace"]
 AT = {name: (index + 1) << 40 for index, name in enumerate(NAMES)}
 IDS_INT64, WEIGHTS_LIKE_A = 2, 4
 EXPERTS = {"groups": 4, "top_k": 2, "gate": "halves", "activation": "silu", "bias": True, "dtype": "bf16"}
@@ -94,7 +94,7 @@ def array_at(address, array, device=SM_90, dtype=None):
     name = dtype or DTYPES[array.dtype].array
     kind = np.dtype(getattr(ml_dtypes, name, name))
     memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, 1 << 39, None, device), 0)
-    return cupy.ndarray(array.shape, kind, memory, tuple(each * kind.itemsize for each in array.strides))
+    return cupy.ndarray(array.shape, kind, memory, tuple(stride * kind.itemsize for stride in array.strides))
 
 
 @dataclass
@@ -204,10 +204,12 @@ REFUSED = [
         )
     ),
     Case("experts", 16, workspace_bytes=1, refusal=(Status.WORKSPACE_TOO_SMALL, "workspace")),
-    *(Case("family", 201, device=each, refusal=(Status.M_OUT_OF_RANGE, "m")) for each in (SM_80, SM_89)),
+    *(Case("family", 201, device=device, refusal=(Status.M_OUT_OF_RANGE, "m")) for device in (SM_80, SM_89)),
     Case("experts", 2**29 + 1, workspace_bytes=1 << 39, refusal=(Status.M_OUT_OF_RANGE, "m")),  # too many blocks
-    *(Case("family", 17, device=each, refusal=(Status.WRONG_ARCH, "arch")) for each in (SM_86, SM_89)),  # shared memory
-    *(Case("family", 8, device=each, refusal=(Status.WRONG_ARCH, "arch")) for each in (SM_87, SM_90, SM_121)),
+    *(
+        Case("family", 17, device=device, refusal=(Status.WRONG_ARCH, "arch")) for device in (SM_86, SM_89)
+    ),  # shared memory
+    *(Case("family", 8, device=device, refusal=(Status.WRONG_ARCH, "arch")) for device in (SM_87, SM_90, SM_121)),
 ]
 
 
@@ -217,7 +219,7 @@ def launches_of(case, kernel, **inputs):
     inputs = case.addresses(manifest) | case.all_scalars(manifest) | {"stream": STREAM} | inputs
     pdl = int(manifest.arch[3:]) >= 90 and not case.flags & NO_PDL
     return launches, [
-        prescribed(kernel, each, case.m, inputs | {"types": case.flags & ~NO_PDL}, pdl) for each in launches
+        prescribed(kernel, launch, case.m, inputs | {"types": case.flags & ~NO_PDL}, pdl) for launch in launches
     ]
 
 
@@ -250,7 +252,7 @@ def test_in_a_graph_a_call_overlaps_only_with_another_of_ours(gpu, functions, la
         assert set(rest) == {1}
         return first
 
-    assert [overlaps(each) for each in (0, 1000, 0, 0, 1, 0)] == [1, 0, 1, 1, 0, 1]
+    assert [overlaps(offset) for offset in (0, 1000, 0, 0, 1, 0)] == [1, 0, 1, 1, 0, 1]
 
 
 @pytest.mark.parametrize("case", REFUSED, ids=repr)

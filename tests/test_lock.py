@@ -293,10 +293,10 @@ def test_sixteen_fetches_into_one_folder(server, locked, tmp_path):
     options = {"server": server.url, "token": None, "data_dir": None, "database_url": None}
     with ThreadPoolExecutor(16) as pool:
         fetches = [pool.submit(fetch, cache_dir=tmp_path / "cache", **options) for _ in range(16)]
-        while not all(each.done() for each in fetches):
+        while not all(future.done() for future in fetches):
             for path, data in whole.items():
                 assert not (tmp_path / "kernels" / path).exists() or (tmp_path / "kernels" / path).read_bytes() == data
-    assert [each.result() for each in fetches] == [None] * 16
+    assert [future.result() for future in fetches] == [None] * 16
     assert contents(tmp_path / "kernels") == whole
 
 

@@ -44,7 +44,7 @@ def launch_of(function, buffers, scalars):
 @cache
 def kernel(name):
     w = Workload.parse({"m": 8, "n": N, "k": K, "dtype": "bf16"} | WORKLOADS[name])
-    fields = {"alignment": {name: each.alignment for name, each in arrays_of(w).items()} | {"workspace": 16}}
+    fields = {"alignment": {name: declared.alignment for name, declared in arrays_of(w).items()} | {"workspace": 16}}
     fields["paths"] = (Path(m_multiple=1, launches=[launch_of("gemm", fields["alignment"], ["alpha"])]),)
     buffers = ["fault", "source", "scales", "packed", *["zeros"] * w.zero_point, *["order"] * w.act_order]
     for operand, field, part in zip(("b", "down"), ("pack", "down_pack"), w.parts if w.group_size else ()):  # noqa: B905
@@ -74,7 +74,7 @@ def gpu(built, tmp_path, monkeypatch):
 @contextmanager
 def launched(gpu, name, part="gemm", fault=None):
     """Gives the words of the one launch, by name, once the block has ended."""
-    launch = next(each for each in kernel(name).manifest.launches if each.function == part)
+    launch = next(launch for launch in kernel(name).manifest.launches if launch.function == part)
     seen, words = gpu.expect(kernel(name), [launch]), {}
 
     def during(data):
@@ -85,7 +85,7 @@ def launched(gpu, name, part="gemm", fault=None):
 
     gpu.during_launch = during
     yield words
-    assert [each[1] for each in seen] == [part]
+    assert [sight[1] for sight in seen] == [part]
 
 
 def zeros(*shape, dtype=torch.uint8):
@@ -101,7 +101,7 @@ def f32(*shape):
 
 
 def addresses(arrays):
-    return {name: getattr(each, "data", each).data_ptr() for name, each in arrays.items()}
+    return {name: getattr(array, "data", array).data_ptr() for name, array in arrays.items()}
 
 
 def operands(name, operand="b"):

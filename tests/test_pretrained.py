@@ -39,7 +39,7 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_model(gpu, written, tm
     check_weights(model, stock)
     assert quantised_launches(gpu)
 
-    held = {key: each.dtype for key, each in model.named_parameters() if each.ndim > 1}
+    held = {key: parameter.dtype for key, parameter in model.named_parameters() if parameter.ndim > 1}
     quantised = {key for key in held if re.fullmatch(CASES[name].layers, key.rpartition(".")[0])}
     assert (quantised, set(held.values())) == (set(), {CASES[name].dtype})
 
@@ -52,7 +52,7 @@ def test_transformers_reads_the_same_weights_from_a_checkpoint(written, tmp_path
         for quantiser in ("finegrained_fp8.FineGrainedFP8", "mxfp4.Mxfp4"):
             patch.setattr(f"transformers.quantizers.quantizer_{quantiser}HfQuantizer.validate_environment", dict)
         theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False).state_dict()
-    assert max(distance(theirs[key], each) for key, each in stock.state_dict().items()) < 0.004
+    assert max(distance(theirs[key], tensor) for key, tensor in stock.state_dict().items()) < 0.004
 
 
 def test_a_checkpoint_in_16_bits_is_tuned_as_its_model_is(gpu, tmp_path):
@@ -113,7 +113,7 @@ def test_fp8_experts_may_be_stacked_either_way_round(gpu, written, tmp_path, tur
         for name, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
             for ending in ("", "_scale_inv"):
                 keys = [[f"{path}.{expert}.{part}.weight{ending}" for part in parts] for expert in range(3)]
-                stacked = torch.stack([torch.cat([tensors.pop(key) for key in each]) for each in keys])
+                stacked = torch.stack([torch.cat([tensors.pop(key) for key in group]) for group in keys])
                 tensors[f"{path}.{name}{ending}"] = stacked.mT if turned else stacked
 
     stock, path = written("experts_fp8_block"), "model.layers.0.mlp.experts"

@@ -43,7 +43,7 @@ def drafted(case, arch="sm_90"):
 def test_a_kernel_holds_its_instructions_and_no_spills(case, arch, instructions):
     kernel = drafted(case, arch)
     code = sass(kernel.cubin)
-    assert [each for each in instructions.split() if not re.search(each, code)] == []
+    assert [pattern for pattern in instructions.split() if not re.search(pattern, code)] == []
     assert kernel.manifest.resources.spilled_bytes == 0
     assert not re.search(r"\b(LDL|STL)\b", code)
     assert "serializ" not in compile_source(kernel.source, ARCHS[arch]).log  # ptxas gave up overlapping wgmma

@@ -17,7 +17,9 @@ from gemmsmith.tuner.space.legal import build_space, check_pins, explain
 
 def space_of(case, arch="sm_90"):
     workload, pins = parse(case)
-    return [Plan(workload, ARCHS[arch], each) for each in build_space(workload, Target.typical(ARCHS[arch]), pins)]
+    return [
+        Plan(workload, ARCHS[arch], schedule) for schedule in build_space(workload, Target.typical(ARCHS[arch]), pins)
+    ]
 
 
 @settings(max_examples=60)
@@ -36,7 +38,7 @@ def test_every_schedule_is_legal_at_any_m(workload, arch, m):
             assert launch.blocks(m) % launch.cluster == 0
             assert all(w.value(m) < launches.workspace_bytes(m) for w in launch.words if w.buffer == "workspace")
             for tensor_map in filter(None, launch.tensor_maps):
-                assert all(each(m) % 16 == 0 for each in (*tensor_map.strides, tensor_map.address.value))
+                assert all(formula(m) % 16 == 0 for formula in (*tensor_map.strides, tensor_map.address.value))
                 assert all(0 < extent(m) <= 256 for extent in tensor_map.box)
 
 
@@ -52,7 +54,7 @@ def test_4_bit_inputs_run_natively_or_widened():
 
 def test_a_packed_column_major_a_has_a_path_for_any_m():
     paths = launches_of(space_of("512x512x512 a_layout=col")[0]).paths
-    assert [(path.m_multiple, [each.function for each in path.launches]) for path in paths] == [
+    assert [(path.m_multiple, [launch.function for launch in path.launches]) for path in paths] == [
         (8, ["gemm"]),
         (1, ["repack", "gemm"]),
     ]
@@ -69,15 +71,17 @@ def test_batch_invariant_kernels_share_one_order_of_summation_at_every_m(arch, f
     if arch == "sm_75" and "s4" in fields:
         fields = "dtype=f32"
     workloads = (parse(f"{m}x256x4096 {fields} batch_invariant=true")[0] for m in (1, 300))
-    every = [each for w in workloads for each in build_space(w, Target.typical(ARCHS[arch]))]
-    multiplies = {CATALOGUE[each.intrinsic] for each in every}
-    assert len({(each.family, each.shape.k, each.d) for each in multiplies}) == 1
-    assert {each.split_k * each.slices_k for each in every} == {1}
+    every = [schedule for w in workloads for schedule in build_space(w, Target.typical(ARCHS[arch]))]
+    multiplies = {CATALOGUE[schedule.intrinsic] for schedule in every}
+    assert len({(multiply.family, multiply.shape.k, multiply.d) for multiply in multiplies}) == 1
+    assert {schedule.split_k * schedule.slices_k for schedule in every} == {1}
 
 
 def test_batch_invariance_leaves_integer_sums_free_and_refuses_a_pin_of_another_order():
     target = Target.typical(ARCHS["sm_90"])
-    assert any(each.split_k > 1 for each in build_space(parse("1x256x4096 dtype=s8 batch_invariant=true")[0], target))
+    assert any(
+        schedule.split_k > 1 for schedule in build_space(parse("1x256x4096 dtype=s8 batch_invariant=true")[0], target)
+    )
     with pytest.raises(InvalidInput, match="every kernel sums as wgmma does, 16 of K"):
         check_pins(parse("8x8x64 batch_invariant=true")[0], target.arch, ["mma"])
 
@@ -113,9 +117,9 @@ def test_a_pin_that_cannot_apply_is_refused_with_the_reason(case, arch, message)
 
 def test_every_intrinsic_can_be_pinned_for_some_workload():
     cases = {
-        f"512x512x512 a_dtype={each.a} b_dtype={each.b} accumulate=fast {extra}"
-        for each in MULTIPLIES
-        for extra in (["sparse=a"] if each.sparse else ["", "a_layout=col b_layout=row"][: 1 + each.transposes])
+        f"512x512x512 a_dtype={multiply.a} b_dtype={multiply.b} accumulate=fast {extra}"
+        for multiply in MULTIPLIES
+        for extra in (["sparse=a"] if multiply.sparse else ["", "a_layout=col b_layout=row"][: 1 + multiply.transposes])
     }
     applied = {name for case in cases for name, why in explain(parse(case)[0], ARCHS["sm_90"]).items() if not why}
     assert applied == CATALOGUE.keys()

@@ -11,7 +11,7 @@ def test_the_sweep_varies_every_field_and_takes_every_choice():
     workloads = [random_workload(seed) for seed in range(400)]
     for name, field in Workload.model_fields.items():
         seen = {getattr(workload, name) for workload in workloads}
-        choices = {each for each in get_args(field.annotation) if isinstance(each, str)}
+        choices = {argument for argument in get_args(field.annotation) if isinstance(argument, str)}
         outputs_only, inputs_only = {"s32", "u32"}, {"tf32", "e4m3", "e5m2", "s8", "u8", "s4", "u4", "e2m1"}
         assert len(seen) > 1, name
         never = {"out_dtype": inputs_only, "a_dtype": outputs_only | {"e2m1"}}.get(name, outputs_only)

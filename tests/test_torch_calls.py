@@ -80,7 +80,7 @@ def test_a_function_follows_its_tensors_and_holds_none(gpu):
         assert check(gpu, kernel, lambda: function(a, b, out=out), m, {"a": a, "b": b})[0] is out  # noqa: B023
     references = list(map(weakref.ref, (a, b, out)))
     a = b = out = None
-    assert [each() for each in references] == [None] * 3
+    assert [reference() for reference in references] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_under_autocast_a_layer_gives_pytorchs_type_at_every_m(gpu):
     check(gpu, kernel, lambda: layer(x), 4, {"a": x, "b": layer.weight})
     with torch.autocast("cpu", torch.bfloat16):
         inputs = [x, x.bfloat16(), torch.zeros(5, K)]
-        assert [layer(each).dtype for each in inputs] == [torch.bfloat16] * 3
+        assert [layer(tensor).dtype for tensor in inputs] == [torch.bfloat16] * 3
         assert torch.compile(layer, backend="eager", fullgraph=True)(x).dtype == torch.bfloat16
     check(gpu, kernel, lambda: layer(x), 4, {"a": x, "b": layer.weight})
 

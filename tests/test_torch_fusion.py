@@ -74,7 +74,7 @@ def fused(model):
 def check(tuned, stock, **options):
     x, y = torch.randn(2, 2, 3, 16) * 3
     with torch.inference_mode():  # where a tensor keeps no count of its changes
-        found, expected = (each(x.clone(), y.clone(), **options) for each in (tuned, stock))
+        found, expected = (model(x.clone(), y.clone(), **options) for model in (tuned, stock))
     torch.testing.assert_close(found, expected)
 
 
@@ -228,7 +228,7 @@ def test_q_k_and_v_lie_in_memory_as_the_stock_ones_do(gpu, block, backend):
     tuned = torch.compile(swapped(stock), backend=backend, fullgraph=True) if backend else swapped(stock)
     for found, expected in zip(tuned(x), stock(x), strict=True):
         assert (found.stride(), found.storage_offset()) == (expected.stride(), 0)
-        torch.testing.assert_close(*(each.as_strided((96,), (1,)) for each in (found, expected)))
+        torch.testing.assert_close(*(result.as_strided((96,), (1,)) for result in (found, expected)))
         assert found.untyped_storage().nbytes() == expected.untyped_storage().nbytes()
     assert [w.n for w in gpu.launches] == [48]
 
@@ -269,7 +269,7 @@ def test_tangents_and_vmap_are_pytorchs(block):
     tuned(x), tuned(x[0])  # so that their forms are known
     torch.testing.assert_close(torch.vmap(tuned)(x), stock(x))
     with forward_ad.dual_level():
-        found, expected = (forward_ad.unpack_dual(each(forward_ad.make_dual(x, tangent))) for each in (tuned, stock))
+        found, expected = (forward_ad.unpack_dual(model(forward_ad.make_dual(x, tangent))) for model in (tuned, stock))
     torch.testing.assert_close(found, expected)
 
 
@@ -277,7 +277,7 @@ def test_a_frozen_layers_result_can_be_changed_in_place_by_a_trained_one(block):
     stock = block(f"{Q}\n{K}\nq += y\nreturn (q * k).sum()").requires_grad_(False)
     x, y = torch.randn(2, 3, 16), torch.ones(8, requires_grad=True)
     with torch.enable_grad():
-        torch.testing.assert_close(*(torch.autograd.grad(each(x, y), y) for each in (swapped(stock), stock)))
+        torch.testing.assert_close(*(torch.autograd.grad(model(x, y), y) for model in (swapped(stock), stock)))
 
 
 def test_a_tied_weight_is_not_moved(block):
@@ -339,6 +339,6 @@ def test_where_a_kernel_lost_pytorch_multiplies_the_layers(gpu, block):
 def test_layers_that_were_pruned_in_place_are_pytorchs(gpu, block):
     stock = block(ATTENTION.replace("2, 3, 2, 8", "2, 3, -1, 8"))
     tuned = swapped(stock)
-    for each in (tuned, stock):
-        each.v.weight.data, each.v.bias.data = each.v.weight.data[:8], each.v.bias.data[:8]
+    for model in (tuned, stock):
+        model.v.weight.data, model.v.bias.data = model.v.weight.data[:8], model.v.bias.data[:8]
     check(tuned, stock)

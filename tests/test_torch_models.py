@@ -78,7 +78,7 @@ def test_a_trained_model_gives_its_stock_logits(gpu, name, head, launches):
     except OSError:
         pytest.skip(f"needs {name} from the Hugging Face Hub")
     expected = logits(model)
-    assert all(each.swapped for each in swap(model, bundle_for(model)))
+    assert all(outcome.swapped for outcome in swap(model, bundle_for(model)))
     model._apply(torch.clone)  # as a move to the GPU does
     assert distance(logits(model), expected) < 1e-5
     assert len(gpu.launches) == launches
@@ -87,7 +87,7 @@ def test_a_trained_model_gives_its_stock_logits(gpu, name, head, launches):
 @pytest.mark.parametrize("family", ["llama", "t5", "qwen3_moe"])
 def test_generating_gives_the_stock_tokens(family):
     options = {"max_new_tokens": 4, "do_sample": False, "decoder_start_token_id": 1}
-    stock, tuned = (each.generate(torch.tensor([[5, 9, 3], [8, 8, 4]]), **options) for each in pair(family))
+    stock, tuned = (model.generate(torch.tensor([[5, 9, 3], [8, 8, 4]]), **options) for model in pair(family))
     assert torch.equal(stock, tuned)
 
 
@@ -103,7 +103,7 @@ def test_a_compiled_model_is_one_graph_whichever_side_takes_each_m(gpu, family, 
 
 @pytest.mark.parametrize(("dynamic", "graphs"), [(False, [True, False]), (True, [True])])
 def test_a_compiler_gets_pytorchs_own_operators_only_for_a_fixed_m_that_lost(gpu, dynamic, graphs):
-    stock, tuned = (each.transformer.h[0].mlp for each in pair("gpt2", spans=[(1, 10, 1.2), (11, 20, 0.5)]))
+    stock, tuned = (model.transformer.h[0].mlp for model in pair("gpt2", spans=[(1, 10, 1.2), (11, 20, 0.5)]))
     backend = CompileCounterWithBackend("eager")
     compiled = torch.compile(tuned, backend=backend, fullgraph=True, dynamic=dynamic)
     for x in (torch.randn(10, 64), torch.randn(11, 64)):
@@ -167,8 +167,8 @@ def test_fusing_keeps_the_parameters_and_adds_no_memory():
     model = tiny("qwen2", tie_word_embeddings=True)
     before, values = dict(model.named_parameters()), copy.deepcopy(model.state_dict())
     swap(model, bundle_for(model))
-    assert all(each is before[name] for name, each in model.named_parameters())
-    assert all(each.untyped_storage().nbytes() == each.nbytes for each in model.parameters())
+    assert all(parameter is before[name] for name, parameter in model.named_parameters())
+    assert all(parameter.untyped_storage().nbytes() == parameter.nbytes for parameter in model.parameters())
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert list(model.state_dict()) == list(values)
     torch.testing.assert_close(model.state_dict(), values, rtol=0, atol=0)
@@ -187,8 +187,8 @@ def test_a_swapped_model_saves_what_the_stock_one_does(family, tmp_path):
 def test_loaded_weights_are_the_ones_multiplied(gpu, assign):
     stock, tuned = pair("qwen2")
     logits(tuned)
-    for each in stock.parameters():
-        each.mul_(1.5)
+    for parameter in stock.parameters():
+        parameter.mul_(1.5)
     tuned.load_state_dict(copy.deepcopy(stock.state_dict()), assign=assign)
     check(gpu, tuned, stock, 9)
 
@@ -203,8 +203,8 @@ def test_pytorch_runs_a_model_that_is_cast_until_it_is_cast_back(gpu):
 def test_a_deep_copy_is_as_fast_and_has_its_own_weights(gpu, family):
     stock, tuned = pair(family)
     twin = copy.deepcopy(tuned)
-    for each in tuned.parameters():
-        each.zero_()
+    for parameter in tuned.parameters():
+        parameter.zero_()
     check(gpu, twin, stock, LAUNCHES[family])
 
 
@@ -226,8 +226,8 @@ def test_an_empty_bundle_restores_the_stock_model(gpu, family):
     check(gpu, tuned, stock, LAUNCHES[family])
     swap(tuned, {})
     check(gpu, tuned, stock, 0)
-    assert [(type(each), vars(each).keys()) for each in tuned.modules()] == [
-        (type(each), vars(each).keys()) for each in stock.modules()
+    assert [(type(module), vars(module).keys()) for module in tuned.modules()] == [
+        (type(module), vars(module).keys()) for module in stock.modules()
     ]
 
 
@@ -248,19 +248,21 @@ def test_experts_that_are_given_another_top_k_go_to_transformers(gpu):
 def test_experts_whose_activation_is_replaced_or_hooked_go_to_transformers(gpu):
     stock, tuned = pair("qwen3_moe")
     experts = [model.model.layers[0].mlp.experts for model in (stock, tuned)]
-    for each in experts:
-        each.act_fn.register_forward_hook(lambda module, inputs, output: -output)
+    for expert in experts:
+        expert.act_fn.register_forward_hook(lambda module, inputs, output: -output)
     check(gpu, tuned, stock, 3)
-    for each in experts:
-        each.act_fn = torch.nn.Tanh()
+    for expert in experts:
+        expert.act_fn = torch.nn.Tanh()
     check(gpu, tuned, stock, 3)
 
 
 def test_experts_with_an_unknown_activation_are_left_alone():
     model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
     bundle = bundle_for(model)
-    assert all(each.swapped for each in swap(model, bundle))  # which the first release's programs may assert
-    reasons = {each.outcome.layer: each.reason for each in place(model, bundle) if not each.function}
+    assert all(outcome.swapped for outcome in swap(model, bundle))  # which the first release's programs may assert
+    reasons = {
+        placement.outcome.layer: placement.reason for placement in place(model, bundle) if not placement.function
+    }
     assert reasons["model.layers.0.mlp.experts"] == "no kernel has its experts' activation"
 
 

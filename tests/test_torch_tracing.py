@@ -44,7 +44,9 @@ def function(fields, speedups=(None,), spans=()):
         max_m = workload.max_m if index == len(speedups) else workload.m
         entries.append(Entry(any_kernel().labelled(id=workload.id, workload=workload, speedup=speedup), max_m))
     known = {"arch": "sm_90", "kernel_id": entries[0].kernel.manifest.id}
-    return Function("up", entries, [Span(**known, min_m=low, max_m=high, speedup=each) for low, high, each in spans])
+    return Function(
+        "up", entries, [Span(**known, min_m=low, max_m=high, speedup=speedup) for low, high, speedup in spans]
+    )
 
 
 def mlp(device="cpu"):
@@ -78,12 +80,12 @@ def test_a_bad_m_is_refused():
 
 def test_swapping_keeps_the_layers_and_their_parameters(caplog):
     model = mlp()
-    before = list(model), list(model.state_dict()), [id(each) for each in model.parameters()]
+    before = list(model), list(model.state_dict()), [id(parameter) for parameter in model.parameters()]
     outcomes = swap(model, {"any name": function(UP, [1.25])})
-    assert [(each.layer, each.swapped) for each in outcomes] == [("0", True), ("2", False), ("3", True)]
+    assert [(outcome.layer, outcome.swapped) for outcome in outcomes] == [("0", True), ("2", False), ("3", True)]
     assert str(outcomes[0]) == "0: swapped: up is 1.25× cuBLASLt at M = 16"
     assert "left 1 of 3 linear layers alone: the bundle has no kernel for gemm_n64_k128_bf16" in caplog.text
-    assert (list(model), list(model.state_dict()), [id(each) for each in model.parameters()]) == before
+    assert (list(model), list(model.state_dict()), [id(parameter) for parameter in model.parameters()]) == before
     assert repr(copy.deepcopy(model)).count("gemmsmith=up") == 2
 
 
@@ -126,7 +128,7 @@ def test_an_empty_bundle_undoes_a_swap():
 
 @pytest.mark.parametrize("change", [{"dtype": "f16"}, {"bias": False}, {"activation": "gelu"}, {"b_layout": "row"}])
 def test_only_the_same_workload_matches(change):
-    assert not any(each.swapped for each in swap(mlp(), {"up": function(UP | change)}))
+    assert not any(outcome.swapped for outcome in swap(mlp(), {"up": function(UP | change)}))
 
 
 @pytest.mark.parametrize(

@@ -38,22 +38,24 @@ def tune(rig=None, trials=5, holder=None, cancelled=lambda: False, **task):
 
 
 def study_of(spaces):
-    return Study(spaces, {each.intrinsic for space in spaces.values() for each in space})
+    return Study(spaces, {schedule.intrinsic for space in spaces.values() for schedule in space})
 
 
 def test_each_bad_candidate_costs_one_trial():
     bad = {"wrong": SEEDS[:1], "crashes": SEEDS[1:2], "hangs": SEEDS[2:3], "wrong_at_odd_m": SEEDS[3:4]}
     result, trials = tune(bad)
-    assert [trials[each].outcome for each in SEEDS] == ["wrong", "crashed", "timeout", "wrong", "ok"]
-    assert [trials[each].time_us is None for each in SEEDS] == [True] * 4 + [False]
+    assert [trials[seed].outcome for seed in SEEDS] == ["wrong", "crashed", "timeout", "wrong", "ok"]
+    assert [trials[seed].time_us is None for seed in SEEDS] == [True] * 4 + [False]
     assert (result.kernel.manifest.schedule, result.kernel.manifest.status) == (SEEDS[4], "verified")
 
 
 def test_the_next_candidates_get_their_turn_when_every_finalist_fails_certification():
-    history = [Trial(n, each, "ok", 1 + n) for n, each in enumerate(SEEDS)]  # so far apart that three are finalists
+    history = [
+        Trial(n, schedule, "ok", 1 + n) for n, schedule in enumerate(SEEDS)
+    ]  # so far apart that three are finalists
     result, trials = tune({"wrong_at_odd_m": SEEDS[:4]}, history=history)
     assert result.kernel.manifest.schedule == SEEDS[4]
-    assert {each: trial.outcome for each, trial in trials.items()} == dict.fromkeys(SEEDS[:4], "wrong")
+    assert {schedule: trial.outcome for schedule, trial in trials.items()} == dict.fromkeys(SEEDS[:4], "wrong")
 
 
 def test_with_no_right_candidate_there_is_no_kernel():
@@ -91,8 +93,8 @@ def test_one_search_serves_every_m_and_tries_each_leader_next_door():
     tasks = [Task(WORKLOAD.replace(m=m), budget=Budget(6)) for m in (8, 16, 32)]
     with tuner_with() as tuner, tuner.working():
         found = tuner.search(tasks)
-    assert [(each.task.workload.m, len(each.trials)) for each in found] == [(8, 6), (16, 6), (32, 6)]
-    assert len({trial.schedule for each in found for trial in each.trials}) < 18
+    assert [(found_at.task.workload.m, len(found_at.trials)) for found_at in found] == [(8, 6), (16, 6), (32, 6)]
+    assert len({trial.schedule for found_at in found for trial in found_at.trials}) < 18
 
 
 def test_a_schedule_that_is_wrong_at_one_m_is_not_tried_at_another():
@@ -119,7 +121,7 @@ def test_the_search_proposes_every_legal_schedule_once_and_then_stops():
 
 
 def test_a_seed_from_another_workload_moves_to_the_nearest_legal_schedule():
-    wanted = next(each for each in list(SPACE)[20:] if each.intrinsic.startswith("wgmma"))
+    wanted = next(schedule for schedule in list(SPACE)[20:] if schedule.intrinsic.startswith("wgmma"))
     assert list(tune(trials=2, seeds=[replace(wanted, d_offset_factor=1)])[1]) == [SEEDS[0], wanted]
 
 

@@ -124,7 +124,7 @@ def test_a_shard_that_starts_inside_a_group_is_never_misread(k, shards, awq):
     def unpack(shard, g_idx):
         part, steps = q[shard * rows :][:rows], slice(shard * groups, (shard + 1) * groups)
         if awq:
-            qweight, qzeros = (words(each, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (part, zeros[steps]))
+            qweight, qzeros = (words(values, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for values in (part, zeros[steps]))
             return unpack_awq(qweight, qzeros, scales[steps], group_size=128, g_idx=g_idx)
         options = {"bits": 4, "group_size": 128, "checkpoint_format": "gptq_v2"}
         return unpack_gptq(words(part.T, 4).T, words(zeros[steps], 4), scales[steps], g_idx, **options)

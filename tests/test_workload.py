@@ -34,8 +34,8 @@ def test_every_field_is_part_of_the_identity():
         {"b_dtype": "s4", "group_size": size, "zero_point": zero} for size in (32, 64) for zero in (False, True)
     ]
     changes += [{"gate": "halves"}, {"gate": "interleaved"}, {"groups": 2}, {"groups": 2, "top_k": 2}]
-    changes += [{"dtype": "e4m3", "scale": "block", "a_from": each} for each in ("none", "bf16")]
-    changes += [{"b_dtype": "e2m1", "scale_dtype": each} for each in ("e8m0", "e4m3")]
+    changes += [{"dtype": "e4m3", "scale": "block", "a_from": source} for source in ("none", "bf16")]
+    changes += [{"b_dtype": "e2m1", "scale_dtype": scale_dtype} for scale_dtype in ("e8m0", "e4m3")]
     changes += [{"b_dtype": "s4", "group_size": 32, "act_order": True}, {"batch_invariant": True}]
     changes += [{"widths": "16,16"}, {"widths": "8,24"}, {"widths": "32,32", "gate": "halves"}]
     assert {"a_dtype", *(name for change in changes for name in change)} >= Workload.model_fields.keys()
@@ -111,7 +111,7 @@ def test_only_explicit_strides_lower_max_m():
 )
 def test_lists_and_ranges_of_m(m, values):
     spec = Spec.parse(SIZES | {"m": m})
-    assert [each.m for each in spec.workloads] == values
+    assert [workload.m for workload in spec.workloads] == values
     assert Spec.parse(spec.fields()) == spec
 
 

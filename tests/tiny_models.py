@@ -36,9 +36,9 @@ def tiny(family, dtype=torch.float32, device="cpu", **changes):
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config).eval()
     with torch.no_grad():
-        for name, each in model.named_parameters():
-            if each.ndim > 1 or "bias" in name:
-                each.normal_(std=0.1)
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1 or "bias" in name:
+                parameter.normal_(std=0.1)
     return model.to(device, dtype)
 
 

@@ -29,10 +29,10 @@ def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Ent
         raise InvalidInput("arch", "goes with workloads; a kernel's id already settles its architecture")
 
     wanted = request.kernels or list(_best(session, request))
-    kernels = {kernel_id: _load(session, kernel_id) for kernel_id in sorted({each.id for each in wanted})}
+    kernels = {kernel_id: _load(session, kernel_id) for kernel_id in sorted({request.id for request in wanted})}
     dispatches: dict[tuple[str, str], list[tuple[Kernel, int | None]]] = defaultdict(list)
-    for each in wanted:
-        dispatches[each.name, kernels[each.id].manifest.arch].append((kernels[each.id], each.max_m))
+    for line in wanted:
+        dispatches[line.name, kernels[line.id].manifest.arch].append((kernels[line.id], line.max_m))
     functions: dict[str, list[Entry]] = defaultdict(list)
     for (name, _), lines in dispatches.items():
         functions[name] += _entries(session, lines)
@@ -54,8 +54,8 @@ def functions_in(session: Session, index: Index) -> dict[str, list[Entry]]:
 def spans_of(request: BundleRequest) -> dict[str, list[Span]]:
     """They come with the request, so that no later race changes the bundle that it makes."""
     spans: dict[str, list[Span]] = defaultdict(list)
-    for each in request.kernels:
-        spans[each.name] += each.spans
+    for kernel in request.kernels:
+        spans[kernel.name] += kernel.spans
     return spans
 
 
@@ -85,20 +85,20 @@ def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
             raise InvalidInput("workloads", f"need more than the limit of {MAX_KERNELS} kernels in one bundle")
     for spec in merge(specs):
         # GPUs that share an architecture's kernels must all run them, so the one with the least room has the last word.
-        by_arch = dict(_serving(session, spec, each, request) for each in sorted(archs, key=lambda a: -a.shared_bytes))
-        yield from (NamedKernel(name=spec.name, id=each) for ids in by_arch.values() for each in ids)
+        by_arch = dict(_serving(session, spec, arch, request) for arch in sorted(archs, key=lambda a: -a.shared_bytes))
+        yield from (NamedKernel(name=spec.name, id=kernel_id) for ids in by_arch.values() for kernel_id in ids)
 
 
 def _serving(session: Session, spec: Spec, device: Arch, request: BundleRequest) -> tuple[str, list[str]]:
     """The nearest architecture that has a kernel for each M, and their ids. A launcher keeps to one."""
-    stored = best.candidates(session.connection(), [each.id for each in spec.workloads])
+    stored = best.candidates(session.connection(), [workload.id for workload in spec.workloads])
 
     def chosen(workload: Workload, arch: str) -> best.Candidate | None:
         return best.choose(best.able(stored[workload.id], arch, device), workload, arch, None, (), request.allow_draft)
 
     for arch in compatible_archs(device.name):
-        if len(ids := [each.id for w in spec.workloads if (each := chosen(w, arch))]) == len(spec.workloads):
+        if len(ids := [kernel.id for w in spec.workloads if (kernel := chosen(w, arch))]) == len(spec.workloads):
             return arch, ids
-    missing = next(each for each in spec.workloads if not chosen(each, device.name))
+    missing = next(workload for workload in spec.workloads if not chosen(workload, device.name))
     miss = best.miss(session, missing, device.name, ())
     raise ServiceError(miss.status, f"{spec.name} at m = {missing.m}: {miss}")

@@ -58,9 +58,9 @@ def main() -> None:
     """Exits with 0, 1 for a failure, or 2 for bad input."""
     write_utf8()
     atexit.register(freeze)  # or the last collections would walk every imported module, for most of a second
-    for each in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(each) == signal.SIG_DFL:  # which it is not under nohup
-            signal.signal(each, lambda number, _: sys.exit(128 + number))  # unwinds, as Ctrl-C does
+    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop_signal) == signal.SIG_DFL:  # which it is not under nohup
+            signal.signal(stop_signal, lambda number, _: sys.exit(128 + number))  # unwinds, as Ctrl-C does
     try:
         app(prog_name="gemmsmith")
     except GemmsmithError as error:

@@ -100,7 +100,9 @@ def lock(
             locked.write(path)
     for name, function in locked.functions.items():
         name_losses(name, function.spans, [pin.m for pin in function.dispatch if not pin.filler])
-    if bare := [name for name, each in locked.functions.items() if not each.spans and name not in locked.drafts()]:
+    if bare := [
+        name for name, function in locked.functions.items() if not function.spans and name not in locked.drafts()
+    ]:
         errors.print(f"These have no spans, which `gemmsmith lock --update` adds: {', '.join(bare)}")
     _report(locked, path, as_json)
 

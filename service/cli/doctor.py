@@ -57,7 +57,7 @@ def _store(connection: Connection) -> str:
 
 
 def _working(workers: Sequence[Worker]) -> str:
-    if faults := [f"{each.id} on {each.host} cannot work: {each.fault}" for each in workers if each.fault]:
+    if faults := [f"{worker.id} on {worker.host} cannot work: {worker.fault}" for worker in workers if worker.fault]:
         raise GemmsmithError("; ".join(faults))
     return f"{len(workers)} workers running"
 

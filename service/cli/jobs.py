@@ -37,7 +37,7 @@ class JobOptions:
         """Each architecture and GPU that is named. A lone architecture is that of the GPUs."""
         from gemmsmith.service.catalogue import checked_arch
 
-        archs = [{"arch": name} for name in dict.fromkeys(checked_arch(each).name for each in self.arch or ())]
+        archs = [{"arch": name} for name in dict.fromkeys(checked_arch(name).name for name in self.arch or ())]
         gpus = [{"gpu": name} for name in dict.fromkeys(self.gpu or ())]
         return [archs[0] | gpu for gpu in gpus] if gpus and len(archs) == 1 else [*archs, *gpus]
 
@@ -78,7 +78,7 @@ def attached(places: Sequence[Place]) -> bool:
     from gemmsmith.service.workers.processes import usable_gpus
 
     here = [{"arch": gpu.arch, "gpu": gpu.name} for gpu in usable_gpus()]
-    return all(any(place.items() <= each.items() for each in here) for place in places or [{}])
+    return all(any(place.items() <= place_here.items() for place_here in here) for place in places or [{}])
 
 
 def check_succeeded(ended: Submitted) -> None:

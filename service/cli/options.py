@@ -74,10 +74,12 @@ def option_groups(**groups: Callable[..., object]) -> Callable[[Command], Comman
             made = {name: groups[name](**{key: options.pop(key) for key in keys}) for name, keys in members.items()}
             command(**options, **made)
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
-        every = [*own, *(each for parameters in members.values() for each in parameters.values())]
-        run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in every])  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in every}
+        own = [
+            parameter for parameter in inspect.signature(command).parameters.values() if parameter.name not in groups
+        ]
+        every = [*own, *(parameter for parameters in members.values() for parameter in parameters.values())]
+        run.__signature__ = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in every])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
         return run
 
     return decorate

@@ -38,7 +38,7 @@ def jobs(
 def _cancel(client: "Client", ids: Sequence[str]) -> list[Job]:
     """Cancels none if one is unknown."""
     try:
-        known = [client.job(each.strip().lower()) for each in ids]
+        known = [client.job(job_id.strip().lower()) for job_id in ids]
     except ServiceError as error:
         if error.status == 404:
             raise InvalidInput("id", str(error)) from None

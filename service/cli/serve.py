@@ -84,5 +84,5 @@ def awaited(settings: Settings) -> "Database":
 def become_a_service() -> None:
     """Logs as JSON, and takes a signal to stop as a good end, which unwinds and so drains the workers."""
     logs.configure()
-    for each in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(each, lambda *_: sys.exit(0))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))

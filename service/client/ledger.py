@@ -17,9 +17,9 @@ class ServerLedger:
 
     def older(self) -> list[str]:
         return [
-            each.id
-            for each in self._client.manifests()
-            if each.status == "verified" and (is_older(each) or HASHED_LATE in each.notes)
+            manifest.id
+            for manifest in self._client.manifests()
+            if manifest.status == "verified" and (is_older(manifest) or HASHED_LATE in manifest.notes)
         ]
 
     def manifest(self, kernel_id: str) -> Manifest | None:
@@ -35,7 +35,9 @@ class ServerLedger:
 
     def with_cubin_of(self, manifest: Manifest) -> list[Manifest]:
         stored = self._client.manifests(arch=manifest.arch)
-        return [each for each in stored if each.sha256 == manifest.sha256 and each.status != "revoked"]
+        return [
+            candidate for candidate in stored if candidate.sha256 == manifest.sha256 and candidate.status != "revoked"
+        ]
 
     def record_pass(self, manifest: Manifest, checks: Sequence[str]) -> None:
         """A server takes nobody's word that a kernel is right, but its own workers'."""

@@ -59,7 +59,9 @@ class Pinning:
     def uncovered(self) -> list[str]:
         """The names that the earlier lock does not serve in full."""
         named = {(name, workload.id) for name, workload, _ in self._earlier.pins()} if self._earlier else set()
-        absent = {spec.name for spec in self._specs for each in spec.workloads if (spec.name, each.id) not in named}
+        absent = {
+            spec.name for spec in self._specs for workload in spec.workloads if (spec.name, workload.id) not in named
+        }
         unpinned = {spec.name for spec, place in product(self._specs, self._places) if self._missing(spec, place)}
         return sorted(absent | unpinned)
 
@@ -67,7 +69,7 @@ class Pinning:
         """Whether the earlier lock has all that is wanted, and no more."""
         if not self._earlier or self.uncovered():
             return False
-        return len(list(self._earlier.pins())) == sum(len(each) for spec in self._specs for each in self._pins_of(spec))
+        return len(list(self._earlier.pins())) == sum(len(pin) for spec in self._specs for pin in self._pins_of(spec))
 
     def add(self, client: "Client", spec: Spec, job: Job) -> None:
         pins = []
@@ -86,11 +88,11 @@ class Pinning:
         bundle, functions = client.bundle(kernels=kernels, prefix=prefix), {}
         for spec in sorted(self._specs, key=lambda spec: spec.name):
             by_arch = sorted(self._pins_of(spec), key=lambda pins: pins[0].arch)
-            pins = [pin for each in by_arch for pin in each]
+            pins = [pin for arch_pins in by_arch for pin in arch_pins]
             functions[spec.name] = LockedFunction(
                 workload={key: value for key, value in spec.workloads[0].fields().items() if key != "m"},
                 dispatch=[_pin_of_line(client, line, pins) for line in bundle.functions[spec.name]],
-                spans=[span for each in by_arch for span in self._spans(each)],
+                spans=[span for arch_pins in by_arch for span in self._spans(arch_pins)],
             )
         workloads = (spec.workloads[0] for spec in self._specs)
         return Lock.of(format=format_of(*workloads), sha256=bundle.sha256, prefix=prefix, functions=functions)
@@ -110,14 +112,14 @@ class Pinning:
 
     def _spans(self, pins: list[Pin]) -> list[Span]:
         """All or none: `swap` would take a stretch without them for one that lost."""
-        stretches = [self._stretches.get(each, []) for each in _ends(pins)]
-        return [span for each in stretches for span in each] if all(stretches) else []
+        stretches = [self._stretches.get(end, []) for end in _ends(pins)]
+        return [span for interval in stretches for span in interval] if all(stretches) else []
 
     def _missing(self, spec: Spec, place: Place) -> tuple[Workload, ...]:
-        return tuple(each for each in spec.workloads if not self._pin(each, place))
+        return tuple(workload for workload in spec.workloads if not self._pin(workload, place))
 
     def _held(self, spec: Spec, place: Place) -> list[Pin]:
-        return [pin for each in spec.workloads if (pin := self._pin(each, place))]
+        return [pin for workload in spec.workloads if (pin := self._pin(workload, place))]
 
     def _pin(self, workload: Workload, place: Place) -> Pin | None:
         pins = self._pins.get(workload.id, {}).values()

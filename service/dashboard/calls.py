@@ -21,21 +21,23 @@ class Variable(NamedTuple):
 
 def variables(w: Workload) -> Iterator[Variable]:
     """By the names that `python` gives them. A packed operand is listed as `pack` takes it."""
-    for each in ARGUMENTS:
-        if each.name in packed_operands(w):
-            yield from _to_pack(w, each.name).values()
-        elif each.applies(w):
-            yield Variable(each.name, expected_of(each.array(w)), each.meaning)
+    for argument in ARGUMENTS:
+        if argument.name in packed_operands(w):
+            yield from _to_pack(w, argument.name).values()
+        elif argument.applies(w):
+            yield Variable(argument.name, expected_of(argument.array(w)), argument.meaning)
 
 
 def python(w: Workload) -> str:
     """The function is `gemm`."""
     lines = []
     for operand in packed_operands(w):
-        given = [each.name if key == "values" else f"{key}={each.name}" for key, each in _to_pack(w, operand).items()]
+        given = [
+            array.name if key == "values" else f"{key}={array.name}" for key, array in _to_pack(w, operand).items()
+        ]
         given += ['operand="down"'] * (operand == "down")
         lines.append(f"{operand} = gemm.pack({', '.join(given)})  # once")
-    given = ["a", "b", *(f"{each.name}={each.name}" for each in EXTRAS if each.applies(w) and not each.output)]
+    given = ["a", "b", *(f"{extra.name}={extra.name}" for extra in EXTRAS if extra.applies(w) and not extra.output)]
     if w.scale_dtype == "e4m3" and w.scale == "none" and not w.top_k:  # NVFP4, which is wrong without it
         given.append("alpha=global_scale")
     return "\n".join([*lines, f"{', '.join(outputs_of(w))} = gemm({', '.join(given)})"])

@@ -50,7 +50,7 @@ class Download:
         )
 
     def _locked(self, spec: Spec, gpu: str | None) -> LockedFunction:
-        asked, pins = {each.m for each in spec.workloads}, []
+        asked, pins = {workload.m for workload in spec.workloads}, []
         for line in self.index.functions[spec.name]:
             manifest = self.manifests[line.kernel_id]
             m, draft = manifest.workload.m, manifest.status == "draft"

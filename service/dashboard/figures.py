@@ -88,7 +88,7 @@ def brief(choice: object) -> str:
     """A value of a schedule. An intrinsic loses its types, which are the workload's."""
     if isinstance(choice, bool):
         return "yes" if choice else "no"
-    return f"{each.family} {each.shape}" if (each := MULTIPLY.get(str(choice))) else str(choice)
+    return f"{multiply.family} {multiply.shape}" if (multiply := MULTIPLY.get(str(choice))) else str(choice)
 
 
 def departures(schedule: Schedule) -> str:
@@ -112,8 +112,8 @@ def _listed(values: Mapping[str, object]) -> str:
 
 
 FILTERS: dict[str, Callable[..., str]] = {"quoted": shlex.quote} | {
-    each.__name__: each
-    for each in (
+    function.__name__: function
+    for function in (
         *(microseconds, long_time, ratio, rounded, size, duration, ago, counted, listing),
         *(shape, traits, brief, departures, prose, unflagged),
     )

@@ -52,7 +52,7 @@ class Function:
 
     @property
     def by_m(self) -> dict[int, Result | None]:
-        return {each.m: self.kernels.get(each.id) for each in self.spec.workloads}
+        return {workload.m: self.kernels.get(workload.id) for workload in self.spec.workloads}
 
     @property
     def form(self) -> str:
@@ -70,7 +70,7 @@ def functions_page(request: Request, database: Db, q: Filter = "", page: PageNum
     query = query.order_by(func.max(JobRow.created_at).desc(), JobRow.function_id)
     with database.transaction() as session:
         sheet = Sheet.fetch(page, lambda offset, limit: session.scalars(query.offset(offset).limit(limit)).all())
-        latest = {each: _jobs(session, each, 1)[0] for each in sheet.rows}
+        latest = {row: _jobs(session, row, 1)[0] for row in sheet.rows}
         standings = _standings(session, sheet.rows)
         unserved = results.unserved(session, KernelRow.function_id.in_(sheet.rows))
     return render(request, "functions.html", sheet=sheet, q=q, latest=latest, standings=standings, unserved=unserved)
@@ -95,7 +95,7 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
             variables=calls.variables(workload),
             layers=session.execute(layers.limit(PAGE_SIZE)).all(),
             jobs=outcomes.listed(session, _jobs(session, function_id, SHOWN_JOBS)),
-            history=[each for each in history if each.arch == place.arch],
+            history=[past for past in history if past.arch == place.arch],
             snippets=snippets.of(request, spec.name, spec.name, workload, **place.query, name=spec.name),
         )
 

@@ -43,7 +43,9 @@ def catalogue_page(
     entries = catalogue.entries({"dtype": dtype} if dtype else {}, arch, ["*"])
     for word in q.lower().split():
         named = words.types(word)
-        entries = [each for each in entries if named.intersection(each.types) or fnmatchcase(each.name, f"*{word}*")]
+        entries = [
+            entry for entry in entries if named.intersection(entry.types) or fnmatchcase(entry.name, f"*{word}*")
+        ]
     return render(
         request,
         "intrinsics.html",

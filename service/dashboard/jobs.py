@@ -57,7 +57,7 @@ def job_page(
         fields = {name: value for name, value in job.workload.items() if name != "name"}
         values = fields["m"] if isinstance(fields["m"], list) else [fields["m"]]
         if m is None:  # follows the search while it runs
-            m = next((each for each in values if str(each) not in row.kernel_ids), values[0])
+            m = next((value for value in values if str(value) not in row.kernel_ids), values[0])
         if m not in values:
             raise NotFound(f"this job does not tune m = {m}")
         trials, final_us = store.trials(session, job_id, m=m), finals.times(session, job_id, m)
@@ -65,20 +65,20 @@ def job_page(
         winner = kernels.get(row.kernel_ids.get(str(m), ""))
         # The baseline runs after the search. Until then, its time is known only from an earlier race on this model.
         raced = winner or _holder(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
-        revoked = [each for each in kernels.values() if each.status == "revoked"]
-        successions = [(each, _holder(session, each.workload, each.arch, each.gpu)) for each in revoked]
+        revoked = [kernel for kernel in kernels.values() if kernel.status == "revoked"]
+        successions = [(result, _holder(session, result.workload, result.arch, result.gpu)) for result in revoked]
     study = Study(trials, winner.schedule if winner else None, final_us)
     return render(
         request,
         "job.html",
         job=job,
         function_id=row.function_id,
-        gpus=sorted({each.gpu for each in kernels.values() if each.gpu}) or list(filter(None, [gpu])),
+        gpus=sorted({kernel.gpu for kernel in kernels.values() if kernel.gpu}) or list(filter(None, [gpu])),
         kernels=kernels,
         successions=successions,
         live=job.state in OPEN_STATES,
         m=m,
-        by_m={each: kernels.get(row.kernel_ids.get(str(each), "")) for each in values},
+        by_m={value: kernels.get(row.kernel_ids.get(str(value), "")) for value in values},
         limits={entry.kernel_id: entry.max_m for entry in job.dispatch},
         winner=winner,
         study=study,

@@ -32,7 +32,7 @@ class Layer:
 
     def kernels(self, serving: Mapping[str, Result]) -> dict[int, Result]:
         """By M."""
-        return {each.m: serving[each.id] for each in self.spec.workloads if each.id in serving}
+        return {workload.m: serving[workload.id] for workload in self.spec.workloads if workload.id in serving}
 
 
 @dataclass(frozen=True)

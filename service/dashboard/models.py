@@ -44,13 +44,13 @@ class Model:
     @classmethod
     def read(cls, session: Session, model_id: str, gpu: str, arch: str) -> "Model":
         row, stored = store.row_of(session, model_id), store.layers(session, model_id)
-        layers = [Layer.of(each, jobs.present(session, job)) for each, job in stored]
+        layers = [Layer.of(stored_layer, jobs.present(session, job)) for stored_layer, job in stored]
         places, first = served.places(session, {layer.function_id for layer in layers}), stored[0][1]
         asked = Place(first.arch, None if first.draft else first.gpu or first.ran_on)
         if not asked.gpu and not (first.draft and asked in places):
-            asked = next((each for each in places if each.arch == first.arch), asked)
+            asked = next((place for place in places if place.arch == first.arch), asked)
         place, pins = served.pick(places, gpu, arch, asked), layers[0].job.intrinsics
-        workloads = (each for layer in layers for each in layer.spec.workloads)
+        workloads = (workload for layer in layers for workload in layer.spec.workloads)
         return cls(row, layers, places, place, served.serving(session, workloads, place, pins))
 
     @property
@@ -80,7 +80,7 @@ class Model:
         if self.obstacle:
             raise ServiceError(409, f"{self.row.name} has no bundle: {self.obstacle}")
         dispatches = (Dispatch.of(session, layer.spec, self.place, self.kernels) for layer in self.layers)
-        return Download.of(session, [line for each in dispatches for line in each.lines], prefix)
+        return Download.of(session, [line for dispatch in dispatches for line in dispatch.lines], prefix)
 
 
 def newest(session: Session, offset: int, limit: int) -> list[Row[Any]]:
@@ -135,13 +135,13 @@ def model_page(
 def _times(model: Model, tokens: int | None) -> dict[str, object]:
     """By default, at the fewest tokens at which the most layers were raced."""
     by_tokens = totals(model.layers, model.kernels) if model.place.gpu else {}
-    fullest = sorted(by_tokens.values(), key=lambda each: -len(each.counted))[:MAX_CHOICES]
+    fullest = sorted(by_tokens.values(), key=lambda total: -len(total.counted))[:MAX_CHOICES]
     tokens = tokens or (fullest[0].tokens if fullest else 0)
     total, summed = by_tokens.get(tokens) or Total(tokens, []), countable(model.layers)
     uncountable = _names(model.layers, but=summed)
-    whole = [each for each in by_tokens.values() if len(each.counted) == len(summed)]
+    whole = [token for token in by_tokens.values() if len(token.counted) == len(summed)]
     return {
-        "choices": sorted(fullest, key=lambda each: each.tokens),
+        "choices": sorted(fullest, key=lambda total: total.tokens),
         "total": total,
         "uncountable": uncountable,
         "unraced": _names(summed, but=[layer for layer, _ in total.counted]),

@@ -30,22 +30,22 @@ def listed(session: Session, jobs: Iterable[JobRow]) -> list[Outcome]:
     query = results.keys().add_columns(MeasurementRow.speedup, KernelRow.revoked_at, results.IS_CONTENDED.label("busy"))
     query = query.where(KernelRow.id.in_({line["kernel_id"] for row in rows for line in row.dispatch}))
     timings = defaultdict(list)
-    for each in session.execute(query.order_by(MeasurementRow.measured_at.desc())):
-        timings[each.id].append(each)
+    for timing in session.execute(query.order_by(MeasurementRow.measured_at.desc())):
+        timings[timing.id].append(timing)
     own = {
-        row.id: [max(timings[line["kernel_id"]], key=lambda each: each.gpu == gpu_of(row)) for line in row.dispatch]
+        row.id: [max(timings[line["kernel_id"]], key=lambda timing: timing.gpu == gpu_of(row)) for line in row.dispatch]
         for row in rows
     }
     lone = results.load(session, (kernels[0][:2] for kernels in own.values() if len(kernels) == 1))
-    by_key = {(each.id, each.gpu): each for each in lone}
+    by_key = {(timing.id, timing.gpu): timing for timing in lone}
     return [
         Outcome(
             job=store.present(session, row),
-            gpus=sorted({each.gpu or "" for each in own[row.id]} - {""}) or list(filter(None, [gpu_of(row)])),
+            gpus=sorted({timing.gpu or "" for timing in own[row.id]} - {""}) or list(filter(None, [gpu_of(row)])),
             result=by_key.get(own[row.id][0][:2]) if len(own[row.id]) == 1 else None,
-            losses=sum(1 for each in own[row.id] if each.speedup and each.speedup < 1),
-            contended=sum(1 for each in own[row.id] if each.busy),
-            revoked=sum(1 for each in own[row.id] if each.revoked_at),
+            losses=sum(1 for timing in own[row.id] if timing.speedup and timing.speedup < 1),
+            contended=sum(1 for timing in own[row.id] if timing.busy),
+            revoked=sum(1 for timing in own[row.id] if timing.revoked_at),
         )
         for row in rows
     ]

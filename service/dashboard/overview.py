@@ -37,7 +37,9 @@ class Tally:
         query = select(func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
         query = query.where(MeasurementRow.gpu == gpu)
         # All less the pinned few, since the index of titles cannot tell them apart, and the table is twice as slow.
-        every, pinned = (session.execute(query.where(each)).one() for each in (results.IS_BEST, results.IS_PINNED))
+        every, pinned = (
+            session.execute(query.where(condition)).one() for condition in (results.IS_BEST, results.IS_PINNED)
+        )
         log_sum, *totals = map(sub, every, pinned)
         bins = [high - low for low, high in pairwise([0, *totals])]
         return cls(exp(log_sum / totals[-1]), bins) if totals[-1] > 0 else None

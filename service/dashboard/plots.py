@@ -15,7 +15,7 @@ TERA = 1e12
 
 def function_against_m(results: Collection[Result], spans: Sequence[Span]) -> Chart | None:
     """No line joins the tuned values of M: only a span says anything of what lies between them."""
-    if not (points := [_point(each, each.workload.m, each.speedup) for each in results if each.speedup]):
+    if not (points := [_point(result, result.workload.m, result.speedup) for result in results if result.speedup]):
         return None
     bars: dict[bool, list[Point]] = {False: [], True: []}
     for span in spans:
@@ -36,10 +36,10 @@ def model_against_tokens(totals: Sequence[Total], label: str) -> Chart | None:
     if len(totals) < 2:
         return None
     points = []
-    for each in totals:
-        times = f"{figures.long_time(each.time_us)}, {figures.ratio(each.speedup)}" + ", contended" * each.contended
-        points.append(Point(each.tokens, each.speedup, f"{figures.counted(each.tokens, 'token')}\n{times}"))
-    return _speedups("Tokens", label, points, baseline_of(r for each in totals for _, r in each.counted))
+    for total in totals:
+        times = f"{figures.long_time(total.time_us)}, {figures.ratio(total.speedup)}" + ", contended" * total.contended
+        points.append(Point(total.tokens, total.speedup, f"{figures.counted(total.tokens, 'token')}\n{times}"))
+    return _speedups("Tokens", label, points, baseline_of(r for total in totals for _, r in total.counted))
 
 
 def _speedups(across: str, label: str, points: Sequence[Point], baseline: str, *others: Series) -> Chart:
@@ -59,8 +59,8 @@ def _speedups(across: str, label: str, points: Sequence[Point], baseline: str, *
 
 def rooflines(results: Sequence[Result]) -> dict[str, Chart]:
     """One for each model of GPU."""
-    gpus = sorted({each.gpu for each in results if each.gpu})
-    return {gpu: chart for gpu in gpus if (chart := _roofline([each for each in results if each.gpu == gpu]))}
+    gpus = sorted({result.gpu for result in results if result.gpu})
+    return {gpu: chart for gpu in gpus if (chart := _roofline([result for result in results if result.gpu == gpu]))}
 
 
 def _roofline(results: Sequence[Result]) -> Chart | None:
@@ -68,12 +68,12 @@ def _roofline(results: Sequence[Result]) -> Chart | None:
     wins: list[Point] = []
     losses: list[Point] = []
     roofs: defaultdict[tuple[float, float], set[str]] = defaultdict(set)
-    for each in results:
-        if each.gpu and each.time_us and (operations := each.workload.operations):
-            point = _point(each, operations / each.bytes_moved, operations / each.time_us * 1e6 / TERA)
-            (losses if each.speedup and each.speedup < 1 else wins).append(point)
-            if peak := peaks(each.gpu, each.workload):
-                roofs[peak].add(each.workload.a_dtype + (" 2:4" if each.workload.sparse != "none" else ""))
+    for result in results:
+        if result.gpu and result.time_us and (operations := result.workload.operations):
+            point = _point(result, operations / result.bytes_moved, operations / result.time_us * 1e6 / TERA)
+            (losses if result.speedup and result.speedup < 1 else wins).append(point)
+            if peak := peaks(result.gpu, result.workload):
+                roofs[peak].add(result.workload.a_dtype + (" 2:4" if result.workload.sparse != "none" else ""))
     if not (intensities := [point.x for point in wins + losses]):
         return None
     series = [

@@ -122,7 +122,10 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
 def by_id(session: Session, kernel_ids: Iterable[str], gpu: str | None = None) -> dict[str, Result]:
     """With the figures from `gpu` if there are any, and otherwise the latest."""
     query = keys().where(KernelRow.id.in_(kernel_ids)).order_by(MeasurementRow.measured_at)
-    return {each.id: each for each in sorted(load(session, session.execute(query)), key=lambda each: each.gpu == gpu)}
+    return {
+        result.id: result
+        for result in sorted(load(session, session.execute(query)), key=lambda result: result.gpu == gpu)
+    }
 
 
 def unserved(session: Session, *conditions: ColumnElement[bool]) -> list[Result]:
@@ -134,7 +137,7 @@ def unserved(session: Session, *conditions: ColumnElement[bool]) -> list[Result]
 
 def baseline_of(results: Iterable[Result]) -> str:
     """Its name, if they all raced the same."""
-    names = {each.baseline for each in results if each.baseline}
+    names = {result.baseline for result in results if result.baseline}
     return names.pop() if len(names) == 1 else "the baseline"
 
 

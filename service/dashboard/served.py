@@ -56,12 +56,12 @@ def pick(among: Sequence[Place], gpu: str, arch: str, default: Place) -> Place:
 
 def serving(session: Session, workloads: Iterable[Workload], place: Place, pins: Sequence[str]) -> dict[str, Result]:
     """By the id of each workload that has a kernel there."""
-    by_id, keys = {each.id: each for each in workloads}, []
+    by_id, keys = {workload.id: workload for workload in workloads}, []
     for workload_id, among in best.candidates(session.connection(), by_id).items():
-        here = (each for each in among if each.arch == place.arch and place.gpu in (None, each.gpu))
+        here = (candidate for candidate in among if candidate.arch == place.arch and place.gpu in (None, candidate.gpu))
         if chosen := best.choose(here, by_id[workload_id], place.arch, place.gpu, pins, allow_draft=not place.gpu):
             keys.append((chosen.id, chosen.gpu))
-    return {each.workload.id: each for each in results.load(session, keys)}
+    return {result.workload.id: result for result in results.load(session, keys)}
 
 
 class Segment(NamedTuple):
@@ -82,12 +82,12 @@ class Dispatch:
     @classmethod
     def of(cls, session: Session, spec: Spec, place: Place, kernels: Mapping[str, Result]) -> "Dispatch":
         """Takes what `serving` gives, which must have some kernel of `spec`."""
-        ids = (kernels[each.id].id for each in spec.workloads if each.id in kernels)
-        tuned = [store.manifest_of(session, store.row_of(session, each), place.gpu) for each in ids]
+        ids = (kernels[workload.id].id for workload in spec.workloads if workload.id in kernels)
+        tuned = [store.manifest_of(session, store.row_of(session, kernel_id), place.gpu) for kernel_id in ids]
         found = [stretches.find(session, pair, place.gpu) if place.gpu else [] for pair in stretches.ends(tuned)]
         if not any(found):
             limits = {line["kernel_id"]: line["max_m"] for line in jobs.dispatch(session, tuned)}
-            return cls([NamedKernel(name=spec.name, id=each, max_m=limits[each]) for each in limits], surveyed=False)
+            return cls([NamedKernel(name=spec.name, id=limit, max_m=limits[limit]) for limit in limits], surveyed=False)
         spans = [span for raced, kernel in zip(found, tuned, strict=True) for span in raced or [_own_span(kernel)]]
         return cls([NamedKernel.model_validate(line) for line in lines_of_spans(spec, spans)], all(found))
 

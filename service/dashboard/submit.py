@@ -86,8 +86,10 @@ def _applicable(database: Database, values: Mapping[str, str]) -> dict[str, obje
     except InvalidInput as error:
         return {"families": {}, "obstacle": str(error)}
     reasons, families = explain(workload, arch), {}
-    for family, group in groupby(reversed(MULTIPLIES), lambda each: each.family):
+    for family, group in groupby(reversed(MULTIPLIES), lambda intrinsic: intrinsic.family):
         members = list(group)[::-1]
-        nearest = max(members, key=lambda each: bool(swaps(each, workload)))  # a mismatch of types tells least
-        families[family] = [each for each in members if not reasons[each.name]] or reasons[nearest.name]
+        nearest = max(
+            members, key=lambda intrinsic: bool(swaps(intrinsic, workload))
+        )  # a mismatch of types tells least
+        families[family] = [member for member in members if not reasons[member.name]] or reasons[nearest.name]
     return {"families": families, "obstacle": None, "arch": arch.name}

@@ -65,7 +65,7 @@ class Study:
     @property
     def challenger(self) -> Timed:
         """The trial that the search put forward. It is the winner's unless a stored kernel kept its title."""
-        passed = (each.trial.number for each in self.finalists if each.trial.time_us)
+        passed = (finalist.trial.number for finalist in self.finalists if finalist.trial.time_us)
         first = next(passed, self.leader.number)
         return next(trial for trial in self.timed if trial.number == first)
 

@@ -91,7 +91,7 @@ def _submit_each(
         except InvalidInput as error:
             refusals.append(f"{spec.name}: {error}")
         except ServiceError as error:  # the queue is full
-            refusals += [f"{each.name}: {error}" for each in imported.specs[index:]]
+            refusals += [f"{spec.name}: {error}" for spec in imported.specs[index:]]
             break
         else:
             layers.append(Layer(name=spec.name, job_id=job.id, count=imported.counts.get(spec.name)))
@@ -129,8 +129,8 @@ def _job_options(database: Database, values: Mapping[str, str]) -> JobRequest:
 
 def _preview(request: Request, imported: Imported | None, error: InvalidInput | None = None) -> Response:
     """Also replaces the note of every field. An error that names none of them is about the file."""
-    fields = {each.name: each for each in (FILE, *_overrides(), *form.other_fields(), *form.job_fields([]))}
+    fields = {field.name: field for field in (FILE, *_overrides(), *form.other_fields(), *form.job_fields([]))}
     wrong = error and fields.get(error.field, FILE)
-    notes = [(each, error if each is wrong else None) for each in fields.values()]
+    notes = [(field, error if field is wrong else None) for field in fields.values()]
     jobs = {spec.workloads: spec.name for spec in reversed(imported.specs if imported else [])}  # named by the first
     return render(request, "preview.html", shown=SHOWN, notes=notes, imported=imported, jobs=jobs)

@@ -14,7 +14,11 @@ from gemmsmith.tuner.workload.fields import Workload
 
 Condition = ColumnElement[bool]
 
-_FAMILIES = {name: f"{'int' if each.integer else 'fp'}{each.bits}" for name, each in DTYPES.items() if each.bits <= 8}
+_FAMILIES = {
+    name: f"{'int' if element_type.integer else 'fp'}{element_type.bits}"
+    for name, element_type in DTYPES.items()
+    if element_type.bits <= 8
+}
 _FORMATS = {"mxfp4": "scale_dtype=e8m0", "nvfp4": "scale_dtype=e4m3"}
 
 

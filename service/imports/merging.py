@@ -41,8 +41,8 @@ def gathered(items: Iterable[Item], overrides: Mapping[str, Any]) -> list[Item]:
 def specs_of(items: list[Item], options: Collection[str]) -> tuple[list[Spec], list[LeftOut], list[str]]:
     """With the rows left out, and the notes. A fault of one of the `options` is raised if it leaves no row."""
     checked = _checked(item for item in items if isinstance(item, Row))
-    specs = merge(each for each in checked.values() if isinstance(each, Spec))
-    problems = (each for each in checked.values() if isinstance(each, InvalidInput) and each.field in options)
+    specs = merge(entry for entry in checked.values() if isinstance(entry, Spec))
+    problems = (entry for entry in checked.values() if isinstance(entry, InvalidInput) and entry.field in options)
     if not specs and (problem := next(problems, None)):
         raise problem
     left_out, notes, typed = [], [], set()

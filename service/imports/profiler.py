@@ -93,7 +93,7 @@ def _calls(text: str) -> tuple[list[_Call], dict[str, float]]:
             raise InvalidInput("file", f"line {line}: an event of the trace has no valid ts, dur or args") from None
         call_id = str(arguments.get("External id", arguments.get("external id", "")))
         if not kernel:
-            keys = (each.alias for each in _Inputs.model_fields.values())
+            keys = (field.alias for field in _Inputs.model_fields.values())
             inputs = json.dumps({key: arguments[key] for key in keys if key in arguments})
             call = _Call(
                 line, name.removeprefix("aten::"), start, duration, call_id, inputs_seen.setdefault(inputs, inputs)

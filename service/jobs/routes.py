@@ -29,7 +29,7 @@ def openness_reader(database: Database) -> Batcher[str, bool]:
         with database.reading() as connection:
             query = select(JobRow.id).where(JobRow.id.in_(job_ids), JobRow.state.in_(OPEN_STATES))
             still_open = set(connection.scalars(query))
-        return {each: each in still_open for each in job_ids}
+        return {job_id: job_id in still_open for job_id in job_ids}
 
     return Batcher(load)
 

@@ -180,7 +180,7 @@ class _Run:
         def save(trials: Sequence[Trial]) -> None:
             with self._writing() as session:
                 store.save_trials(session, self.job.id, workload.m, trials)
-            for trial in (each for each in trials if each.outcome == "wrong"):
+            for trial in (trial for trial in trials if trial.outcome == "wrong"):
                 revocation.revoke_schedule(self.database, workload, arch, trial.schedule, trial.detail)
 
         def save_finals(times_us: dict[int, float]) -> None:
@@ -195,7 +195,7 @@ class _Run:
             return Task(
                 workload,
                 pins,
-                Budget(**self.request.budget.model_dump()).at(workload.m, (each.m for each in self._workloads)),
+                Budget(**self.request.budget.model_dump()).at(workload.m, (workload.m for workload in self._workloads)),
                 history=[Trial(t.number, t.schedule, t.outcome, t.time_us, t.detail, t.elapsed_s) for t in earlier],
                 seeds=best.nearby_schedules(session, workload, arch),
                 banned=best.revoked_schedules(session, workload, arch),
@@ -226,18 +226,18 @@ class _Run:
 
     def _survey(self, tuner: Tuner, survey: Survey, up_to: Sequence[Workload]) -> None:
         """The stretch below each of these, if it has both its kernels and no spans."""
-        every = [each.m for each in self._workloads]
+        every = [workload.m for workload in self._workloads]
         for high in up_to:
             ends = every[: every.index(high.m) + 1][-2:]
             with self._writing(progress=False) as session:
                 manifests = self._finished(session, ends)
                 if len(manifests) < len(ends) or not self._unmeasured(session, [pair := stretches.ends(manifests)[-1]]):
                     continue
-                *low, top = (kernels.load(session, each) for each in manifests)
+                *low, top = (kernels.load(session, manifest) for manifest in manifests)
                 trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
                 wrong = store.failed_schedules(session, self.job.id)
                 spares = stretches.spares(session, top.manifest, self.request.intrinsics, trials)
-            stretch = survey.stretch(low[0] if low else None, top, (each for each in spares if each not in wrong))
+            stretch = survey.stretch(low[0] if low else None, top, (spare for spare in spares if spare not in wrong))
             with self._writing() as session:
                 stretches.save(session, pair, tuner.gpu.name, stretch)
 
@@ -248,12 +248,12 @@ class _Run:
     def _finished(self, session: Session, only: Sequence[int] | None = None) -> list[Manifest]:
         """By rising M."""
         kept = store.row_of(session, self.job.id).kernel_ids
-        rows = (kernels.row_of(session, each) for m, each in kept.items() if only is None or int(m) in only)
+        rows = (kernels.row_of(session, kernel_id) for m, kernel_id in kept.items() if only is None or int(m) in only)
         return [kernels.manifest_of(session, row) for row in sorted(rows, key=lambda row: row.m) if not row.revoked_at]
 
     def _unmeasured(self, session: Session, pairs: list[stretches.Ends]) -> bool:
         since = self.job.started_at if self.request.retune else None
-        return bool(self.tuner) and not all(stretches.find(session, each, self.job.gpu, since) for each in pairs)
+        return bool(self.tuner) and not all(stretches.find(session, pair, self.job.gpu, since) for pair in pairs)
 
     def _keep(self, session: Session, workload: Workload, kernel_id: str) -> None:
         kernels.mark_served(session, [kernel_id])

@@ -109,16 +109,19 @@ def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:
     """Each kernel serves up to the measured switch to the next or, with none measured, up to its own M."""
     limits = [best.switch_point(session, low.id, high.id) or low.workload.m for low, high in pairwise(manifests)]
     limits.append(manifests[-1].max_m)
-    return [{"max_m": limit, "kernel_id": each.id} for each, limit in zip(manifests, limits, strict=True)]
+    return [{"max_m": limit, "kernel_id": manifest.id} for manifest, limit in zip(manifests, limits, strict=True)]
 
 
 def surveyed(session: Session, manifests: Sequence[Manifest], gpu: str | None) -> list[Json]:
     """The dispatch as a job keeps it: with the spans, if every stretch has them."""
     lines = dispatch(session, manifests)
-    spans = [stretches.find(session, each, gpu) for each in stretches.ends(manifests)]
+    spans = [stretches.find(session, end, gpu) for end in stretches.ends(manifests)]
     if not all(spans):
         return lines
-    return [line | {"spans": [span.model_dump() for span in each]} for line, each in zip(lines, spans, strict=True)]
+    return [
+        line | {"spans": [span.model_dump() for span in kernel_spans]}
+        for line, kernel_spans in zip(lines, spans, strict=True)
+    ]
 
 
 def next_in_line(session: Session, arch: str) -> JobRow | None:

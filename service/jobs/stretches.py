@@ -30,7 +30,7 @@ def find(session: Session, pair: Ends, gpu: str | None, since: datetime | None =
     query = select(StretchRow).filter_by(**_key(pair), **({"gpu": gpu} if gpu else {}))
     query = query.where(StretchRow.raced_at >= since) if since else query
     for row in session.scalars(query.order_by(StretchRow.raced_at.desc())).all():
-        spans = [Span.model_validate(each) for each in row.spans]
+        spans = [Span.model_validate(span) for span in row.spans]
         if not any(kernels.row_of(session, span.kernel_id).revoked_at for span in spans):
             return spans
     return []
@@ -52,15 +52,16 @@ def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Seque
     """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was revoked."""
     stored = kernels.of_function(session, tuned.workload, tuned.arch)
     fastest: dict[object, Schedule] = {}
-    for trial in sorted((each for each in trials if each.time_us), key=lambda each: each.time_us or 0):
+    for trial in sorted((trial for trial in trials if trial.time_us), key=lambda candidate: candidate.time_us or 0):
         fastest.setdefault((trial.m, trial.schedule.tiling), trial.schedule)
     proven = [
-        each.schedule
-        for each in stored
-        if each.status == "verified" and satisfies(each.intrinsics, each.workload, ARCHS[each.arch], pins)
+        candidate.schedule
+        for candidate in stored
+        if candidate.status == "verified"
+        and satisfies(candidate.intrinsics, candidate.workload, ARCHS[candidate.arch], pins)
     ]
-    banned = {each.schedule for each in stored if each.status == "revoked" and not each.stale}
-    return [each for each in [*proven, *fastest.values()] if each not in banned]
+    banned = {candidate.schedule for candidate in stored if candidate.status == "revoked" and not candidate.stale}
+    return [schedule for schedule in [*proven, *fastest.values()] if schedule not in banned]
 
 
 def _key(pair: Ends) -> Json:

@@ -48,9 +48,9 @@ def submit(database: Database, queue: Queue, request: JobRequest, command: str |
                     queue.offer_again(session, joined)
             return store.present(session, joined)
         if manifests := _already_tuned(session, spec, request, row):
-            mark_served(session, (each.id for each in manifests))
+            mark_served(session, (manifest.id for manifest in manifests))
             row.state, row.finished_at, row.dispatch = "succeeded", now(), store.surveyed(session, manifests, row.gpu)
-            row.kernel_ids = {str(each.workload.m): each.id for each in manifests}
+            row.kernel_ids = {str(manifest.workload.m): manifest.id for manifest in manifests}
         else:
             _check_room(session, database.settings.max_queued)
             row.state, row.open_key = "queued", key
@@ -71,7 +71,7 @@ def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRo
         if not (manifest := best.settled(session, workload, job.arch, job.gpu, request.intrinsics)):
             return []
         manifests.append(manifest)
-    unmeasured = not all(stretches.find(session, each, job.gpu) for each in stretches.ends(manifests))
+    unmeasured = not all(stretches.find(session, end, job.gpu) for end in stretches.ends(manifests))
     needs_gpu = unmeasured or any(map(certification.is_older, manifests))
     return [] if needs_gpu and not job.draft and registry.serving(session, job) else manifests
 

@@ -44,7 +44,7 @@ def _leave(database: Database, command: str) -> None:
     with database.transaction(LOCK) as session:
         for job_id in session.scalars(delete(WaiterRow).filter_by(command=command).returning(WaiterRow.job_id)).all():
             others = session.scalars(select(WaiterRow.command).filter_by(job_id=job_id)).all()
-            if all(_was_killed(database, each) for each in others):
+            if all(_was_killed(database, other) for other in others):
                 store.end(session, job_id, "cancelled")
 
 

@@ -53,7 +53,7 @@ _OF_WORKLOADS = {
 
 
 def candidates(connection: Connection, workload_ids: Collection[str]) -> dict[str, list[Candidate]]:
-    found: dict[str, list[Candidate]] = {each: [] for each in workload_ids}
+    found: dict[str, list[Candidate]] = {workload_id: [] for workload_id in workload_ids}
     for row in connection.execute(_OF_WORKLOADS[connection.dialect.name], {"ids": list(workload_ids)}).all():
         found[row.workload_id].append(row)
     return found
@@ -67,15 +67,24 @@ def choose(
     Passes over any that a known fault can affect.
     """
 
-    def allowed(each: Candidate) -> bool:
-        pinned = not pins or satisfies(json.loads(_text(each))["intrinsics"], workload, ARCHS[arch], pins)
-        return pinned and not _is_suspect(each)
+    def allowed(candidate: Candidate) -> bool:
+        pinned = not pins or satisfies(json.loads(_text(candidate))["intrinsics"], workload, ARCHS[arch], pins)
+        return pinned and not _is_suspect(candidate)
 
-    def rank(each: Candidate) -> tuple[bool, bool, bool, float]:
-        unclean = not each.gpu or each.details["contended"]
-        return gpu is not None and each.gpu != gpu, each.open_search is None, unclean, each.time_us or inf
+    def rank(candidate: Candidate) -> tuple[bool, bool, bool, float]:
+        unclean = not candidate.gpu or candidate.details["contended"]
+        return (
+            gpu is not None and candidate.gpu != gpu,
+            candidate.open_search is None,
+            unclean,
+            candidate.time_us or inf,
+        )
 
-    able = (each for each in among if each.arch == arch and (each.gpu or allow_draft) and allowed(each))
+    able = (
+        candidate
+        for candidate in among
+        if candidate.arch == arch and (candidate.gpu or allow_draft) and allowed(candidate)
+    )
     return min(able, key=rank, default=None)
 
 
@@ -109,9 +118,11 @@ def choose_for(
 
 def able(among: Iterable[Candidate], arch: str, device: Arch) -> Iterator[Candidate]:
     """Those built for `arch` that the device can run. Its own need no parsing to tell."""
-    for each in (each for each in among if each.arch == arch):
-        if arch == device.name or runs_on(manifests.parse(each.id, _text(each)), device.name, device.shared_bytes):
-            yield each
+    for candidate in (candidate for candidate in among if candidate.arch == arch):
+        if arch == device.name or runs_on(
+            manifests.parse(candidate.id, _text(candidate)), device.name, device.shared_bytes
+        ):
+            yield candidate
 
 
 def document(candidate: Candidate, gpu: str | None, device: str | None = None) -> str:
@@ -165,16 +176,18 @@ def miss(session: Session, workload: Workload, arch: str, intrinsics: Sequence[s
 def settled(session: Session, workload: Workload, arch: str, gpu: str | None, pins: Sequence[str]) -> Manifest | None:
     """The verified kernel that makes a job needless. One from a pinned search does not answer for all intrinsics."""
 
-    def answers(each: Candidate) -> bool:
-        searched = each.open_search is not None or bool(each.gpu and each.details["trials"])  # a filler has none
-        return gpu in (None, each.gpu) and bool(searched if pins else each.open_search)
+    def answers(candidate: Candidate) -> bool:
+        searched = candidate.open_search is not None or bool(
+            candidate.gpu and candidate.details["trials"]
+        )  # a filler has none
+        return gpu in (None, candidate.gpu) and bool(searched if pins else candidate.open_search)
 
     return find(session, workload, arch, gpu, pins, only=answers)
 
 
 def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:
     """The kernel that a challenger must beat on this model of GPU."""
-    return find(session, workload, arch, gpu, only=lambda each: each.gpu == gpu)
+    return find(session, workload, arch, gpu, only=lambda candidate: candidate.gpu == gpu)
 
 
 def title_holders(session: Session, workloads: Iterable[Workload], arch: str) -> list[str]:

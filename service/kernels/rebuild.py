@@ -37,7 +37,7 @@ def read(session: Session, digest: str) -> bytes:
     except (Damaged, NotFound):
         if not (owner := session.scalar(select(KernelRow).where(owns(digest)).limit(1))):
             raise
-    if (data := next((each for each in _copies(session, owner) if sha256(each) == digest), None)) is None:
+    if (data := next((copy for copy in _copies(session, owner) if sha256(copy) == digest), None)) is None:
         raise Damaged(digest)
     blobs.put(session, data)
     log.warning("damaged blob made again", extra={"blob": digest, "kernel": owner.id})

@@ -60,13 +60,15 @@ def _read_query(request: Request) -> tuple[Workload, _Wanted]:
     try:
         wanted = _Wanted.model_validate(own | {"intrinsic": request.query_params.getlist("intrinsic")})
     except ValidationError as error:
-        raise RequestValidationError([each | {"loc": ("query", *each["loc"])} for each in error.errors()]) from None
+        raise RequestValidationError(
+            [problem | {"loc": ("query", *problem["loc"])} for problem in error.errors()]
+        ) from None
     return Workload.parse(fields), wanted
 
 
 def _stored_arch(among: list[best.Candidate], wanted: _Wanted) -> Arch | None:
     """The one that the stored kernels imply. A model's measurements tell its architecture when no worker has it."""
-    archs = {each.arch for each in among if wanted.gpu in (None, each.gpu)}
+    archs = {candidate.arch for candidate in among if wanted.gpu in (None, candidate.gpu)}
     return ARCHS.get(archs.pop()) if len(archs) == 1 else None
 
 

@@ -93,7 +93,10 @@ def manifest_of(session: Session, row: KernelRow, gpu: str | None = None) -> Man
     """With the figures from `gpu` if there are any, and otherwise the latest."""
     query = select(MeasurementRow).filter_by(kernel_id=row.id).order_by(MeasurementRow.measured_at.desc())
     measurements = session.scalars(query).all()
-    measured = next((each for each in measurements if each.gpu == gpu), measurements[0] if measurements else None)
+    measured = next(
+        (measurement for measurement in measurements if measurement.gpu == gpu),
+        measurements[0] if measurements else None,
+    )
     return present(row, measured, gpu)
 
 

@@ -28,12 +28,12 @@ class ModelRequest(Request):
     @classmethod
     def of(cls, name: str, layers: list[Layer], left_out: Sequence[str]) -> "ModelRequest":
         """Cuts text that came from a file, or from its name, down to what can be stored."""
-        reasons = [_printable(each)[:MAX_REASON] for each in left_out[:MAX_LAYERS]]
+        reasons = [_printable(reason)[:MAX_REASON] for reason in left_out[:MAX_LAYERS]]
         return cls(name=_printable(name).strip()[-MAX_NAME_LENGTH:] or "model", layers=layers, left_out=reasons)
 
 
 def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text)
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 class Model(BaseModel):

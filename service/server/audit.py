@@ -36,8 +36,8 @@ def audit(database: Database) -> Audit:
         archives = session.scalars(select(BlobRow.sha256).where(rebuild.IS_ARCHIVE)).all()
         parts = session.scalars(select(KernelRow.cubin_sha256).union(select(KernelRow.source_sha256))).all()
     found.blobs = len(parts) + len(archives)
-    found.damaged += filter(None, (_check_part(database, each) for each in parts))
-    found.damaged += filter(None, (_check_archive(database, each) for each in archives))
+    found.damaged += filter(None, (_check_part(database, part) for part in parts))
+    found.damaged += filter(None, (_check_archive(database, archive) for archive in archives))
     return found
 
 

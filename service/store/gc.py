@@ -56,6 +56,8 @@ def _losers(session: Session, before: datetime) -> int:
     ids = session.scalars(old.with_for_update(skip_locked=True)).all()  # whoever holds one may be waiting for us
     removal = delete(KernelRow).where(KernelRow.id.in_(ids), *unwanted)  # again: one may have just been served
     removed = session.execute(removal.returning(KernelRow.cubin_sha256, KernelRow.source_sha256)).all()
-    unshared = (~exists().where(each == BlobRow.sha256) for each in (KernelRow.cubin_sha256, KernelRow.source_sha256))
-    session.execute(delete(BlobRow).where(BlobRow.sha256.in_({each for row in removed for each in row}), *unshared))
+    unshared = (
+        ~exists().where(column == BlobRow.sha256) for column in (KernelRow.cubin_sha256, KernelRow.source_sha256)
+    )
+    session.execute(delete(BlobRow).where(BlobRow.sha256.in_({digest for row in removed for digest in row}), *unshared))
     return len(removed)

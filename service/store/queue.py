@@ -46,8 +46,8 @@ class Queue:
 
     def offer(self, session: Session, job: JobRow, workers: Iterable[WorkerRow] = ()) -> None:
         """To `workers`, or to all."""
-        able = (each for each in workers or session.scalars(select(WorkerRow)) if serves(each, job))
-        for queue in {name(each) for each in able}:
+        able = (worker for worker in workers or session.scalars(select(WorkerRow)) if serves(worker, job))
+        for queue in {name(worker) for worker in able}:
             self._client.enqueue_in_transaction(
                 session,
                 {
@@ -78,5 +78,5 @@ class Queue:
         while old := self._client.list_workflows(
             status=["SUCCESS", "ERROR", "CANCELLED"], end_time=before.isoformat(), limit=500
         ):
-            self._client.delete_workflows([each.workflow_id for each in old])
+            self._client.delete_workflows([workflow.workflow_id for workflow in old])
         self._client.destroy()  # nothing else opens its own connections

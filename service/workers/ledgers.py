@@ -74,11 +74,11 @@ class DatabaseLedger:
     def retire(self, damaged_sha256: str) -> list[str]:
         """Revokes the kernels that need a lost blob, queues their retunes, and gives their ids."""
         owners = revocation.revoke_owners(self._database, damaged_sha256)
-        for each in owners:
-            if each.status == "verified":
+        for owner in owners:
+            if owner.status == "verified":
                 with suppress(ServiceError):  # the queue is full; the next request for it starts a search
-                    self.retune(each)
-        return [each.id for each in owners]
+                    self.retune(owner)
+        return [owner.id for owner in owners]
 
     def with_cubin_of(self, manifest: Manifest) -> list[Manifest]:
         with self._database.transaction() as session:

@@ -96,7 +96,7 @@ def _await_start(database: Database, gpu: Gpu | None, process: BaseProcess) -> b
         exited = process.exitcode is not None
         try:
             with database.transaction() as session:
-                listed = next((each for each in registry.alive(session) if each.id == worker_id(gpu)), None)
+                listed = next((worker for worker in registry.alive(session) if worker.id == worker_id(gpu)), None)
         except Unavailable:
             if time.monotonic() > last_answer + START_OUTAGE_S:
                 raise

@@ -47,8 +47,8 @@ def _condemn(ledger: Ledger, failed: Manifest, fault: str) -> Finding:
     except GemmsmithError as error:
         finding.refusals.append(f"not revoked: {error}")
     try:
-        for each in unserved:
-            finding.retunes += [job_id for job_id in ledger.retune(each) if job_id not in finding.retunes]
+        for workload in unserved:
+            finding.retunes += [job_id for job_id in ledger.retune(workload) if job_id not in finding.retunes]
     except GemmsmithError as error:
         finding.refusals.append(f"no retune is queued: {error}")
     return finding

@@ -136,14 +136,14 @@ class Worker:
         with self._database.transaction() as session:  # which also turns an outage under DBOS into Unavailable
             taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
             working = session.scalars(select(WorkerRow.id).filter_by(fault=None))
-            departed = {each.executor_id for each in taken} - set(working)
-            DBOS.recover_workflows([each for each in departed if each])
+            departed = {workflow.executor_id for workflow in taken} - set(working)
+            DBOS.recover_workflows([executor for executor in departed if executor])
 
     def _drop_void_offers(self) -> None:
         """Jobs that were cancelled, or claimed on another queue, would otherwise cost a poll each."""
         oldest = DBOS.list_workflows(queue_name=queue.name(self._row), status="ENQUEUED", limit=200, load_input=False)
-        offers = {each.workflow_id: Offer.of(each.workflow_id) for each in oldest}
-        query = select(JobRow.id, JobRow.attempt).where(JobRow.id.in_([each.job_id for each in offers.values()]))
+        offers = {workflow.workflow_id: Offer.of(workflow.workflow_id) for workflow in oldest}
+        query = select(JobRow.id, JobRow.attempt).where(JobRow.id.in_([offer.job_id for offer in offers.values()]))
         with self._database.transaction() as session:
             standing = set(map(Offer._make, session.execute(query.filter_by(state="queued"))))
         DBOS.cancel_workflows([workflow_id for workflow_id, offer in offers.items() if offer not in standing])

@@ -483,7 +483,7 @@ def test_the_snippets_of_three_pages_work_side_by_side_whatever_the_name(api, vi
     for path in (f"/kernels/{kernel_id}", function_page(), model):
         shown.append(visit(path).locator(".snippet code").all_text_contents())
         subprocess.run(["bash", "-ec", shown[-1][0]], cwd=folder, check=True)
-    assert [len(list(each.iterdir())) for each in folder.iterdir()] == [3]
+    assert [len(list(subfolder.iterdir())) for subfolder in folder.iterdir()] == [3]
     assert all(path.stat().st_mtime for path in folder.rglob("*"))  # or `make` would keep an older bundle's objects
 
     for (_, _, python), names in zip(shown, ([name], [name], [name, "k"]), strict=True):

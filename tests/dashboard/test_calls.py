@@ -42,9 +42,12 @@ def test_a_call_passes_all_that_its_workload_needs_and_each_array_is_described(f
     assert calls.python(workload(fields)) == code
     packed = set(re.findall(r"(\w+) = gemm.pack", code))
     passed = set(re.findall(r"(\w+)[,)]", code)) - packed - {"global_scale"}
-    assert {each.name for each in calls.variables(workload(fields))} == passed | {"d"}
+    assert {variable.name for variable in calls.variables(workload(fields))} == passed | {"d"}
 
 
 def test_only_what_must_be_transposed_is_said_to_be():
-    assert not any(each.transposed for each in calls.variables(workload(NVFP4)))
-    assert [each.name for each in calls.variables(workload(BLOCK | {"n": 256})) if each.transposed] == ["b", "b_scale"]
+    assert not any(variable.transposed for variable in calls.variables(workload(NVFP4)))
+    assert [variable.name for variable in calls.variables(workload(BLOCK | {"n": 256})) if variable.transposed] == [
+        "b",
+        "b_scale",
+    ]

@@ -60,7 +60,7 @@ def test_the_overview_keeps_the_winners_of_pinned_searches_apart(api):
         "geometric mean 1.20× ours is faster ▲ 1 the baseline is faster ▼ 0 .* Not counted: 1 kernel", overview
     )
     assert "0.08×" not in overview
-    assert [listed(api, status=each) for each in ("best", "unpinned", "pinned")] == [
+    assert [listed(api, status=status) for status in ("best", "unpinned", "pinned")] == [
         ["open", "dp4a"],
         ["open"],
         ["dp4a"],
@@ -136,7 +136,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
     assert re.search(r"1 – wrong .*D\[3, 5\] is <b>7</b> 0 30.00 µs ok .* 2 20.00 µs ok", page)
     assert f"band 0% {fast.band} +50.0% (99)" in page
     chart = json.loads(re.search(r"data-chart='([^']*)'", response.text)[1])
-    series = {each["label"]: [point[:2] for point in each["points"]] for each in chart["series"]}
+    series = {series["label"]: [point[:2] for point in series["points"]] for series in chart["series"]}
     assert series["best so far"] == [[1, 30], [3, 20], [3, 20]]
     assert series["cuBLASLt, 12.50 µs"] == [[1, 12.5]]
     assert "3 of 9 trials" in text(api.http.get("/"))
@@ -211,7 +211,7 @@ def test_a_bad_address_gets_a_page_that_says_why(api):
 @on_sqlite
 def test_no_form_can_be_sent_from_another_site(api):
     api.http.cookies[access.COOKIE] = api.token("admin")["Authorization"].split()[1]
-    posts = [each.path for each in iter_route_contexts(api.http.app.routes) if "POST" in (each.methods or ())]
+    posts = [context.path for context in iter_route_contexts(api.http.app.routes) if "POST" in (context.methods or ())]
     forms = [re.sub("{.*}", "any", path) for path in posts if not path.startswith("/v1/")]
     assert {"/submit", "/sign-in", "/kernels/any/revoke"} < set(forms)
     for path in forms:
@@ -243,7 +243,7 @@ def test_signing_in_leads_only_to_this_site(api):
 
 @on_sqlite
 def test_an_intrinsic_of_each_family_has_a_page(api):
-    for family, intrinsic in {each.family: each for each in CATALOGUE.values()}.items():
+    for family, intrinsic in {intrinsic.family: intrinsic for intrinsic in CATALOGUE.values()}.items():
         assert ("opaque" in text(api.http.get(f"/intrinsics/{intrinsic.name}"))) == family.startswith("wmma")
     page = text(api.http.get("/intrinsics", params={"q": "m8n8k32", "family": "wmma", "dtype": "s4"}))
     assert "wmma_m8n8k32_s4_s4_s32 sm_75 and later a=32 b=32 d=8 Exists only for row-major A" in page
@@ -383,8 +383,8 @@ def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
     assert add_model(api, layers) == add_model(api, layers, trials=5) != add_model(api, layers, name="other")
     layer = {"name": "q", "job_id": api.submit().json()["id"]}
     odd = [([layer | {"name": name}], 422) for name in ("q ", " ", "q\N{ZERO WIDTH SPACE}")]
-    for each, status in [([layer, layer], 422), ([layer | {"job_id": "none"}], 404), ([], 422), *odd]:
-        assert api.http.post("/v1/models", json={"name": "m", "layers": each}).status_code == status
+    for sent, status in [([layer, layer], 422), ([layer | {"job_id": "none"}], 404), ([], 422), *odd]:
+        assert api.http.post("/v1/models", json={"name": "m", "layers": sent}).status_code == status
     for scope, status in [("read", 403), ("tune", 200)]:
         sent = api.http.post("/v1/models", json={"name": "m", "layers": [layer]}, headers=api.token(scope))
         assert sent.status_code == status

@@ -16,7 +16,7 @@ cupy = pytest.importorskip("cupy")
 
 def kernels(case, count):
     arch = gpu(0).arch
-    return [build(parse(case)[0], ARCHS[arch], each) for each in varied_schedules(case, count, arch)]
+    return [build(parse(case)[0], ARCHS[arch], schedule) for schedule in varied_schedules(case, count, arch)]
 
 
 def test_a_row_alone_has_the_bits_that_it_has_among_a_thousand():
@@ -43,7 +43,7 @@ def test_a_row_alone_has_the_bits_that_it_has_among_a_thousand():
     ],
 )
 def test_every_kernel_has_the_standard_kernels_bits(certified, fields):
-    for kernel in (each for m in (4, 700) for each in kernels(f"{m}x512x1024 {fields} batch_invariant=true", 2)):
+    for kernel in (kernel for m in (4, 700) for kernel in kernels(f"{m}x512x1024 {fields} batch_invariant=true", 2)):
         verdict = certified(kernel)
         assert verdict.fault is None, kernel.manifest.schedule
         assert "standard kernel" in verdict.checks[-1]
@@ -51,6 +51,8 @@ def test_every_kernel_has_the_standard_kernels_bits(certified, fields):
 
 def test_certification_refuses_another_order_of_summation(certified):
     case = "4x512x8192 out_dtype=f32"
-    divided = next(each for each in varied_schedules(case, 20, gpu(0).arch) if each.split_k * each.slices_k > 1)
+    divided = next(
+        schedule for schedule in varied_schedules(case, 20, gpu(0).arch) if schedule.split_k * schedule.slices_k > 1
+    )
     kernel = build(parse(f"{case} batch_invariant=true")[0], ARCHS[gpu(0).arch], divided)
     assert "bits differ" in certified(kernel).fault

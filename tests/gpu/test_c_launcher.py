@@ -95,11 +95,13 @@ class Call:
 
     def __init__(self, library, name, kernel, m, stream):
         manifest, w, random = kernel.manifest, kernel.manifest.workload, np.random.default_rng(m)
-        sizes = {each: w.operand(each).at(m).total_bytes for each in "abd"}
+        sizes = {operand: w.operand(operand).at(m).total_bytes for operand in "abd"}
         sizes |= {"c": sizes["d"], "bias": 4 * w.n, "a_scale": 4 * m, "b_scale": 4 * w.n}
         # With this mask, the top byte of every float type makes a finite value of moderate size.
-        inputs = (each for each in manifest.alignment if each not in ("d", "workspace"))
-        self.buffers = {each: upload(random.integers(0, 256, sizes[each], np.uint8) & 0x83 | 0x3C) for each in inputs}
+        inputs = (argument for argument in manifest.alignment if argument not in ("d", "workspace"))
+        self.buffers = {
+            tensor: upload(random.integers(0, 256, sizes[tensor], np.uint8) & 0x83 | 0x3C) for tensor in inputs
+        }
         self.buffers["workspace"] = poisoned(library.size(f"{name}_workspace_bytes", m))
         if manifest.pack:
             self.buffers[manifest.pack.operand], (status, _) = pack_in_c(library, name, m, *unpacked(w, m), stream)

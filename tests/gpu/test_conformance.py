@@ -28,11 +28,11 @@ def test_each_instruction_does_what_its_record_means(name):
         module = ok(cu.cuModuleLoadData(compile_source(source(probes), arch).cubin))
         for index, probe in enumerate(probes):
             *buffers, expected = probe.data(random)
-            memory = cupy.asarray(np.frombuffer(b"".join(each.ljust(SIZE, b"\0") for each in buffers), np.uint8))
+            memory = cupy.asarray(np.frombuffer(b"".join(buffer.ljust(SIZE, b"\0") for buffer in buffers), np.uint8))
             argument = (ctypes.c_uint64 * 4)(*(memory.data.ptr + i * SIZE for i in range(4)))
             parameters = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
             function = ok(cu.cuModuleGetFunction(module, f"probe{index}".encode()))
             ok(cu.cuLaunchKernel(function, 1, 1, 1, probe.threads, 1, 1, 48 << 10, 0, ctypes.addressof(parameters), 0))
             if not memory.get()[3 * SIZE :].tobytes().startswith(expected):
-                wrong.append([each.name for each in probe.intrinsics])
+                wrong.append([intrinsic.name for intrinsic in probe.intrinsics])
     assert not wrong

@@ -44,7 +44,7 @@ def drafts(layers):
 
 @pytest.fixture(scope="module")
 def library(drafts, tmp_path_factory):
-    functions = {name: each.result() for name, each in drafts.items() if not each.exception()}
+    functions = {name: future.result() for name, future in drafts.items() if not future.exception()}
     return Library(build_library(functions, tmp_path_factory.mktemp("bundle")))
 
 
@@ -55,12 +55,12 @@ def function(name, drafts):
 
 @pytest.fixture
 def arguments(name, layers, function):
-    packed = {key: function.pack(**uploaded(each), operand=key) for key, each in layers[name].packed.items()}
+    packed = {key: function.pack(**uploaded(arrays), operand=key) for key, arrays in layers[name].packed.items()}
     return uploaded(layers[name].arguments) | packed
 
 
 def uploaded(arguments):
-    return {name: each.to(DEVICE, copy=True) if torch.is_tensor(each) else each for name, each in arguments.items()}
+    return {name: value.to(DEVICE, copy=True) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
 def distance(got, wanted):
@@ -76,7 +76,7 @@ def test_a_checkpoints_layer_means_what_it_does_elsewhere(name, layers, function
 def test_one_token_through_the_operator(name, layers, function, arguments):
     from gemmsmith.torch import Operator
 
-    first = {key: each[:1] for key, each in arguments.items() if key in ("a", "ids", "weights")}
+    first = {key: value[:1] for key, value in arguments.items() if key in ("a", "ids", "weights")}
     assert distance(Operator(function)(**arguments | first), layers[name].wanted[:1]) < layers[name].error
 
 
@@ -119,7 +119,7 @@ def test_c_gives_the_bits_that_python_does(name, layers, function, arguments, li
     d = torch.full_like(wanted, torch.nan)
     workspace = torch.full((library.size(f"{name}_workspace_bytes", m),), 0xFF, dtype=torch.uint8, device=DEVICE)
     buffers = arguments | {"d": d, "workspace": workspace}
-    fields = {key: each.data_ptr() if torch.is_tensor(each) else each for key, each in buffers.items()}
+    fields = {key: value.data_ptr() if torch.is_tensor(value) else value for key, value in buffers.items()}
     flags = IDS_INT64 * ("ids" in arguments)
     assert library.call(name, m=m, workspace_bytes=len(workspace), flags=flags, **fields) == Status.SUCCESS
     assert torch.equal(d, wanted)

@@ -31,7 +31,9 @@ def test_varied_schedules_are_right(case, certified):
 def test_elastic_schedules_are_right(case, certified):
     if (arch := gpu(0).arch) != "sm_90":
         pytest.skip("needs wgmma")
-    assert_right(parse(case)[0], arch, varied_schedules(case, SCHEDULES, only=lambda each: each.elastic), certified)
+    assert_right(
+        parse(case)[0], arch, varied_schedules(case, SCHEDULES, only=lambda schedule: schedule.elastic), certified
+    )
 
 
 def assert_right(workload, arch, schedules, certified):

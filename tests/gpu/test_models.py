@@ -78,7 +78,7 @@ def pair(family):
 def check(calls, family, tuned, stock, **shape):
     calls.clear()
     assert distance(logits(tuned, **shape), logits(stock, **shape)) < 0.01
-    assert [each is not None for each in calls] == [True] * CALLS[family]
+    assert [call is not None for call in calls] == [True] * CALLS[family]
 
 
 @pytest.mark.parametrize("family", CALLS)

@@ -81,8 +81,8 @@ def test_a_compiled_model_is_one_graph(drafted):
     model, _ = drafted("w4a16")
     mlp, x = model.model.layers[0].mlp, torch.randn(3, 7, 256, dtype=torch.bfloat16, device="cuda")
     compiled = torch.compile(mlp, fullgraph=True, dynamic=True)
-    for each in (x, x[1:, :4]):
-        assert torch.equal(compiled(each), mlp(each)), "Inductor's code gives another result"
+    for rows in (x, x[1:, :4]):
+        assert torch.equal(compiled(rows), mlp(rows)), "Inductor's code gives another result"
     expected = logits(model)
     model.compile(fullgraph=True, backend="eager")
     assert distance(logits(model), expected) < 1e-3, "the traced model gives other logits"

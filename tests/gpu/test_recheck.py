@@ -30,8 +30,8 @@ def test_recheck_passes_a_right_cubin_and_revokes_a_wrong_one(tmp_path):
         ids = [store.save(session, kernel).id for kernel in (right, wrong)]
 
     result = gemmsmith("recheck", "--json", "--data-dir", tmp_path)
-    outcomes = {each["id"]: each["outcome"] for each in map(json.loads, result.stdout.splitlines())}
+    outcomes = {line["id"]: line["outcome"] for line in map(json.loads, result.stdout.splitlines())}
     assert (result.returncode, outcomes) == (1, {ids[0]: "passed", ids[1]: "failed"}), result
     with database.transaction() as session:
-        passed, failed = (store.manifest_of(session, store.row_of(session, each)) for each in ids)
+        passed, failed = (store.manifest_of(session, store.row_of(session, kernel_id)) for kernel_id in ids)
     assert (passed.status, passed.measurement.certification, failed.status) == ("verified", CERTIFICATION, "revoked")

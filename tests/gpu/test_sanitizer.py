@@ -17,7 +17,7 @@ FAMILIES += [
     "a_dtype=f16 b_dtype=u4 group_size=32",
     "dtype=s4 b_layout=row",
 ]
-CASES = [*(f"131x203x275 {each}" for each in FAMILIES), "5x1000x2056 pin=wgmma", "200x8x40000", "1000x1048x328"]
+CASES = [*(f"131x203x275 {family}" for family in FAMILIES), "5x1000x2056 pin=wgmma", "200x8x40000", "1000x1048x328"]
 
 
 def run_every_case():

@@ -162,8 +162,8 @@ def test_the_operator_passes_every_argument(bundle):
 def test_quantise_pack_call(bundle, name, dtype):
     weights = quantise(np.random.default_rng(0).normal(size=(K, N)), **WORKLOADS[name])
     scales, zeros = (
-        None if each is None else torch.from_numpy(each.astype(np.float32)).to("cuda", dtype)
-        for each in (weights.scales, weights.zeros)
+        None if table is None else torch.from_numpy(table.astype(np.float32)).to("cuda", dtype)
+        for table in (weights.scales, weights.zeros)
     )
     packed = bundle[name].pack(torch.from_numpy(weights.q).to("cuda"), scales=scales, zeros=zeros)
     a, operator = integers(19, K, dtype=dtype), Operator(bundle[name])

@@ -63,7 +63,7 @@ def test_what_pytorch_records_is_what_it_ran(tmp_path):
     ]
     assert (imported.format, imported.left_out, imported.notes) == ("profiler", [], [])
     found = {workload for spec in imported.specs for workload in spec.workloads}
-    assert found == {Workload.parse(MNK | {"dtype": "f32"} | each) for each in expected}
+    assert found == {Workload.parse(MNK | {"dtype": "f32"} | fields) for fields in expected}
 
 
 def test_functions_are_ordered_by_their_time_on_the_gpu_or_else_on_the_host():

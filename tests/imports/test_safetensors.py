@@ -37,9 +37,9 @@ def moe():
 def test_shards_give_what_the_config_does_with_the_tied_head(tmp_path):
     tensors = list(moe().items())
     shards = {f"model-0000{index + 1}-of-00002.safetensors": dict(tensors[index::2]) for index in range(2)}
-    for name, each in shards.items():
-        (tmp_path / name).write_bytes(header(each))
-    index = {"weight_map": {tensor: name for name, each in shards.items() for tensor in each}}
+    for name, shard in shards.items():
+        (tmp_path / name).write_bytes(header(shard))
+    index = {"weight_map": {tensor: name for name, shard in shards.items() for tensor in shard}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     (tmp_path / "config.json").write_text(json.dumps(MOE))
     for given in ({}, {"fuse": True, "tp": 4}, {"ep": 2}):
@@ -84,13 +84,13 @@ WEIGHT = ("F8_E4M3", 768, 512)
     ],
 )
 def test_the_tensors_tell_the_true_shape_and_format(own, expected):
-    found = layers({f"{UP}.{name}": each for name, each in own.items()} | {"norm.weight": ("BF16", 512)})
+    found = layers({f"{UP}.{name}": header for name, header in own.items()} | {"norm.weight": ("BF16", 512)})
     assert (shapes(found), types(found["up"])) == ("up 768 512", expected)
 
 
 def test_the_config_adds_act_order_but_does_not_quantise_a_plain_tensor():
     own = {"qweight": ("I32", 64, 768), "scales": ("F16", 4, 768), "qzeros": ("I32", 4, 96), "g_idx": ("I32", 512)}
-    tensors = {f"{UP}.{name}": each for name, each in own.items()} | {"model.layers.0.q_proj.weight": ("F16", 8, 8)}
+    tensors = {f"{UP}.{name}": header for name, header in own.items()} | {"model.layers.0.q_proj.weight": ("F16", 8, 8)}
     found = layers(tensors, LLAMA | {"quantization_config": GPTQ | {"desc_act": True}})
     assert found["up"]["act_order"] and types(found["q"]) == {"dtype": "f16"}
     assert "act-order" in read_file(header(tensors), options()).notes[0]
@@ -98,7 +98,7 @@ def test_the_config_adds_act_order_but_does_not_quantise_a_plain_tensor():
 
 def test_gpt_oss_has_interleaved_mxfp4_experts():
     own = {"gate_up_proj_blocks": ("U8", 6, 512, 16, 16), "down_proj_blocks": ("U8", 6, 512, 8, 16)}
-    tensors = {f"model.layers.0.mlp.experts.{name}": each for name, each in own.items()}
+    tensors = {f"model.layers.0.mlp.experts.{name}": header for name, header in own.items()}
     tensors["model.layers.0.mlp.experts.down_proj_bias"] = ("BF16", 6, 512)
     assert shapes(layers(tensors)) == "expert_gate_up 512 512, expert_down 512 256"
     assert layers(tensors, {"model_type": "gpt_oss", "num_experts_per_tok": 4}, experts=True)["experts"] == FP4 | {

@@ -140,10 +140,14 @@ def test_the_quantisers_file_beside_a_config_is_read(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     for path in (tmp_path, tmp_path / "config.json"):
-        found = [(each.b_dtype, each.scale) for spec in read_path(path, options()).specs for each in spec.workloads]
+        found = [
+            (workload.b_dtype, workload.scale)
+            for spec in read_path(path, options()).specs
+            for workload in spec.workloads
+        ]
         assert found == [("e4m3", "tensor")] * 7 + [("bf16", "none")]
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "FP8"}}}
-    assert [name for name, each in derived(LLAMA, {"quantization": mixed}).items() if "scale" in each] == ["head"]
+    assert [name for name, fields in derived(LLAMA, {"quantization": mixed}).items() if "scale" in fields] == ["head"]
     assert derived(LLAMA, {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}) == derived(LLAMA)
 
 

@@ -12,14 +12,18 @@ from gemmsmith.service.cli import app
 def commands(command=None, path="gemmsmith"):
     """The arguments of each command, by position, and its options, by flag."""
     command, found = command or get_command(app), {}
-    arguments = [each for each in command.params if each.param_type_name == "argument"]
-    for each in command.params:
-        names = [str(arguments.index(each))] if each in arguments else [*each.opts, *each.secondary_opts]
-        form = {"many": each.multiple or each.nargs == -1, "flag": getattr(each, "is_flag", False)}
-        values = {"required": each.required, "default": str(each.default), "variable": each.envvar}
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    for parameter in command.params:
+        names = (
+            [str(arguments.index(parameter))]
+            if parameter in arguments
+            else [*parameter.opts, *parameter.secondary_opts]
+        )
+        form = {"many": parameter.multiple or parameter.nargs == -1, "flag": getattr(parameter, "is_flag", False)}
+        values = {"required": parameter.required, "default": str(parameter.default), "variable": parameter.envvar}
         found |= dict.fromkeys(names, form | values)
-    below = (commands(each, f"{path} {name}") for name, each in getattr(command, "commands", {}).items())
-    return {path: found} | {name: options for each in below for name, options in each.items()}
+    below = (commands(subcommand, f"{path} {name}") for name, subcommand in getattr(command, "commands", {}).items())
+    return {path: found} | {name: options for subcommands in below for name, options in subcommands.items()}
 
 
 def signatures(module_name):
@@ -30,10 +34,10 @@ def signatures(module_name):
         found[name] = _parameters(value.__init__ if inspect.isclass(value) else value)
         if dataclasses.is_dataclass(value):
             found |= {f"{name}.{field.name}": None for field in dataclasses.fields(value)}
-        for member, each in inspect.getmembers(value) if inspect.isclass(value) else ():
+        for member, attribute in inspect.getmembers(value) if inspect.isclass(value) else ():
             public = not member.startswith("_") or member in ("__call__", "__enter__", "__exit__")
-            if public and (inspect.isfunction(each) or isinstance(each, property)):
-                found[f"{name}.{member}"] = _parameters(each)
+            if public and (inspect.isfunction(attribute) or isinstance(attribute, property)):
+                found[f"{name}.{member}"] = _parameters(attribute)
     return found
 
 
@@ -42,11 +46,11 @@ def _parameters(function):
         return None
     return [
         {
-            "name": each.name,
-            "kind": each.kind.name,
-            "default": _default(each.default),
+            "name": parameter.name,
+            "kind": parameter.kind.name,
+            "default": _default(parameter.default),
         }
-        for each in inspect.signature(function).parameters.values()
+        for parameter in inspect.signature(function).parameters.values()
     ]
 
 

@@ -58,11 +58,11 @@ def test_python_keeps_its_signatures(release, module):
     today = surface.signatures(module)
     for name, parameters in release.json("signatures")[module].items():
         assert name in today
-        for place, each in enumerate(parameters or ()):
-            by_name = each["kind"] in ("KEYWORD_ONLY", "VAR_KEYWORD")
-            assert each in (today[name] if by_name else today[name][place : place + 1]), name
-        added = [each for each in today[name] or () if each not in (parameters or ())]
-        assert all(each["default"] or each["kind"].startswith("VAR_") for each in added), name
+        for place, parameter in enumerate(parameters or ()):
+            by_name = parameter["kind"] in ("KEYWORD_ONLY", "VAR_KEYWORD")
+            assert parameter in (today[name] if by_name else today[name][place : place + 1]), name
+        added = [parameter for parameter in today[name] or () if parameter not in (parameters or ())]
+        assert all(parameter["default"] or parameter["kind"].startswith("VAR_") for parameter in added), name
 
 
 def test_the_helpers_for_weights_serve_the_python_caller(release):
@@ -75,7 +75,7 @@ def losses(today, old, path=""):
         for key in old.keys() - (set() if path.endswith("properties") else PROSE):
             yield from losses(today[key], old[key], f"{path}/{key}") if key in today else [f"{path}/{key}"]
     elif isinstance(old, list) and isinstance(today, list):
-        yield from (f"{path}: {each}" for each in old if all(any(losses(other, each)) for other in today))
+        yield from (f"{path}: {item}" for item in old if all(any(losses(other, item)) for other in today))
     elif today != old:
         yield f"{path}: {old}"
 
@@ -86,7 +86,9 @@ def demands(document):
         for method, operation in operations.items():
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
             body = document["components"]["schemas"].get(body.get("$ref", "").rpartition("/")[2], body)
-            parameters = {each["name"] for each in operation.get("parameters", ()) if each.get("required")}
+            parameters = {
+                parameter["name"] for parameter in operation.get("parameters", ()) if parameter.get("required")
+            }
             yield (method, path), parameters | set(body.get("required", ()))
 
 

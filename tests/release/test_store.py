@@ -60,10 +60,10 @@ def test_jobs_trials_kernels_and_tokens_are_as_the_release_left_them(upgraded, r
     check_answers(upgraded, recorded)
     assert not inspect(upgraded.database.engine).has_table("alembic_version")
     kernels = recorded["answers"]["/v1/kernels"]["items"]
-    assert {each["status"] for each in kernels} == {"verified", "draft", "revoked"}
-    for each in kernels:
-        for part, digest in (("binary", each["sha256"]), ("source", each["provenance"]["source_sha256"])):
-            assert hashlib.sha256(upgraded.http.get(f"/v1/kernels/{each['id']}/{part}").content).hexdigest() == digest
+    assert {kernel["status"] for kernel in kernels} == {"verified", "draft", "revoked"}
+    for kernel in kernels:
+        for part, digest in (("binary", kernel["sha256"]), ("source", kernel["provenance"]["source_sha256"])):
+            assert hashlib.sha256(upgraded.http.get(f"/v1/kernels/{kernel['id']}/{part}").content).hexdigest() == digest
     assert upgraded.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_other"}).status_code == 401
 
 

@@ -24,8 +24,8 @@ from gemmsmith.tuner.workload.fields import Workload
 
 def corrupt(api, *hashes):
     with api.database.transaction() as session:
-        for each in hashes:
-            row = session.get(BlobRow, each)
+        for digest in hashes:
+            row = session.get(BlobRow, digest)
             row.data = row.data[:100] + bytes([row.data[100] ^ 1]) + row.data[101:]
 
 
@@ -58,7 +58,7 @@ def examine(api, monkeypatch):
     """What `doctor` says of the store."""
     monkeypatch.setattr(doctor, "_gpus", lambda: "not asked")
     result = api.command("doctor", "--json")
-    (check,) = (each for each in map(json.loads, result.stdout.splitlines()) if each["check"] == "store")
+    (check,) = (line for line in map(json.loads, result.stdout.splitlines()) if line["check"] == "store")
     assert result.exit_code == (not check["ok"])
     return check["ok"], check["detail"]
 
@@ -220,7 +220,7 @@ def test_anonymous_callers_only_borrow_room_for_their_bundles(store_settings, mo
         kernel_id, member = api.tune(draft=True)["kernel_id"], api.token("read")
 
         def stored(*bundles):
-            return [api.http.head(each["url"]).status_code == 200 for each in bundles]
+            return [api.http.head(bundle["url"]).status_code == 200 for bundle in bundles]
 
         kept, borrowed = bundle(api, kernel_id, "kept", headers=member).json(), bundle(api, kernel_id, "a").json()
         with api.database.transaction() as session:  # as the first release left it

@@ -40,7 +40,7 @@ def test_those_that_start_together_migrate_once(kind, postgres, tmp_path):
     """Neither a file's lock nor the database's tells a thread from a process."""
     url = postgres.database() if kind == "postgresql" else ""
     folders = [tmp_path / str(host if url else 0) for host in range(3)]  # hosts share no file to lock
-    databases = [Database(Settings.of(each, url)) for each in folders]
+    databases = [Database(Settings.of(folder, url)) for folder in folders]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(Database.migrate, databases))
     with databases[0].reading() as connection:
@@ -128,7 +128,9 @@ def test_metrics_count_jobs_workers_and_requests(api):
     api.job(api.submit().json()["id"])
     api.best()
     families = text_string_to_metric_families(api.http.get("/metrics").text)
-    samples = {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
+    samples = {
+        (sample.name, *sorted(sample.labels.values())): sample.value for family in families for sample in family.samples
+    }
     assert (samples["gemmsmith_jobs", "queued"], samples["gemmsmith_jobs", "failed"]) == (1, 0)
     assert samples["gemmsmith_workers", H100, "idle"] == 1
     assert samples["gemmsmith_http_request_seconds_count", "/v1/jobs/{job_id}", "200", "GET"] >= 1
@@ -139,7 +141,7 @@ def test_a_write_is_logged_as_one_line_with_its_caller_and_without_the_token(api
     headers = api.token("tune", "ci")
     with caplog.at_level(logging.INFO, "gemmsmith"):
         api.http.delete("/v1/jobs/a%0Ab", headers=headers)
-    (line,) = (JsonFormatter().format(each) for each in caplog.records if each.name.startswith("gemmsmith"))
+    (line,) = (JsonFormatter().format(record) for record in caplog.records if record.name.startswith("gemmsmith"))
     assert json.loads(line).items() >= {"path": "/v1/jobs/a\nb", "status": 422, "caller": "ci"}.items()
     assert "\n" not in line
     assert "gms_" not in line

@@ -80,7 +80,7 @@ def test_one_gpu_follows_priority_is_freed_by_a_cancel_and_gives_up_a_job_that_k
         return api.submit(PLAIN | {"m": m}, **options).json()["id"]
 
     def holding_the_gpu():
-        return any(children(each.pid) for each in active_children() if each not in others)
+        return any(children(child.pid) for child in active_children() if child not in others)
 
     others, stuck = active_children(), submit(1000)
     with local_workers(api.database, [stand_in_gpu()], partial(stand_in_tuner, hangs_at_m=1000, kills_worker_at_m=13)):

@@ -23,7 +23,7 @@ def migrate_again(api):
 
 def test_earlier_damage_is_mended_revoked_or_left_to_a_recheck(api):
     bundled, unbundled, reshaped, whole = (api.tune(SMALL | {"m": m})["kernel_id"] for m in (61, 62, 63, 64))
-    api.http.post("/v1/bundles", json={"kernels": [{"name": "f", "id": each} for each in (bundled, whole)]})
+    api.http.post("/v1/bundles", json={"kernels": [{"name": "f", "id": kernel_id} for kernel_id in (bundled, whole)]})
     paths = api.best(m=61).json()["paths"]
     with api.database.transaction() as session:
         for row in (session.get(KernelRow, kernel_id) for kernel_id in (bundled, unbundled)):

@@ -24,7 +24,7 @@ def test_a_worker_that_cannot_work_shows_everywhere_until_it_can(api):
     with api.database.transaction(LOCK) as session:
         store.change(session, job_id, state="running", worker_id="worker")
         membership.fail(session, api.queue, WorkerRow(id="worker", host="test", gpu=H100, arch="sm_90"), "no room")
-    assert [each["fault"] for each in api.http.get("/v1/workers").json()["items"]] == ["no room"]
+    assert [worker["fault"] for worker in api.http.get("/v1/workers").json()["items"]] == ["no room"]
     assert api.http.get("/healthz").json() == {
         "status": "degraded",
         "detail": "1 of 1 workers cannot work; /v1/workers says why",
@@ -49,7 +49,7 @@ def test_a_worker_that_cannot_take_jobs_never_passes_for_idle(api):
 @on_sqlite
 def test_a_worker_that_is_killed_while_it_starts_is_started_again(api, tmp_path):
     with local_workers(api.database, [stand_in_gpu()], partial(tuner_after_a_kill, tmp_path / "killed")):
-        assert [each["fault"] for each in api.http.get("/v1/workers").json()["items"]] == [None]
+        assert [worker["fault"] for worker in api.http.get("/v1/workers").json()["items"]] == [None]
 
 
 @on_sqlite

@@ -80,7 +80,9 @@ def test_100_identical_submissions_at_once_make_one_job(api):
 
     with ThreadPoolExecutor(100) as pool:
         responses = list(pool.map(submit, range(100)))
-    assert {(each.status_code, each.json()["id"]) for each in responses} == {(202, responses[0].json()["id"])}
+    assert {(response.status_code, response.json()["id"]) for response in responses} == {
+        (202, responses[0].json()["id"])
+    }
     assert api.count(JobRow) == len(offers(api)) == 1
 
 
@@ -155,7 +157,7 @@ def test_jobs_are_offered_by_architecture_model_and_priority_even_to_a_worker_th
 def test_several_values_of_m_give_a_dispatch_with_measured_switch_points(api, m, tuned):
     job = api.tune(SMALL | {"m": m})
     manifests = [api.http.get(f"/v1/kernels/{line['kernel_id']}").json() for line in job["dispatch"]]
-    assert [each["workload"]["m"] for each in manifests] == tuned
+    assert [manifest["workload"]["m"] for manifest in manifests] == tuned
     assert job["kernel_id"] is None
 
     limits = [line["max_m"] for line in job["dispatch"]]

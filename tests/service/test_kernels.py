@@ -169,7 +169,7 @@ def test_a_contended_timing_never_displaces_a_clean_one(api):
     assert api.tune(tuner=crowded)["kernel_id"] == clean["id"]  # a faster one
     assert api.best().json() == clean
 
-    (challenger,) = (each for each in api.http.get("/v1/kernels").json()["items"] if each["id"] != clean["id"])
+    (challenger,) = (kernel for kernel in api.http.get("/v1/kernels").json()["items"] if kernel["id"] != clean["id"])
     assert challenger["time_us"] < clean["time_us"]
     assert "another process" in challenger["notes"][0]
     assert api.tune()["kernel_id"] == challenger["id"]  # the contended search settled nothing
@@ -246,5 +246,5 @@ def test_gc_takes_old_trials_and_losers_but_nothing_that_was_given_out(api):
     assert (api.count(TrialRow), api.count(KernelRow)) == (0, 7)
     problem(api.http.get(f"/v1/kernels/{forgotten['id']}"), 404)
     problem(api.http.get(f"/v1/blobs/{forgotten['sha256']}"), 404)
-    for path in (bundle["url"], *(f"/v1/kernels/{each['id']}/binary" for each in (fetched, bundled, downloaded))):
+    for path in (bundle["url"], *(f"/v1/kernels/{kernel['id']}/binary" for kernel in (fetched, bundled, downloaded))):
         assert api.http.get(path).status_code == 200

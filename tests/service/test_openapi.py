@@ -16,7 +16,7 @@ def test_no_request_causes_a_server_error(api):
     admin = api.token("admin")
     document = schemathesis.openapi.from_asgi("/openapi.json", api.http.app, headers=admin)
     document.config.generation.update(with_security_parameters=False)  # or most requests would stop at a 401
-    operations = [each.ok() for each in document.get_all_operations()]
+    operations = [operation.ok() for operation in document.get_all_operations()]
     assert len(operations) > 15
 
     for operation in operations:
@@ -32,7 +32,10 @@ def test_no_request_causes_a_server_error(api):
 @on_sqlite
 def test_sending_every_documented_default_changes_no_workload(api):
     document = api.http.get("/openapi.json").json()
-    query = {each["name"]: each["schema"] for each in document["paths"]["/v1/kernels/best"]["get"]["parameters"]}
+    query = {
+        parameter["name"]: parameter["schema"]
+        for parameter in document["paths"]["/v1/kernels/best"]["get"]["parameters"]
+    }
     assert query["dtype"]["default"] == "f16"
     for schemas in (query, document["components"]["schemas"]["Workload"]["properties"]):
         defaults = {name: schemas[name].get("default") for name in Workload.model_fields}

@@ -53,7 +53,7 @@ class Scripted:
 
 
 def failing(*manifests):
-    rig = StandInRig(wrong_at_odd_m=tuple(each.schedule for each in manifests))
+    rig = StandInRig(wrong_at_odd_m=tuple(manifest.schedule for manifest in manifests))
     return Scripted(lambda kernel, _: rig.certify(kernel))
 
 
@@ -72,13 +72,13 @@ def tuned(tuner, workload):
 
 def released(api, *workloads):
     """Title holders, stored as the first release stored them."""
-    results = [tuned(api.tuners.of(), Workload.parse(each)) for each in workloads]
+    results = [tuned(api.tuners.of(), Workload.parse(workload)) for workload in workloads]
     with api.database.transaction() as session:
         ids = [best.record(session, result, (), raced=None) for result in results]
         for row in session.scalars(select(MeasurementRow).where(MeasurementRow.kernel_id.in_(ids))).all():
             row.details = {key: value for key, value in row.details.items() if key != "certification"}
             row.details |= {"checks": ["older"]}
-    return [ledger(api).manifest(each) for each in ids]
+    return [ledger(api).manifest(kernel_id) for kernel_id in ids]
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def command(api, monkeypatch):
         monkeypatch.setattr(tuning, "Tuner", lambda gpu: nullcontext(tuner))
         settings = Settings.of(data_dir) if data_dir else api.database.settings
         result = in_process.command(settings, "recheck", "--json", *arguments)
-        return result.exit_code, {each.get("id"): each for each in map(json.loads, result.stdout.splitlines())}
+        return result.exit_code, {line.get("id"): line for line in map(json.loads, result.stdout.splitlines())}
 
     return run
 
@@ -132,7 +132,7 @@ def test_a_failure_revokes_every_kernel_with_that_cubin_and_queues_their_retunes
     assert api.http.get(f"/v1/kernels/{wrong.id}/binary").status_code == 200
     assert ledger(api).older() == [other.id]
 
-    jobs = [api.job(each) for each in findings[wrong.id]["retunes"]]
+    jobs = [api.job(retune) for retune in findings[wrong.id]["retunes"]]
     assert [(job["state"], job["gpu"], job["workload"]["m"]) for job in jobs] == [("queued", H100, m) for m in (63, 64)]
 
 
@@ -152,7 +152,7 @@ def test_what_cannot_be_checked_here_is_named_and_left_alone(api, command):
 
     def reason(*arguments, **options):
         code, findings = command(*arguments, **options)
-        ((outcome, why),) = ((each["outcome"], each["reason"]) for each in findings.values())
+        ((outcome, why),) = ((finding["outcome"], finding["reason"]) for finding in findings.values())
         assert (code, outcome) == (0, "unchecked")
         return why
 
@@ -271,5 +271,5 @@ def test_a_running_worker_revokes_a_wrong_kernel_and_starts_its_retune(api):
     with processes.local_workers(
         api.database, [stand_in_gpu()], partial(stand_in_tuner, wrong_at_odd_m=[old.schedule])
     ):
-        (job,) = eventually(lambda: [each for each in api.http.get("/v1/jobs").json()["items"] if each["started_at"]])
+        (job,) = eventually(lambda: [job for job in api.http.get("/v1/jobs").json()["items"] if job["started_at"]])
     assert (now(api, old).status, job["workload"]["m"], job["gpu"]) == ("revoked", 64, H100)

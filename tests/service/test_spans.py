@@ -113,8 +113,8 @@ def test_a_spare_that_fails_certification_serves_nothing(api):
 def test_a_schedule_that_fails_certification_at_one_m_serves_no_other(api, failing):
     favourite = next(iter(build_space(Workload.parse(WIDE | {"m": 8}), Target.typical(ARCHS["sm_90"]))))
     job = api.tune(WIDE | {"m": [7, 8]}, api.tuners.of(wrong_when_certified_at_m=((favourite, failing),)), trials=2)
-    served = (api.http.get(f"/v1/kernels/{each['kernel_id']}").json() for each in job["dispatch"] + job["spans"])
-    assert favourite not in [Schedule(**each["schedule"]) for each in served]
+    served = (api.http.get(f"/v1/kernels/{line['kernel_id']}").json() for line in job["dispatch"] + job["spans"])
+    assert favourite not in [Schedule(**kernel["schedule"]) for kernel in served]
 
 
 @on_sqlite
@@ -139,14 +139,16 @@ def test_tune_names_what_loses_and_its_bundle_runs_the_kernels_of_its_spans(api,
 
     function = load("kernels")["f"]
     assert function.spans == [
-        span for each in command(f"{line} --json").stdout.splitlines() for span in json.loads(each)["spans"]
+        span
+        for output_line in command(f"{line} --json").stdout.splitlines()
+        for span in json.loads(output_line)["spans"]
     ]
     assert len({span["kernel_id"] for span in function.spans}) == 3
     assert all(low["max_m"] + 1 == high["min_m"] for low, high in pairwise(function.spans))
     assert (function.spans[-1]["max_m"], function.dispatch[-1]["max_m"]) == (4096, 2**31 - 1)
     for span in function.spans:
         for m in (span["min_m"], span["max_m"]):
-            assert next(each for each in function.dispatch if m <= each["max_m"])["manifest"]["id"] == span["kernel_id"]
+            assert next(line for line in function.dispatch if m <= line["max_m"])["manifest"]["id"] == span["kernel_id"]
 
 
 @on_sqlite

@@ -66,8 +66,10 @@ def test_an_unfinished_bundle_is_never_empty_and_replaces_none(tune):
 
 def test_the_time_left_weighs_each_job_by_its_size_and_follows_the_pace(api):
     large = {"m": "1..8192", "n": 128256, "k": 4096}
-    small, large = (Job.model_validate(api.submit(each, trials=30).json()) for each in (large | {"n": 64}, large))
-    ended = [each.model_copy(update={"state": "succeeded"}) for each in (small, large)]
+    small, large = (
+        Job.model_validate(api.submit(workload, trials=30).json()) for workload in (large | {"n": 64}, large)
+    )
+    ended = [job.model_copy(update={"state": "succeeded"}) for job in (small, large)]
     forecast = Forecast([small, large])
     assert forecast.left_s([ended[0], large], 60) > 2 * forecast.left_s([small, ended[1]], 60)
     assert forecast.left_s([ended[0], large], 600) > 5 * forecast.left_s([ended[0], large], 60)

@@ -31,7 +31,7 @@ def submit(client, m):
 
 def test_a_command_that_leaves_cancels_only_the_jobs_that_nobody_else_wants(api):
     def states():
-        return [api.job(each)["state"] for each in (own, shared, from_server, joined_by_server)]
+        return [api.job(job_id)["state"] for job_id in (own, shared, from_server, joined_by_server)]
 
     def give_up(client):
         work = [(Spec.parse(SMALL | {"m": m}), {"arch": "sm_90"}) for m in (1, 2, 3, 4)]

@@ -31,7 +31,7 @@ def expert_peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
         return [copies[launch % len(copies)] for launch in range(count)]
 
     indices = [torch.from_numpy(timed(w, launch)).cuda() for launch in range(count)]
-    x, narrow = rotated(w.given_a_dtype, w.m, w.k), [each.int() for each in indices]
+    x, narrow = rotated(w.given_a_dtype, w.m, w.k), [index.int() for index in indices]
     if plain and not w.top_k and w.gate == w.activation == "none":
         sets = list(zip(x, rotated(w.b_dtype, w.groups, w.n, w.k), narrow, strict=True))
         yield "torch._grouped_mm", lambda a, b, ends: torch._grouped_mm(a, b.mT, offs=ends), sets
@@ -43,7 +43,7 @@ def expert_peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
             yield "transformers", _transformers_layer(w), list(zip(*operands, indices, strict=True))
         if rival:
             blocks = [(n // SCALE_BLOCK, k // SCALE_BLOCK) for n, k in shapes] if fp8 else []
-            scales = (rotated("f32", w.groups, *each, deviation=w.k**-0.5) for each in blocks)
+            scales = (rotated("f32", w.groups, *block, deviation=w.k**-0.5) for block in blocks)
             yield rival.stem, _module(rival).moe, list(zip(*operands, narrow, *scales, strict=True))
 
 

@@ -35,7 +35,7 @@ def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Pat
                 continue
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=stream):
-                outputs = [function(*each) for each in sets]
+                outputs = [function(*operands) for operands in sets]
             rivals = [Replay(partial(replay, graph), count, (sets, outputs)), *([best[name]] if name in best else [])]
             times = race(harness, dict(enumerate(rivals)), 5)
             best[name] = rivals[min(times, key=times.__getitem__)]
@@ -47,7 +47,7 @@ def _peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
         yield from expert_peers(w, count, rival)
     else:
         for name, function, operands in _dense_peers(w):
-            yield name, function, [tuple(each.clone() for each in operands) for _ in range(count)]
+            yield name, function, [tuple(operand.clone() for operand in operands) for _ in range(count)]
 
 
 def _dense_peers(w: Workload) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:

@@ -79,7 +79,7 @@ def summary(rows: Sequence[Row]) -> str:
     speedups = [row.speedup for row in rows if row.speedup]
     if not speedups:
         return "cuBLASLt has none of these GEMMs"
-    losses = sum(each < 1 for each in speedups)
+    losses = sum(speedup < 1 for speedup in speedups)
     spaced = geometric_mean(row.spaced_speedup for row in rows if row.spaced_speedup)
     return (
         f"{geometric_mean(speedups):.3f}× tuned cuBLASLt in geometric mean ({spaced:.3f}× with a kernel between); "

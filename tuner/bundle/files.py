@@ -30,7 +30,11 @@ def bundle_files(
         for name, entries in ordered.items()
     }
     files = {path: text.encode() for path, text in sources(ordered, kernels, prefix).items()}
-    raced = {name: _spans(name, each, ordered[name]) for name, each in sorted((spans or {}).items()) if each}
+    raced = {
+        name: _spans(name, function_spans, ordered[name])
+        for name, function_spans in sorted((spans or {}).items())
+        if function_spans
+    }
     needed = format_of(*(kernel.manifest.workload for kernel in kernels))
     index = Index(format=needed, prefix=prefix, functions=lines, spans=raced)
     files[INDEX] = index.model_dump_json(indent=2, exclude=None if raced else {"spans"}).encode() + b"\n"
@@ -46,7 +50,7 @@ def _spans(name: str, spans: Sequence[Span], entries: Sequence[Entry]) -> list[S
     """Sorts the spans, and refuses any that speaks of a kernel other than the one that would run."""
     ordered = sorted(set(spans), key=lambda span: (span.arch, span.min_m))
     for span in ordered:
-        line = choose([each for each in entries if each.kernel.manifest.arch == span.arch], span.min_m, span.arch, 0)
+        line = choose([entry for entry in entries if entry.kernel.manifest.arch == span.arch], span.min_m, span.arch, 0)
         if not (line and line.kernel.manifest.id == span.kernel_id and span.min_m <= span.max_m <= line.max_m):
             raise InvalidInput("spans", f"{name!r} does not give M = {span.label} to {span.kernel_id}")
     for low, high in pairwise(ordered):

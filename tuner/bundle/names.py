@@ -37,7 +37,7 @@ def symbols(prefix: str, names: Iterable[str], packing_down: Collection[str] = (
         raise InvalidInput("prefix", f"{prefix}.h is a header of C's own; choose another")
     if prefix in _CMAKE_WORDS:
         raise InvalidInput("prefix", f"CMake cannot build or link a library named {prefix}; choose another")
-    owners = dict.fromkeys([*_launcher_words(), *(each.format(prefix) for each in _OF_BUNDLE)], "the launcher")
+    owners = dict.fromkeys([*_launcher_words(), *(pattern.format(prefix) for pattern in _OF_BUNDLE)], "the launcher")
     found = {}
     for name in names:
         if not re.search("[A-Za-z0-9]", name):
@@ -52,5 +52,5 @@ def symbols(prefix: str, names: Iterable[str], packing_down: Collection[str] = (
 @cache
 def _launcher_words() -> frozenset[str]:
     written = (word for path in TEMPLATES.glob("*.h*") for word in re.findall(r"\w+", path.read_text()))
-    flags = (f"GEMMSMITH_{each.alternative.flag}" for each in ARGUMENTS if each.alternative)
+    flags = (f"GEMMSMITH_{argument.alternative.flag}" for argument in ARGUMENTS if argument.alternative)
     return frozenset([*written, *flags, *INPUTS, "INPUT_COUNT", "NO_INPUT"])

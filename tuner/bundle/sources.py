@@ -69,7 +69,9 @@ def _summary(entries: Sequence[Entry]) -> str:
     always = workload.model_dump(include={"n", "k", "a_dtype", "b_dtype", "out_dtype", "a_layout", "b_layout"})
     fields = (f"{key}={str(value).lower()}" for key, value in (always | workload.fields()).items() if key != "m")
     archs = ", ".join(dict.fromkeys(manifest.arch for manifest in manifests))
-    drafts = " It has drafts: compiled, but never run." if any(each.status == "draft" for each in manifests) else ""
+    drafts = (
+        " It has drafts: compiled, but never run." if any(manifest.status == "draft" for manifest in manifests) else ""
+    )
     named = ", ".join(argument.name for argument in NAMED_EXTRAS if argument.applies(workload))
     tensors = f" Its table of tensors has {named}." if named else ""
     return f"{' '.join(fields)}, for {archs}.{tensors}{drafts}"

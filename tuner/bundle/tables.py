@@ -19,16 +19,16 @@ _LINE = 100
 def argument_table() -> str:
     return _braces(
         _struct(
-            name=f'"{each.name}"' if each in NAMED_EXTRAS else None,
-            offset=None if each in NAMED_EXTRAS else f"offsetof(gemmsmith_args, {each.name})",
-            input=_input(each.name),
-            needed=str(each.needed).lower(),
-            output=str(each.output).lower(),
-            factor=str(each.name in FACTORS).lower(),
-            flag=each.alternative and f"GEMMSMITH_{each.alternative.flag}",
-            other_alignment=each.alternative and each.alternative.element_bytes,
+            name=f'"{argument.name}"' if argument in NAMED_EXTRAS else None,
+            offset=None if argument in NAMED_EXTRAS else f"offsetof(gemmsmith_args, {argument.name})",
+            input=_input(argument.name),
+            needed=str(argument.needed).lower(),
+            output=str(argument.output).lower(),
+            factor=str(argument.name in FACTORS).lower(),
+            flag=argument.alternative and f"GEMMSMITH_{argument.alternative.flag}",
+            other_alignment=argument.alternative and argument.alternative.element_bytes,
         )
-        for each in ARGUMENTS
+        for argument in ARGUMENTS
     )
 
 

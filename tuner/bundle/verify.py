@@ -23,7 +23,7 @@ def read_bundle(path: Path) -> dict[str, bytes]:
     try:
         if path.is_dir():
             with turn(path, writing=False):
-                return _verified(str(path), lambda name: each.read_bytes() if (each := path / name).is_file() else None)
+                return _verified(str(path), lambda name: file.read_bytes() if (file := path / name).is_file() else None)
         return read_archive(str(path), path.read_bytes())
     except OSError as error:
         raise InvalidInput(str(path), f"cannot be read as a bundle: {error.strerror}") from None

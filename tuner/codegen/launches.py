@@ -169,7 +169,7 @@ class _Gemm(Launches):
             partials=self._partials,
             alpha=Word(scalar="alpha"),
             beta=Word(scalar="beta"),
-            **{each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)}
+            **{extra.name: Word(buffer=extra.name) for extra in EXTRAS if extra.applies(w)}
             | {"a_scale": self._prepared.a_scale},
         )
         launches = [*self._prepared.launches, *([self._repack(repacked)] if repacked else []), main]
@@ -226,7 +226,7 @@ class _Layer(Launches):
             **routing,
         )
 
-        first = {each.name: Word(buffer=each.name) for each in EXTRAS if each.applies(w)} | routing
+        first = {extra.name: Word(buffer=extra.name) for extra in EXTRAS if extra.applies(w)} | routing
         second = first | {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
 
         def multiply(gemm: Skeleton, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:

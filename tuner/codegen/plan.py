@@ -19,7 +19,7 @@ SHORT_LAYER_BYTES = 32 << 20  # of one token's second matrices. Past it, fetchin
 
 
 def skeleton_for(multiply: Multiply) -> type[Skeleton]:
-    return next(each for each in SKELETONS if each.runs(multiply))
+    return next(skeleton for skeleton in SKELETONS if skeleton.runs(multiply))
 
 
 class Plan:

@@ -276,7 +276,7 @@ class Skeleton(ABC):
     @property
     def aliases(self) -> Constants:
         absent: Constants = dict.fromkeys(("LoadX", "LoadY", "StoreMatrices"), "void")
-        return absent | {alias: each.name for alias, each in self.intrinsics.items()}
+        return absent | {alias: intrinsic.name for alias, intrinsic in self.intrinsics.items()}
 
     @property
     def form(self) -> Form:

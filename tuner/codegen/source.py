@@ -31,7 +31,7 @@ def kernel_file(name: str) -> str:
 
 def generate(plan: Plan) -> str:
     """The whole translation unit. It does not depend on M, so one compilation serves every M that chooses the plan."""
-    flags: Constants = {each.alternative.flag: each.alternative.bit for each in EXTRAS if each.alternative}
+    flags: Constants = {extra.alternative.flag: extra.alternative.bit for extra in EXTRAS if extra.alternative}
     body = _layer(plan) if plan.workload.top_k else _gemm(plan.main, plan.preparings[0])
     return "\n".join([kernel_file("types.cuh"), kernel_file("convert.cuh"), declare(flags), *body])
 

@@ -218,7 +218,7 @@ class Warpgroup(Skeleton):
         if self.registers <= even_share(self.consumers * 128 + self._producers):
             return 0, 0
         choices = (REBALANCED_TO_GATHER if self.role.gathers else REBALANCED).get(self.consumers, [(0, 0)])
-        return next((each for each in choices if self.registers <= each[1]), choices[-1])
+        return next((choice for choice in choices if self.registers <= choice[1]), choices[-1])
 
     @property
     def granted_registers(self) -> int:
@@ -397,14 +397,14 @@ class Warpgroup(Skeleton):
     def intrinsics(self) -> dict[str, Intrinsic]:
         s = self.schedule
         used: dict[str, Intrinsic] = {"Multiply": self.multiply}
-        used |= {f"Width{each.shape.n}": each for each in self._widths[:-1]}
+        used |= {f"Width{width.shape.n}": width for width in self._widths[:-1]}
         if s.store != "direct" and self.out_bytes == 2:
             used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
         return used
 
     @property
     def aliases(self) -> Constants:
-        return super().aliases | {"Widths": f"Choices<{', '.join(each.name for each in self._widths)}>"}
+        return super().aliases | {"Widths": f"Choices<{', '.join(width.name for width in self._widths)}>"}
 
     @property
     def form(self) -> Form:

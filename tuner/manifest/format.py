@@ -20,7 +20,16 @@ from gemmsmith.tuner.workload.operand import ceil_div
 
 CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
-BUFFERS = (*(each.name for each in ARGUMENTS), "workspace", "source", "scales", "zeros", "order", "packed", "fault")
+BUFFERS = (
+    *(argument.name for argument in ARGUMENTS),
+    "workspace",
+    "source",
+    "scales",
+    "zeros",
+    "order",
+    "packed",
+    "fault",
+)
 Scalar = Literal["alpha", "beta", "types", "row_stride", "k_stride"]
 if TYPE_CHECKING:
     Buffer = str
@@ -191,12 +200,12 @@ class Manifest(Value):
         """The most shared memory that each function is launched with."""
         launches = self.launches
         return {
-            name: max(each.shared_bytes for each in launches if each.function == name)
+            name: max(launch.shared_bytes for launch in launches if launch.function == name)
             for name in dict.fromkeys(launch.function for launch in launches)
         }
 
     def path(self, m: int) -> Path:
-        return next(each for each in self.paths if m % each.m_multiple == 0 and (each.max_m is None or m <= each.max_m))
+        return next(path for path in self.paths if m % path.m_multiple == 0 and (path.max_m is None or m <= path.max_m))
 
     @field_validator("format")
     @classmethod

@@ -44,7 +44,7 @@ def choose(entries: Sequence[Entry], m: int, arch: str, shared_bytes: int) -> En
     An architecture's line is its first that reaches M. The nearest architecture whose line the GPU can run wins.
     """
     for built in (arch, *compatible_archs(arch)):
-        entry = next((each for each in entries if each.kernel.manifest.arch == built and m <= each.max_m), None)
+        entry = next((entry for entry in entries if entry.kernel.manifest.arch == built and m <= entry.max_m), None)
         if entry and runs_on(entry.kernel.manifest, arch, shared_bytes):
             return entry
     return None

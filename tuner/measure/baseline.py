@@ -115,7 +115,7 @@ def _after_quantising(harness: Harness, kernel: Kernel, rotation: Rotation, riva
         launcher.run(m, next(turns) | {"workspace": workspace.address}, harness.stream)
         multiply(arguments)
 
-    return [Baseline(f"our quantiser and {each.name}", partial(both, each.call), each.rotation) for each in rivals]
+    return [Baseline(f"our quantiser and {rival.name}", partial(both, rival.call), rival.rotation) for rival in rivals]
 
 
 class _SecondPass:

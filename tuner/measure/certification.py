@@ -38,13 +38,13 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
     full_rows = _on_each_path(manifest, min(most, _rows_for(manifest, full)))
 
     def cases(rows: list[int]) -> Iterator[Case]:
-        return (Case(harness, w.replace(m=m), each) for m in rows for each in settings_for(w))
+        return (Case(harness, w.replace(m=m), setting) for m in rows for setting in settings_for(w))
 
     faults = chain(
         (fault for case in tuned for fault in _as_tuned(launcher, case)),
         (Case(harness, w, ("random", routing)).fault(launcher) for routing in ("even", "one") if w.groups > 1),
         _right(launcher, standard, cases(odd_rows)),
-        (fault for each, m in regridded for fault in _right(each, standard, cases([m]))),
+        (fault for regridded_kernel, m in regridded for fault in _right(regridded_kernel, standard, cases([m]))),
         (fault for case in cases(full_rows) for fault in _crowded(harness, launcher, case, full)),
         _right(launcher, standard, tuned) if standard else (),
     )
@@ -150,6 +150,6 @@ def _rows_for(manifest: Manifest, blocks: int) -> int:
 def _resident(manifest: Manifest, device: int) -> int:
     """The most blocks that could share a multiprocessor."""
     threads, shared_bytes = (
-        driver.attribute(device, f"MAX_{each}_PER_MULTIPROCESSOR") for each in ("THREADS", "SHARED_MEMORY")
+        driver.attribute(device, f"MAX_{resource}_PER_MULTIPROCESSOR") for resource in ("THREADS", "SHARED_MEMORY")
     )
     return min(threads // manifest.resources.threads, shared_bytes // manifest.resources.shared_bytes)

@@ -93,7 +93,7 @@ class _Ways:
         self._run(self._matmul(int(arguments["sizes"].max()), self._groups), rank, 0, self._b(arguments))
 
     def _run(self, matmul: Matmul, rank: int, top: int, b: int) -> None:
-        a, d = (each.address + top * pitch for each, pitch in zip((self._a, self._d), self._pitches, strict=True))
+        a, d = (operand.address + top * pitch for operand, pitch in zip((self._a, self._d), self._pitches, strict=True))
         matmul.run(matmul.algorithms[: rank + 1][-1], {"a": a, "b": b, "d": d, "alpha": 1, "beta": 0})
 
     def _b(self, arguments: Arguments) -> int:

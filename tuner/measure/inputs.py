@@ -56,7 +56,7 @@ class Inputs:
                 self._group_scales(name, part, positive)
         if self.order is not None:
             self._upload("order", self.order.astype(np.int32))
-        for argument in (each for each in EXTRAS if each.applies(w) and each.name not in WEIGHTS):
+        for argument in (extra for extra in EXTRAS if extra.applies(w) and extra.name not in WEIGHTS):
             array, name = argument.array(w), argument.name
             other = argument.alternative if routing == "wild" else None
             dtype = other.dtype(w) if other else DTYPES[array.dtype].array
@@ -98,14 +98,16 @@ class Inputs:
     def arguments(self, launcher: Launcher) -> dict[str, Buffer]:
         """The buffers that a call reads, with the packed ones made by this kernel's own `pack`."""
         w, manifest = self.workload, launcher.manifest
-        buffers = {each.name: self.buffers[each.name] for each in ARGUMENTS if each.name in self.buffers}
+        buffers = {
+            argument.name: self.buffers[argument.name] for argument in ARGUMENTS if argument.name in self.buffers
+        }
         for pack in filter(None, (manifest.pack, manifest.down_pack)):
             name = pack.operand
             source, buffers[name] = self[name], self.allocate(pack.bytes(w.m), 16)
             row, k = source.strides[1:] if name == "a" else source.strides[:0:-1]
             given = {"source": source.address, "row_stride": row * source.format.bits // max(8, source.format.bits)}
             given |= {"k_stride": k, "packed": buffers[name].address}
-            given |= {each: self[f"{name}_{each}"].address for each in ("scales", "zeros")}
+            given |= {table: self[f"{name}_{table}"].address for table in ("scales", "zeros")}
             given |= {"order": self.buffers["order"].address} if w.act_order else {}
             if fault := launcher.pack(w.m, given, self._harness.stream, name if name == "down" else None):
                 raise RuntimeError(f"pack refused a valid operand at {fault}")

@@ -149,7 +149,7 @@ class Reference:
         sums, errors = self._doubles(w.m * w.k), self._doubles(w.m * w.k)
         assert self._groups
         buffers = (self._indices(rows), self._groups, *results, sums, errors)
-        words = (*inputs["weights"].words, *(each.address for each in buffers))
+        words = (*inputs["weights"].words, *(buffer.address for buffer in buffers))
         self._harness.over("mix_experts", Matrix.of(w.operand("d")), *words)
         return Finishing(w.down, Epilogue(Accumulator()), sums, errors=errors)
 
@@ -222,7 +222,7 @@ class Reference:
         squared: bool = False,
         transposed: bool = False,
     ) -> None:
-        indices = (each.address if each else 0 for each in (rows, scaling.groups))
+        indices = (array.address if array else 0 for array in (rows, scaling.groups))
         matrices = (*scaling.scales.words, *scaling.zeros.words, *scaling.real.words)
         words = (scaling.rows, scaling.columns, *indices, squared, transposed, dense.address)
         self._harness.over("expand", matrix, *matrices, *words)

@@ -49,7 +49,7 @@ class _Prepared:
     def bytes_needed(self) -> int:
         """Two cases with their products in double, the factors in double for a moment, and two rotations."""
         w = self.workload
-        sizes = [each.total_bytes for gemm in w.gemms for each in gemm.operands.values()]
+        sizes = [operand.total_bytes for gemm in w.gemms for operand in gemm.operands.values()]
         sizes += [w.operand("d").total_bytes] * w.add_c
         rotations = 1 if w.groups > 1 else 2
         doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
@@ -57,7 +57,7 @@ class _Prepared:
 
     @cached_property
     def cases(self) -> list[Case]:
-        return [Case(self._harness, self.workload, each) for each in settings_for(self.workload)]
+        return [Case(self._harness, self.workload, setting) for setting in settings_for(self.workload)]
 
     def fault(self, launcher: Launcher) -> str | None:
         return next(filter(None, (case.fault(launcher) for case in self.cases)), None)

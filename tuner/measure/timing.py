@@ -118,5 +118,5 @@ def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levell
     times: dict[Any, list[float]] = {key: [] for key in replays}
     for key, start, end in turns:
         times[key].append(1000 * cupy.cuda.get_elapsed_time(start, end) / replays[key].count)
-    levels = [median(each) for each in zip(*times.values(), strict=True)] if levelled else [1.0] * rounds
-    return {key: median(map(truediv, each, levels)) * median(levels) for key, each in times.items()}
+    levels = [median(one_round) for one_round in zip(*times.values(), strict=True)] if levelled else [1.0] * rounds
+    return {key: median(map(truediv, rounds_of_key, levels)) * median(levels) for key, rounds_of_key in times.items()}

@@ -47,4 +47,4 @@ def plain_twin(w: Workload, arch: Arch, schedule: Schedule) -> tuple[Workload, S
     if ours.dtype != theirs.dtype or ours.aligned_bytes > theirs.aligned_bytes:
         return None
     schedules = schedule, replace(schedule, stages=schedule.stages - 1)
-    return next(((plain, each) for each in schedules if not Plan(plain, arch, each).fault()), None)
+    return next(((plain, schedule) for schedule in schedules if not Plan(plain, arch, schedule).fault()), None)

@@ -19,7 +19,7 @@ from gemmsmith.tuner.workload.arguments import EXTRAS, FACTORS, outputs_of
 REMEMBERED_FORMS = 4096
 PackedForm = tuple[int, *tuple[str, ...]] | None  # the first packed operand's rows, and each one's format
 
-_ABSENT = {each.name: 0 for each in EXTRAS if not each.needed}
+_ABSENT = {extra.name: 0 for extra in EXTRAS if not extra.needed}
 # Graphs may hold a kernel for as long as the process lives, so none is unloaded, and each is loaded once.
 _launchers: dict[tuple[str, int], Launcher] = {}
 _log = logging.getLogger(__name__)
@@ -115,8 +115,8 @@ class Calls:
         missing_bytes = 0 if "workspace" in views else needed
         inputs = Inputs(
             names=["alpha", "beta", *buffers, *missing, *["workspace"] * bool(missing_bytes)],
-            fixed=_ABSENT | {"workspace": 0, "types": sum(each.type_bit for each in buffers.values())},
-            alignments={name: each.alignment for name, each in buffers.items() if prod(each.shape)},
+            fixed=_ABSENT | {"workspace": 0, "types": sum(buffer.type_bit for buffer in buffers.values())},
+            alignments={name: buffer.alignment for name, buffer in buffers.items() if prod(buffer.shape)},
             distinct=[(_buffer_of(one), _buffer_of(other)) for one, other in self._distinct(views) if m and w.k],
         )
         with driver.current(device):

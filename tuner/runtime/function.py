@@ -32,7 +32,7 @@ class Function:
     def dispatch(self) -> list[dict[str, Any]]:
         """Each kernel's `manifest`, as JSON values, with the `max_m` up to which it is chosen on its architecture."""
         return [
-            {"max_m": each.max_m, "manifest": each.kernel.manifest.model_dump(mode="json")} for each in self._entries
+            {"max_m": entry.max_m, "manifest": entry.kernel.manifest.model_dump(mode="json")} for entry in self._entries
         ]
 
     @property

@@ -84,5 +84,5 @@ class Launcher:
 
 def _inputs_of(launches: Sequence[Launch]) -> list[str]:
     words = [word for launch in launches for word in launch.words]
-    words += [each.address for launch in launches for each in launch.tensor_maps if each]
+    words += [tensor_map.address for launch in launches for tensor_map in launch.tensor_maps if tensor_map]
     return list(dict.fromkeys(name for word in words if (name := word.buffer or word.scalar)))

@@ -113,10 +113,10 @@ class Preparer:
         )
         maps, integers = code.name(pointers), code.name(words)
         doubles = code.name((ctypes.c_double * len(words)).from_buffer(words))
-        for index, each in enumerate(launch.tensor_maps):
-            if each:
-                known = code.name(self._slots[index].pointers(tensor_maps.encode(each, m)))
-                code.add(f"{maps}[{index}] = {known}[{code.expression(each.address)}]")
+        for index, tensor_map in enumerate(launch.tensor_maps):
+            if tensor_map:
+                known = code.name(self._slots[index].pointers(tensor_maps.encode(tensor_map, m)))
+                code.add(f"{maps}[{index}] = {known}[{code.expression(tensor_map.address)}]")
         for index, word in enumerate(launch.words):
             if code.varies(word):
                 view = doubles if word.scalar in ("alpha", "beta") else integers

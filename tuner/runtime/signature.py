@@ -13,7 +13,7 @@ from gemmsmith.tuner.runtime.arrays import View
 from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, Array, packed_strides
 from gemmsmith.tuner.workload.fields import Workload
 
-EXTRA_NAMES = tuple(each.name for each in EXTRAS)
+EXTRA_NAMES = tuple(extra.name for extra in EXTRAS)
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,15 @@ def packed_operands(w: Workload) -> tuple[str, ...]:
 def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, Expected]:
     """The arrays that a call takes, but for packed ones. `views` decide among those with a choice."""
     signature, w, packed = {}, w.replace(m=m), packed_operands(w)
-    for each in ARGUMENTS:
-        view = views.get(each.name)
-        if each.applies(w) and each.name not in packed and (view or each.needed):
-            expected = expected_of(each.array(w))
-            if other := each.alternative:
+    for argument in ARGUMENTS:
+        view = views.get(argument.name)
+        if argument.applies(w) and argument.name not in packed and (view or argument.needed):
+            expected = expected_of(argument.array(w))
+            if other := argument.alternative:
                 expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
                 if view and view.dtype == other.dtype(w):
                     expected = replace(expected, alignment=other.element_bytes, type_bit=other.bit)
-            signature[each.name] = expected
+            signature[argument.name] = expected
     return signature
 
 

@@ -64,8 +64,8 @@ class Slots:
 
     def fill(self, owner: "Pointers", address: int) -> int:
         if len(self._owners) == SLOTS:
-            for each in self._owners:
-                each.clear()
+            for owned in self._owners:
+                owned.clear()
             self._owners.clear()
         offset = len(self._owners) * BYTES
         self._owners.append(owner)

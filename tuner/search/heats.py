@@ -70,7 +70,7 @@ class Heats:
         self._workshop, self._sandbox, self._time_limit_s = workshop, sandbox, time_limit_s
         self._rungs = {task.workload.m: _Rung(task, limit=task.budget.trial_limit or inf) for task in tasks}
         self._numbers = {task.workload.m: count(len(task.history)) for task in tasks}
-        self._began = time.monotonic() - max((each.elapsed_s for task in tasks for each in task.history), default=0)
+        self._began = time.monotonic() - max((trial.elapsed_s for task in tasks for trial in task.history), default=0)
         self._deadline = self._began + sum(task.budget.seconds or inf for task in tasks)
         self._checked: set[Schedule] = set()
         self._size = min(HEAT, workshop.cores)
@@ -79,8 +79,8 @@ class Heats:
         if len(tasks) > 1:  # the first heats would queue behind the openers of all the rest
             workshop.anticipate([task.workload for task in tasks], intrinsics, compiling=False)
         self._spaces = _Spaces(lambda m: workshop.space(self._rungs[m].task.workload, intrinsics))
-        usable = (each.name for each in MULTIPLIES if not why_not(each, workload, workshop.target.arch))
-        self._study = Study(self._spaces, usable, (each for task in tasks for each in task.banned))
+        usable = (multiply.name for multiply in MULTIPLIES if not why_not(multiply, workload, workshop.target.arch))
+        self._study = Study(self._spaces, usable, (schedule for task in tasks for schedule in task.banned))
 
     def run(self) -> list[Searched]:
         self._sandbox.start()
@@ -98,7 +98,7 @@ class Heats:
             for rung in reversed(self._rungs.values()):
                 self._run_late(rung)
         finally:
-            for compiling in (*(each.compiling for each in ahead), *(each.late for each in self._rungs.values())):
+            for compiling in (*(pending.compiling for pending in ahead), *(rung.late for rung in self._rungs.values())):
                 for future in compiling.values():
                     future.cancel()
         if not all(rung.trials for rung in self._rungs.values()):
@@ -119,17 +119,19 @@ class Heats:
 
     def _has_room(self, ahead: deque[_Heat]) -> bool:
         """Proposals made early know less, so there are only as many as keep the cores busy."""
-        waiting = sum(not each.done() for heat in ahead for each in heat.compiling.values())
+        waiting = sum(not future.done() for heat in ahead for future in heat.compiling.values())
         most = min(MOST_HEATS_AHEAD, len(self._rungs) + self._workshop.cores // HEAT + 1)
         return len(ahead) < most and waiting <= self._workshop.cores * 3 // 2
 
     def _propose(self) -> _Heat | None:
         """For the M that has had least. Large ones compile slowest, so only the first round ends with them."""
-        while open_rungs := [each for each in self._rungs.values() if each.asked < each.limit and self._wants(each)]:
-            rung = min(open_rungs, key=lambda each: (each.asked, -each.m if each.asked else each.m))
+        while open_rungs := [rung for rung in self._rungs.values() if rung.asked < rung.limit and self._wants(rung)]:
+            rung = min(open_rungs, key=lambda search: (search.asked, -search.m if search.asked else search.m))
             if schedules := list(islice(self._proposals(rung), int(min(self._size, rung.limit - rung.asked)))):
                 rung.asked += len(schedules)
-                return _Heat(rung, {each: self._workshop.compile(rung.task.workload, each) for each in schedules})
+                return _Heat(
+                    rung, {schedule: self._workshop.compile(rung.task.workload, schedule) for schedule in schedules}
+                )
             rung.limit = rung.asked
         return None
 
@@ -140,11 +142,11 @@ class Heats:
             seeds = (
                 rung.task.seeds if rung.limit == inf else rung.task.seeds[: 1 + int(rung.limit) // TRIALS_FOR_A_SEED]
             )
-            rung.opening = [space[0], *(nearest(each, space) for each in seeds), *openers(space, ranged=ranged)]
+            rung.opening = [space[0], *(nearest(seed, space) for seed in seeds), *openers(space, ranged=ranged)]
         below = max((m for m in self._rungs if m < rung.m), default=rung.m)
         above = min((m for m in self._rungs if m > rung.m), default=rung.m)
         leaders = filter(None, (self._rungs[m].leader for m in (below, above) if max(m, rung.m) <= 2 * min(m, rung.m)))
-        for wanted in (*rung.opening, *(each.schedule for each in leaders)):
+        for wanted in (*rung.opening, *(leader.schedule for leader in leaders)):
             if self._study.is_open(rung.m, wanted):
                 self._study.ask(rung.m, wanted)
                 yield wanted
@@ -155,7 +157,7 @@ class Heats:
         if self._wants(rung := heat.rung):
             self._sandbox.prepare(rung.task.workload)
             rung.late |= heat.compiling
-            self._run_ready(rung, [each for each in heat.compiling if not each.elastic])
+            self._run_ready(rung, [schedule for schedule in heat.compiling if not schedule.elastic])
 
     def _run_late(self, rung: _Rung) -> None:
         """Past the deadline only the draft is waited for, so that tuning never ends slower than not tuning."""
@@ -166,7 +168,7 @@ class Heats:
 
     def _run_ready(self, rung: _Rung, awaited: list[Schedule]) -> None:
         """Waits for some of `rung.late`, and runs all that have compiled by then."""
-        self._await([rung.late[each] for each in awaited])
+        self._await([rung.late[schedule] for schedule in awaited])
         ready = [schedule for schedule, future in rung.late.items() if future.done()]
         rung.late = {schedule: future for schedule, future in rung.late.items() if schedule not in ready}
         if ready:
@@ -179,7 +181,7 @@ class Heats:
                 return
 
     def _run(self, rung: _Rung, schedules: list[Schedule]) -> None:
-        trials = {each: Trial(next(self._numbers[rung.m]), each, "ok") for each in schedules}
+        trials = {schedule: Trial(next(self._numbers[rung.m]), schedule, "ok") for schedule in schedules}
         kernels = {}
         for schedule in schedules:
             try:
@@ -194,7 +196,7 @@ class Heats:
             else:
                 trials[schedule] = replace(trials[schedule], time_us=verdict.time_us)
                 self._checked.add(schedule)
-        ended = [replace(each, elapsed_s=round(time.monotonic() - self._began, 3)) for each in trials.values()]
+        ended = [replace(trial, elapsed_s=round(time.monotonic() - self._began, 3)) for trial in trials.values()]
         for trial in ended:
             self._study.tell(rung.m, trial.schedule, trial.time_us)
         rung.trials += ended
@@ -218,12 +220,12 @@ class Heats:
     def _timed(self, rung: _Rung, kernels: list[Kernel], leader: Trial | None) -> list[Verdict]:
         """The clock drifts between heats. So the leader runs in each, and puts its times on the scale of the others."""
         workload, space = rung.task.workload, self._spaces[rung.m]
-        unchecked = [place for place, each in enumerate(kernels) if each.manifest.schedule not in self._checked]
-        limit_s = self._time_limit_s + 500 * sum(space[each.manifest.schedule] for each in kernels) / 1e6
+        unchecked = [place for place, kernel in enumerate(kernels) if kernel.manifest.schedule not in self._checked]
+        limit_s = self._time_limit_s + 500 * sum(space[kernel.manifest.schedule] for kernel in kernels) / 1e6
         pacer = [self._workshop.kernel(workload, leader.schedule)] if leader else []
         self._sandbox.prepare(workload)
         verdicts: list[Verdict] = self._sandbox.call("heat", kernels + pacer, unchecked, limit_s=limit_s)
         if not (leader and leader.time_us):
             return verdicts
         scale = leader.time_us / (verdicts.pop().time_us or leader.time_us)
-        return [replace(each, time_us=each.time_us and each.time_us * scale) for each in verdicts]
+        return [replace(verdict, time_us=verdict.time_us and verdict.time_us * scale) for verdict in verdicts]

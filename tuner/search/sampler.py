@@ -47,16 +47,16 @@ class Sampler(optuna.samplers.BaseSampler):
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         m, trials = trial.user_attrs["m"], study.get_trials(deepcopy=False)[: trial.number]
-        for each in trials:
-            if each.number not in self._schedules:
-                self._schedules[each.number] = Schedule(**each.params)
-        timed = [each for each in trials if each.state == TrialState.COMPLETE]
+        for earlier in trials:
+            if earlier.number not in self._schedules:
+                self._schedules[earlier.number] = Schedule(**earlier.params)
+        timed = [trial for trial in trials if trial.state == TrialState.COMPLETE]
         if not self._fitted or self._fitted[0] != (m, len(timed), len(self._banned), len(self._spaces[m])):
             fit = self._fit(m, timed)
             self._fitted = (m, len(timed), len(self._banned), len(self._spaces[m])), fit
         fit = self._fitted[1]
-        for each in trials:
-            fit.note(self._schedules[each.number], here=each.user_attrs["m"] == m, state=each.state)
+        for earlier in trials:
+            fit.note(self._schedules[earlier.number], here=earlier.user_attrs["m"] == m, state=earlier.state)
         return asdict(fit.most_hopeful(self._random))
 
     def sample_independent(
@@ -66,10 +66,12 @@ class Sampler(optuna.samplers.BaseSampler):
 
     def _fit(self, m: int, trials: list[FrozenTrial]) -> "_Fit":
         times: dict[int, dict[Schedule, float]] = {}
-        for each in trials:
-            times.setdefault(each.user_attrs["m"], {})[self._schedules[each.number]] = each.values[0]
-        next_to = max((each for each in times if each < m), default=m), min((n for n in times if n > m), default=m)
-        times = {each: timed for each, timed in times.items() if each in next_to or abs(log2(each / m)) <= NEARBY}
+        for trial in trials:
+            times.setdefault(trial.user_attrs["m"], {})[self._schedules[trial.number]] = trial.values[0]
+        next_to = max((time for time in times if time < m), default=m), min((n for n in times if n > m), default=m)
+        times = {
+            tuned_m: timed for tuned_m, timed in times.items() if tuned_m in next_to or abs(log2(tuned_m / m)) <= NEARBY
+        }
 
         space = self._spaces[m]
         for other, timed in times.items():
@@ -78,16 +80,18 @@ class Sampler(optuna.samplers.BaseSampler):
                 if time <= best * (PROMISING if other == m else CLOSE) and space.add(schedule):
                     space.open(schedule)
 
-        favourites = {each: min(self._spaces[each].values()) for each in (m, *times)}
+        favourites = {tuned_m: min(self._spaces[tuned_m].values()) for tuned_m in (m, *times)}
 
         def points(pairs: list[tuple[Schedule, int]]) -> Points:
             lags = [log(self._spaces[at][schedule] / favourites[at]) for schedule, at in pairs]
             return Points.of([schedule for schedule, _ in pairs], [at for _, at in pairs], lags)
 
-        allowed = [each for each in space if each not in self._banned]
+        allowed = [schedule for schedule in space if schedule not in self._banned]
         known = [(schedule, at) for at, timed in times.items() for schedule in timed]
         logs = np.log([times[at][schedule] / favourites[at] for schedule, at in known])
-        return _Fit(allowed, Surrogate(points([(each, m) for each in allowed]), points(known) if known else None, logs))
+        return _Fit(
+            allowed, Surrogate(points([(schedule, m) for schedule in allowed]), points(known) if known else None, logs)
+        )
 
 
 class _Fit:

@@ -53,15 +53,15 @@ class Study:
             self._banned.add(schedule)
 
     def _is_spent(self, m: int) -> bool:
-        return all(each in self._asked[m] or each in self._banned for each in self._spaces[m])
+        return all(prefix in self._asked[m] or prefix in self._banned for prefix in self._spaces[m])
 
 
 def _distributions(intrinsics: Iterable[str]) -> dict[str, BaseDistribution]:
     """Wide enough for any space, since a study's cannot change."""
     choices = {str: sorted(intrinsics), bool: (False, True)}
     return {
-        each.name: IntDistribution(0, MAX_SIZE)
-        if each.type is int
-        else CategoricalDistribution(choices.get(each.type) or get_args(each.type))  # type: ignore[arg-type]
-        for each in fields(Schedule)
+        field.name: IntDistribution(0, MAX_SIZE)
+        if field.type is int
+        else CategoricalDistribution(choices.get(field.type) or get_args(field.type))  # type: ignore[arg-type]
+        for field in fields(Schedule)
     }

@@ -32,7 +32,7 @@ def features(s: Schedule) -> Array:
     """Scaled so that a difference of 1 makes two schedules rather unlike."""
     multiply = MULTIPLY[s.intrinsic]
     values = [
-        *(2.0 * multiply.family.startswith(each) for each in ("wgmma", "mma", "wmma")),
+        *(2.0 * multiply.family.startswith(array) for array in ("wgmma", "mma", "wmma")),
         log2(multiply.shape.m * multiply.shape.k),
         multiply.d == "f16",
         *(log2(size) for size in (s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k)),
@@ -67,7 +67,7 @@ class Points(NamedTuple):
         return cls(table, np.log2(np.array(m, np.float32)), np.array(lags, np.float32))
 
     def at(self, index: int) -> "Points":
-        return Points(*(each[index : index + 1] for each in self))
+        return Points(*(distrust[index : index + 1] for distrust in self))
 
 
 def _covariances(rows: Points, columns: Points) -> tuple[Array, Array]:
@@ -94,8 +94,8 @@ class Surrogate:
             errors = np.minimum(times, np.maximum(best + DISASTER, timed.lags + best)) - timed.lags
             fixed, scaled = _covariances(timed, timed)
             noises = np.diag(np.square(NOISE + np.minimum(times - best, DISASTER) / 8))
-            roots = {each: np.linalg.cholesky(fixed + each**2 * scaled + noises) for each in DISTRUST}
-            self._distrust = min(roots, key=lambda each: _surprise(roots[each], errors))
+            roots = {distrust: np.linalg.cholesky(fixed + distrust**2 * scaled + noises) for distrust in DISTRUST}
+            self._distrust = min(roots, key=lambda kernel: _surprise(roots[kernel], errors))
             whitening = np.linalg.inv(roots[self._distrust])
             self._factors = whitening @ self._prior(timed)
             self._mean += whitening @ errors @ self._factors

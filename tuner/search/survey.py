@@ -112,7 +112,7 @@ class Survey:
         `spares` were compiled for this function before, and may fill a cell that its kernels serve badly.
         """
         neighbours, self._top_m = [low, high] if low else [high], high.manifest.workload.m
-        self._verified |= {each.manifest.id: each for each in neighbours}
+        self._verified |= {neighbour.manifest.id: neighbour for neighbour in neighbours}
         self._spares = [] if self._alone and high.manifest.workload.m > DECODE_ROWS else list(dict.fromkeys(spares))
         known, first = len(self._verified), low.manifest.workload.m if low else None
         spans: list[Span] = []
@@ -120,7 +120,7 @@ class Survey:
         for cell in cells(first, high.manifest.workload.m, alone=self._alone):
             showings = self._heat(cell, neighbours)
             spans += self._spans(cell, showings)
-            merits = [next((s.merit for s in showings if s.kernel is each), 0) for each in neighbours]
+            merits = [next((s.merit for s in showings if s.kernel is neighbour), 0) for neighbour in neighbours]
             leads.append((cell.max_m, DISPLACES * merits[0] > merits[-1]))
         led = [max_m for max_m, _ in takewhile(lambda lead: lead[1], leads)]
         switch = min(max(led, default=first or 0), high.manifest.workload.m - 1)
@@ -143,20 +143,24 @@ class Survey:
         def cost(schedule: Schedule) -> float:
             return sum(self._estimate_us(schedule, m) for m in cell)
 
-        costs = {each.manifest.id: cost(each.manifest.schedule) for each in self._verified.values()}
-        ranked = sorted(self._verified.values(), key=lambda each: costs[each.manifest.id])
+        costs = {kernel.manifest.id: cost(kernel.manifest.schedule) for kernel in self._verified.values()}
+        ranked = sorted(self._verified.values(), key=lambda kernel: costs[kernel.manifest.id])
         limit = HOPELESS * min(costs.values())
-        hopeful = [each for each in neighbours + ranked[:2] if costs[each.manifest.id] <= limit]
-        self._likelier = min(neighbours, key=lambda each: costs[each.manifest.id])
-        own = [each for each in neighbours if each.manifest.workload.m == cell.max_m]
-        verified = {each.manifest.id: each for each in [*own, self._likelier, *hopeful]}
+        hopeful = [kernel for kernel in neighbours + ranked[:2] if costs[kernel.manifest.id] <= limit]
+        self._likelier = min(neighbours, key=lambda kernel: costs[kernel.manifest.id])
+        own = [neighbour for neighbour in neighbours if neighbour.manifest.workload.m == cell.max_m]
+        verified = {kernel.manifest.id: kernel for kernel in [*own, self._likelier, *hopeful]}
 
         workload = self._workload_at(cell.max_m)
-        taken = self._dropped | {each.manifest.schedule for each in self._verified.values()}
-        legal = (each for each in self._spares if each not in taken and not Plan(workload, self._arch, each).fault())
-        chosen = [each for each in sorted(legal, key=cost)[:SPARES] if cost(each) <= limit]
+        taken = self._dropped | {kernel.manifest.schedule for kernel in self._verified.values()}
+        legal = (
+            spare for spare in self._spares if spare not in taken and not Plan(workload, self._arch, spare).fault()
+        )
+        chosen = [schedule for schedule in sorted(legal, key=cost)[:SPARES] if cost(schedule) <= limit]
         pack_format = neighbours[-1].manifest.pack_format
-        spares = [each for each in self._tuner.compiled(workload, chosen) if each.manifest.pack_format == pack_format]
+        spares = [
+            kernel for kernel in self._tuner.compiled(workload, chosen) if kernel.manifest.pack_format == pack_format
+        ]
         return list(verified.values()), spares
 
     def _showings(self, cell: Cell, kernels: list[Kernel]) -> list[_Showing]:
@@ -188,13 +192,15 @@ class Survey:
         return showings[0] if cell.max_m == self._top_m else None
 
     def _holder(self, showings: list[_Showing], own: _Showing | None) -> _Showing:
-        best = max((each for each in showings if each.kernel.manifest.id in self._verified), key=lambda s: s.merit)
+        best = max(
+            (showing for showing in showings if showing.kernel.manifest.id in self._verified), key=lambda s: s.merit
+        )
         return own if own and not best.displaces(own) else best
 
     def _choose(self, showings: list[_Showing], own: _Showing | None) -> _Showing:
         """The best verified kernel, unless a spare that displaces it passes certification."""
         holder = self._holder(showings, own)
-        for spare in sorted(showings, key=lambda each: -each.merit):
+        for spare in sorted(showings, key=lambda showing: -showing.merit):
             if spare.kernel.manifest.id not in self._verified and spare.displaces(holder):
                 with suppress(ChildLost):
                     if filler := self._tuner.adopt(spare.kernel):
@@ -228,7 +234,7 @@ class Survey:
         return weakest if weakest not in showing.rows and expected(weakest) * CLEARLY < showing.merit else None
 
     def _drop(self, spares: list[Kernel]) -> None:
-        self._dropped.update(each.manifest.schedule for each in spares)
+        self._dropped.update(spare.manifest.schedule for spare in spares)
 
     def _estimate_us(self, schedule: Schedule, m: int) -> float:
         return estimate_us(Plan(self._workload_at(m), self._arch, schedule), self._tuner.gpu.multiprocessors)

@@ -53,10 +53,10 @@ class Searched:
     def without(self, failed: Collection[Schedule]) -> "Searched":
         """A kernel serves every M, so one that failed at any may not win here."""
         trials = [
-            replace(each, outcome="wrong", time_us=None, detail="it failed at another M")
-            if each.time_us and each.schedule in failed
-            else each
-            for each in self.trials
+            replace(trial, outcome="wrong", time_us=None, detail="it failed at another M")
+            if trial.time_us and trial.schedule in failed
+            else trial
+            for trial in self.trials
         ]
         return replace(self, trials=trials)
 

@@ -79,11 +79,13 @@ class Tuner:
     def search(self, tasks: Sequence[Task]) -> list[Searched]:
         """Takes values of M of one function."""
         found = Heats(tasks, self._workshop, self._sandbox, self._time_limit_s).run()
-        for each in found:  # in a range, an elastic one may also become a filler, and its twin is too slow to wait for
-            timed = fastest_first(each.trials)
+        for (
+            searched
+        ) in found:  # in a range, an elastic one may also become a filler, and its twin is too slow to wait for
+            timed = fastest_first(searched.trials)
             elastic = [trial for trial in timed if trial.schedule.elastic and len(found) > 1]
-            for trial in (*_finalists(timed, len(each.trials)), *elastic):
-                if twin := self._twin(each.task.workload, trial.schedule):
+            for trial in (*_finalists(timed, len(searched.trials)), *elastic):
+                if twin := self._twin(searched.task.workload, trial.schedule):
                     self._workshop.compile(*twin)
         return found
 

@@ -48,8 +48,11 @@ def _order(multiply: Multiply) -> tuple[object, ...]:
 @lru_cache(64)
 def _usual(workload: Workload, arch: Arch) -> Multiply:
     """One of the fastest kind. Nothing that decides it depends on M."""
-    usable = (each for each in MULTIPLIES if not _obstacle(each, workload, arch))
-    return max(usable, key=lambda each: (each.threads, each.family != "wmma", each.d != "f16", each.shape.k))
+    usable = (multiply for multiply in MULTIPLIES if not _obstacle(multiply, workload, arch))
+    return max(
+        usable,
+        key=lambda multiply: (multiply.threads, multiply.family != "wmma", multiply.d != "f16", multiply.shape.k),
+    )
 
 
 def _obstacle(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:

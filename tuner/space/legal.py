@@ -117,8 +117,10 @@ def satisfies(used: Sequence[str], workload: Workload, arch: Arch, intrinsics: S
     if not intrinsics:
         return True
     pinned = matching(intrinsics)
-    multiplies = [each for each in pinned if isinstance(each, Multiply) and not why_not(each, workload, arch)]
-    return any(each.name in used for each in multiplies or pinned)
+    multiplies = [
+        intrinsic for intrinsic in pinned if isinstance(intrinsic, Multiply) and not why_not(intrinsic, workload, arch)
+    ]
+    return any(intrinsic.name in used for intrinsic in multiplies or pinned)
 
 
 def _why_unused(intrinsic: Intrinsic) -> str:
@@ -137,16 +139,16 @@ def _pinned(workload: Workload, arch: Arch, globs: Sequence[str]) -> tuple[list[
         return usable, set()
     for glob in globs:
         if not matching([glob]):
-            close = get_close_matches(glob, [*{each.family for each in CATALOGUE.values()}, *CATALOGUE], n=1)
+            close = get_close_matches(glob, [*{intrinsic.family for intrinsic in CATALOGUE.values()}, *CATALOGUE], n=1)
             remedy = f"did you mean {close[0]}?" if close else "`gemmsmith intrinsics` lists them"
             raise InvalidInput("intrinsics", f"{glob!r} matches no intrinsic; {remedy}")
     pinned, reasons = matching(globs), explain(workload, arch)
     applicable = [intrinsic for intrinsic in pinned if not reasons[intrinsic.name]]
     if not applicable:
-        multiplies = [each for each in pinned if isinstance(each, Multiply)]
+        multiplies = [intrinsic for intrinsic in pinned if isinstance(intrinsic, Multiply)]
         reason = _nearest_reason(multiplies, workload, arch) if multiplies else reasons[pinned[0].name]
         raise InvalidInput("intrinsics", f"{', '.join(globs)} cannot apply: {reason}")
-    if multiplies := [each for each in applicable if isinstance(each, Multiply)]:
+    if multiplies := [intrinsic for intrinsic in applicable if isinstance(intrinsic, Multiply)]:
         return multiplies, set()
     return usable, {move.name for move in applicable}
 
@@ -154,7 +156,9 @@ def _pinned(workload: Workload, arch: Arch, globs: Sequence[str]) -> tuple[list[
 def _nearest_reason(multiplies: list[Multiply], workload: Workload, arch: Arch) -> str:
     """The obstacle to the multiply that comes closest, which tells more than a mismatch of types."""
     sparse = workload.sparse != "none"
-    nearest = min(multiplies, key=lambda each: (not swaps(each, workload), each.sparse != sparse, each.min_arch))
+    nearest = min(
+        multiplies, key=lambda multiply: (not swaps(multiply, workload), multiply.sparse != sparse, multiply.min_arch)
+    )
     return why_not(nearest, workload, arch) or _why_unused(nearest)
 
 
@@ -165,7 +169,9 @@ def _all_candidates(workload: Workload, target: Target, multiplies: list[Multipl
 
 
 def _worth_trying(multiplies: list[Multiply], workload: Workload) -> list[Multiply]:
-    return [each for each in multiplies if skeleton_for(each).worth_trying(each, workload)] or multiplies
+    return [
+        multiply for multiply in multiplies if skeleton_for(multiply).worth_trying(multiply, workload)
+    ] or multiplies
 
 
 def _by_matrices(outline: Plan) -> list[Plan]:

@@ -237,7 +237,7 @@ FACTORS = ("a", "b", "b1", "b2")  # which no output may be, since other tiles st
 
 def arrays_of(workload: Workload) -> dict[str, Array]:
     """Of each argument that applies. A packed operand is given as `pack` takes it."""
-    return {each.name: each.array(workload) for each in ARGUMENTS if each.applies(workload)}
+    return {argument.name: argument.array(workload) for argument in ARGUMENTS if argument.applies(workload)}
 
 
 def outputs_of(workload: Workload) -> list[str]:

@@ -159,7 +159,7 @@ class Workload(BaseModel):
     @property
     def operations(self) -> int:
         """Multiplications and additions, as if dense."""
-        return sum(2 * each.m * each.b_columns * each.k * each.batch for each in self.parts)
+        return sum(2 * part.m * part.b_columns * part.k * part.batch for part in self.parts)
 
     @property
     def b_columns(self) -> int:
@@ -220,7 +220,7 @@ class Workload(BaseModel):
     @property
     def gemms(self) -> tuple["Workload", ...]:
         """Its parts as they are multiplied."""
-        return tuple(each if each.a_from == "none" and not each.act_order else each.prepared for each in self.parts)
+        return tuple(part if part.a_from == "none" and not part.act_order else part.prepared for part in self.parts)
 
     @cached_property
     def prepared(self) -> "Workload":

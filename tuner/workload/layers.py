@@ -94,7 +94,7 @@ def _experts(path: str, module: Module, model: Module) -> Layer | None:
         n, k, layout = k, n, "row"
     block = model.get_submodule(path.rpartition(".")[0])
     near = (block, *block.children(), getattr(module, "config", None))
-    counts = (getattr(each, key, None) for key in TOP_K_KEYS for each in near)
+    counts = (getattr(holder, key, None) for key in TOP_K_KEYS for holder in near)
     top_k = next((count for count in counts if isinstance(count, int)), None)
     return Layer(path, n, k, "down_proj_bias" in own, layout, down.shape[0], top_k, *_gating(module, gated))
 

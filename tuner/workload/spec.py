@@ -33,7 +33,7 @@ class Spec:
 
     @classmethod
     def of(cls, name: str, workloads: Iterable[Workload]) -> "Spec":
-        ordered = sorted({each.id: each for each in workloads}.values(), key=lambda each: each.m)
+        ordered = sorted({workload.id: workload for workload in workloads}.values(), key=lambda workload: workload.m)
         first = ordered[0].model_dump()
         for other in ordered[1:]:
             if differing := [key for key, value in other.model_dump().items() if key != "m" and value != first[key]]:

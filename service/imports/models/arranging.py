@@ -83,10 +83,10 @@ def join(part: Part) -> Part:
     part, crossed = dict(part), any(layer.kind == "cross_" for layer in part.values())
     for roles in (("k", "v") if crossed else ("q", "k", "v"), ("gate", "up")):
         layers = [part[role] for role in roles if role in part]
-        if len(layers) == len(roles) and len({(each.k, each.b_layout, each.format) for each in layers}) == 1:
-            role, n = "gate_up" if "up" in roles else "".join(roles), sum(part.pop(each).n for each in roles)
+        if len(layers) == len(roles) and len({(layer.k, layer.b_layout, layer.format) for layer in layers}) == 1:
+            role, n = "gate_up" if "up" in roles else "".join(roles), sum(part.pop(role).n for role in roles)
             # Whisper's k alone has no bias, and engines give it one of zeros.
-            part[role] = replace(layers[0], role=role, n=n, bias=any(each.bias for each in layers))
+            part[role] = replace(layers[0], role=role, n=n, bias=any(layer.bias for layer in layers))
     return part
 
 

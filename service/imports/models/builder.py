@@ -60,7 +60,7 @@ def _architecture(config: Config, config_class: type) -> Any:
     source = import_module(config_class.__module__.rpartition(".")[0])
     tables = [*(f"MODEL_FOR_{task}_MAPPING_NAMES" for task in _TASKS if config.has_head), "MODEL_MAPPING_NAMES"]
     usual = [getattr(modeling_auto, table).get(config.model_type, "") for table in tables]
-    for name in (config.architecture, *(each if isinstance(each, str) else each[0] for each in usual)):
+    for name in (config.architecture, *(name if isinstance(name, str) else name[0] for name in usual)):
         found = getattr(source, name, None) or (getattr(transformers, name, None) if name in usual else None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
@@ -74,7 +74,7 @@ def _architecture(config: Config, config_class: type) -> Any:
 
 def _aliases(model: Module, layers: list[Layer]) -> Iterator[tuple[str, list[str]]]:
     """transformers renames some modules as it loads them, and a quantiser's lists may have either name."""
-    undo = [each.reverse_transform() for each in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
+    undo = [transform.reverse_transform() for transform in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
     for layer in layers if undo else ():
         key = f"{layer.path}.{'down_proj' if layer.groups > 1 else 'weight'}"
         for transform in undo:
@@ -87,7 +87,11 @@ def _unread(model: Module, read: set[Module]) -> Iterator[str]:
     """The classes of modules that look as if they multiply by weights of their own."""
     for module in model.modules():
         kind, own = type(module).__name__, module.named_parameters(recurse=False)
-        weights = [name for name, each in own if each.squeeze().ndim > 1 and not re.search("bias|token|pos|emb", name)]
+        weights = [
+            name
+            for name, parameter in own
+            if parameter.squeeze().ndim > 1 and not re.search("bias|token|pos|emb", name)
+        ]
         if weights and module not in read and re.search(r"Expert|Linear$|GLU|LSTM|GRU|Attention$", kind):
             yield kind
 

@@ -67,7 +67,7 @@ def _harmless(value: Any, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise InvalidInput("file", f"the config is nested more than the limit of {_MAX_DEPTH} deep")
     if isinstance(value, list):
-        return [_harmless(each, depth + 1) for each in value]
+        return [_harmless(item, depth + 1) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
@@ -76,4 +76,4 @@ def _harmless(value: Any, depth: int = 0) -> Any:
         for count in counts if isinstance(counts, list) else [counts]:  # a vision model has one for each stage
             if isinstance(count, int) and count > MAX_BLOCKS and _BLOCKS.fullmatch(key[:100]):
                 raise InvalidInput("file", f"the config's {key} is {count}, more than the limit of {MAX_BLOCKS:,}")
-    return {key: _harmless(each, depth + 1) for key, each in value.items() if not _NEVER_PASSED.fullmatch(key)}
+    return {key: _harmless(item, depth + 1) for key, item in value.items() if not _NEVER_PASSED.fullmatch(key)}

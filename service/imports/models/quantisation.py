@@ -139,7 +139,9 @@ def read(config: Config, beside: Any) -> Quantisation | None:
 def _layout(q: Settings, other: Settings) -> str:
     match q.quant_method.lower():
         case "gptq":
-            named = (name.lower() for each in (q, other) for name in (each.checkpoint_format, each.format) if name)
+            named = (
+                name.lower() for source in (q, other) for name in (source.checkpoint_format, source.format) if name
+            )
             return "marlin" if q.is_marlin_format else next(named, "gptq")
         case "awq":
             others = {name.lower() for name in (str(q.version), q.checkpoint_format, q.format)} - {"", "gemm", "awq"}
@@ -219,7 +221,7 @@ def _modelopt_layers(q: Settings) -> list[_Rule]:
         paths.setdefault(settings.quant_algo, []).append(path)
     if len(paths) > MAX_RULES:
         raise InvalidInput("file", f"quantized_layers has more than the limit of {MAX_RULES} formats")
-    return [_Rule(Modules(each), _modelopt(algorithm)) for algorithm, each in paths.items()]
+    return [_Rule(Modules(module_paths), _modelopt(algorithm)) for algorithm, module_paths in paths.items()]
 
 
 def _gptq(q: Settings, rules: list[_Rule]) -> Quantisation:

@@ -41,7 +41,7 @@ def read(checkpoint: Checkpoint, options: Options) -> Iterator[Item]:
 
     formats = {layer.format for layer in layers if layer.format and layer.format.quantised}
     stated = spelt(config.find("dtype", "torch_dtype")) or model.dtype
-    assumed = "bf16" if any(each.b_dtype in ("e4m3", "e2m1") for each in formats) else "f16"
+    assumed = "bf16" if any(stored_format.b_dtype in ("e4m3", "e2m1") for stored_format in formats) else "f16"
     given = {name: value for name, value in options.fields.items() if name in TYPE_FIELDS}
     types = Types(stated or assumed, given, quantised=bool(formats))
     typed = types.activations or (types.weights and not formats and "dtype" in given)
@@ -104,8 +104,11 @@ def _stack_experts(model: Model, config: Config) -> Iterator[Layer]:
         else:
             yield layer
     for path, roles in experts.items():
-        shapes = {(each.n, each.k, each.bias, model.stored.get(each.path)) for each in roles.get("down", ())}
-        stored = {model.stored.get(each.path) for layers in roles.values() for each in layers}
+        shapes = {
+            (down_layer.n, down_layer.k, down_layer.bias, model.stored.get(down_layer.path))
+            for down_layer in roles.get("down", ())
+        }
+        stored = {model.stored.get(layer.path) for layers in roles.values() for layer in layers}
         if len(shapes) == len(stored) == 1 and set(roles) - {"gate"} in ({"up", "down"}, {"gate_up", "down"}):
             down, gate = roles["down"][0], "none" if set(roles) == {"up", "down"} else "halves"
             model.aliases[path] = [down.path]
@@ -136,7 +139,7 @@ def _notes(layers: list[Named], types: Types, options: Options) -> Iterator[Note
     spared = ", ".join(dict.fromkeys(layer.name for layer in layers if layer.is_head_or_router))
     if formats and types.weights in PLAIN_TYPES:
         yield Note(f"the checkpoint is {formats[0].title}: these kernels need its weights widened to {types.weights}")
-    elif types.weights and (unknown := [each.title for each in formats if not each.b_dtype]):
+    elif types.weights and (unknown := [stored_format.title for stored_format in formats if not stored_format.b_dtype]):
         yield Note(f"the checkpoint is {unknown[0]}, so it is not checked that these types can run its weights")
     elif not formats and types.weights not in (None, *PLAIN_TYPES) and spared:
         yield Note(f"{types.weights} also goes to {spared}, which most quantisers leave in 16 bits")
@@ -177,8 +180,8 @@ def _distinct(layers: Iterable[Named]) -> Iterator[tuple[str, Named, int]]:
         by_name[kept.name][kept] += count
     for name, kinds in by_name.items():
         numbered = (f"{name}_{number}" for number in itertools.count(2))
-        names = itertools.chain([name], (each for each in numbered if each not in by_name))
-        yield from ((each, *kind) for each, kind in zip(names, kinds.most_common(), strict=False))
+        names = itertools.chain([name], (candidate for candidate in numbered if candidate not in by_name))
+        yield from ((unique_name, *kind) for unique_name, kind in zip(names, kinds.most_common(), strict=False))
 
 
 def _row(name: str, layer: Named, count: int, types: Types) -> Row | LeftOut:

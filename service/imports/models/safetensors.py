@@ -55,7 +55,7 @@ def header(file: BinaryIO, start: bytes) -> Tensors:
         raise InvalidInput("file", "is a safetensors file that ends within its header; download it again")
     try:
         entries = from_json(data)
-        return _TENSORS.validate_python({name: each for name, each in entries.items() if name != "__metadata__"})
+        return _TENSORS.validate_python({name: entry for name, entry in entries.items() if name != "__metadata__"})
     except (ValueError, AttributeError) as error:
         where = f" at {error.errors()[0]['loc'][0]!r:.100}" if isinstance(error, ValidationError) else ""
         raise InvalidInput("file", f"has a damaged safetensors header{where}; download it again") from None
@@ -90,10 +90,10 @@ def read(tensors: Tensors, config: Config, quantisation: Quantisation | None) ->
     if not quantisation and any("g_idx" in own for own in modules.values()):
         notes.append("only a config tells of act-order, so it is assumed that this GPTQ checkpoint has none")
     types = Counter(
-        _PLAIN[each.dtype] for name, each in tensors.items() if each.dtype in _PLAIN and "scale" not in name
+        _PLAIN[header.dtype] for name, header in tensors.items() if header.dtype in _PLAIN and "scale" not in name
     )
     dtype = next((name for name, _ in types.most_common() if name in ("f16", "bf16")), None)
-    stored_as = {layer.path: each for layer, each in found}
+    stored_as = {layer.path: stored for layer, stored in found}
     return Model([layer for layer, _ in found], config.heads, stored=stored_as, dtype=dtype, notes=notes)
 
 
@@ -112,7 +112,7 @@ def _some(paths: set[str]) -> str:
 
 def _is_gemm(path: str, own: Tensors) -> bool:
     """For a module that could not be read: whether that is a loss. Convolutions and norms are none."""
-    weights = [each for name, each in own.items() if len(each.shape) > 1 and "bias" not in name]
+    weights = [header for name, header in own.items() if len(header.shape) > 1 and "bias" not in name]
     return bool(weights) and bool(role_of(path) or re.search("experts|moe", path) or _BLOCK_DIAGONAL.search(path))
 
 
@@ -123,7 +123,9 @@ def _tied_head(modules: dict[str, Tensors], config: Config) -> Iterator[tuple[La
     vocabulary = config.count("vocab_size")
     for path, own in modules.items():
         if _TOKENS.search(path) and (stored := matrix_of(own, None)) and vocabulary in (None, stored[0]):
-            bias = any("bias" in modules.get(each, ()) for each in ("lm_head", "cls.predictions", "vocab_projector"))
+            bias = any(
+                "bias" in modules.get(head_path, ()) for head_path in ("lm_head", "cls.predictions", "vocab_projector")
+            )
             yield Layer("lm_head", *stored[:2], bias), stored[2]
             return
 

@@ -36,7 +36,7 @@ class Types:
     def activations(self) -> str | None:
         """The unquantised type that they give A, if any."""
         named = (spelt(self.given.get(name)) for name in ("a_from", "a_dtype", "dtype"))
-        return next((each for each in named if each in PLAIN_TYPES), None)
+        return next((spelling for spelling in named if spelling in PLAIN_TYPES), None)
 
     @property
     def sixteen_bits(self) -> str:

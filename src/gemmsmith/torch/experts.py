@@ -145,7 +145,7 @@ def _mixture(w: Workload, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, d
 
 def _dispatches(forward: Callable[..., Tensor]) -> bool:
     return inspect.isfunction(forward) and any(
-        each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()
+        value is ALL_EXPERTS_FUNCTIONS for value in inspect.getclosurevars(forward).nonlocals.values()
     )
 
 

@@ -44,11 +44,13 @@ def checked(site: Site) -> Site:
 
 def strays_of(model: Module, sites: list[Site]) -> Iterator[Site]:
     """The other modules that hold matrices, so that a report accounts for all. An embedding multiplies nothing."""
-    known = {each for site in sites for each in site.module.modules()}
+    known = {module for site in sites for module in site.module.modules()}
     for path, module in model.named_modules():
         if module not in known and not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-            own = (each for each in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(each))
-            if weights := sum(each.numel() for each in own if each.squeeze().ndim > 1):
+            own = (
+                parameter for parameter in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(parameter)
+            )
+            if weights := sum(parameter.numel() for parameter in own if parameter.squeeze().ndim > 1):
                 yield Site(path, module, weights, obstacle=f"gemmsmith has no kernels for a {type(module).__name__}")
 
 

@@ -193,12 +193,12 @@ def runner(call: Call, order: Sequence[int], tensors: Sequence[Tensor], realigne
 
 def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor | None:
     """Copies each input that is strided or misaligned. If none is, the fault is a weight's."""
-    fit = [each.is_contiguous() and not each.data_ptr() % 16 for each in tensors[:inputs]]
+    fit = [tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors[:inputs]]
     if all(fit):
         _unfit(key)
         return None
     copy = partial(torch.clone, memory_format=torch.contiguous_format)
-    copies = [each if fits else copy(each) for each, fits in zip(tensors, fit, strict=False)]
+    copies = [tensor if fits else copy(tensor) for tensor, fits in zip(tensors, fit, strict=False)]
     return launched(key, *copies, *tensors[inputs:])
 
 

@@ -81,7 +81,7 @@ class LinearSite(Site):
             del self.module.gemmsmith_key
 
     def fuses(self, members: Sequence[Site]) -> bool:
-        own = all(type(each) is type(self) and "weight" in each.module._parameters for each in members)
+        own = all(type(member) is type(self) and "weight" in member.module._parameters for member in members)
         return own and (len(members) == 1 or self.workload.b_layout == "col")
 
     def fuse(self, members: Sequence[Site], function: Function) -> Product:

@@ -73,7 +73,9 @@ class Operator:
 def register(function: Function) -> str:
     """Returns the function's key. It is the same in every process, as PyTorch keeps compiled graphs on disk."""
     manifests = [(entry.kernel.manifest, entry.max_m) for entry in calls_of(function).entries]
-    choices = [(each.id, max_m, each.speedup is not None and each.speedup < 1) for each, max_m in manifests]
+    choices = [
+        (manifest.id, max_m, manifest.speedup is not None and manifest.speedup < 1) for manifest, max_m in manifests
+    ]
     key = f"{function.name}:{digest([*choices, *function.spans])[:16]}"
     _registry.setdefault(key, function)
     if calls_of(function).workload.batch_invariant:

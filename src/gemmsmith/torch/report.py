@@ -67,7 +67,7 @@ class Placement(NamedTuple):
 
 
 def report_of(placements: Sequence[Placement], example: Example | None = None) -> Report:
-    total = sum(each.layer.weights for each in placements)
+    total = sum(placement.layer.weights for placement in placements)
     served: dict[Function, dict[Site, None]] = {}
     left: dict[str, list[Site]] = {}
     for layer, site, function, reason, _ in placements:
@@ -75,11 +75,11 @@ def report_of(placements: Sequence[Placement], example: Example | None = None) -
             served.setdefault(function, {})[site] = None
         else:
             left.setdefault(f"{LOST} in every span" if reason.startswith(LOST) else reason, []).append(layer)
-    covered = sum(each.layer.weights for each in placements if each.function) / (total or 1)
+    covered = sum(placement.layer.weights for placement in placements if placement.function) / (total or 1)
     lines = [f"gemmsmith covers {_percent(covered)} of the {total:,} weights that the model multiplies by."]
     lines += _table({function: list(sites) for function, sites in served.items()}, total) if served else []
     for reason, layers in left.items():
-        share = _percent(sum(each.weights for each in layers) / (total or 1))
+        share = _percent(sum(layer.weights for layer in layers) / (total or 1))
         lines.append(f"Left alone, {share}: {len(layers)} × {_names(layers)}: {reason}")
     refused: dict[str | None, list[Site]] = {}
     for fusion in dict.fromkeys(placement.refused for placement in placements if placement.refused):
@@ -87,7 +87,7 @@ def report_of(placements: Sequence[Placement], example: Example | None = None) -
     lines += [f"Not fused: {len(fusions)} × {_names(fusions)}: {reason}" for reason, fusions in refused.items()]
     lines += _example_in_words(example, placements, total) if example else []
     spans = {function.name: function.spans for function in served}
-    return Report(covered, [each.outcome for each in placements], spans, example, "\n".join(lines))
+    return Report(covered, [placement.outcome for placement in placements], spans, example, "\n".join(lines))
 
 
 def races_in_words(function: Function) -> str:
@@ -140,7 +140,7 @@ def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:
     if not (ours := list(filter(policy.accepts, races))):
         return "PyTorch"
     speedups = [] if unsurveyed(function) else sorted(race.speedup for race in ours if race.speedup)
-    ends = dict.fromkeys(f"{each:.2f}" for each in speedups[:1] + speedups[-1:])
+    ends = dict.fromkeys(f"{speedup:.2f}" for speedup in speedups[:1] + speedups[-1:])
     return ("–".join(ends) + "×" if ends else "untimed") + "*" * (ours != races)
 
 

@@ -27,15 +27,17 @@ def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
     The outcomes are those of every `nn.Linear`, and of each other layer that was swapped.
     """
     placements = place(model, bundle)
-    for reason, count in Counter(each.reason for each in placements if not each.function).items():
+    for reason, count in Counter(placement.reason for placement in placements if not placement.function).items():
         _log.warning("gemmsmith left %d of %d linear layers alone: %s", count, len(placements), reason)
-    if names := {each.function.name for each in placements if each.function and unsurveyed(each.function)}:
+    if names := {
+        placement.function.name for placement in placements if placement.function and unsurveyed(placement.function)
+    }:
         _log.warning(
             "gemmsmith has no spans for %s, which may be slower than PyTorch away from the tuned values of M; "
             "`gemmsmith tune --out` or `gemmsmith lock --update` on a GPU adds them",
             ", ".join(sorted(names)),
         )
-    return [each.outcome for each in placements if each.function or _is_linear(each.layer.module)]
+    return [placement.outcome for placement in placements if placement.function or _is_linear(placement.layer.module)]
 
 
 def _is_linear(module: Module) -> bool:

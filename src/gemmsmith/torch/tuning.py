@@ -46,7 +46,7 @@ def tune(
     if example is not None and (not callable(example) or isinstance(example, torch.nn.Module)):
         raise InvalidInput("example", "should be a function that calls the model, such as `lambda: model(ids)`")
     specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in wanted(model)), m)
-    devices = {each.get_device() for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
+    devices = {tensor.get_device() for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
     runner = ExampleRunner(example, devices) if example else None
     if runner:
         runner.results()  # a wrong example should not wait for the tuning
@@ -79,8 +79,8 @@ def workloads(model: Module, m: Rows, *, out: str | PathLike[str] | None = None)
 
 def specs_of(fields: Iterable[Mapping[str, Any]], m: Rows) -> list[Spec]:
     """One for each distinct workload, under its default name."""
-    distinct = {tuple(each.items()): each for each in fields}.values()
-    return list({spec.name: spec for spec in (_spec(each, m) for each in distinct)}.values())
+    distinct = {tuple(field.items()): field for field in fields}.values()
+    return list({spec.name: spec for spec in (_spec(distinct_fields, m) for distinct_fields in distinct)}.values())
 
 
 def _spec(fields: Mapping[str, Any], m: Rows) -> Spec:

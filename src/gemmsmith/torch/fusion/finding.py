@@ -68,7 +68,7 @@ class FusedSite(Site):
         found = [(name, getattr(self.module, name)) for name in names]
         stock: Any = getattr(self.layers[0], "stock", type(self.layers[0].module))
         return Fusion(
-            layers=tuple(each.module for each in self.layers),
+            layers=tuple(layer.module for layer in self.layers),
             product=self.product,
             activation=self.activation.function if self.activation else None,
             gated=self.pattern.gated,
@@ -77,7 +77,7 @@ class FusedSite(Site):
                 for name, child in found
                 if name in self.module._modules
             ),
-            functions=tuple((name, each) for name, each in found if name not in self.module._modules),
+            functions=tuple((name, value) for name, value in found if name not in self.module._modules),
             stock=(stock, stock.forward),
             settings=self.activation.settings if self.activation else None,
             batch_invariant=self.workload.batch_invariant,
@@ -89,15 +89,15 @@ def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
     free = {site.module: site for site in sites if not site.obstacle and site.workload.groups == 1}
     fusions, comparisons = [], Comparisons()
     for path, parent in model.named_modules():
-        children = {name: free[each] for name, each in parent._modules.items() if each in free and _bare(each)}
+        children = {name: free[child] for name, child in parent._modules.items() if child in free and _bare(child)}
         for pattern, activation in _patterns(parent, children) if children and "forward" not in vars(parent) else ():
             members = [children[name] for name in pattern.layers]
-            available = len(set(members)) == len(members) and all(each.module in free for each in members)
+            available = len(set(members)) == len(members) and all(member.module in free for member in members)
             if available and (site := _fused(path, parent, members, pattern, activation)):
                 fusions.append(site)
                 site.obstacle = _difference(site, children, comparisons)
                 if not site.obstacle:
-                    free = {module: each for module, each in free.items() if each not in members}
+                    free = {module: site for module, site in free.items() if site not in members}
     return fusions
 
 
@@ -130,7 +130,7 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
         source, flow = read
         for pattern in patterns_of(flow, {name: _kind(site) for name, site in children.items()}):
             between = [parent._modules.get(name) for name in pattern.between]
-            if not all(each is not None and _bare(each) and not each._modules for each in between):
+            if not all(child is not None and _bare(child) and not child._modules for child in between):
                 continue
             if not pattern.activation:
                 yield pattern, None
@@ -141,7 +141,7 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
 def _fused(
     path: str, parent: Module, members: list[Site], pattern: Pattern, activation: Activation | None
 ) -> FusedSite | None:
-    first, widths = members[0], [each.workload.n for each in members]
+    first, widths = members[0], [member.workload.n for member in members]
     if len(set(map(_kind, members))) > 1 or not first.fuses(members):
         return None
     if pattern.gated and (len(set(widths)) > 1 or sum(widths) % 2):
@@ -149,7 +149,7 @@ def _fused(
     fields = first.fields | {"n": sum(widths) // (1 + pattern.gated)}
     fields |= ({"gate": "halves"} if pattern.gated else {}) | ({"activation": activation.name} if activation else {})
     fields |= {"widths": ",".join(map(str, widths))} if len(members) > 1 else {}
-    weights = sum(each.weights for each in members)
+    weights = sum(member.weights for member in members)
     site = FusedSite(path, parent, weights, fields, layers=members, pattern=pattern, activation=activation)
     return None if checked(site).obstacle else site
 
@@ -164,7 +164,9 @@ def _called(parent: Module, source: Source, flow: Flow, call: ast.Call) -> Activ
         return None
     else:
         function = reduce(lambda owner, name: getattr(owner, name, None), rest, source.function.__globals__.get(first))
-    return _activation(function, attribute, **{str(each.arg): ast.literal_eval(each.value) for each in call.keywords})
+    return _activation(
+        function, attribute, **{str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+    )
 
 
 def _activation(function: Any, attribute: str | None, /, **options: Any) -> Activation | None:
@@ -224,4 +226,4 @@ def _bare(module: Module) -> bool:
 
 def _own_tensors(module: Module) -> list[Tensor]:
     own = (*module._parameters.values(), *module._buffers.values())
-    return [each for each in own if each is not None and not torch.nn.parameter.is_lazy(each)]
+    return [parameter for parameter in own if parameter is not None and not torch.nn.parameter.is_lazy(parameter)]

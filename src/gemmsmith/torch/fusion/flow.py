@@ -20,14 +20,16 @@ class Flow:
         # A closure could read or change a variable at any time.
         self.variables = set(code.co_varnames) - set(code.co_cellvars)
         self.this = code.co_varnames[0] if code.co_argcount else ""
-        if any(not isinstance(each.ctx, ast.Load) for each in _mentions(definition, self.this)):
+        if any(not isinstance(mention.ctx, ast.Load) for mention in _mentions(definition, self.this)):
             self.this = ""
         self._definition = definition
         self._following = {
-            each: block[index + 1 :] for block in _blocks(definition.body) for index, each in enumerate(block)
+            statement: block[index + 1 :] for block in _blocks(definition.body) for index, statement in enumerate(block)
         }
         # Each block's nodes, in the order in which they are evaluated.
-        self.blocks = [[step for each in block for step in _steps(each)] for block in _blocks(definition.body)]
+        self.blocks = [
+            [step for statement in block for step in _steps(statement)] for block in _blocks(definition.body)
+        ]
 
     def attribute(self, node: ast.AST | None) -> str | None:
         """The name in a call `self.name(...)` with one positional argument."""
@@ -37,8 +39,8 @@ class Flow:
         return None
 
     def calls_to(self, name: str) -> int:
-        called = (each.func for each in self.parents if isinstance(each, ast.Call))
-        return sum(isinstance(each, ast.Attribute) and each.attr == name for each in called)
+        called = (parent.func for parent in self.parents if isinstance(parent, ast.Call))
+        return sum(isinstance(callee, ast.Attribute) and callee.attr == name for callee in called)
 
     def use(self, node: ast.AST) -> ast.AST | None:
         """The expression that hands the node's value to its only consumer: itself, or a variable that held it."""
@@ -48,7 +50,7 @@ class Flow:
             case ast.Tuple(values) as whole:
                 match self.parents[whole]:
                     case ast.Assign([ast.Tuple(targets)]) if len(targets) == len(values):
-                        starred = any(isinstance(each, ast.Starred) for each in (*targets, *values))
+                        starred = any(isinstance(element, ast.Starred) for element in (*targets, *values))
                         return None if starred else self.read(dict(zip(values, targets, strict=True))[node])  # type: ignore[index]
         return node
 
@@ -59,11 +61,11 @@ class Flow:
         statement: ast.AST = target
         while not isinstance(statement, ast.stmt):
             statement = self.parents[statement]
-        reader = next((each for each in self._following[statement] if _mentions(each, target.id)), None)
+        reader = next((later for later in self._following[statement] if _mentions(later, target.id)), None)
         if not isinstance(reader, ast.Assign | ast.Return):
             return None
         mentions = _mentions(reader, target.id)
-        loads = [each for each in mentions if isinstance(each.ctx, ast.Load)]
+        loads = [mention for mention in mentions if isinstance(mention.ctx, ast.Load)]
         last = isinstance(reader, ast.Return) or loads != mentions or len(_mentions(self._definition, target.id)) == 2
         certain = set(mentions) <= set(_steps(reader))
         return self.use(loads[0]) if len(loads) == 1 and last and certain else None
@@ -86,7 +88,7 @@ class Flow:
         """Whether both are always made, with one tensor that nothing changes in between, unless `allowed` does."""
         match first.args, second.args:
             case [ast.Name(name)], [ast.Name(other)] if name == other and name in self.variables:
-                block = next(each for each in self.blocks if first in each)
+                block = next(block for block in self.blocks if first in block)
                 if second in block[block.index(first) + 1 :]:
                     between = block[block.index(first) + 1 : block.index(second)]
                     return all(step in allowed or self._leaves(step, name) for step in between)
@@ -125,4 +127,4 @@ def _steps(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _mentions(node: ast.AST, name: str) -> list[ast.Name]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name]
+    return [found for found in ast.walk(node) if isinstance(found, ast.Name) and found.id == name]

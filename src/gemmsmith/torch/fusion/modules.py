@@ -43,7 +43,7 @@ class Fusion:
         stock, compared = self.stock
         if stock.forward is not compared or (self.settings is not None and not self.settings.hold()):
             return False
-        return not self.functions or all(getattr(parent, name, None) is each for name, each in self.functions)
+        return not self.functions or all(getattr(parent, name, None) is function for name, function in self.functions)
 
     def run(self, x: Tensor) -> Any:
         if (outputs := self.product.multiply(self.layers, x)) is not None:

@@ -47,7 +47,7 @@ def _gate_and_up(flow: Flow, gate: ast.Call, calls: Mapping[ast.Call, str]) -> I
     """act(self.gate(x)) * self.up(x)"""
     if not (act := _applied(flow, gate)) or not (product := _product(flow, act)):
         return
-    if not (up := next((each for each in calls if each is not gate and flow.consumer(each) is product), None)):
+    if not (up := next((call for call in calls if call is not gate and flow.consumer(call) is product), None)):
         return
     first, second = sorted((gate, up), key=list(calls).index)
     kept = _operand(product, flow.use(act if first is gate else up))
@@ -133,7 +133,9 @@ def _applied(flow: Flow, node: ast.AST) -> ast.Call | None:
     """The call that has the node's value as its only argument, constants aside."""
     call = flow.consumer(node)
     if isinstance(call, ast.Call) and call.args == [flow.use(node)]:
-        return call if all(each.arg and isinstance(each.value, ast.Constant) for each in call.keywords) else None
+        return (
+            call if all(keyword.arg and isinstance(keyword.value, ast.Constant) for keyword in call.keywords) else None
+        )
     return None
 
 

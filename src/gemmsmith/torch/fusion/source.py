@@ -28,13 +28,13 @@ class Source:
             return None
         code = function.__code__
         statements = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
-        imports = [each for each in statements if _imports(each)]
-        for statement in (each for each in statements if (each.end_lineno or 0) >= code.co_firstlineno):
+        imports = [statement for statement in statements if _imports(statement)]
+        for statement in (statement for statement in statements if (statement.end_lineno or 0) >= code.co_firstlineno):
             for node in ast.walk(statement):
                 if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
                     # An imported name's methods are called by other instructions. A notebook compiles without them.
-                    sources = (cls(function, node, ast.Module([*each, statement], [])) for each in (imports, []))
-                    return next((each for each in sources if each._compiled({}) == code), None)
+                    sources = (cls(function, node, ast.Module([*prelude, statement], [])) for prelude in (imports, []))
+                    return next((source for source in sources if source._compiled({}) == code), None)
         return None
 
     def edited(self, edits: Edits) -> Callable[..., Any]:
@@ -53,7 +53,7 @@ class Source:
         except SyntaxError:
             return None
         place = old.co_qualname, old.co_firstlineno
-        return next((each for each in codes if (each.co_qualname, each.co_firstlineno) == place), None)
+        return next((code for code in codes if (code.co_qualname, code.co_firstlineno) == place), None)
 
 
 @lru_cache(maxsize=8)
@@ -72,12 +72,12 @@ def _imports(statement: ast.stmt) -> bool:
 
 
 def _first_line(definition: ast.FunctionDef) -> int:
-    return min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
+    return min([definition.lineno, *(decorator.lineno for decorator in definition.decorator_list)])
 
 
 def _copy(node: Any, edits: Edits) -> Any:
     if isinstance(node, list):
-        return [_copy(each, edits) for each in node]
+        return [_copy(child, edits) for child in node]
     if not isinstance(node, ast.AST):
         return node
     copy = type(node)(**{name: _copy(value, edits) for name, value in ast.iter_fields(node)})

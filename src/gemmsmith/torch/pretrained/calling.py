@@ -45,7 +45,7 @@ def _route(key: str, tensors: Sequence[Tensor]) -> Route:
     w, packed = calls.workload, calls.packed_operands
     inputs = inputs_of(w)
     copying = partial(_with_copies, key, len(inputs))
-    if not all(each.is_contiguous() for each in tensors[: len(inputs)]):
+    if not all(tensor.is_contiguous() for tensor in tensors[: len(inputs)]):
         return copying
     views = {}
     for name, tensor in zip((*inputs, *constants_of(w)), tensors, strict=True):
@@ -60,9 +60,9 @@ def _route(key: str, tensors: Sequence[Tensor]) -> Route:
 
 
 def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
-    if all(each.is_contiguous() and not each.data_ptr() % 16 for each in tensors[:inputs]):
+    if all(tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors[:inputs]):
         raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
-    copies = [each.clone(memory_format=torch.contiguous_format) for each in tensors[:inputs]]
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors[:inputs]]
     return multiply(key, (*copies, *tensors[inputs:]))
 
 

@@ -32,7 +32,11 @@ def check_config(name: str, quantisation: Quantisation) -> None:
         refuse(name, "rotates activations between its layers (transform_config or rotation), which no kernel does")
     if quantisation.layout not in _LAYOUTS:
         refuse(name, f"is in {quantisation.layout} layout; only GPTQ's and AWQ's GEMM can be read")
-    formats = [each for each in (quantisation.rest, *(rule.format for rule in quantisation.rules)) if each]
+    formats = [
+        stored_format
+        for stored_format in (quantisation.rest, *(rule.format for rule in quantisation.rules))
+        if stored_format
+    ]
     if formats and not any(map(_has_kernels, formats)):
         _refuse_format(name, formats[0])
     if quantisation.unknown:
@@ -95,7 +99,7 @@ class Checkpoint:
         if len(blocks := headers["weight"].shape if "weight" in headers else ()) == 3:  # gpt-oss's, of 16 bytes
             headers["weight"] = Header(dtype=headers["weight"].dtype, shape=(blocks[0], blocks[1] * blocks[2]))
         if turned := self._has_rows_for_inputs(path):
-            headers = {part: Header(dtype=each.dtype, shape=each.shape[::-1]) for part, each in headers.items()}
+            headers = {part: Header(dtype=header.dtype, shape=header.shape[::-1]) for part, header in headers.items()}
         found = self._format([f"{path}.{stack}", f"{alias}.{stack}"], headers)
         reads = (partial(self._read_one, path, keys, group, turned) for group in range(groups))
         self.taken.add(path)
@@ -104,7 +108,7 @@ class Checkpoint:
 
     def _has_rows_for_inputs(self, path: str) -> bool:
         """As Qwen3-VL's experts do. One of the two stacks may be square, but never both."""
-        up, down = (self.modules[path].get(each) for each in STACKS)
+        up, down = (self.modules[path].get(stack) for stack in STACKS)
         return bool(up and down and (found := stacked_shape(up.shape, down.shape, gated=True)) and found[2] == "row")
 
     def _layout(self, own: Tensors) -> str:
@@ -116,7 +120,7 @@ class Checkpoint:
         if declared and not _has_kernels(declared):
             _refuse_format(paths[0], declared)
         if not (found := matrix_of(own, declared)) or not found[2].b_dtype or not found[2].quantised:
-            tensors = ", ".join(f"{name} {each.dtype} {list(each.shape)}" for name, each in own.items())
+            tensors = ", ".join(f"{name} {header.dtype} {list(header.shape)}" for name, header in own.items())
             refuse(paths[0], f"is not stored as {declared.title if declared else 'any known format'} is: {tensors}")
         return found[2]
 

@@ -171,17 +171,19 @@ class _LinearSite(_QuantisedSite):
         self.module.fused = False
 
     def fuses(self, members: Sequence[Site]) -> bool:
-        whole_blocks = self.workload.scale != "block" or not any(each.workload.n % SCALE_BLOCK for each in members[:-1])
-        return whole_blocks and all(each.module.common == self.module.common for each in members)
+        whole_blocks = self.workload.scale != "block" or not any(
+            member.workload.n % SCALE_BLOCK for member in members[:-1]
+        )
+        return whole_blocks and all(member.module.common == self.module.common for member in members)
 
     def fuse(self, members: Sequence[Site], function: Function) -> Product:
-        self._share([each.module for each in members], function)
-        for each in members:
-            each.module.fused = True
+        self._share([member.module for member in members], function)
+        for member in members:
+            member.module.fused = True
         return _Shared()
 
     def _share(self, layers: Sequence[Module], function: Function) -> None:
-        operands, start = self.operands(function, lambda _: joined([each.matrix() for each in layers])), 0
+        operands, start = self.operands(function, lambda _: joined([layer.matrix() for layer in layers])), 0
         w = calls_of(function).workload
         alone = w.function_id == self.workload.function_id
         for index, layer in enumerate(layers):
@@ -199,6 +201,6 @@ class _ExpertsSite(_QuantisedSite):
     def install(self, function: Function) -> None:
         source, experts = self.module.source, range(self.module.num_experts)
         self.module.source = self.operands(
-            function, lambda operand: joined([source.matrix(operand, each) for each in experts], torch.stack)
+            function, lambda operand: joined([source.matrix(operand, expert) for expert in experts], torch.stack)
         )
         self.module.batch_invariant = calls_of(function).workload.batch_invariant

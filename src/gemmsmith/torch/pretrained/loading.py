@@ -48,7 +48,9 @@ def from_pretrained(
         outcomes = tune(model, m, out=out, server=server, trials=trials, seconds=seconds).outcomes
     else:
         outcomes = swap(model, bundle)
-    quantised = {path for path, each in model.named_modules() if isinstance(each, QuantisedLinear | QuantisedExperts)}
+    quantised = {
+        path for path, module in model.named_modules() if isinstance(module, QuantisedLinear | QuantisedExperts)
+    }
     for outcome in outcomes:
         if outcome.layer in quantised and not outcome.swapped:
             raise GemmsmithError(f"{outcome.layer} is quantised, and has no kernel: {outcome.reason}")

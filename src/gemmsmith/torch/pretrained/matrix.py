@@ -61,7 +61,7 @@ class Matrix:
     def _values(self) -> Tensor:
         values = self.arrays["values"]
         if self.b_dtype == "e2m1":
-            table = torch.tensor([*_E2M1, *[-each for each in _E2M1]], dtype=torch.float32, device=values.device)
+            table = torch.tensor([*_E2M1, *[-value for value in _E2M1]], dtype=torch.float32, device=values.device)
             return table[nibbles(values).int()]
         return (values.view(_FP8[self.b_dtype]) if self.b_dtype in _FP8 else values).float()
 
@@ -75,7 +75,7 @@ class Matrix:
 def joined(matrices: Sequence[Matrix], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Matrix:
     """The rows of each after those of the last or, with `torch.stack`, a stack of experts."""
     first = matrices[0]
-    arrays = {name: join([each.arrays[name] for each in matrices]) for name in first.arrays}
+    arrays = {name: join([matrix.arrays[name] for matrix in matrices]) for name in first.arrays}
     return Matrix(first.b_dtype, first.group_size, arrays, first.order)
 
 

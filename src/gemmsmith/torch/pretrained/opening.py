@@ -58,7 +58,7 @@ def opened(name: str, dtype: Any, device: torch.device, model_class: Any, option
 
 
 def _beside(name: str, hub: Mapping[str, Any]) -> dict[str, Any] | None:
-    paths = (cached_file(name, each, _raise_exceptions_for_missing_entries=False, **hub) for each in QUANTISERS_FILES)
+    paths = (cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) for file in QUANTISERS_FILES)
     path = next(filter(None, paths), None)
     return quantiser_beside(Path(path).with_name(CONFIG)) if path else None
 
@@ -71,9 +71,9 @@ def _name_lone_file(config: Any, folder: Path) -> None:
 
 def _parts(config: Any) -> Iterator[Any]:
     yield config
-    for each in list(vars(config).values()):
-        if isinstance(each, transformers.PreTrainedConfig):
-            yield from _parts(each)
+    for value in list(vars(config).values()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            yield from _parts(value)
 
 
 def _class_of(config: Any) -> Any:

@@ -49,13 +49,13 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
         self.b_dtype, self.group_size, self.scale, self.groups = w.b_dtype, w.group_size, w.scale, w.groups
         self.rows = {name: part.b_columns for name, part in zip(OPERANDS, w.parts, strict=False)}
         self.layouts = {name: layout_of(part) for name, part in zip(OPERANDS, w.parts, strict=False)}
-        arrays = {name: array for each in self.rows for name, array in _given(function, each, matrix_of(each)).items()}
+        arrays = {name: array for row in self.rows for name, array in _given(function, row, matrix_of(row)).items()}
         for name in constants_of(w):  # a copy, since a view would keep all that it was cut from
             self.register_buffer(name, arrays.pop(name).clone(memory_format=torch.contiguous_format))
 
     def multiply(self, x: Tensor, *routing: Tensor) -> Tensor | None:
         """D, or None for a call that no kernel can make: off the GPU, or with gradients."""
-        if not self.usable or (is_grad_enabled() and any(each.requires_grad for each in (x, *routing))):
+        if not self.usable or (is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *routing))):
             return None
         if x.dtype is not self.dtype:
             return self._converted(x, routing)
@@ -71,7 +71,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
 
     def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
         """What was given, made anew."""
-        own = {name: each.view(self.groups, -1)[group] for name, each in self._buffers.items()}
+        own = {name: buffer.view(self.groups, -1)[group] for name, buffer in self._buffers.items()}
         rows, layout = self.rows[operand], self.layouts[operand]
         arrays, order = unpacked(own[operand], layout) if layout else ({"values": own[operand].view(rows, -1)}, None)
         if self.scale != "none":
@@ -84,7 +84,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         device = fn(self.b.new_empty(0)).device
-        super()._apply(lambda each: each.to(device), recurse)
+        super()._apply(lambda buffer: buffer.to(device), recurse)
         return self._placed()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

@@ -69,8 +69,8 @@ class _Swap:
     def __init__(self, model: Module, checkpoint: Checkpoint, target: Target) -> None:
         self._model, self._checkpoint, self.target = model, checkpoint, target
         transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         self._parameters = model.state_dict()
         self._comparisons = Comparisons()
         self._taken: set[str] = set()  # the paths in the model whose tensors are ours to read
@@ -108,8 +108,8 @@ class _Swap:
 
     def _place(self, path: str, pattern: str) -> int:
         """Among the matrices that are joined for each expert: the gate is first."""
-        converter = next(each for each in self._converters if pattern in each.source_patterns)
-        steps = [type(each).__name__ for each in converter.operations]
+        converter = next(converter for converter in self._converters if pattern in converter.source_patterns)
+        steps = [type(operation).__name__ for operation in converter.operations]
         if steps not in _STACKING or len(converter.target_patterns) > 1:
             refuse(path, f"is quantised, but transformers rearranges its weight ({', '.join(steps)})")
         return int(converter.source_patterns.index(pattern))
@@ -145,7 +145,7 @@ class _Swap:
         wanted = [*([(STACKS[0], 0), (STACKS[0], 1)] if layer.gate != "none" else [("up_proj", 0)]), (STACKS[1], 0)]
         if layer.bias or layer.gate == "interleaved" or layer.b_layout != "col":
             refuse(owner, "has experts that are stored one by one, but that the model lays out otherwise")
-        if parts.keys() != set(wanted) or any(len(each) != layer.groups for each in parts.values()):
+        if parts.keys() != set(wanted) or any(len(part) != layer.groups for part in parts.values()):
             count = f"{sum(map(len, parts.values()))} of its experts' {len(wanted) * layer.groups} matrices"
             refuse(owner, f"has only {count} quantised; a layer's experts must be alike")
         shapes = [*[(layer.n, layer.k)] * (len(wanted) - 1), (layer.k, layer.n)]
@@ -159,7 +159,7 @@ class _Swap:
         layer, own = self._experts_at(owner), self._checkpoint.modules[path]
         shapes = (layer.groups, 2 * layer.n, layer.k), (layer.groups, layer.k, layer.n)
         columns = [
-            self._checkpoint.stacked(path, owner, *each, layer.bias) for each in zip(STACKS, shapes, strict=True)
+            self._checkpoint.stacked(path, owner, *stack, layer.bias) for stack in zip(STACKS, shapes, strict=True)
         ]
         for name in own:
             if not name.startswith(STACKS):
@@ -175,7 +175,9 @@ class _Swap:
     def _scale_activation(self, path: str, width: int) -> None:
         """transformers then loads its scales. The model may have more or less of a prefix than the checkpoint."""
         modules, prefix = dict(self._model.named_modules(remove_duplicate=False)), f"{self._model.base_model_prefix}."
-        if owner := next((each for each in (path, prefix + path, path.removeprefix(prefix)) if each in modules), None):
+        if owner := next(
+            (candidate for candidate in (path, prefix + path, path.removeprefix(prefix)) if candidate in modules), None
+        ):
             self._model.set_submodule(owner, ScaledActivation(modules[owner], width, self.target.dtype))
         else:
             refuse(f"{path}.scales", "divides the result of an activation that is no module of the model")
@@ -194,8 +196,10 @@ class _Swap:
         self._served += module.gemmsmith_site(owner).weights
 
     def _check_most_stays_quantised(self) -> None:
-        layers = [(module, each) for module, each in self.to_dequantise if not isinstance(module, torch.nn.Embedding)]
-        if sum(each.n * each.k for _, each in layers) > self._served:
+        layers = [
+            (module, stored) for module, stored in self.to_dequantise if not isinstance(module, torch.nn.Embedding)
+        ]
+        if sum(stored.n * stored.k for _, stored in layers) > self._served:
             module, largest = max(layers, key=lambda pair: pair[1].n * pair[1].k)
             problem = f"is a {type(module).__name__}, which multiplies in its own code"
             refuse(largest.path, f"{problem}; most of the model would have to be dequantised")
@@ -203,10 +207,10 @@ class _Swap:
     def _hide_from_transformers(self) -> None:
         """It would report these tensors as unexpected, perhaps with the model's prefix added or left out."""
         prefix = f"{self._model.base_model_prefix}."
-        paths = "|".join(re.escape(each.removeprefix(prefix)) for each in sorted(self._taken))
+        paths = "|".join(re.escape(path.removeprefix(prefix)) for path in sorted(self._taken))
         hidden = rf"^({re.escape(prefix)})?({paths})\."
         self._check_nothing_else_matches(re.compile(hidden))
-        weights = {re.escape(f"{each}.weight") + "$" for each in self._taken}
+        weights = {re.escape(f"{path}.weight") + "$" for path in self._taken}
         for kind, patterns in (("unexpected", {hidden}), ("missing", weights)):
             name = f"_keys_to_ignore_on_load_{kind}"
             setattr(self._model, name, {*(getattr(self._model, name) or ()), *(patterns if self._taken else ())})

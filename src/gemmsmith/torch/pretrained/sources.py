@@ -45,7 +45,7 @@ class _Experts:
         """Kernels take one global scale for gate and up. The result is linear in up, so down takes the difference."""
         *first, down = self.experts[group]
         parts = first if operand == "b" else [down]
-        matrix = joined([_One(each, self.target, self.group_size).matrix() for each in parts])
+        matrix = joined([_One(part, self.target, self.group_size).matrix() for part in parts])
         if operand == "down" and (gate := first[0].global_scale) and (up := first[-1].global_scale):
             matrix.arrays["factors"] *= up / gate
         return matrix
@@ -66,19 +66,19 @@ def dequantised(stored: Stored, target: Target) -> Tensor:
 def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedExperts:
     if layer.activation == UNKNOWN_ACTIVATION or not layer.top_k:
         refuse(layer.path, "has quantised experts, and no kernel has their activation or routing")
-    given = [tuple(replace(each, format=_for_experts(each.format)) for each in expert) for expert in given]
+    given = [tuple(replace(stored, format=_for_experts(stored.format)) for stored in expert) for expert in given]
     first = given[0][0]
     types = first.fields(target.dtype) | (
         {"group_size": max(GROUP_SIZES)} if first.format.group_size == ALL_OF_K else {}
     )
     fields = _checked(first, layer.fields() | {"b_layout": "col"} | types)
     for expert in given:
-        for each in expert:
-            if each.format != first.format:
-                refuse(each.path, f"is {each.format.title}, unlike {first.path}; a layer's experts must be alike")
-            each.check()
-            if each.order:
-                refuse(each.path, "has act-order (desc_act), which the kernels for experts do not take")
+        for stored in expert:
+            if stored.format != first.format:
+                refuse(stored.path, f"is {stored.format.title}, unlike {first.path}; a layer's experts must be alike")
+            stored.check()
+            if stored.order:
+                refuse(stored.path, "has act-order (desc_act), which the kernels for experts do not take")
         if len(expert) > 2 and first.format.scale == "block" and layer.n % SCALE_BLOCK:
             refuse(layer.path, f"has experts of width {layer.n}, but block FP8 needs a multiple of {SCALE_BLOCK}")
         if layer.activation == "swiglu_oai" and expert[0].global_scale != expert[-2].global_scale:

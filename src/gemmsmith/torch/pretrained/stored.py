@@ -107,7 +107,7 @@ class Stored:
             arrays = self._integers(own)
             group = torch.arange(0, self.k, group_size, device=device) // self._group_size
             arrays |= {
-                part: each.to(dtype).expand(self.n, -1)[:, group] for part, each in arrays.items() if part != "values"
+                part: array.to(dtype).expand(self.n, -1)[:, group] for part, array in arrays.items() if part != "values"
             }
         else:
             arrays = self._scaled(own["values"], own["scales"])
@@ -147,7 +147,7 @@ class Stored:
         elif not self.format.group_size:
             shapes = {"values": (n, k), "scales": (n, 1)}
         else:
-            n_words, k_words = (ceil_div(each * self._bits, 32) for each in (n, k))
+            n_words, k_words = (ceil_div(size * self._bits, 32) for size in (n, k))
             if "qweight" in self.headers:
                 values = (k, n_words) if self.layout == "awq" else (k_words, n)
                 shapes = {"values": values, "scales": (groups, n), "zeros": (groups, n_words)}
@@ -170,7 +170,7 @@ class Stored:
         values, scales, zeros, n, k = own["values"], own["scales"], own.get("zeros"), self.n, self.k
         if self.layout == "awq":
             values, zeros = (
-                self._split(each).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for each in (values, zeros)
+                self._split(words).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for words in (values, zeros)
             )
             return {"values": values.T[:n], "scales": scales.T, "zeros": zeros.T[:n]}
         if self.layout:
