@@ -1,6 +1,6 @@
 """Times every page of the dashboard on a real server over a large store, and fails if one is too slow or too large.
 
-    PYTHONPATH=tests python benchmarks/dashboard.py [--kernels 100000] [--trials 2000]
+    PYTHONPATH=tests/helpers python benchmarks/dashboard.py [--kernels 100000] [--trials 2000]
 
 The store is synthetic and temporary: copies of one real manifest with other sizes, and random figures.
 """

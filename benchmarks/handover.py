@@ -1,6 +1,6 @@
 """How soon a cancel frees a GPU, and how long one idles between two jobs, with the tests' stand-in for it.
 
-PYTHONPATH=tests python benchmarks/handover.py
+PYTHONPATH=tests/helpers python benchmarks/handover.py
 """
 
 import time

@@ -1,6 +1,6 @@
 """/v1/kernels/best under load, beside an empty FastAPI route. Needs wrk and PostgreSQL's server programs.
 
-    PYTHONPATH=tests python benchmarks/load.py
+    PYTHONPATH=tests/helpers python benchmarks/load.py
 
 Each request has a token and asks for a kernel drawn uniformly from all that are stored. The rows are copies of one
 draft with placeholder timings, in a database that is thrown away. Rivals take turns, so that noise falls on all.

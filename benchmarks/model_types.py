@@ -13,9 +13,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # before transformers reads it
 import transformers
 
 from gemmsmith import InvalidInput
+from gemmsmith.models import builder, builder_process
+from gemmsmith.models.rows import Options
 from gemmsmith.service.imports.files import read_file
-from gemmsmith.service.imports.models import builder, building
-from gemmsmith.service.imports.rows import Options
 
 CAUSES = ("no linear layers", "only a part", "needs the package", "nothing is downloaded", "cannot build")
 
@@ -42,7 +42,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     counts: Counter[str] = Counter()
-    with patch.object(building, "run", builder.describe):  # in this process, which saves a start-up for each
+    with patch.object(builder_process, "run", builder.describe):  # in this process, which saves a start-up for each
         for model_type in sorted(transformers.CONFIG_MAPPING):
             kind, detail = outcome(model_type)
             counts[kind] += 1

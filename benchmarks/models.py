@@ -31,8 +31,8 @@ import transformers
 
 import gemmsmith
 import gemmsmith.torch
+from gemmsmith.torch.placement import place, wanted
 from gemmsmith.torch.report import report_of
-from gemmsmith.torch.swapping import place, wanted
 from gemmsmith.torch.tuning import specs_of
 
 DEVICE = "cuda"

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 from drafts import connection
 
-from gemmsmith.service.cli.following import follow
+from gemmsmith.service.client.progress import follow
 from gemmsmith.service.imports.targets import read_targets
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.search.tuning import Tuner

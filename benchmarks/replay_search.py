@@ -21,11 +21,11 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.heats import HEAT
+from gemmsmith.tuner.search.batches import HEAT
+from gemmsmith.tuner.search.compile_cache import openers
 from gemmsmith.tuner.search.study import Study
 from gemmsmith.tuner.search.surrogate import nearest
 from gemmsmith.tuner.search.task import DEFAULT_TRIALS
-from gemmsmith.tuner.search.workshop import openers
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.space.legal import Space
 from gemmsmith.tuner.workload.fields import Workload

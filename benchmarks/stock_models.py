@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before transformers reads it
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 import torch
 import transformers
@@ -29,10 +29,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from gemmsmith import Function
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.torch import launching
-from gemmsmith.torch.finding import sites_of
-from gemmsmith.torch.swapping import place, wanted
-from gemmsmith.torch.tally import counting_calls
+from gemmsmith.torch.layers.discovery import sites_of
+from gemmsmith.torch.operators.launch_cache import counting_calls
+from gemmsmith.torch.placement import place, wanted
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.space.draft import draft
@@ -135,12 +134,12 @@ def compared(
     The distance is that of the worst token in f32. In f16 it is the median's, as rounding can change a token's experts.
     """
     placements = place(model, {site.workload.default_name: function_of(site.workload) for site in wanted(model)})
-    with counting_calls(launching._routes) as tally:
+    with counting_calls() as counts:
         distances = (logits(model) - expected).norm(dim=1) / expected.norm(dim=1)
     place(model, {})
     reasons = {placement.reason for placement in placements if not placement.function}
     reasons |= {f"not fused: {placement.refused.obstacle}" for placement in placements if placement.refused}
-    return float(distances.max() if model.dtype == torch.float32 else distances.median()), tally.ours, reasons
+    return float(distances.max() if model.dtype == torch.float32 else distances.median()), counts.ours, reasons
 
 
 def outcome(model_type: str, device: str, function_of: Callable[[Workload], Function]) -> tuple[str, str]:

@@ -16,7 +16,7 @@ import torch
 
 import gemmsmith
 import gemmsmith.torch
-from gemmsmith.torch import operators
+from gemmsmith.torch.operators import registry
 from gemmsmith.tuner.runtime.function import calls_of
 
 ROTATION_BYTES = 160 << 20
@@ -63,7 +63,7 @@ def race(graphs):
 
 
 def server_of(layer, function, m):
-    if not (hasattr(layer, "gemmsmith_key") and operators.choose(layer.gemmsmith_key, 0, m).pays):
+    if not (hasattr(layer, "gemmsmith_key") and registry.choose(layer.gemmsmith_key, 0, m).pays):
         return "PyTorch"
     return f"the kernel for M = {calls_of(function).launcher(0, m).manifest.workload.m}"
 

@@ -72,7 +72,7 @@ def api(store_settings, stand_in_tuners, monkeypatch):
     """The service in this process, on each kind of database, where a job runs only when the test says so."""
     from in_process import remembered_space, serving
 
-    for user in ("search.workshop", "space.draft"):
+    for user in ("search.compile_cache", "space.draft"):
         monkeypatch.setattr(f"gemmsmith.tuner.{user}.build_space", remembered_space)
     with serving(store_settings, stand_in_tuners) as running:
         yield running

@@ -22,3 +22,7 @@ class GpuError(GemmsmithError):
 
 class Cancelled(GemmsmithError):
     """Tuning stopped because it was asked to."""
+
+
+class Busy(GemmsmithError):
+    """The same request should succeed shortly."""

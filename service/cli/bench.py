@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from gemmsmith.service.cli.jobs import JobOptions
 from gemmsmith.service.cli.options import Connection, Intrinsics, Json, option_groups, workload_fields
-from gemmsmith.service.cli.output import errors, figure, print_table
+from gemmsmith.service.cli.output import figure, print_table
+from gemmsmith.service.console import errors
 from gemmsmith.service.imports.targets import read_targets
 from gemmsmith.tuner.bench.rows import Row, summary
 from gemmsmith.tuner.errors import GemmsmithError, GpuError

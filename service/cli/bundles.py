@@ -1,7 +1,6 @@
 """gemmsmith lock, gemmsmith fetch"""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,35 +8,27 @@ from typing import TYPE_CHECKING, Annotated
 from platformdirs import user_cache_path
 from typer import Argument, Option
 
-from gemmsmith.service.bundles.schemas import MAX_KERNELS
+from gemmsmith.service.bundles.limits import check_bundle
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Timeout, attached, check_succeeded
 from gemmsmith.service.cli.lock_options import given_source, read_with_options, refuse_forgotten_options
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
-from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.service.client.cache import Cache
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
-from gemmsmith.service.client.pinning import Pinning, Place
+from gemmsmith.service.client.pinning import Pinning
+from gemmsmith.service.console import errors
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
+from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-from gemmsmith.tuner.workload.spec import Spec
 
 if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
 
 LockPath = Annotated[Path, Option("--lock", help="The lock file")]
 Prefix = Annotated[str | None, Option(help="Of the bundle's C names and files", show_default=DEFAULT_PREFIX)]
-
-
-def check_bundle(specs: Sequence[Spec], places: Sequence[Place], prefix: str) -> None:
-    """Refuses now what the server would refuse after all the tuning."""
-    symbols(prefix, [spec.name for spec in specs])
-    if (count := sum(len(spec.workloads) for spec in specs) * max(1, len(places))) > MAX_KERNELS:
-        raise InvalidInput("workloads", f"need {count} kernels, and the limit for one bundle is {MAX_KERNELS}")
 
 
 @option_groups(options=JobOptions, model=ModelOptions, fields=workload_fields, connection=Connection)
@@ -65,7 +56,7 @@ def lock(
         refuse_forgotten_options(earlier, specs, source)
     places = options.places() or (list(earlier.places()) if earlier else [])
     prefix = prefix or (earlier.prefix if earlier else DEFAULT_PREFIX)
-    check_bundle(specs, places, prefix)
+    check_bundle(specs, len(places), prefix)
     pinning = Pinning(specs, places, None if update else earlier)
     edited = bool(earlier and not update and _was_edited(earlier, connection))
 

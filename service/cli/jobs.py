@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from gemmsmith.service.cli.following import follow
 from gemmsmith.service.cli.options import Intrinsics
-from gemmsmith.service.cli.output import errors
 from gemmsmith.service.client.pinning import Place
+from gemmsmith.service.client.progress import follow
+from gemmsmith.service.console import errors
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.spec import Spec

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gemmsmith.service.cli.imports import ModelOptions
-from gemmsmith.service.cli.output import errors
 from gemmsmith.service.client.lock import Lock, Source
+from gemmsmith.service.console import errors
 from gemmsmith.service.imports.targets import SHAPE, as_text, read_targets
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec, merge

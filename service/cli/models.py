@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemmsmith.service.cli.jobs import Submitted
-from gemmsmith.service.cli.output import errors
+from gemmsmith.service.console import errors
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.service.imports.folders import CONFIG

@@ -1,4 +1,4 @@
-"""Results go to standard output, and progress to standard error. Users' text is never taken for markup."""
+"""Results, which go to standard output. Users' text is never taken for markup."""
 
 import io
 import sys
@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def write_utf8() -> None:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit
 
 from gemmsmith.service.cli.options import Connection, Json, option_groups
-from gemmsmith.service.cli.output import errors
 from gemmsmith.service.cli.serve import migrated
+from gemmsmith.service.console import errors
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.tuner.bundle.verify import kernels_in, read_bundle
 from gemmsmith.tuner.errors import InvalidInput
@@ -22,8 +22,8 @@ from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
 
 if TYPE_CHECKING:
-    from gemmsmith.service.workers.ledgers import Ledger
     from gemmsmith.service.workers.recheck import Finding
+    from gemmsmith.service.workers.recheck_state import RecheckState
     from gemmsmith.tuner.search.tuning import Tuner
 
 Subjects = dict[str, Kernel | None]  # by id, with the kernel itself if it came in a bundle
@@ -38,15 +38,15 @@ def recheck(
 ) -> None:
     """Run today's certification on kernels that passed an older one, or on those named. Revokes those that fail."""
     tally: Counter[str] = Counter()
-    with _ledger(connection) as ledger:
-        subjects: Subjects = _named(ledger, targets) if targets else dict.fromkeys(ledger.older())
+    with _recheck_state(connection) as recheck_state:
+        subjects: Subjects = _named(recheck_state, targets) if targets else dict.fromkeys(recheck_state.older())
         if connection.server and not targets:
             count = len(subjects)
             summary = f"{count} kernels have yet to pass today's certification, which the server's idle workers run."
             print(json.dumps({"outstanding": count}) if as_json else summary)
             return
         with _free_gpus(connection.settings()) as tuners:
-            for manifest, finding in _findings(ledger, tuners, subjects):
+            for manifest, finding in _findings(recheck_state, tuners, subjects):
                 tally[finding.outcome] += 1
                 print(_json(manifest, finding) if as_json else _line(manifest, finding), flush=True)
     errors.print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['unchecked']} could not be checked here.")
@@ -55,25 +55,25 @@ def recheck(
 
 
 @contextmanager
-def _ledger(connection: Connection) -> Iterator["Ledger"]:
-    from gemmsmith.service.client.ledger import ServerLedger
+def _recheck_state(connection: Connection) -> Iterator["RecheckState"]:
+    from gemmsmith.service.client.recheck_state import ServerRecheckState
     from gemmsmith.service.store.queue import Queue
-    from gemmsmith.service.workers.ledgers import DatabaseLedger
+    from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 
     if connection.server:
         with connection.open(workers=False) as client:
-            yield ServerLedger(client)
+            yield ServerRecheckState(client)
     else:
         database = migrated(connection.settings())
-        yield DatabaseLedger(database, Queue(database))
+        yield DatabaseRecheckState(database, Queue(database))
 
 
-def _named(ledger: "Ledger", targets: Sequence[str]) -> Subjects:
+def _named(recheck_state: "RecheckState", targets: Sequence[str]) -> Subjects:
     subjects: Subjects = {}
     for target in targets:
         if os.path.exists(target):  # noqa: PTH110  Path's raises for a name that is too long
             subjects |= kernels_in(target, read_bundle(Path(target)))
-        elif re.fullmatch("[0-9a-f]+", kernel_id := target.strip().lower()) and ledger.manifest(kernel_id):
+        elif re.fullmatch("[0-9a-f]+", kernel_id := target.strip().lower()) and recheck_state.manifest(kernel_id):
             subjects.setdefault(kernel_id)
         else:
             raise InvalidInput(target, "is neither the id of a stored kernel nor a bundle's folder or archive")
@@ -98,11 +98,13 @@ def _free_gpus(settings: Settings) -> Iterator[Tuners]:
         yield tuners
 
 
-def _findings(ledger: "Ledger", tuners: Tuners, subjects: Subjects) -> Iterator[tuple[Manifest, "Finding"]]:
+def _findings(
+    recheck_state: "RecheckState", tuners: Tuners, subjects: Subjects
+) -> Iterator[tuple[Manifest, "Finding"]]:
     from gemmsmith.service.workers.recheck import Finding, recheck
 
     for kernel_id, bundled in subjects.items():
-        stored = ledger.manifest(kernel_id)  # only now, since it may share the cubin of one that has just failed
+        stored = recheck_state.manifest(kernel_id)  # only now, since it may share the cubin of one that has just failed
         if not (manifest := bundled.manifest if bundled else stored):
             continue  # it has just been collected, or revoked for a lost manifest
         if stored and stored.status == "revoked":
@@ -112,7 +114,7 @@ def _findings(ledger: "Ledger", tuners: Tuners, subjects: Subjects) -> Iterator[
         elif manifest.arch not in tuners:
             yield manifest, Finding("unchecked", f"this machine has no GPU of {manifest.arch}")
         elif tuner := tuners[manifest.arch]:
-            yield manifest, recheck(ledger, tuner, bundled or ledger.kernel(manifest))
+            yield manifest, recheck(recheck_state, tuner, bundled or recheck_state.kernel(manifest))
         else:
             yield manifest, Finding("unchecked", "a worker owns the GPU; it rechecks older stored kernels when idle")
 

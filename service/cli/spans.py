@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from gemmsmith.service.cli.output import errors, figure, print_table
+from gemmsmith.service.cli.output import figure, print_table
+from gemmsmith.service.console import errors
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.workload.spec import LADDER
 

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from gemmsmith.service.cli.options import Json, Storage, option_groups
-from gemmsmith.service.cli.output import errors, print_table
+from gemmsmith.service.cli.output import print_table
 from gemmsmith.service.cli.serve import migrated
+from gemmsmith.service.console import errors
 from gemmsmith.service.schemas import Scope
 
 app = Typer(help="Manage access. These work on the database, not through a server.", no_args_is_help=True)

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from gemmsmith.service.bundles.limits import check_bundle
 from gemmsmith.service.bundles.lines import lines_of_job
-from gemmsmith.service.cli.bundles import Prefix, check_bundle
-from gemmsmith.service.cli.following import TimedOut
+from gemmsmith.service.cli.bundles import Prefix
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Submitted, Timeout, attached, check_succeeded
 from gemmsmith.service.cli.models import add_pages
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
-from gemmsmith.service.cli.output import errors, figure, print_table
+from gemmsmith.service.cli.output import figure, print_table
 from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
+from gemmsmith.service.client.progress import TimedOut
+from gemmsmith.service.console import errors
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.write import check_destination, holds_bundle, write_bundle
@@ -48,7 +50,7 @@ def tune(
     prefix = prefix or DEFAULT_PREFIX
     if out:
         check_destination(out)
-        check_bundle(specs, places, prefix)
+        check_bundle(specs, len(places), prefix)
     if local and not options.draft and not attached(places):
         if out:
             raise InvalidInput("--out", "there is no such GPU here, so kernels would be unverified; add --draft")

@@ -12,14 +12,14 @@ from gemmsmith.tuner.workload.spec import Spec
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerView:
     spec: Spec  # under the layer's name, which may not be its job's
     count: int | None  # of its calls in one pass, if the file says
     job: Job
     joined: bool
 
     @classmethod
-    def of(cls, row: LayerRow, job: Job) -> "Layer":
+    def of(cls, row: LayerRow, job: Job) -> "LayerView":
         return cls(Spec.parse(job.workload | {"name": row.name}), row.count, job, row.joined)
 
     @property
@@ -40,7 +40,7 @@ class Total:
     """One pass through those layers that were raced at this many tokens. No time is estimated for the others."""
 
     tokens: int
-    counted: list[tuple[Layer, Result]]
+    counted: list[tuple[LayerView, Result]]
 
     @property
     def time_us(self) -> float:
@@ -63,12 +63,12 @@ class Total:
         return any(result.contended for _, result in self.counted)
 
 
-def countable(layers: Sequence[Layer]) -> Sequence[Layer]:
+def countable(layers: Sequence[LayerView]) -> Sequence[LayerView]:
     """Beside layers with counts, one with none has no fair share."""
     return [layer for layer in layers if layer.count] or layers
 
 
-def totals(layers: Sequence[Layer], serving: Mapping[str, Result]) -> dict[int, Total]:
+def totals(layers: Sequence[LayerView], serving: Mapping[str, Result]) -> dict[int, Total]:
     """By rising number of tokens."""
     found: dict[int, Total] = {}
     for layer in countable(layers):
@@ -83,7 +83,7 @@ class Progress:
     jobs: Sequence[Job]  # each once
 
     @classmethod
-    def of(cls, layers: Sequence[Layer]) -> "Progress":
+    def of(cls, layers: Sequence[LayerView]) -> "Progress":
         return cls(list({layer.job.id: layer.job for layer in layers}.values()))
 
     @property

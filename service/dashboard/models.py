@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.dashboard import figures, plots, served, snippets
 from gemmsmith.service.dashboard.downloads import Download, attachment
-from gemmsmith.service.dashboard.layers import Layer, Progress, Total, countable, totals
+from gemmsmith.service.dashboard.layers import LayerView, Progress, Total, countable, totals
 from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, address, redirect, render
 from gemmsmith.service.dashboard.results import Result
 from gemmsmith.service.dashboard.served import Dispatch, Place
@@ -36,7 +36,7 @@ class Model:
     """As it stands in one place."""
 
     row: ModelRow
-    layers: list[Layer]
+    layers: list[LayerView]
     places: list[Place]
     place: Place
     kernels: dict[str, Result]  # by workload
@@ -44,7 +44,7 @@ class Model:
     @classmethod
     def read(cls, session: Session, model_id: str, gpu: str, arch: str) -> "Model":
         row, stored = store.row_of(session, model_id), store.layers(session, model_id)
-        layers = [Layer.of(stored_layer, jobs.present(session, job)) for stored_layer, job in stored]
+        layers = [LayerView.of(stored_layer, jobs.present(session, job)) for stored_layer, job in stored]
         places, first = served.places(session, {layer.function_id for layer in layers}), stored[0][1]
         asked = Place(first.arch, None if first.draft else first.gpu or first.ran_on)
         if not asked.gpu and not (first.draft and asked in places):
@@ -54,12 +54,12 @@ class Model:
         return cls(row, layers, places, place, served.serving(session, workloads, place, pins))
 
     @property
-    def lacking(self) -> list[Layer]:
+    def lacking(self) -> list[LayerView]:
         """The layers that have no kernel for some M."""
         return [layer for layer in self.layers if len(layer.kernels(self.kernels)) < len(layer.spec.workloads)]
 
     @property
-    def idle(self) -> list[Layer]:
+    def idle(self) -> list[LayerView]:
         """Those of them that no job is working on."""
         return [layer for layer in self.lacking if layer.job.state not in OPEN_STATES]
 
@@ -149,7 +149,7 @@ def _times(model: Model, tokens: int | None) -> dict[str, object]:
     }
 
 
-def _names(layers: Sequence[Layer], but: Sequence[Layer]) -> list[str]:
+def _names(layers: Sequence[LayerView], but: Sequence[LayerView]) -> list[str]:
     skipped = {layer.spec.name for layer in but}
     return [layer.spec.name for layer in layers if layer.spec.name not in skipped]
 

@@ -26,12 +26,12 @@ EDGES = (0.67, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.25, 1.5)  # about symmetric in th
 
 
 @dataclass(frozen=True)
-class Tally:
+class CallCounts:
     geometric_mean: float
     bins: Sequence[int]  # below the first edge, between each two, and from the last up
 
     @classmethod
-    def of_the_best(cls, session: Session, gpu: str) -> "Tally | None":
+    def of_the_best(cls, session: Session, gpu: str) -> "CallCounts | None":
         speedup = MeasurementRow.speedup
         below = (func.count().filter(speedup < edge) for edge in EDGES)
         query = select(func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
@@ -87,7 +87,7 @@ def _speedups(session: Session, gpu: str) -> dict[str, object]:
     return {
         "gpu": gpu,
         "gpus": sorted(gpus),
-        "tally": Tally.of_the_best(session, gpu),
+        "tally": CallCounts.of_the_best(session, gpu),
         "pinned": session.scalar(count.where(results.IS_PINNED)),
         "contended": session.scalar(count.where(results.IS_CONTENDED, results.IS_UNPINNED)),
         "unserved": results.unserved(session, m.gpu == gpu),

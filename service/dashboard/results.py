@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, aliased
 
 from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.fingerprint import generator_version
 from gemmsmith.tuner.manifest.format import Status
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.versions import readable

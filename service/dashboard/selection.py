@@ -12,7 +12,7 @@ from gemmsmith.service.dashboard import results, words
 from gemmsmith.service.dashboard.pages import Filter
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
-from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.fingerprint import generator_version
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
 _gpu = func.coalesce(MeasurementRow.gpu, "")

@@ -12,8 +12,8 @@ from gemmsmith.service.bundles.schemas import NamedKernel
 from gemmsmith.service.dashboard import results
 from gemmsmith.service.dashboard.results import Result
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.jobs import intervals
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.jobs import stretches
 from gemmsmith.service.kernels import best, store
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
 from gemmsmith.tuner.manifest.format import Manifest
@@ -84,7 +84,7 @@ class Dispatch:
         """Takes what `serving` gives, which must have some kernel of `spec`."""
         ids = (kernels[workload.id].id for workload in spec.workloads if workload.id in kernels)
         tuned = [store.manifest_of(session, store.row_of(session, kernel_id), place.gpu) for kernel_id in ids]
-        found = [stretches.find(session, pair, place.gpu) if place.gpu else [] for pair in stretches.ends(tuned)]
+        found = [intervals.find(session, pair, place.gpu) if place.gpu else [] for pair in intervals.ends(tuned)]
         if not any(found):
             limits = {line["kernel_id"]: line["max_m"] for line in jobs.dispatch(session, tuned)}
             return cls([NamedKernel(name=spec.name, id=limit, max_m=limits[limit]) for limit in limits], surveyed=False)

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.datastructures import UploadFile
 
+from gemmsmith.models.rows import Options
 from gemmsmith.service.dashboard import form
 from gemmsmith.service.dashboard.glossary import Field, workload_fields
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render
@@ -15,7 +16,6 @@ from gemmsmith.service.dashboard.submit import Posted, attached_gpus
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.imports.files import Imported, read_file
-from gemmsmith.service.imports.rows import Options
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.models import store
 from gemmsmith.service.models.schemas import Layer, ModelRequest

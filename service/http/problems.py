@@ -12,11 +12,11 @@ from starlette.exceptions import HTTPException
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.schemas import Problem
 from gemmsmith.service.store.database import Unavailable
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.errors import Busy, InvalidInput
 from gemmsmith.tuner.manifest.versions import TooNew
 
 MEDIA_TYPE = "application/problem+json"
-EXPECTED = (InvalidInput, ServiceError, TooNew, Unavailable, HTTPException, RequestValidationError)
+EXPECTED = (InvalidInput, Busy, ServiceError, TooNew, Unavailable, HTTPException, RequestValidationError)
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ def response(error: Exception) -> Response:
             return problem(422, str(error), error.field)
         case ServiceError():
             return problem(error.status, str(error), headers=error.headers)
+        case Busy():
+            return problem(503, str(error), headers={"Retry-After": "10"})
         case Unavailable():
             log.error("%s", error)  # the cause names hosts and paths, which are not for callers
             return problem(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row
+from gemmsmith.models.rows import Fields, LeftOut, Row
 from gemmsmith.service.imports.table import REMARKS, Cells, Table
 from gemmsmith.tuner.errors import InvalidInput
 

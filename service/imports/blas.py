@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from gemmsmith.intrins.intrinsic import Layout
-from gemmsmith.service.imports.rows import Fields
+from gemmsmith.models.rows import Fields
 
 
 @dataclass(frozen=True)
-class Matrix:
+class BlasMatrix:
     """An operand as it is multiplied, after any transpose. None stands for packed, or for an unrecorded type."""
 
     layout: Layout
@@ -15,12 +15,12 @@ class Matrix:
     ld: int | None = None
     stride: int | None = None
 
-    def transposed(self, really: bool = True) -> "Matrix":
+    def transposed(self, really: bool = True) -> "BlasMatrix":
         """The same memory, seen as the transpose."""
         return replace(self, layout="row" if self.layout == "col" else "col") if really else self
 
 
-def gemm(m: int, n: int, k: int, a: Matrix, b: Matrix, d: Matrix, batch: int = 1) -> Fields:
+def gemm(m: int, n: int, k: int, a: BlasMatrix, b: BlasMatrix, d: BlasMatrix, batch: int = 1) -> Fields:
     """A column-major D = A B is the row-major transpose(D) = transpose(B) transpose(A), in the same memory."""
     if d.layout == "col":
         m, n, a, b, d = n, m, b.transposed(), a.transposed(), d.transposed()

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gemmsmith.service.imports.blas import Matrix, gemm
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.models.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.service.imports.blas import BlasMatrix, gemm
 from gemmsmith.tuner.errors import InvalidInput
 
 Descriptor = dict[str, str]
@@ -91,7 +91,7 @@ def _descriptor(text: str, name: str) -> Descriptor:
     return dict(re.findall(r"(\w+)=(\S+)", found[1]))
 
 
-def _matrix(stored: Descriptor) -> Matrix:
+def _matrix(stored: Descriptor) -> BlasMatrix:
     order = stored.get("order", "ORDER_COL")
     if order not in ("ORDER_COL", "ORDER_ROW"):
         raise InvalidInput("order", f"{order} is not supported")
@@ -100,7 +100,7 @@ def _matrix(stored: Descriptor) -> Matrix:
     if "POINTER_ARRAY" in stored.get("batchMode", ""):
         raise InvalidInput("batchMode", "a batch must be strided, not an array of pointers")
     stride = _size(stored, "stridedBatchOffset", "0") if _size(stored, "batchCount", "1") > 1 else 0
-    return Matrix("row" if order == "ORDER_ROW" else "col", _TYPES[stored["type"]], _size(stored, "ld"), stride)
+    return BlasMatrix("row" if order == "ORDER_ROW" else "col", _TYPES[stored["type"]], _size(stored, "ld"), stride)
 
 
 def _size(descriptor: Descriptor, key: str, default: str = "") -> int:

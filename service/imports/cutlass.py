@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gemmsmith.service.imports.blas import Matrix, gemm
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row
+from gemmsmith.models.rows import Fields, LeftOut, Row
+from gemmsmith.service.imports.blas import BlasMatrix, gemm
 from gemmsmith.service.imports.table import Cells, Table
 from gemmsmith.tuner.errors import InvalidInput
 
@@ -31,8 +31,8 @@ def read(table: Table) -> Iterator[Row | LeftOut]:
     return table.rows(convert)
 
 
-def _matrix(cells: Cells, column: str) -> Matrix:
+def _matrix(cells: Cells, column: str) -> BlasMatrix:
     dtype, _, layout = cells[column].lower().partition(":")
     if layout not in ("row", "column"):
         raise InvalidInput(column.upper(), f"should be a type with :row or :column, not {cells[column]!r}")
-    return Matrix("row" if layout == "row" else "col", _TYPES.get(dtype, dtype))
+    return BlasMatrix("row" if layout == "row" else "col", _TYPES.get(dtype, dtype))

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from gemmsmith.models import config, reader, safetensors
+from gemmsmith.models.reader import Checkpoint
+from gemmsmith.models.rows import Item, LeftOut, Options, Row
+from gemmsmith.models.types import TYPE_FIELDS
 from gemmsmith.service.imports import (
     aiter,
     cublaslt,
@@ -20,10 +24,6 @@ from gemmsmith.service.imports import (
     workload_json,
 )
 from gemmsmith.service.imports.contents import MAX_BYTES, MAX_UPLOADED_BYTES, START, text_of
-from gemmsmith.service.imports.models import config, reader, safetensors
-from gemmsmith.service.imports.models.reader import Checkpoint
-from gemmsmith.service.imports.models.types import TYPE_FIELDS
-from gemmsmith.service.imports.rows import Item, LeftOut, Options, Row
 from gemmsmith.service.imports.table import Table
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec

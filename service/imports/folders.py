@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gemmsmith.models import safetensors
+from gemmsmith.models.reader import Checkpoint
+from gemmsmith.models.safetensors import Tensors
 from gemmsmith.service.imports import foreign, workload_json
 from gemmsmith.service.imports.contents import START, text_of
-from gemmsmith.service.imports.models import safetensors
-from gemmsmith.service.imports.models.reader import Checkpoint
-from gemmsmith.service.imports.models.safetensors import Tensors
 from gemmsmith.tuner.errors import InvalidInput
 
 CONFIG = "config.json"

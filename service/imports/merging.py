@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from gemmsmith.service.imports.rows import Item, LeftOut, Note, Row, whole
+from gemmsmith.models.rows import Item, LeftOut, Note, Row, whole
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import MAX_VALUES_OF_M, Spec, merge
 

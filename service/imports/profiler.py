@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from gemmsmith.service.imports.blas import Matrix, gemm
-from gemmsmith.service.imports.rows import Fields, Item, LeftOut, Note, Row
+from gemmsmith.models.rows import Fields, Item, LeftOut, Note, Row
+from gemmsmith.service.imports.blas import BlasMatrix, gemm
 from gemmsmith.tuner.errors import InvalidInput
 
 # The place of A among each operator's inputs. B follows it, and what is added stands before it.
@@ -162,7 +162,7 @@ def _fields(operator: str, inputs: _Inputs, in_linear: bool) -> Fields:
     # The overloads with an out_dtype have it after B, where the others have nothing, `out` or two scalars.
     typed = inputs.types[first + 2 :].count("Scalar") == (3 if first else 1) and operator != "_addmm_activation"
     out = _SCALAR_TYPES.get(inputs.value(first + 2)) if typed else None
-    fields = gemm(m, n, k, a, b, Matrix("row", out), *batches)
+    fields = gemm(m, n, k, a, b, BlasMatrix("row", out), *batches)
     if operator == "_scaled_mm":
         return fields | _scaled(inputs, m, n)
     if first and inputs.value(3 + typed) not in ("0", "0."):  # beta
@@ -173,19 +173,19 @@ def _fields(operator: str, inputs: _Inputs, in_linear: bool) -> Fields:
     return fields
 
 
-def _matrix(inputs: _Inputs, place: int, *, transposed: bool) -> Matrix:
+def _matrix(inputs: _Inputs, place: int, *, transposed: bool) -> BlasMatrix:
     """`transposed` is the guess for a trace without strides."""
     dtype = _TYPES.get(inputs.types[place], inputs.types[place].removeprefix("c10::"))
     if not inputs.strides:
-        return Matrix("row", dtype).transposed(transposed)
+        return BlasMatrix("row", dtype).transposed(transposed)
     (*_, rows, columns), (*outer, down, across) = inputs.dims[place], inputs.strides[place]
     # The stride of a dimension of size 1 means nothing.
     if (across == 1 or columns == 1) and (down >= columns or rows == 1) and not (transposed and down == 1):
-        matrix = Matrix("row", dtype, down if rows > 1 else None)
+        matrix = BlasMatrix("row", dtype, down if rows > 1 else None)
     elif (down == 1 or rows == 1) and (across >= rows or columns == 1):
-        matrix = Matrix("col", dtype, across if columns > 1 else None)
+        matrix = BlasMatrix("col", dtype, across if columns > 1 else None)
     else:
-        return Matrix("row", dtype)  # PyTorch multiplies a packed copy
+        return BlasMatrix("row", dtype)  # PyTorch multiplies a packed copy
     return replace(matrix, stride=outer[0]) if outer else matrix
 
 

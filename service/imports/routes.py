@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
+from gemmsmith.models.rows import Options
 from gemmsmith.service.http.web import other_parameters
 from gemmsmith.service.imports.files import read_file
-from gemmsmith.service.imports.rows import Options
 from gemmsmith.service.imports.schemas import Import
 from gemmsmith.service.imports.workload_csv import flat
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gemmsmith.service.imports.rows import LeftOut
+from gemmsmith.models.rows import LeftOut
 
 
 class Import(BaseModel):

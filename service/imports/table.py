@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
 
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.models.rows import Fields, LeftOut, Row, attempt
 from gemmsmith.tuner.errors import InvalidInput
 
 Cells = dict[str, str]

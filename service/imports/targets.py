@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gemmsmith.models.rows import Options
 from gemmsmith.service.imports.files import Imported, read_path, read_stream
-from gemmsmith.service.imports.rows import Options
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec, merge
 

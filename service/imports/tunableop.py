@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gemmsmith.service.imports.blas import Matrix, gemm
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.models.rows import Fields, LeftOut, Row, attempt
+from gemmsmith.service.imports.blas import BlasMatrix, gemm
 from gemmsmith.tuner.errors import InvalidInput
 
 _OPERATION = re.compile(r"(?P<kind>Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(?P<types>.+)_[NT]{2}")
@@ -40,9 +40,9 @@ def _call(cells: list[str]) -> Fields:
     x_type, y_type, out = types if kind == "ScaledGemm" else (*types * 2, "float" if types == ["tf32"] else types[0])
     m, n, k = (int(size) for size in parameters.group(3, 4, 5))
     ldx, ldy, ldc = (int(size) if size else None for size in parameters.group(7, 8, 9))
-    x = Matrix("col", x_type, ldx).transposed(parameters[1] == "t")
-    y = Matrix("col", y_type, ldy).transposed(parameters[2] == "t")
-    fields = gemm(m, n, k, x, y, Matrix("col", out, ldc), int(parameters[6] or 1))
+    x = BlasMatrix("col", x_type, ldx).transposed(parameters[1] == "t")
+    y = BlasMatrix("col", y_type, ldy).transposed(parameters[2] == "t")
+    fields = gemm(m, n, k, x, y, BlasMatrix("col", out, ldc), int(parameters[6] or 1))
     if kind != "ScaledGemm":
         return fields | {"bias": kind == "GemmAndBias"}
     if (bias := parameters["bias"]) not in (None, "None", out):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
-from gemmsmith.service.imports.rows import Fields, LeftOut, Row
+from gemmsmith.models.rows import Fields, LeftOut, Row
 from gemmsmith.service.imports.table import REMARKS, Cells, Table
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import FIELDS

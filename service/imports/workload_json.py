@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gemmsmith.service.imports.rows import LeftOut, Row
+from gemmsmith.models.rows import LeftOut, Row
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import FIELDS
 

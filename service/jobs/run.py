@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import explanation
-from gemmsmith.service.jobs import finals, store, stretches, verdicts
+from gemmsmith.service.jobs import finals, intervals, store, verdicts
 from gemmsmith.service.kernels import best, certification, revocation
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.kernels.manifests import DamagedManifest
@@ -28,7 +28,7 @@ from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.search.survey import Survey
+from gemmsmith.tuner.search.m_sweep import MSweep
 from gemmsmith.tuner.search.task import Budget, Searched, Task
 from gemmsmith.tuner.search.tuning import Tuner
 from gemmsmith.tuner.space.draft import draft
@@ -118,7 +118,7 @@ class _Run:
         """Ends the job if nothing is left to do, which a revocation can change at any time."""
         with self._writing(progress=False) as session:
             manifests = self._finished(session)
-            if len(manifests) < len(self._workloads) or self._unmeasured(session, stretches.ends(manifests)):
+            if len(manifests) < len(self._workloads) or self._unmeasured(session, intervals.ends(manifests)):
                 return False
             if self.tuner and any(map(certification.is_older, manifests)):
                 return False
@@ -142,7 +142,7 @@ class _Run:
         """The stored kernels that the job may answer with, if they have only passed an older certification."""
         with self.database.transaction() as session:
             kept = store.row_of(session, self.job.id).kernel_ids.values()
-            kernel_ids = sorted({*kept, *best.title_holders(session, self._workloads, self.job.arch)})
+            kernel_ids = sorted({*kept, *best.best_kernels(session, self._workloads, self.job.arch)})
         for kernel_id in kernel_ids:
             with self.database.transaction() as session:  # only now, since it may share the cubin of one that failed
                 row = kernels.row_of(session, kernel_id)
@@ -167,7 +167,7 @@ class _Run:
         tasks = [task for workload in workloads if (task := self._task(workload))]
         found = tuner.search(tasks) if tasks else []
         self._anticipate(tuner)
-        survey = Survey(tuner, self._workloads)
+        survey = MSweep(tuner, self._workloads)
         for searched in found:
             self._settle(tuner, searched)
             self._survey(tuner, survey, [searched.task.workload])
@@ -224,22 +224,22 @@ class _Run:
             if kernel_id := best.record(session, result, self.request.intrinsics, raced=holder):
                 self._keep(session, workload, kernel_id)
 
-    def _survey(self, tuner: Tuner, survey: Survey, up_to: Sequence[Workload]) -> None:
+    def _survey(self, tuner: Tuner, survey: MSweep, up_to: Sequence[Workload]) -> None:
         """The stretch below each of these, if it has both its kernels and no spans."""
         every = [workload.m for workload in self._workloads]
         for high in up_to:
             ends = every[: every.index(high.m) + 1][-2:]
             with self._writing(progress=False) as session:
                 manifests = self._finished(session, ends)
-                if len(manifests) < len(ends) or not self._unmeasured(session, [pair := stretches.ends(manifests)[-1]]):
+                if len(manifests) < len(ends) or not self._unmeasured(session, [pair := intervals.ends(manifests)[-1]]):
                     continue
                 *low, top = (kernels.load(session, manifest) for manifest in manifests)
                 trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
                 wrong = store.failed_schedules(session, self.job.id)
-                spares = stretches.spares(session, top.manifest, self.request.intrinsics, trials)
+                spares = intervals.spares(session, top.manifest, self.request.intrinsics, trials)
             stretch = survey.stretch(low[0] if low else None, top, (spare for spare in spares if spare not in wrong))
             with self._writing() as session:
-                stretches.save(session, pair, tuner.gpu.name, stretch)
+                intervals.save(session, pair, tuner.gpu.name, stretch)
 
     @cached_property
     def _workloads(self) -> tuple[Workload, ...]:
@@ -251,9 +251,9 @@ class _Run:
         rows = (kernels.row_of(session, kernel_id) for m, kernel_id in kept.items() if only is None or int(m) in only)
         return [kernels.manifest_of(session, row) for row in sorted(rows, key=lambda row: row.m) if not row.revoked_at]
 
-    def _unmeasured(self, session: Session, pairs: list[stretches.Ends]) -> bool:
+    def _unmeasured(self, session: Session, pairs: list[intervals.Ends]) -> bool:
         since = self.job.started_at if self.request.retune else None
-        return bool(self.tuner) and not all(stretches.find(session, pair, self.job.gpu, since) for pair in pairs)
+        return bool(self.tuner) and not all(intervals.find(session, pair, self.job.gpu, since) for pair in pairs)
 
     def _keep(self, session: Session, workload: Workload, kernel_id: str) -> None:
         kernels.mark_served(session, [kernel_id])

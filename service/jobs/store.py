@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.jobs import stretches
+from gemmsmith.service.jobs import intervals
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
 from gemmsmith.service.store import registry
@@ -115,7 +115,7 @@ def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:
 def surveyed(session: Session, manifests: Sequence[Manifest], gpu: str | None) -> list[Json]:
     """The dispatch as a job keeps it: with the spans, if every stretch has them."""
     lines = dispatch(session, manifests)
-    spans = [stretches.find(session, end, gpu) for end in stretches.ends(manifests)]
+    spans = [intervals.find(session, end, gpu) for end in intervals.ends(manifests)]
     if not all(spans):
         return lines
     return [

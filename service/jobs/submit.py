@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.jobs import store, stretches, waiters
+from gemmsmith.service.jobs import intervals, store, waiters
 from gemmsmith.service.kernels import best, certification
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Job, JobRequest
@@ -71,7 +71,7 @@ def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRo
         if not (manifest := best.settled(session, workload, job.arch, job.gpu, request.intrinsics)):
             return []
         manifests.append(manifest)
-    unmeasured = not all(stretches.find(session, end, job.gpu) for end in stretches.ends(manifests))
+    unmeasured = not all(intervals.find(session, end, job.gpu) for end in intervals.ends(manifests))
     needs_gpu = unmeasured or any(map(certification.is_older, manifests))
     return [] if needs_gpu and not job.draft and registry.serving(session, job) else manifests
 

@@ -13,7 +13,7 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import manifests, store
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, RevokedCubinRow, SwitchRow
-from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.fingerprint import generator_version
 from gemmsmith.tuner.manifest.faults import FAULT, is_suspect, predates_fix
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import runs_on
@@ -190,7 +190,7 @@ def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifes
     return find(session, workload, arch, gpu, only=lambda candidate: candidate.gpu == gpu)
 
 
-def title_holders(session: Session, workloads: Iterable[Workload], arch: str) -> list[str]:
+def best_kernels(session: Session, workloads: Iterable[Workload], arch: str) -> list[str]:
     """Their ids, on every model of GPU, and with those that `choose` passes over."""
     query = select(BestRow.kernel_id).filter_by(arch=arch).distinct()
     return list(session.scalars(query.where(BestRow.workload_id.in_([workload.id for workload in workloads]))))

@@ -11,7 +11,7 @@ from gemmsmith.service.kernels import manifests, rebuild
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import insert, newest_rows
 from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, RevokedCubinRow, now
-from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.fingerprint import generator_version
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.faults import FAULT, is_suspect
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest

@@ -13,7 +13,7 @@ from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.store.tables import BlobRow, KernelRow
-from gemmsmith.service.workers.ledgers import DatabaseLedger
+from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.errors import InvalidInput
 
@@ -59,7 +59,7 @@ def _check_part(database: Database, digest: str) -> str | None:
     try:
         return _mend(database, digest)
     except blobs.Damaged:
-        revoked = DatabaseLedger(database, Queue(database)).retire(digest)
+        revoked = DatabaseRecheckState(database, Queue(database)).retire(digest)
         return f"revoked {', '.join(revoked)}, to be tuned again" if revoked else None
 
 

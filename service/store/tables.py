@@ -153,7 +153,7 @@ class SwitchRow(Base):
     max_m: Mapped[int]
 
 
-class StretchRow(Base):
+class TunedIntervalRow(Base):
     """The spans above the M of `low_id`, up to that of `high_id`. A function's first has the same kernel as both."""
 
     __tablename__ = "stretches"

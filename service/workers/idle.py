@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from gemmsmith.service.store.database import Unavailable
-from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
+from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 from gemmsmith.tuner.errors import Cancelled
 from gemmsmith.tuner.search.tuning import Tuner
 
@@ -25,8 +25,10 @@ log = logging.getLogger(__name__)
 class IdleRechecks:
     """`run` needs a thread of its own. Any other thread uses the tuner only inside `paused`."""
 
-    def __init__(self, ledger: DatabaseLedger, tuner: Tuner, worker_id: str, stop: threading.Event) -> None:
-        self._ledger, self._tuner, self._worker_id, self._stop = ledger, tuner, worker_id, stop
+    def __init__(
+        self, recheck_state: DatabaseRecheckState, tuner: Tuner, worker_id: str, stop: threading.Event
+    ) -> None:
+        self._recheck_state, self._tuner, self._worker_id, self._stop = recheck_state, tuner, worker_id, stop
         self._turn = threading.Lock()
         self._wanted_since: float | None = None
         self._last_job = time.monotonic()
@@ -58,7 +60,7 @@ class IdleRechecks:
             if self._wanted_since or self._stop.is_set() or time.monotonic() < self._last_job + QUIET_S:
                 return False
             if not self._round and time.monotonic() >= self._next_round:
-                self._round.extend(self._ledger.older(arch=self._tuner.gpu.arch))
+                self._round.extend(self._recheck_state.older(arch=self._tuner.gpu.arch))
                 self._next_round = time.monotonic() + REST_S
             if not self._round:
                 return False
@@ -76,8 +78,10 @@ class IdleRechecks:
             return True
 
     def _recheck(self, kernel_id: str) -> None:
-        if self._ledger.older(id=kernel_id) and (manifest := self._ledger.manifest(kernel_id)):  # or a peer has done it
-            finding = recheck(self._ledger, self._tuner, self._ledger.kernel(manifest), self._must_yield)
+        if self._recheck_state.older(id=kernel_id) and (
+            manifest := self._recheck_state.manifest(kernel_id)
+        ):  # or a peer has done it
+            finding = recheck(self._recheck_state, self._tuner, self._recheck_state.kernel(manifest), self._must_yield)
             level = logging.INFO if finding.outcome == "passed" else logging.WARNING
             log.log(
                 level, "kernel rechecked", extra={"worker": self._worker_id, "kernel": kernel_id, **asdict(finding)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gemmsmith.service.jobs.verdicts import judge, reason_for
-from gemmsmith.service.workers.ledgers import Ledger
+from gemmsmith.service.workers.recheck_state import RecheckState
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
@@ -21,7 +21,9 @@ class Finding:
     refusals: list[str] = field(default_factory=list)  # what the store should have done, and why it did not
 
 
-def recheck(ledger: Ledger, tuner: Tuner, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Finding:
+def recheck(
+    recheck_state: RecheckState, tuner: Tuner, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False
+) -> Finding:
     """Raises Cancelled, having recorded nothing."""
     try:
         verdict = judge(tuner, kernel, cancelled)
@@ -30,25 +32,27 @@ def recheck(ledger: Ledger, tuner: Tuner, kernel: Kernel, cancelled: Callable[[]
     except GemmsmithError as error:
         return Finding("unchecked", str(error))
     if verdict.fault:
-        return _condemn(ledger, kernel.manifest, verdict.fault)
-    ledger.record_pass(kernel.manifest, verdict.checks)
+        return _condemn(recheck_state, kernel.manifest, verdict.fault)
+    recheck_state.record_pass(kernel.manifest, verdict.checks)
     return Finding("passed")
 
 
-def _condemn(ledger: Ledger, failed: Manifest, fault: str) -> Finding:
+def _condemn(recheck_state: RecheckState, failed: Manifest, fault: str) -> Finding:
     """Revokes every kernel with this cubin, since one compilation serves many values of M."""
     finding, reason, unserved = Finding("failed", fault), reason_for(fault), []
     try:
-        if condemned := sorted(ledger.with_cubin_of(failed), key=lambda manifest: manifest.id == failed.id):
+        if condemned := sorted(recheck_state.with_cubin_of(failed), key=lambda manifest: manifest.id == failed.id):
             named = condemned[-1].id  # the failed one itself, unless it came in a bundle that the store never saw
-            ledger.revoke(named, reason if named == failed.id else f"has the cubin of {failed.id}, which {reason}")
+            recheck_state.revoke(
+                named, reason if named == failed.id else f"has the cubin of {failed.id}, which {reason}"
+            )
         finding.revoked = [manifest.id for manifest in condemned]
         unserved = [manifest for manifest in condemned if manifest.status == "verified"]
     except GemmsmithError as error:
         finding.refusals.append(f"not revoked: {error}")
     try:
         for workload in unserved:
-            finding.retunes += [job_id for job_id in ledger.retune(workload) if job_id not in finding.retunes]
+            finding.retunes += [job_id for job_id in recheck_state.retune(workload) if job_id not in finding.retunes]
     except GemmsmithError as error:
         finding.refusals.append(f"no retune is queued: {error}")
     return finding

@@ -18,7 +18,7 @@ from gemmsmith.service.store.registry import HEARTBEAT_S, SILENT_FOR
 from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.service.workers.idle import IdleRechecks
-from gemmsmith.service.workers.ledgers import DatabaseLedger
+from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.tuning import Tuner
@@ -52,7 +52,7 @@ class Worker:
         self._row = _row_of(tuner.gpu if tuner else None)
         self._joined = threading.Event()
         self._failure: Exception | None = None  # in the thread of a job, where DBOS would only record it
-        self._rechecks = tuner and IdleRechecks(DatabaseLedger(database, self._queue), tuner, self._row.id, stop)
+        self._rechecks = tuner and IdleRechecks(DatabaseRecheckState(database, self._queue), tuner, self._row.id, stop)
 
     def run(self, last_death: str) -> None:
         """`last_death` says how the last process of this identity ended, should it have left a job behind."""

@@ -3,13 +3,13 @@ from functools import partial
 import pytest
 
 from gemmsmith.tuner.measure.sandbox import Sandbox
-from gemmsmith.tuner.search.tuning import real_rig
+from gemmsmith.tuner.search.tuning import real_runner
 
 
 @pytest.fixture(scope="module")
 def certified():
     """Gives a kernel's verdict, from a child process that a crash or a hang cannot take the tests down with."""
-    sandbox = Sandbox(partial(real_rig, 0))
+    sandbox = Sandbox(partial(real_runner, 0))
     sandbox.start()
 
     def verdict(kernel):

@@ -20,8 +20,9 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 
 from tiny_models import distance, logits, tiny  # noqa: E402
 
-from gemmsmith.torch import launching, swap, tune  # noqa: E402
-from gemmsmith.torch.swapping import wanted  # noqa: E402
+from gemmsmith.torch import swap, tune  # noqa: E402
+from gemmsmith.torch.operators import dispatch, launch_cache  # noqa: E402
+from gemmsmith.torch.placement import wanted  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -55,14 +56,14 @@ def bundle_for(model):
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """What each launch gave."""
-    seen, runner = [], launching.runner
+    seen, runner = [], dispatch.launching_route
 
     def counting(*arguments):
         run = runner(*arguments)
         return lambda *tensors: seen.append(run(*tensors)) or seen[-1]
 
-    monkeypatch.setattr(launching, "_routes", {})
-    monkeypatch.setattr(launching, "runner", counting)
+    launch_cache.routes.clear()
+    monkeypatch.setattr(dispatch, "launching_route", counting)
     torch.compiler.reset()
     with torch.no_grad():
         yield seen
@@ -102,7 +103,7 @@ def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(calls, t
 
 def test_where_kernels_lose_pytorch_runs_fused_layers(calls, monkeypatch):
     stock, tuned = pair("qwen2")
-    monkeypatch.setattr(launching, "choose", lambda *_: (None, False, 0))
+    monkeypatch.setattr(dispatch, "choose", lambda *_: (None, False, 0))
     assert distance(logits(tuned), logits(stock)) < 0.01
     assert not calls
 
@@ -156,7 +157,7 @@ def drafts(monkeypatch):
     def obtain(specs, *_, **__):
         return {spec.name: function_for(spec.workloads[0]) for spec in specs}, {}
 
-    monkeypatch.setattr("gemmsmith.torch.obtaining.obtain", obtain)
+    monkeypatch.setattr("gemmsmith.torch.tuning_client.obtain", obtain)
 
 
 @pytest.mark.usefixtures("drafts")

@@ -43,7 +43,7 @@ def drafted(monkeypatch, tmp_path):
         stock = write(CASES[name], tmp_path)
         return from_pretrained(tmp_path, m=16), stock
 
-    monkeypatch.setattr("gemmsmith.torch.obtaining.obtain", obtain)
+    monkeypatch.setattr("gemmsmith.torch.tuning_client.obtain", obtain)
     return loaded
 
 

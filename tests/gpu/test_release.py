@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from release.operands import call_and_result, saved_operands
-from release.recorded import RELEASES
+from release_operands import call_and_result, saved_operands
+from releases import RELEASES
 
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS

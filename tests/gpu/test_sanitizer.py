@@ -56,7 +56,7 @@ def test_memcheck_is_clean():
         f"import sys, runpy; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2])['{run_every_case.__name__}']()"
     )
     tool = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no"]
-    command = [*tool, sys.executable, "-c", script, str(Path(__file__).parents[1]), __file__]
+    command = [*tool, sys.executable, "-c", script, str(Path(__file__).parents[1] / "helpers"), __file__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[:3000]
     assert result.stdout.count("ran ") == len(CASES), result.stderr

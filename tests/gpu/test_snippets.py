@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from dashboard.stock import function_page, snippets
+from dashboard_store import function_page, snippets
 from support import eventually
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ from gemmsmith.service.cli.tune import _row
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import gpu
-from gemmsmith.tuner.search import workshop
+from gemmsmith.tuner.search import compile_cache
 from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.search.tuning import Tuner
 
@@ -32,7 +32,7 @@ def tuner():
 
 
 def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
-    pending, trials, real_build = [None, *SABOTAGE, None], [], workshop.build
+    pending, trials, real_build = [None, *SABOTAGE, None], [], compile_cache.build
     sabotaged = {}
 
     def build(workload, arch, schedule, compiler):
@@ -42,7 +42,7 @@ def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
         source = kernel.source.replace(ENTRY, ENTRY + (sabotaged[schedule] or ""))
         return replace(kernel, cubin=compile_source(source, arch).cubin)
 
-    monkeypatch.setattr(workshop, "build", build)
+    monkeypatch.setattr(compile_cache, "build", build)
     result = tuner.tune(Task(*parse("128x128x128 pin=mma"), Budget(trials=6), on_trials=trials.extend))
     assert len(trials) == 6
     assert [trial.outcome for trial in trials] == [SABOTAGE.get(sabotaged[trial.schedule], "ok") for trial in trials]

@@ -1,5 +1,5 @@
 import pytest
-from release.recorded import RELEASES
+from releases import RELEASES
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)

@@ -1,7 +1,9 @@
 """Makes a release's fixtures with that release's own code. They are a record, so never make them again to mend a test.
 
-    PYTHONPATH=RELEASE/src:RELEASE/tests python tests/release/make.py tests/release/COMMIT   # RELEASE is its checkout
-    PYTHONPATH=RELEASE/src python tests/release/make.py --packed tests/release/COMMIT        # then, on an sm_90 GPU
+    PYTHONPATH=RELEASE/src:RELEASE/tests:tests/helpers python tests/release/make.py tests/release/COMMIT
+    PYTHONPATH=RELEASE/src python tests/release/make.py --packed tests/release/COMMIT
+
+RELEASE is its checkout, and the second command needs an sm_90 GPU.
 
 This file fits the latest release, 020a4cfe0c4c. That commit has the version of it that made the earlier one's fixtures.
 Measured kernels come from the release's stand-in, so their figures are the cost model's, and no kernel has run.

@@ -6,7 +6,7 @@ from itertools import permutations, product
 
 import pytest
 from c_api import STRICT, build, build_mock_driver, run
-from release.recorded import HERE, cut_to
+from releases import HERE, cut_to
 
 import gemmsmith
 from gemmsmith.tuner.bundle.files import bundle_files

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from release import surface
+import surface
 
 import gemmsmith
 from gemmsmith.intrins.arch import ARCHS

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from in_process import command, serving
 from postgres import program
-from release.recorded import SECOND, cut_to
+from releases import SECOND, cut_to
 from sqlalchemy import inspect, text
 from stand_in import stand_in_gpu, stand_in_tuner
 

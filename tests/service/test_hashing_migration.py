@@ -9,8 +9,8 @@ from sqlalchemy import text
 
 from gemmsmith.service.server.audit import audit
 from gemmsmith.service.store.tables import KernelRow
-from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
+from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 
 
 def migrate_again(api):
@@ -34,8 +34,10 @@ def test_earlier_damage_is_mended_revoked_or_left_to_a_recheck(api):
 
     assert [api.best(m=m).status_code for m in (61, 61, 63, 63, 64)] == [500, 200, 500, 404, 200]
     assert (api.best(m=61).json()["paths"], audit(api.database).manifests) == (paths, [])
-    ledger = DatabaseLedger(api.database, api.queue)
-    assert set(ledger.older()) == {bundled, unbundled, whole}
-    assert "recheck" in ledger.manifest(whole).notes[0]
-    assert recheck(ledger, api.tuners.of(), ledger.kernel(ledger.manifest(whole))).outcome == "passed"
-    assert (set(ledger.older()), ledger.manifest(whole).notes) == ({bundled, unbundled}, ())
+    recheck_state = DatabaseRecheckState(api.database, api.queue)
+    assert set(recheck_state.older()) == {bundled, unbundled, whole}
+    assert "recheck" in recheck_state.manifest(whole).notes[0]
+    assert (
+        recheck(recheck_state, api.tuners.of(), recheck_state.kernel(recheck_state.manifest(whole))).outcome == "passed"
+    )
+    assert (set(recheck_state.older()), recheck_state.manifest(whole).notes) == ({bundled, unbundled}, ())

@@ -13,7 +13,7 @@ import in_process
 import pytest
 from in_process import H100, H200, SMALL, on_sqlite
 from sqlalchemy import select, update
-from stand_in import StandInRig, stand_in_gpu, stand_in_tuner
+from stand_in import StandInRunner, stand_in_gpu, stand_in_tuner
 from support import eventually
 
 from gemmsmith.service.cli.options import Connection
@@ -23,8 +23,8 @@ from gemmsmith.service.store.database import Unavailable
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
 from gemmsmith.service.workers import idle, processes
-from gemmsmith.service.workers.ledgers import DatabaseLedger
 from gemmsmith.service.workers.recheck import recheck
+from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import CERTIFICATION
 from gemmsmith.tuner.measure.sandbox import ChildLost
@@ -53,16 +53,16 @@ class Scripted:
 
 
 def failing(*manifests):
-    rig = StandInRig(wrong_at_odd_m=tuple(manifest.schedule for manifest in manifests))
-    return Scripted(lambda kernel, _: rig.certify(kernel))
+    runner = StandInRunner(wrong_at_odd_m=tuple(manifest.schedule for manifest in manifests))
+    return Scripted(lambda kernel, _: runner.certify(kernel))
 
 
-def ledger(api):
-    return DatabaseLedger(api.database, api.queue)
+def recheck_state(api):
+    return DatabaseRecheckState(api.database, api.queue)
 
 
 def now(api, manifest):
-    return ledger(api).manifest(manifest.id)
+    return recheck_state(api).manifest(manifest.id)
 
 
 @cache
@@ -78,7 +78,7 @@ def released(api, *workloads):
         for row in session.scalars(select(MeasurementRow).where(MeasurementRow.kernel_id.in_(ids))).all():
             row.details = {key: value for key, value in row.details.items() if key != "certification"}
             row.details |= {"checks": ["older"]}
-    return [ledger(api).manifest(kernel_id) for kernel_id in ids]
+    return [recheck_state(api).manifest(kernel_id) for kernel_id in ids]
 
 
 @pytest.fixture
@@ -98,12 +98,12 @@ def command(api, monkeypatch):
 @pytest.fixture
 def rechecks(api, monkeypatch):
     monkeypatch.setattr(idle, "QUIET_S", 0)
-    return lambda tuner: idle.IdleRechecks(ledger(api), tuner, "worker", threading.Event())
+    return lambda tuner: idle.IdleRechecks(recheck_state(api), tuner, "worker", threading.Event())
 
 
 def test_a_pass_changes_only_the_certification_and_a_later_race_keeps_it(api, command):
     (old,) = released(api, SMALL)
-    racing = ledger(api).kernel(old)
+    racing = recheck_state(api).kernel(old)
     assert "older certification" in api.best().json()["notes"][0]
     assert 'gemmsmith_kernels_to_recheck{arch="sm_90"} 1.0' in api.http.get("/metrics").text
 
@@ -130,7 +130,7 @@ def test_a_failure_revokes_every_kernel_with_that_cubin_and_queues_their_retunes
     assert now(api, wrong).notes == (f"Revoked by recheck: failed certification {CERTIFICATION}: wrong at M = 1",)
     assert f"has the cubin of {wrong.id}" in now(api, twin).notes[0]
     assert api.http.get(f"/v1/kernels/{wrong.id}/binary").status_code == 200
-    assert ledger(api).older() == [other.id]
+    assert recheck_state(api).older() == [other.id]
 
     jobs = [api.job(retune) for retune in findings[wrong.id]["retunes"]]
     assert [(job["state"], job["gpu"], job["workload"]["m"]) for job in jobs] == [("queued", H100, m) for m in (63, 64)]
@@ -139,7 +139,7 @@ def test_a_failure_revokes_every_kernel_with_that_cubin_and_queues_their_retunes
 @on_sqlite
 def test_a_later_generator_may_use_a_revoked_schedule_again(api):
     (old,) = released(api, SMALL)
-    ledger(api).revoke(old.id, "wrong")
+    recheck_state(api).revoke(old.id, "wrong")
     with api.database.transaction() as session:
         assert best.revoked_schedules(session, old.workload, old.arch) == [old.schedule]
         session.execute(update(KernelRow).values(generator="older"))
@@ -195,11 +195,11 @@ def test_a_server_counts_what_is_due_and_revokes_only_for_an_admin(api, command,
 
 @on_sqlite
 def test_a_crash_counts_only_if_it_repeats_on_a_healthy_gpu(api):
-    kernel = ledger(api).kernel(*released(api, SMALL))
+    kernel = recheck_state(api).kernel(*released(api, SMALL))
 
     def outcome(*answers):
         script = iter(answers)
-        return recheck(ledger(api), Scripted(lambda *_: next(script)), kernel).outcome
+        return recheck(recheck_state(api), Scripted(lambda *_: next(script)), kernel).outcome
 
     full = ChildLost("crashed", "OutOfMemoryError: Out of memory allocating 8 GB")
     assert [outcome(CRASH, CRASH, CRASH), outcome(full, full), outcome(CRASH, PASS)] == [*["unchecked"] * 2, "passed"]
@@ -218,7 +218,7 @@ def test_idle_workers_take_holders_first_and_try_each_kernel_once(api, rechecks)
 
     assert [first.step(), first.step()] == [True, True]
     assert [second.step() for _ in range(4)] == [True, True, True, False]
-    assert (peer.seen, ledger(api).older()) == ([holder.id, served.id, loser.id], [])
+    assert (peer.seen, recheck_state(api).older()) == ([holder.id, served.id, loser.id], [])
     assert [first.step(), first.step()] == [True, False]
     assert small.seen == [holder.id, served.id]  # and not the one that its peer did meanwhile
 
@@ -252,7 +252,7 @@ def test_a_job_interrupts_a_recheck_that_hangs_and_has_the_tuner_to_itself(api, 
             events.append("job")
     assert (events, step.result(), now(api, old)) == (["interrupted", "job"], False, old)
     tuner.answer = lambda *_: PASS
-    assert (worker.step(), ledger(api).older(), api.count(JobRow)) == (True, [], 0)
+    assert (worker.step(), recheck_state(api).older(), api.count(JobRow)) == (True, [], 0)
 
 
 @on_sqlite

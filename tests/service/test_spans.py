@@ -15,11 +15,11 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.store.gc import collect
-from gemmsmith.service.store.tables import StretchRow, now
+from gemmsmith.service.store.tables import TunedIntervalRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.survey import cells
+from gemmsmith.tuner.search.m_sweep import cells
 from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -30,13 +30,13 @@ WIDE = {"n": 2048, "k": 256, "dtype": "s8"}
 def command(api, tmp_path, monkeypatch):
     """Runs a command against `api`, whose jobs run as they are submitted."""
     client = Client("http://localhost", transport=api.http._transport)
-    submit, rig = client.submit, {}
+    submit, runner = client.submit, {}
 
     def submit_and_run(*arguments, **options):
-        return client.job(api.run(submit(*arguments, **options).id, api.tuners.of(**rig))["id"])
+        return client.job(api.run(submit(*arguments, **options).id, api.tuners.of(**runner))["id"])
 
-    def run(line, **rig_options):
-        rig.update(rig_options)
+    def run(line, **runner_options):
+        runner.update(runner_options)
         result = CliRunner().invoke(app, [*shlex.split(line), "--server", "http://localhost"], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result
@@ -121,7 +121,7 @@ def test_a_schedule_that_fails_certification_at_one_m_serves_no_other(api, faili
 def test_kernels_stored_without_spans_are_surveyed_and_not_searched_again(api):
     first = api.tune(WIDE | {"m": [1, 96]})
     with api.database.transaction() as session:
-        session.query(StretchRow).delete()
+        session.query(TunedIntervalRow).delete()
     api.register()
     second = api.tune(WIDE | {"m": [1, 96]})
     first["spans"][0]["speedup"] = ANY  # the stand-in's baseline follows its entrants, and M = 96's is one only now

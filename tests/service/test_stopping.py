@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from gemmsmith import Client, load
 from gemmsmith.service.cli import app
-from gemmsmith.service.cli.following import Forecast
 from gemmsmith.service.cli.options import Connection
+from gemmsmith.service.client.progress import Forecast
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import INDEX
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, Binary, compile_source, compiler_version
-from gemmsmith.tuner.codegen.generator import generator_version
+from gemmsmith.tuner.codegen.fingerprint import generator_version
 from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate

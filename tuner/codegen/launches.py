@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemmsmith.tuner.codegen.matrix import Matrix, Size, times
+from gemmsmith.tuner.codegen.matrix import MatrixFormulas, Size, times
 from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import PITCH_BYTES, REPACK_THREADS, m_multiple, repacking_of
 from gemmsmith.tuner.codegen.side import Side
-from gemmsmith.tuner.codegen.skeleton import Skeleton
 from gemmsmith.tuner.codegen.source import COMBINE_THREADS, REDUCE_THREADS, SORT_THREADS
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import EXTRAS, arrays_of
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -55,7 +55,7 @@ class Launches(ABC):
         gemms = self._plan.gemms
         return [self._pack(gemms[0], "pack"), self._pack(gemms[1], "pack_down") if gemms[1:] else None]
 
-    def _pack(self, gemm: Skeleton, name: str) -> Pack | None:
+    def _pack(self, gemm: KernelTemplate, name: str) -> Pack | None:
         packing, w = gemm.x.packing, gemm.workload
         if not packing or not w.packed_operand:
             return None
@@ -94,7 +94,9 @@ class Launches(ABC):
         self.workspace_bytes += size
         return address
 
-    def _multiply(self, gemm: Skeleton, name: str, abd: Sequence[Matrix], max_m: int | None, **words: Word) -> Launch:
+    def _multiply(
+        self, gemm: KernelTemplate, name: str, abd: Sequence[MatrixFormulas], max_m: int | None, **words: Word
+    ) -> Launch:
         a, b, d = abd
         if gemm.b.packing:
             b = replace(b, batch_stride=Formula(constant=packed_bytes(gemm.workload)))
@@ -109,7 +111,7 @@ class Launches(ABC):
             words=CALL.words(Word(), m=Word(value=self._rows.units()), x=x.words, y=y.words, d=d.address, **words),
         )
 
-    def _blocks(self, gemm: Skeleton, max_m: int | None) -> Formula:
+    def _blocks(self, gemm: KernelTemplate, max_m: int | None) -> Formula:
         """With groups, enough for any routing: each may end in a tile that is not full, but no tile has no row."""
         s, w = gemm.schedule, gemm.workload
         strips = self._rows.units(gemm.least_rows * gemm.a.cluster)
@@ -146,24 +148,24 @@ class _Gemm(Launches):
             return self._path(always, multiple), self._path([gemm.a, *always])
         return (self._path(always),)
 
-    def _copy(self, side: Side) -> Matrix:
-        source = Matrix.of(side.operand)
+    def _copy(self, side: Side) -> MatrixFormulas:
+        source = MatrixFormulas.of(side.operand)
         kept = side.k_major == side.operand.k_major
         lines, length = (source.lines, source.length) if kept else (source.length, source.lines)
         pitch = length.units(PITCH_BYTES * 8 // side.bits) * PITCH_BYTES
         size, distinct = times(pitch, lines.units()), side.operand.distinct
-        return Matrix(self._reserve(size * distinct), lines, length, pitch, size if distinct > 1 else ZERO)
+        return MatrixFormulas(self._reserve(size * distinct), lines, length, pitch, size if distinct > 1 else ZERO)
 
     def _path(self, repacked: list[Side], multiple: int = 1, max_m: int | None = None) -> Path:
         gemm, w = self._plan.main, self._workload
         a, b = (
-            self._copies[side.operand.name] if side in repacked else Matrix.of(side.operand, address)
+            self._copies[side.operand.name] if side in repacked else MatrixFormulas.of(side.operand, address)
             for side, address in ((gemm.a, self._prepared.a), (gemm.b, None))
         )
         main = self._multiply(
             gemm,
             "gemm",
-            (a, b, Matrix.of(w.operand("d"))),
+            (a, b, MatrixFormulas.of(w.operand("d"))),
             max_m,
             d_batch_stride=Word(value=M * w.operand("d").ld if w.stride_d is None else Formula(constant=w.stride_d)),
             partials=self._partials,
@@ -186,7 +188,7 @@ class _Gemm(Launches):
             if side not in repacked or not (repacking := repacking_of(side)):
                 words += [Word()] * 8
                 continue
-            source, copy = Matrix.of(side.operand), self._copies[side.operand.name]
+            source, copy = MatrixFormulas.of(side.operand), self._copies[side.operand.name]
             words += [*source.words, *copy.words, Word(value=source.lines.units()), Word(value=source.length.units())]
             tiles = times(source.lines.units(repacking.tile_lines), source.length.units(repacking.tile_length))
             blocks += tiles * side.operand.distinct
@@ -229,8 +231,10 @@ class _Layer(Launches):
         first = {extra.name: Word(buffer=extra.name) for extra in EXTRAS if extra.applies(w)} | routing
         second = first | {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
 
-        def multiply(gemm: Skeleton, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
-            a_b_d = map(Matrix.of, gemm.workload.operands.values(), (given.a, Word(buffer=b), d), [self._rows] * 3)
+        def multiply(gemm: KernelTemplate, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
+            a_b_d = map(
+                MatrixFormulas.of, gemm.workload.operands.values(), (given.a, Word(buffer=b), d), [self._rows] * 3
+            )
             return [*given.launches, self._multiply(gemm, name, [*a_b_d], max_m, **words | {"a_scale": given.a_scale})]
 
         alpha, across = Word(scalar="alpha"), ceil_div(w.k, self._plan.schedule.d_offset_factor * COMBINE_THREADS)

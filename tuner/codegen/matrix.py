@@ -26,7 +26,7 @@ def times(a: Formula, b: Formula) -> Formula:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixFormulas:
     """Strides are in bytes."""
 
     address: Word
@@ -36,7 +36,7 @@ class Matrix:
     batch_stride: Formula
 
     @classmethod
-    def of(cls, operand: Operand, address: Word | None = None, m: Size | None = None) -> "Matrix":
+    def of(cls, operand: Operand, address: Word | None = None, m: Size | None = None) -> "MatrixFormulas":
         """By default, the call's own argument of that name, with a row for each of M."""
         rows, columns = Size(operand.rows) if operand.name == "b" else m or Size(None), Size(operand.columns)
         lines, length = (rows, columns) if operand.layout == "row" else (columns, rows)

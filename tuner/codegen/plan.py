@@ -1,4 +1,4 @@
-"""What follows from a workload and a schedule: each of its GEMMs, fitted to a skeleton."""
+"""What follows from a workload and a schedule: each of its GEMMs, fitted to a template."""
 
 from dataclasses import replace
 
@@ -6,33 +6,33 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.tuner.codegen.preparing import Preparing, preparing_of
-from gemmsmith.tuner.codegen.skeleton import Role, Skeleton
+from gemmsmith.tuner.codegen.template import KernelTemplate, Role
 from gemmsmith.tuner.codegen.warp import Warp
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.packing import packed_bytes
 
-SKELETONS: tuple[type[Skeleton], ...] = (Warp, Warpgroup)
+TEMPLATES: tuple[type[KernelTemplate], ...] = (Warp, Warpgroup)
 EXPERTS_FOR_A_PAIR = 8  # or more, and so few pairs share an expert that sorting costs more than it saves
 SHORT_LAYER_BYTES = 32 << 20  # of one token's second matrices. Past it, fetching a little early gains nothing
 
 
-def skeleton_for(multiply: Multiply) -> type[Skeleton]:
-    return next(skeleton for skeleton in SKELETONS if skeleton.runs(multiply))
+def template_for(multiply: Multiply) -> type[KernelTemplate]:
+    return next(template for template in TEMPLATES if template.runs(multiply))
 
 
 class Plan:
     def __init__(self, workload: Workload, arch: Arch, schedule: Schedule) -> None:
         self.workload, self.arch, self.schedule = workload, arch, schedule
         self.multiply = MULTIPLY[schedule.intrinsic]
-        skeleton = skeleton_for(self.multiply)
+        template = template_for(self.multiply)
         if workload.top_k:
             parts = zip(workload.gemms, _roles(workload, workload.top_k), strict=True)
             inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace
-            self.gemms = [skeleton(gemm, arch, skeleton.adapted(inner, gemm, role), role) for gemm, role in parts]
+            self.gemms = [template(gemm, arch, template.adapted(inner, gemm, role), role) for gemm, role in parts]
         else:
-            self.gemms = [skeleton(workload.gemms[0], arch, schedule)]
+            self.gemms = [template(workload.gemms[0], arch, schedule)]
         self.main = self.gemms[0]
 
     @property

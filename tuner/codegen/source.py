@@ -1,4 +1,4 @@
-"""A plan's CUDA source: constants and instruction wrappers, then the skeleton's files as they stand."""
+"""A plan's CUDA source: constants and instruction wrappers, then the template's files as they stand."""
 
 from functools import cache
 from importlib.resources import files
@@ -12,7 +12,7 @@ from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import REPACK_THREADS, repacking_of
 from gemmsmith.tuner.codegen.side import Side
-from gemmsmith.tuner.codegen.skeleton import Skeleton
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.epilogue.cuda import expression_source
 from gemmsmith.tuner.workload.arguments import EXTRAS
 
@@ -37,7 +37,7 @@ def generate(plan: Plan) -> str:
 
 
 def _layer(plan: Plan) -> list[str]:
-    """The skeleton twice, with other constants."""
+    """The template twice, with other constants."""
     (up, down), d = plan.gemms, plan.workload.operand("d")
     return [
         "namespace up {\n",
@@ -54,7 +54,7 @@ def _layer(plan: Plan) -> list[str]:
     ]
 
 
-def _gemm(gemm: Skeleton, preparing: Preparing | None) -> list[str]:
+def _gemm(gemm: KernelTemplate, preparing: Preparing | None) -> list[str]:
     return [
         "// The workload and the schedule.\n\n" + declare(_problem(gemm) | _schedule(gemm) | gemm.constants()),
         f"#define SEVERAL_PROJECTIONS {int(bool(gemm.workload.widths))}\n",
@@ -75,7 +75,7 @@ def _prepare(preparing: Preparing) -> list[str]:
     return [constants, PREPARING.declaration, kernel_file(f"{preparing.file}.cuh")]
 
 
-def _files(gemm: Skeleton) -> list[str]:
+def _files(gemm: KernelTemplate) -> list[str]:
     passes = {
         "repack": repacking_of(gemm.a) or repacking_of(gemm.b),
         "reduce": gemm.schedule.slices_k > 1,
@@ -85,7 +85,7 @@ def _files(gemm: Skeleton) -> list[str]:
     return [*shared, *gemm.files, *filter(passes.get, passes)]
 
 
-def _problem(gemm: Skeleton) -> Constants:
+def _problem(gemm: KernelTemplate) -> Constants:
     w, role = gemm.workload, gemm.role
     a, b = DTYPES[w.a_dtype], DTYPES[w.b_dtype]
     total = "u32" if a.integer else "double" if a.bits == 64 else "float"
@@ -114,7 +114,7 @@ def _problem(gemm: Skeleton) -> Constants:
     }
 
 
-def _schedule(gemm: Skeleton) -> Constants:
+def _schedule(gemm: KernelTemplate) -> Constants:
     s = gemm.schedule
     return {
         "SWAP": s.swap,
@@ -142,7 +142,7 @@ def _schedule(gemm: Skeleton) -> Constants:
     }
 
 
-def _structs(gemm: Skeleton) -> dict[str, Constants]:
+def _structs(gemm: KernelTemplate) -> dict[str, Constants]:
     structs: dict[str, Constants] = {"Projections": _projections(gemm)}
     structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
@@ -151,7 +151,7 @@ def _structs(gemm: Skeleton) -> dict[str, Constants]:
     return structs
 
 
-def _projections(gemm: Skeleton) -> Constants:
+def _projections(gemm: KernelTemplate) -> Constants:
     w = gemm.workload
     starts = [columns.start for columns in w.projections] + [w.b_columns] * 2
     return {
@@ -197,7 +197,7 @@ def _repack(side: Side) -> Constants:
     }
 
 
-def _packed(gemm: Skeleton) -> Constants:
+def _packed(gemm: KernelTemplate) -> Constants:
     w, packing, dtype = gemm.workload, gemm.x.packing, DTYPES[gemm.x.operand.dtype]
     constants: Constants = {
         "PACKING": f"Packing::{packing.kind if packing else 'none'}",

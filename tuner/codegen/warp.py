@@ -1,4 +1,4 @@
-"""The portable skeleton, `kernels/gemm_warp.cuh`: for mma, mma.sp, wmma, dp4a and fma, on every architecture."""
+"""The portable template, `kernels/gemm_warp.cuh`: for mma, mma.sp, wmma, dp4a and fma, on every architecture."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,7 +13,7 @@ from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.outline import Outliner
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves, must_repack, stored_bits
-from gemmsmith.tuner.codegen.skeleton import Change, Skeleton
+from gemmsmith.tuner.codegen.template import Change, KernelTemplate
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.operand import ceil_div
 
@@ -35,7 +35,7 @@ ASYNC_COPY_CYCLES, PLAIN_COPY_CYCLES = 2, 3  # for a warp to issue one
 IDLE_SCHEDULERS = 3  # the penalty, as a share, for fewer warps than a multiprocessor has schedulers
 
 
-class Warp(Skeleton):
+class Warp(KernelTemplate):
     TILE_ALIGNMENT = 128
     TEAMMATE = "warp"
 

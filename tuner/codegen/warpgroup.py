@@ -1,4 +1,4 @@
-"""Hopper's skeleton, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
+"""Hopper's template, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,11 +15,11 @@ from gemmsmith.intrins.ptx import Form
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.elastic import Cut, Elastic
-from gemmsmith.tuner.codegen.matrix import Matrix
+from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import Outliner, extents_of
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
-from gemmsmith.tuner.codegen.skeleton import GROUP_BYTES, Change, Role, Skeleton
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
+from gemmsmith.tuner.codegen.template import GROUP_BYTES, Change, KernelTemplate, Role
 from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.arguments import projection_names
@@ -52,7 +52,7 @@ _ELEMENTS: dict[int, Literal["uint8", "uint16", "uint32"]] = {8: "uint8", 16: "u
 _SWIZZLES: dict[int, Literal[32, 64, 128]] = {32: 32, 64: 64, 128: 128}
 
 
-class Warpgroup(Skeleton):
+class Warpgroup(KernelTemplate):
     TILE_ALIGNMENT = 1024  # a swizzled tile's pattern starts at such an address
     TEAMMATE = "warpgroup"
 
@@ -446,7 +446,7 @@ class Warpgroup(Skeleton):
             "BATCHED": side.operand.distinct > 1,
         }
 
-    def tensor_maps(self, x: Matrix, y: Matrix, d: Matrix) -> tuple[TensorMap | None, ...]:
+    def tensor_maps(self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas) -> tuple[TensorMap | None, ...]:
         """Those of X, Y and D; and with several projections, the others' B and then the others' D."""
         w, (a, b) = self.workload, (y, x) if self.schedule.swap else (x, y)
         b_maps, d_maps = [self._loading_map(self.b, b)], [self._storing_map(d)]
@@ -459,13 +459,13 @@ class Warpgroup(Skeleton):
         others = (*(b_maps + absent)[1:MAX_PROJECTIONS], *(d_maps + absent)[1:MAX_PROJECTIONS])
         return first + others if w.widths else first
 
-    def _storing_map(self, d: Matrix) -> TensorMap | None:
+    def _storing_map(self, d: MatrixFormulas) -> TensorMap | None:
         if self.schedule.store != "tma":
             return None
         lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
         return _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines)
 
-    def _loading_map(self, side: Side, matrix: Matrix) -> TensorMap | None:
+    def _loading_map(self, side: Side, matrix: MatrixFormulas) -> TensorMap | None:
         if side.packing or side.gathered:
             return None
         lines = side.lines // self._copies(side) // self._boxes(side)
@@ -498,7 +498,7 @@ def _for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> 
     return maps
 
 
-def _map(matrix: Matrix, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:
+def _map(matrix: MatrixFormulas, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:
     """A box has no more rows than a K-major matrix: see TmaLoader."""
     lines = Formula(constant=box_lines)
     if operand.name != "d" and (operand.k_major or bits != 16):

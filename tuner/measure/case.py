@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.measure.harness import POISON, Buffer, Harness, Matrix
+from gemmsmith.tuner.measure.harness import POISON, Buffer, DeviceMatrix, Harness
 from gemmsmith.tuner.measure.inputs import Inputs, Kind
 from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.reference import Reference
@@ -72,7 +72,7 @@ class Case:
         w, output, workspace = self.workload, call.output, call.buffers["workspace"]
         self._harness.set_bytes(workspace.address, POISON, workspace.size)
         guarded = [output, workspace, *(self._join_outputs(call) if w.outputs_apart else ())]
-        d = replace(Matrix.of(w.operand("d")), address=output.address).with_rows(self._reference.written_rows)
+        d = replace(DeviceMatrix.of(w.operand("d")), address=output.address).with_rows(self._reference.written_rows)
         words = self._reference.words(call.arguments["beta"])
         found = self._harness.compare(self._reference.epilogue, d, words, guarded)
         self.checksum = found.checksum

@@ -14,7 +14,7 @@ from nvmath.bindings.cublasLt import cuBLASLtError
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.cublaslt import WORKSPACE_BYTES, Matmul
-from gemmsmith.tuner.measure.harness import Buffer, Harness, Matrix, Pattern
+from gemmsmith.tuner.measure.harness import Buffer, DeviceMatrix, Harness, Pattern
 from gemmsmith.tuner.measure.inputs import WEIGHTS
 from gemmsmith.tuner.measure.timing import Arguments, capture, race
 from gemmsmith.tuner.workload.fields import Workload
@@ -66,10 +66,10 @@ class _Ways:
         self._pitches = [w.operand(name).ld * w.operand(name).bits // 8 for name in ("a", "d")]
         padded = gemm.groups * max(int(arguments["sizes"].max()) for arguments in sets)
         self._rows = max(gemm.m, min(padded, MOST_PADDED_BYTES // sum(self._pitches)))
-        self._a = self._random(Matrix.of(w.operand("a")).with_rows(self._rows))
+        self._a = self._random(DeviceMatrix.of(w.operand("a")).with_rows(self._rows))
         self._d = Buffer(harness, self._rows * self._pitches[1])
         self._widened = (
-            self._random(Matrix.of(w.replace(batch=gemm.groups).operand("b"))) if gemm.weights_only else None
+            self._random(DeviceMatrix.of(w.replace(batch=gemm.groups).operand("b"))) if gemm.weights_only else None
         )
         self._workspace = Buffer(harness, WORKSPACE_BYTES)
         self._matmul = cache(self._make_matmul)
@@ -99,7 +99,7 @@ class _Ways:
     def _b(self, arguments: Arguments) -> int:
         return self._widened.address if self._widened else int(arguments[self._weights])
 
-    def _random(self, matrix: Matrix) -> Buffer:
+    def _random(self, matrix: DeviceMatrix) -> Buffer:
         buffer = Buffer(self._harness, matrix.bytes)
         self._harness.over("fill", replace(matrix, address=buffer.address), Pattern.RANDOM, 0, 8, 0, 0, 0, 0, 1.0)
         return buffer

@@ -43,7 +43,7 @@ class Pattern(IntEnum):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
     """A batch of strided matrices. Strides count elements, and one of 0 repeats."""
 
     dtype: Type | Literal["e8m0"]
@@ -52,12 +52,12 @@ class Matrix:
     address: int = 0
 
     @classmethod
-    def of(cls, operand: Operand) -> "Matrix":
+    def of(cls, operand: Operand) -> "DeviceMatrix":
         rows, columns = (operand.ld, 1) if operand.layout == "row" else (1, operand.ld)
         return cls(operand.dtype, (operand.batch, operand.rows, operand.columns), (operand.stride, rows, columns))
 
     @classmethod
-    def lying(cls, array: Array) -> "Matrix":
+    def lying(cls, array: Array) -> "DeviceMatrix":
         *_, batch, rows, columns = 1, 1, 1, *array.shape
         *_, between, down, across = 0, 0, 0, *array.strides
         return cls(array.dtype, (batch, rows, columns), (between, down, across))
@@ -66,12 +66,12 @@ class Matrix:
     def format(self) -> DType:
         return DTYPES["f32" if self.dtype == "tf32" else "u8" if self.dtype == "e8m0" else self.dtype]
 
-    def member(self, index: int) -> "Matrix":
+    def member(self, index: int) -> "DeviceMatrix":
         """One of the batch. An absent matrix stays so."""
         address = self.address and self.address + index * self.strides[0] * self.format.bits // 8
         return replace(self, shape=(1, *self.shape[1:]), address=address)
 
-    def with_rows(self, rows: int) -> "Matrix":
+    def with_rows(self, rows: int) -> "DeviceMatrix":
         return replace(self, shape=(self.shape[0], rows, self.shape[2]))
 
     @property
@@ -93,7 +93,7 @@ class Matrix:
         return across, max(1, min(lines * batch, 4096 // across))
 
 
-ABSENT = Matrix("f32", (0, 0, 0), (0, 0, 0))
+ABSENT = DeviceMatrix("f32", (0, 0, 0), (0, 0, 0))
 
 
 class Findings(NamedTuple):
@@ -178,11 +178,11 @@ class Harness:
             array = np.ascontiguousarray(array)
             ok(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
 
-    def over(self, kernel: str, matrix: Matrix, *words: float) -> None:
+    def over(self, kernel: str, matrix: DeviceMatrix, *words: float) -> None:
         """Runs a kernel whose struct starts with `matrix`, over each of its elements. Takes the other members."""
         self.launch(self._kernels[kernel], matrix.grid, *matrix.words, *words)
 
-    def settle(self, epilogue: Epilogue, d: Matrix, *words: float) -> None:
+    def settle(self, epilogue: Epilogue, d: DeviceMatrix, *words: float) -> None:
         """Takes the members of `Settling` after `d`."""
         self.launch(self._judging(epilogue)["settle"], d.grid, *d.words, *words)
 
@@ -197,7 +197,7 @@ class Harness:
             sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
             cublas.dgemm_strided_batched_64(self._cublas, *ways, *sizes, *factors, *output, batch)
 
-    def compare(self, epilogue: Epilogue, d: Matrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
+    def compare(self, epilogue: Epilogue, d: DeviceMatrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
         """Takes the fields of `Finishing` after `d`. All of `guarded` should then be poison."""
         self.set_bytes(self._findings.address, 0, _FINDINGS.size)
         self.launch(self._judging(epilogue)["compare"], d.grid, *d.words, *words, self._findings.address)

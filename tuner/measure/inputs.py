@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.intrins.dtype import DTYPES, parse_type
-from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix, Pattern
+from gemmsmith.tuner.measure.harness import ABSENT, Buffer, DeviceMatrix, Harness, Pattern
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS
 from gemmsmith.tuner.workload.fields import Workload
@@ -39,7 +39,7 @@ class Inputs:
     ) -> None:
         workload = workload.replace(widths=None)
         self._harness, self.workload, self._kind, self._skewed = harness, workload, kind, skewed
-        self.matrices: dict[str, Matrix] = {}
+        self.matrices: dict[str, DeviceMatrix] = {}
         self.buffers: dict[str, Buffer] = {}
         self.indices = draw(workload, routing, workload.m) if workload.groups > 1 else None  # the ids or offsets
         self.types = 0  # a wild routing comes with each argument in its alternative type
@@ -64,7 +64,7 @@ class Inputs:
             if self.indices is not None and name in INDICES:
                 self._upload(name, self.indices.astype(dtype))
             else:
-                matrix = Matrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
+                matrix = DeviceMatrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
                 self._add(name, matrix, positive if argument.positive else values, magnitude=self._magnitude(name))
 
     def shrinking(self, name: str) -> float:
@@ -89,7 +89,7 @@ class Inputs:
             )
         return 1
 
-    def __getitem__(self, name: str) -> Matrix:
+    def __getitem__(self, name: str) -> DeviceMatrix:
         return self.matrices.get(name, ABSENT)
 
     def allocate(self, size: int, alignment: int) -> Buffer:
@@ -115,9 +115,9 @@ class Inputs:
 
     def _factor(self, name: str, part: Workload, pattern: Pattern) -> None:
         operand = part.operand("a" if name == "a" else "b")
-        matrix, packed = Matrix.of(operand), operand.name == part.packed_operand
+        matrix, packed = DeviceMatrix.of(operand), operand.name == part.packed_operand
         if packed and operand.dtype in ("s4", "u4"):  # pack takes one integer a byte
-            matrix = Matrix.of(replace(operand, dtype="s8" if operand.dtype == "s4" else "u8"))
+            matrix = DeviceMatrix.of(replace(operand, dtype="s8" if operand.dtype == "s4" else "u8"))
         period = cancelling_period(part.k) if pattern in (Pattern.UNIT, Pattern.SMALL) else 0
         along_k = (name == "a", period, name != "a", operand.per_byte if part.sparse == name else 0)
         drawn = replace(matrix, dtype="u4") if matrix.dtype == "e2m1" else matrix  # all of its codes alike
@@ -128,7 +128,7 @@ class Inputs:
         """They bring the weights to about 1. Those of e2m1 lie along K, as in a checkpoint."""
         rows, columns = ceil_div(part.k, part.group_size or 1), part.b_columns
         strides = (rows * columns, 1, rows) if part.scale_dtype else (rows * columns, columns, 1)
-        matrix = Matrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)
+        matrix = DeviceMatrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)
         half = 2 if part.scale_dtype else 2 ** (part.operand("b").bits - 1)
         self._add(
             f"{name}_scales", matrix, pattern, magnitude=(self.shrinking(name) if part.scale == "none" else 1) / half
@@ -143,7 +143,7 @@ class Inputs:
     def _add(
         self,
         name: str,
-        matrix: Matrix,
+        matrix: DeviceMatrix,
         pattern: Pattern,
         alignment: int = 0,
         range_bits: int = 0,

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.tuner.epilogue.graph import Accumulator, Epilogue, Tensor
-from gemmsmith.tuner.measure.harness import ABSENT, Buffer, Harness, Matrix
+from gemmsmith.tuner.measure.harness import ABSENT, Buffer, DeviceMatrix, Harness
 from gemmsmith.tuner.measure.inputs import Inputs
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -48,9 +48,9 @@ def sum_error(w: Workload) -> float:
 class Scaling(NamedTuple):
     """The members of `Expansion` that turn a matrix's elements into values."""
 
-    scales: Matrix = ABSENT
-    zeros: Matrix = ABSENT
-    real: Matrix = _UNROUNDED
+    scales: DeviceMatrix = ABSENT
+    zeros: DeviceMatrix = ABSENT
+    real: DeviceMatrix = _UNROUNDED
     rows: int = 1
     columns: int = 1
     groups: Buffer | None = None
@@ -63,7 +63,7 @@ class Finishing:
     workload: Workload
     epilogue: Epilogue
     product: Buffer
-    tensors: Mapping[str, Matrix] = field(default_factory=dict)  # the epilogue's, by name
+    tensors: Mapping[str, DeviceMatrix] = field(default_factory=dict)  # the epilogue's, by name
     sum_error: float = 0
     folding_error: float = 0
     errors: Buffer | None = None
@@ -86,7 +86,7 @@ class Finishing:
         )
 
 
-def _along_axes(matrix: Matrix, tensor: Tensor, w: Workload) -> Matrix:
+def _along_axes(matrix: DeviceMatrix, tensor: Tensor, w: Workload) -> DeviceMatrix:
     """As a matrix for each member of the batch, or each group, with a stride of 0 along any axis that it lacks."""
     if tensor.like_d:
         return matrix
@@ -150,13 +150,13 @@ class Reference:
         assert self._groups
         buffers = (self._indices(rows), self._groups, *results, sums, errors)
         words = (*inputs["weights"].words, *(buffer.address for buffer in buffers))
-        self._harness.over("mix_experts", Matrix.of(w.operand("d")), *words)
+        self._harness.over("mix_experts", DeviceMatrix.of(w.operand("d")), *words)
         return Finishing(w.down, Epilogue(Accumulator()), sums, errors=errors)
 
     def _settle(
         self, finishing: Finishing, alpha: float, inherited: Buffer | None = None, quantising: float = 0
     ) -> tuple[Buffer, Buffer]:
-        d = Matrix.of(finishing.workload.operand("d")).with_rows(self._rows)
+        d = DeviceMatrix.of(finishing.workload.operand("d")).with_rows(self._rows)
         values, squares = self._doubles(self._rows * d.shape[2]), self._doubles(self._rows * d.shape[2])
         words = (
             *finishing.words(alpha, 0),
@@ -176,7 +176,10 @@ class Reference:
         self._expand(inputs["a"].with_rows(rows), scaling, dense, tokens)
         if w.a_from != "none":
             segment = SCALE_BLOCK if w.scale == "block" else w.k
-            largest, to = self._doubles(rows * ceil_div(w.k, segment)), Matrix(w.a_dtype, (1, rows, w.k), (0, w.k, 1))
+            largest, to = (
+                self._doubles(rows * ceil_div(w.k, segment)),
+                DeviceMatrix(w.a_dtype, (1, rows, w.k), (0, w.k, 1)),
+            )
             self._harness.set_bytes(largest.address, 0, largest.size)
             for measuring in (True, False):
                 words = (segment, measuring, _LIMITS[w.a_dtype], dense.address, largest.address)
@@ -214,7 +217,7 @@ class Reference:
 
     def _expand(
         self,
-        matrix: Matrix,
+        matrix: DeviceMatrix,
         scaling: Scaling,
         dense: Buffer,
         rows: Buffer | None = None,

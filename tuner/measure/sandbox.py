@@ -1,4 +1,4 @@
-"""Runs a Rig in a child process that owns the CUDA context, so that a crash or a hang costs only a respawn."""
+"""Runs benchmarks in a child process that owns the CUDA context, so that a crash or a hang costs only a respawn."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Literal
 
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, GpuError
-from gemmsmith.tuner.measure.trial import Rig
+from gemmsmith.tuner.measure.trial import BenchmarkRunner
 from gemmsmith.tuner.workload.fields import Workload
 
 PATIENCE_S = 600  # for anything but a candidate
@@ -25,10 +25,10 @@ class ChildLost(GpuError):
 
 
 class Sandbox:
-    def __init__(self, make_rig: Callable[[], Rig]) -> None:
-        """`make_rig` is pickled, and called in the child."""
+    def __init__(self, make_runner: Callable[[], BenchmarkRunner]) -> None:
+        """`make_runner` is pickled, and called in the child."""
         self.cancelled: Callable[[], bool] = lambda: False
-        self._make_rig = make_rig
+        self._make_runner = make_runner
         self._child: tuple[BaseProcess, Connection] | None = None
         self._prepared: Workload | None = None
 
@@ -37,7 +37,7 @@ class Sandbox:
         if not self._child:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(self._make_rig, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(self._make_runner, theirs), daemon=True)
             process.start()
             theirs.close()
             self._child = process, ours
@@ -67,7 +67,7 @@ class Sandbox:
             self.call("release")
 
     def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S, **options: object) -> Any:
-        """Calls a method of the Rig."""
+        """Calls a method of the BenchmarkRunner."""
         connection, deadline = self.start(), time.monotonic() + limit_s
         try:
             connection.send((method, arguments, options))
@@ -88,21 +88,21 @@ class Sandbox:
         raise result if isinstance(result, GemmsmithError) else ChildLost("crashed", result)
 
 
-def _serve(make_rig: Callable[[], Rig], connection: Connection) -> None:
+def _serve(make_runner: Callable[[], BenchmarkRunner], connection: Connection) -> None:
     os.setpgrp()  # a signal to the parent's group would otherwise look like a candidate's crash
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    rig = None
+    runner = None
     while True:
         try:
-            rig = rig or make_rig()
+            runner = runner or make_runner()
             method, arguments, options = connection.recv()
-            connection.send((True, getattr(rig, method)(*arguments, **options)))
+            connection.send((True, getattr(runner, method)(*arguments, **options)))
         except EOFError:
             return
         except Exception as error:
             refusal = isinstance(error, GemmsmithError) and not isinstance(error, GpuError)
             connection.send((False, error if refusal else f"{type(error).__name__}: {error}"))
-            if rig is None:
+            if runner is None:
                 connection.recv()  # so that the caller's request finds a reader
 
 

@@ -45,7 +45,7 @@ class Race:
     routing: str | None = None  # of groups
 
 
-class Rig(Protocol):
+class BenchmarkRunner(Protocol):
     """One GPU, as the child process sees it. Tests put a stand-in here."""
 
     def driver(self) -> str: ...

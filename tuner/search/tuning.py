@@ -16,12 +16,12 @@ from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
-from gemmsmith.tuner.measure.trial import Outcome, Race, Rig, Trial, Verdict
+from gemmsmith.tuner.measure.trial import BenchmarkRunner, Outcome, Race, Trial, Verdict
 from gemmsmith.tuner.measure.unfused import has_epilogue, plain_twin
 from gemmsmith.tuner.runtime.driver import Gpu
-from gemmsmith.tuner.search.heats import Heats
+from gemmsmith.tuner.search.batches import Heats
+from gemmsmith.tuner.search.compile_cache import CompileCache
 from gemmsmith.tuner.search.task import Result, Searched, Task, fastest_first
-from gemmsmith.tuner.search.workshop import Workshop
 from gemmsmith.tuner.workload.fields import Workload
 
 TRIALS_FOR_A_FINALIST = 8
@@ -32,23 +32,25 @@ DISPLACES = 0.99  # a challenger must beat the holder by more than a race's nois
 TRUST_S = 10  # after others on the GPU were seen to be idle, in which a job's races do not wait to see it again
 
 
-def real_rig(index: int) -> Rig:
+def real_runner(index: int) -> BenchmarkRunner:
     try:
-        from gemmsmith.tuner.measure.rig import CudaRig
+        from gemmsmith.tuner.measure.runner import CudaRunner
     except ImportError as error:
         raise GemmsmithError(f"measuring needs {error.name}; install gemmsmith's `gpu` extra") from error
-    return CudaRig(index)
+    return CudaRunner(index)
 
 
 class Tuner:
     """Owns a GPU's child process until `close`. Runs one call at a time."""
 
-    def __init__(self, gpu: Gpu, make_rig: Callable[[], Rig] | None = None, time_limit_s: float = 10) -> None:
+    def __init__(
+        self, gpu: Gpu, make_runner: Callable[[], BenchmarkRunner] | None = None, time_limit_s: float = 10
+    ) -> None:
         """A candidate is given up after `time_limit_s`, plus a generous multiple of its estimate."""
         self.gpu, self._time_limit_s = gpu, time_limit_s
         self._arch = parse_arch(gpu.arch)
-        self._workshop = Workshop(Target(self._arch, gpu.multiprocessors))
-        self._sandbox = Sandbox(make_rig or partial(real_rig, gpu.index))
+        self._compile_cache = CompileCache(Target(self._arch, gpu.multiprocessors))
+        self._sandbox = Sandbox(make_runner or partial(real_runner, gpu.index))
         self._trusted_until = 0.0
 
     def __enter__(self) -> Self:
@@ -59,7 +61,7 @@ class Tuner:
 
     def close(self) -> None:
         self._sandbox.close()
-        self._workshop.close()
+        self._compile_cache.close()
 
     @contextmanager
     def working(self, cancelled: Callable[[], bool] = lambda: False) -> Iterator[None]:
@@ -78,7 +80,7 @@ class Tuner:
 
     def search(self, tasks: Sequence[Task]) -> list[Searched]:
         """Takes values of M of one function."""
-        found = Heats(tasks, self._workshop, self._sandbox, self._time_limit_s).run()
+        found = Heats(tasks, self._compile_cache, self._sandbox, self._time_limit_s).run()
         for (
             searched
         ) in found:  # in a range, an elastic one may also become a filler, and its twin is too slow to wait for
@@ -86,12 +88,12 @@ class Tuner:
             elastic = [trial for trial in timed if trial.schedule.elastic and len(found) > 1]
             for trial in (*_finalists(timed, len(searched.trials)), *elastic):
                 if twin := self._twin(searched.task.workload, trial.schedule):
-                    self._workshop.compile(*twin)
+                    self._compile_cache.compile(*twin)
         return found
 
     def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str]) -> None:
         """Gives idle cores a start on a function that may be searched next."""
-        self._workshop.anticipate(workloads, intrinsics)
+        self._compile_cache.anticipate(workloads, intrinsics)
 
     def conclude(self, searched: Searched, holder: Kernel | None = None) -> Result:
         """The winner races `holder`, the best so far. Raises a GemmsmithError if no kernel could be verified."""
@@ -116,7 +118,7 @@ class Tuner:
         twin_of: Kernel | None = None,
         **options: Any,
     ) -> Race:
-        """Takes the options of `Rig.race`. By default, a race with a baseline and no spacing is patient.
+        """Takes the options of `BenchmarkRunner.race`. By default, a race with a baseline and no spacing is patient.
 
         A baseline may use the plain twin of the first kernel, or that of `twin_of`, which saves compiling another.
         """
@@ -124,7 +126,7 @@ class Tuner:
         if options.get("baseline"):
             options.setdefault("patient", "spacing" not in options)
             if twin := self._twin(workload, (twin_of or kernels[0]).manifest.schedule):
-                options["plain"] = self._workshop.kernel(*twin)
+                options["plain"] = self._compile_cache.kernel(*twin)
         self._sandbox.prepare(workload)
         race: Race = self._sandbox.call("race", kernels, rounds, **options)
         return race
@@ -137,11 +139,11 @@ class Tuner:
     def compiled(self, workload: Workload, schedules: Sequence[Schedule]) -> list[Kernel]:
         """Those that compile. It is quick for any that this process has compiled for another M."""
         for schedule in schedules:
-            self._workshop.compile(workload, schedule)
+            self._compile_cache.compile(workload, schedule)
         kernels = []
         for schedule in schedules:
             with suppress(CompileError):
-                kernels.append(self._workshop.kernel(workload, schedule))
+                kernels.append(self._compile_cache.kernel(workload, schedule))
         return kernels
 
     def adopt(self, kernel: Kernel) -> Kernel | None:

@@ -6,7 +6,7 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
-from gemmsmith.tuner.codegen.plan import skeleton_for
+from gemmsmith.tuner.codegen.plan import template_for
 from gemmsmith.tuner.workload.fields import Workload
 
 _WIDENED: dict[Type, Type] = {"s4": "s8", "u4": "u8"}
@@ -71,4 +71,4 @@ def _obstacle(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
         return "quantised weights are unpacked into the fragments of mma m16n8k16 or wgmma"
     if multiply.family == "wmma" and DTYPES[multiply.a].bits == 4 and (w.a_layout, w.b_layout) != ("row", "col"):
         return "4-bit wmma needs row-major A and column-major B"
-    return skeleton_for(multiply).why_not(w)
+    return template_for(multiply).why_not(w)

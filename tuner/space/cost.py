@@ -7,8 +7,8 @@ from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.rates import bound_by
 from gemmsmith.tuner.codegen.side import Side
-from gemmsmith.tuner.codegen.skeleton import Skeleton
 from gemmsmith.tuner.codegen.target import usable_multiprocessors
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS
 from gemmsmith.tuner.workload.routing import groups_touched
@@ -34,7 +34,7 @@ def estimate_us(plan: Plan, multiprocessors: int) -> float:
     return sum(_gemm_us(gemm, multiprocessors) for gemm in plan.gemms)
 
 
-def _gemm_us(gemm: Skeleton, multiprocessors: int) -> float:
+def _gemm_us(gemm: KernelTemplate, multiprocessors: int) -> float:
     s, w = gemm.schedule, gemm.workload
     usable = usable_multiprocessors(multiprocessors, gemm.cluster)
     rounds = ceil_div(gemm.tiles, usable)
@@ -60,7 +60,7 @@ def _gemm_us(gemm: Skeleton, multiprocessors: int) -> float:
     return time
 
 
-def _step_us(gemm: Skeleton, together: int) -> float:
+def _step_us(gemm: KernelTemplate, together: int) -> float:
     """One step of K on one multiprocessor: its arithmetic, its loads, or their latency."""
     a, b = gemm.a, gemm.b
     loaded = a.tile_bytes * min(gemm.fill, a.extent / a.block) + b.tile_bytes * min(1, b.extent / b.block)
@@ -68,13 +68,13 @@ def _step_us(gemm: Skeleton, together: int) -> float:
     return bound_by(cycles / rates.CYCLES_PER_US, rates.LATENCY_US / (together * gemm.stages_in_flight), sharpness=6)
 
 
-def _bytes(gemm: Skeleton, side: Side) -> float:
+def _bytes(gemm: KernelTemplate, side: Side) -> float:
     """For B with groups, of one."""
     per_element = side.packing.unit_bytes / side.packing.unit_k / UNIT_ROWS if side.packing else side.bits / 8
     return side.operand.rows * side.operand.columns * gemm.workload.batch * per_element
 
 
-def _dram_bytes(gemm: Skeleton, blocks: int) -> float:
+def _dram_bytes(gemm: KernelTemplate, blocks: int) -> float:
     w = gemm.workload
     read = _bytes(gemm, gemm.a) + _bytes(gemm, gemm.b) * groups_touched(w)
     if read > rates.L2_BYTES and not gemm.grouped:
@@ -82,7 +82,7 @@ def _dram_bytes(gemm: Skeleton, blocks: int) -> float:
     return read * (1 + PAGE_MISS_BYTES / (gemm.schedule.block_k * gemm.multiply.bits / 8))
 
 
-def _bytes_missing_l2(gemm: Skeleton, blocks: int) -> float:
+def _bytes_missing_l2(gemm: KernelTemplate, blocks: int) -> float:
     """Each band reads all of Y, and reads its part of X again for each wave unless that part stays in L2."""
     x, y, room = gemm.x, gemm.y, rates.L2_BYTES / 2
     height = min(gemm.schedule.band, x.clusters)
@@ -92,7 +92,7 @@ def _bytes_missing_l2(gemm: Skeleton, blocks: int) -> float:
     return _bytes(gemm, x) * (waves if band_bytes > room else 1) + _bytes(gemm, y) * bands
 
 
-def _tile_end_us(gemm: Skeleton) -> float:
+def _tile_end_us(gemm: KernelTemplate) -> float:
     """From a tile's last multiply to the next tile's first."""
     s, w = gemm.schedule, gemm.workload
     outputs = min(s.block_m * gemm.fill, gemm.a.extent) * min(s.block_n, w.b_columns) * w.n / w.b_columns

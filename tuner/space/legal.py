@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, matching
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
-from gemmsmith.tuner.codegen.plan import Plan, skeleton_for
+from gemmsmith.tuner.codegen.plan import Plan, template_for
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -170,7 +170,7 @@ def _all_candidates(workload: Workload, target: Target, multiplies: list[Multipl
 
 def _worth_trying(multiplies: list[Multiply], workload: Workload) -> list[Multiply]:
     return [
-        multiply for multiply in multiplies if skeleton_for(multiply).worth_trying(multiply, workload)
+        multiply for multiply in multiplies if template_for(multiply).worth_trying(multiply, workload)
     ] or multiplies
 
 

@@ -1,10 +1,10 @@
 """Tuned kernels in PyTorch models, for inference: eagerly, in CUDA graphs and under torch.compile."""
 
-from gemmsmith.torch.linear import TunedLinear as _TunedLinear  # noqa: F401, which old pickles name
-from gemmsmith.torch.operators import Operator
-from gemmsmith.torch.pretrained.loading import from_pretrained
+from gemmsmith.torch.layers.linear import TunedLinear as _TunedLinear  # noqa: F401, which old pickles name
+from gemmsmith.torch.operators.gemm import Operator
+from gemmsmith.torch.placement import swap
+from gemmsmith.torch.pretrained.loader import from_pretrained
 from gemmsmith.torch.report import Outcome, Report
-from gemmsmith.torch.swapping import swap
 from gemmsmith.torch.tuning import tune, workloads
 
 __all__ = ["Operator", "Outcome", "Report", "from_pretrained", "swap", "tune", "workloads"]

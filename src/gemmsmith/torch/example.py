@@ -9,11 +9,9 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith.torch import launching
-from gemmsmith.torch.operators import Tensor
-from gemmsmith.torch.pretrained import calling
+from gemmsmith.torch.operators.launch_cache import counting_calls
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.report import Example, Placement
-from gemmsmith.torch.tally import counting_calls
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 3, 100  # for which each side is timed
 _CHUNK = 1 << 22  # numbers that are compared at once
@@ -34,12 +32,12 @@ class ExampleRunner:
         return Baseline(self.results(), self._seconds())
 
     def compared(self, before: Baseline, placements: Sequence[Placement]) -> Example:
-        with counting_calls(launching._routes, calling._routes) as tally:
+        with counting_calls() as counts:
             results = self.results()
         swapped = (placement.layer for placement in placements if placement.function)
-        idle = [layer.path for layer in swapped if tally.addresses.isdisjoint(_addresses(layer.module))]
+        idle = [layer.path for layer in swapped if counts.addresses.isdisjoint(_addresses(layer.module))]
         speedup = before.seconds / self._seconds()
-        return Example(tally.ours, dict(tally.theirs), idle, _distance(results, before.results), speedup)
+        return Example(counts.ours, dict(counts.theirs), idle, _distance(results, before.results), speedup)
 
     def results(self) -> list[Tensor]:
         """Copies on the CPU, since the next run may write over them and the GPU may be full."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gemmsmith.torch.policy import ALWAYS, Policy, races_of, unsurveyed
-from gemmsmith.torch.sites import Site
+from gemmsmith.torch.layers.site import Site
+from gemmsmith.torch.operators.policy import ALWAYS, Policy, archs_without_spans, races_of
 from gemmsmith.tuner.manifest.span import label_of
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 
@@ -92,7 +92,7 @@ def report_of(placements: Sequence[Placement], example: Example | None = None) -
 
 def races_in_words(function: Function) -> str:
     races: Iterable[tuple[float | None, object]] = ((span.speedup, span.label) for span in spans_of(function))
-    if unsurveyed(function):
+    if archs_without_spans(function):
         manifests = [entry.kernel.manifest for entry in calls_of(function).entries]
         races = ((manifest.speedup, manifest.workload.m) for manifest in manifests)
     words = (f"{'untimed' if speedup is None else f'{speedup:.2f}× cuBLASLt'} at M = {m}" for speedup, m in races)
@@ -100,9 +100,9 @@ def races_in_words(function: Function) -> str:
 
 
 def left_to_pytorch(function: Function, policy: Policy) -> str:
-    if policy == ALWAYS or (unsurveyed(function) and all(map(policy.accepts, races_of(function)))):
+    if policy == ALWAYS or (archs_without_spans(function) and all(map(policy.accepts, races_of(function)))):
         return ""
-    which = "where cuBLASLt was faster" if unsurveyed(function) else "that lost or were never raced"
+    which = "where cuBLASLt was faster" if archs_without_spans(function) else "that lost or were never raced"
     return f"; PyTorch keeps the values of M {which}"
 
 
@@ -139,7 +139,7 @@ def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:
     races = [race for race in races_of(function) if race.min_m <= high and race.max_m >= low]
     if not (ours := list(filter(policy.accepts, races))):
         return "PyTorch"
-    speedups = [] if unsurveyed(function) else sorted(race.speedup for race in ours if race.speedup)
+    speedups = [] if archs_without_spans(function) else sorted(race.speedup for race in ours if race.speedup)
     ends = dict.fromkeys(f"{speedup:.2f}" for speedup in speedups[:1] + speedups[-1:])
     return ("–".join(ends) + "×" if ends else "untimed") + "*" * (ours != races)
 

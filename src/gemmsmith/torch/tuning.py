@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from gemmsmith.models.layers import Module, layers_of
 from gemmsmith.torch.example import ExampleRunner
-from gemmsmith.torch.finding import strays_of
-from gemmsmith.torch.linear import LinearSite
+from gemmsmith.torch.layers.discovery import strays_of
+from gemmsmith.torch.layers.linear import LinearSite
+from gemmsmith.torch.placement import place, wanted
 from gemmsmith.torch.report import Placement, Report, report_of
-from gemmsmith.torch.swapping import place, wanted
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.layers import Module, layers_of
 from gemmsmith.tuner.workload.spec import Spec
 
 Rows = int | str | Sequence[int]  # values of M
@@ -39,7 +39,7 @@ def tune(
     the search. With `batch_invariant`, a swapped layer gives a row the same bits at every M. `example` calls the
     model: it is run before and after the swap, and the report says what changed.
     """
-    from gemmsmith.torch.obtaining import obtain  # which loads the service
+    from gemmsmith.torch.tuning_client import obtain  # which loads the service
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")

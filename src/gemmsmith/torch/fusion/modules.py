@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.nn.modules import module as hooks
 
-from gemmsmith.torch.fallbacks import EDITED, WATCHED, decline
+from gemmsmith.models.layers import Module
 from gemmsmith.torch.fusion.decorators import redecorated, undecorated
-from gemmsmith.torch.operators import Tensor
-from gemmsmith.torch.settings import Settings
-from gemmsmith.torch.sites import Product
-from gemmsmith.tuner.workload.layers import Module
+from gemmsmith.torch.layers.settings import Settings
+from gemmsmith.torch.layers.site import Product
+from gemmsmith.torch.operators.fallbacks import EDITED, WATCHED, decline
+from gemmsmith.torch.operators.registry import Tensor
 
 Forward = Callable[..., Any]
 

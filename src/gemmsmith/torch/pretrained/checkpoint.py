@@ -6,15 +6,15 @@ from typing import NoReturn
 
 from safetensors import SafetensorError, safe_open
 
-from gemmsmith.service.imports.models.formats import Format
-from gemmsmith.service.imports.models.quantisation import Quantisation
-from gemmsmith.service.imports.models.safetensors import Tensor as Header
-from gemmsmith.service.imports.models.safetensors import Tensors, matrix_of
-from gemmsmith.torch.operators import Tensor
+from gemmsmith.models.formats import Format
+from gemmsmith.models.layers import stacked_shape
+from gemmsmith.models.quantisation import Quantisation
+from gemmsmith.models.safetensors import Tensor as Header
+from gemmsmith.models.safetensors import Tensors, matrix_of
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.pretrained.stored import Stored, refuse
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.layers import stacked_shape
 
 STACKS = ("gate_up_proj", "down_proj")
 

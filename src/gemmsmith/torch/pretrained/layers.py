@@ -10,18 +10,19 @@ from typing import Any, Protocol
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gemmsmith.torch.fallbacks import decline
-from gemmsmith.torch.operators import Tensor, wants_gradients
-from gemmsmith.torch.policy import ALWAYS
-from gemmsmith.torch.pretrained.matrix import Matrix, joined
+from gemmsmith.models.layers import Module
+from gemmsmith.torch.layers.site import Product, Site
+from gemmsmith.torch.operators.fallbacks import decline
+from gemmsmith.torch.operators.library import wants_gradients
+from gemmsmith.torch.operators.policy import ALWAYS
+from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
 from gemmsmith.torch.pretrained.read_only import ReadOnly, refuse_edit
-from gemmsmith.torch.sites import Product, Site
 from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
-from gemmsmith.tuner.workload.layers import Module
 
 _PLAIN = (int, float, str)
 _DEQUANTISED = (
@@ -31,7 +32,7 @@ _DEQUANTISED = (
 
 
 class Source(Protocol):
-    def matrix(self, operand: str = "b", group: int = 0) -> Matrix: ...
+    def matrix(self, operand: str = "b", group: int = 0) -> QuantisedMatrix: ...
 
 
 class _Quantised(torch.nn.Module):  # type: ignore[misc]
@@ -75,7 +76,7 @@ class QuantisedLinear(_Quantised):
             return self._slowly(lambda x: self.matrix().linear(x), input)
         return d if self.alone else d[self.output]
 
-    def matrix(self) -> Matrix:
+    def matrix(self) -> QuantisedMatrix:
         return self.source.matrix().changed(lambda array: array[self.start : self.start + self.out_features])
 
     @property
@@ -152,7 +153,7 @@ class _QuantisedSite(Site):
         """The weights stay as they are, since nothing else could multiply them."""
         self.module.batch_invariant = False
 
-    def operands(self, function: Function, matrix_of: Callable[[str], Matrix]) -> Operands:
+    def operands(self, function: Function, matrix_of: Callable[[str], QuantisedMatrix]) -> Operands:
         try:
             return Operands(function, matrix_of)
         except InvalidInput as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
 
@@ -15,7 +15,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True)
-class Matrix:
+class QuantisedMatrix:
     """W = (values - zeros) * scales * factors. Every array has a row for each output, so they cut and join alike."""
 
     b_dtype: str
@@ -27,9 +27,9 @@ class Matrix:
     arrays: dict[str, Tensor]
     order: Tensor | None = None  # of act-order: the columns, sorted by group
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "QuantisedMatrix":
         arrays = {name: change(array) for name, array in self.arrays.items()}
-        return Matrix(self.b_dtype, self.group_size, arrays, self.order)
+        return QuantisedMatrix(self.b_dtype, self.group_size, arrays, self.order)
 
     def linear(self, x: Tensor) -> Tensor:
         """What a kernel computes, in PyTorch, except that x is not quantised."""
@@ -72,11 +72,11 @@ class Matrix:
         return from_e8m0(scales) if self.group_size == FP4_GROUP_SIZES["e8m0"] else scales.view(_FP8["e4m3"]).float()
 
 
-def joined(matrices: Sequence[Matrix], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Matrix:
+def joined(matrices: Sequence[QuantisedMatrix], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> QuantisedMatrix:
     """The rows of each after those of the last or, with `torch.stack`, a stack of experts."""
     first = matrices[0]
     arrays = {name: join([matrix.arrays[name] for matrix in matrices]) for name in first.arrays}
-    return Matrix(first.b_dtype, first.group_size, arrays, first.order)
+    return QuantisedMatrix(first.b_dtype, first.group_size, arrays, first.order)
 
 
 def nibbles(data: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from torch import is_grad_enabled
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.torch.launching import autocast_type
-from gemmsmith.torch.operators import Tensor, listed, register, traced, unlisted
-from gemmsmith.torch.pretrained.calling import constants_of, multiply
-from gemmsmith.torch.pretrained.matrix import Matrix
-from gemmsmith.torch.pretrained.unpacking import layout_of, unpacked
+from gemmsmith.torch.operators.dispatch import autocast_type
+from gemmsmith.torch.operators.library import listed, traced, unlisted
+from gemmsmith.torch.operators.quantised import constants_of, multiply
+from gemmsmith.torch.operators.registry import Tensor, register
+from gemmsmith.torch.pretrained.matrix import QuantisedMatrix
+from gemmsmith.torch.pretrained.pack_layouts import layout_of, unpacked
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function, calls_of
@@ -41,7 +42,7 @@ class _Kept:
 class Operands(torch.nn.Module):  # type: ignore[misc]
     """Fused layers share one. Its buffers follow the model to any device, but keep their types."""
 
-    def __init__(self, function: Function, matrix_of: Callable[[str], Matrix]) -> None:
+    def __init__(self, function: Function, matrix_of: Callable[[str], QuantisedMatrix]) -> None:
         super().__init__()
         w = calls_of(function).workload
         self.key, self._kept, self.usable = register(function), _Kept(function), True
@@ -69,7 +70,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
         dtype = x.dtype if routing else autocast_type(x) or x.dtype
         return unlisted([d.to(dtype) for d in listed(self.multiply(x.to(self.dtype), *routing))])
 
-    def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
+    def matrix(self, operand: str = "b", group: int = 0) -> QuantisedMatrix:
         """What was given, made anew."""
         own = {name: buffer.view(self.groups, -1)[group] for name, buffer in self._buffers.items()}
         rows, layout = self.rows[operand], self.layouts[operand]
@@ -80,7 +81,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
             arrays["factors"] = factors.repeat_interleave(step, 0)[:rows]
         if _BIASES[operand] in own:
             arrays["bias"] = own[_BIASES[operand]][:, None]
-        return Matrix(self.b_dtype, self.group_size, arrays, order)
+        return QuantisedMatrix(self.b_dtype, self.group_size, arrays, order)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         device = fn(self.b.new_empty(0)).device
@@ -102,7 +103,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
         return f"gemmsmith={self.key}"
 
 
-def _given(function: Function, operand: str, matrix: Matrix) -> dict[str, Tensor]:
+def _given(function: Function, operand: str, matrix: QuantisedMatrix) -> dict[str, Tensor]:
     """A matrix, or a stack of them, by the names of the function's arguments."""
     w, arrays = calls_of(function).workload, matrix.arrays
     given = {operand: _packed(function, operand, matrix) if w.group_size else arrays["values"]}
@@ -115,7 +116,7 @@ def _given(function: Function, operand: str, matrix: Matrix) -> dict[str, Tensor
     return given
 
 
-def _packed(function: Function, operand: str, matrix: Matrix) -> Tensor:
+def _packed(function: Function, operand: str, matrix: QuantisedMatrix) -> Tensor:
     arrays = matrix.arrays
     if matrix.b_dtype == "e2m1":
         tables = {"scales": arrays["scales"].contiguous().mT}

@@ -14,16 +14,16 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmsmith.service.imports.models.quantisation import Quantisation
-from gemmsmith.torch.comparing import Comparisons
+from gemmsmith.models.layers import Layer, Module, layer_of
+from gemmsmith.models.quantisation import Quantisation
+from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.pretrained import sources
 from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
-from gemmsmith.torch.pretrained.comparing import experts_obstacle, is_linear
+from gemmsmith.torch.pretrained.comparison import experts_obstacle, is_linear
 from gemmsmith.torch.pretrained.layers import ScaledActivation
 from gemmsmith.torch.pretrained.sources import Expert, Target
 from gemmsmith.torch.pretrained.stored import UNUSED, Stored, refuse
 from gemmsmith.tuner.errors import GemmsmithError
-from gemmsmith.tuner.workload.layers import Layer, Module, layer_of
 
 METHOD = "gemmsmith"
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith.torch.operators import Tensor
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.errors import GemmsmithError
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from gemmsmith.service.imports.models.formats import ALL_OF_K, Format
-from gemmsmith.torch.operators import Tensor
+from gemmsmith.models.formats import ALL_OF_K, Format
+from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Module
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
-from gemmsmith.torch.pretrained.matrix import Matrix, joined
+from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.stored import Stored, refuse
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
-from gemmsmith.tuner.workload.layers import UNKNOWN_ACTIVATION, Layer, Module
 from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 Expert = tuple[Stored, ...]  # its gate and up, as one matrix or two, and then its down
@@ -31,7 +31,7 @@ class _One:
     target: Target
     group_size: int | None
 
-    def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
+    def matrix(self, operand: str = "b", group: int = 0) -> QuantisedMatrix:
         return self.stored.matrix(self.target.dtype, self.target.device, self.group_size)
 
 
@@ -41,7 +41,7 @@ class _Experts:
     target: Target
     group_size: int | None
 
-    def matrix(self, operand: str = "b", group: int = 0) -> Matrix:
+    def matrix(self, operand: str = "b", group: int = 0) -> QuantisedMatrix:
         """Kernels take one global scale for gate and up. The result is linear in up, so down takes the difference."""
         *first, down = self.experts[group]
         parts = first if operand == "b" else [down]

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from gemmsmith.service.imports.models.formats import ALL_OF_K, NVFP4, Format
-from gemmsmith.service.imports.models.safetensors import Tensors
-from gemmsmith.torch.linear import TYPES
-from gemmsmith.torch.operators import Tensor
-from gemmsmith.torch.pretrained.matrix import Matrix, from_e8m0, nibbles
+from gemmsmith.models.formats import ALL_OF_K, NVFP4, Format
+from gemmsmith.models.safetensors import Tensors
+from gemmsmith.torch.layers.linear import TYPES
+from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, from_e8m0, nibbles
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.weights import AWQ_NIBBLES, order_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
@@ -94,7 +94,7 @@ class Stored:
             return float(1 / self._tensor("divisor").double())
         return float(self._tensor("multiplier")) if "multiplier" in self._names else None
 
-    def matrix(self, dtype: torch.dtype, device: torch.device, group_size: int | None) -> Matrix:
+    def matrix(self, dtype: torch.dtype, device: torch.device, group_size: int | None) -> QuantisedMatrix:
         """In the workload's groups, which may be several for each of the checkpoint's."""
         shapes = self._shapes()
         own = {part: self._tensor(part).to(device).reshape(shapes[part]) for part in ("values", "scales")}
@@ -114,7 +114,7 @@ class Stored:
         if self.bias:
             arrays["bias"] = own["bias"].to(dtype)[:, None]
         order = None if self.order is None else torch.frombuffer(bytearray(self.order), dtype=torch.int32).to(device)
-        matrix = Matrix(str(self.format.b_dtype), group_size, arrays, order)
+        matrix = QuantisedMatrix(str(self.format.b_dtype), group_size, arrays, order)
         if not matrix.is_finite():  # a kernel would make an ordinary number of some
             refuse(self.path, f"has a weight, scale or bias that is NaN, or infinite in {TYPES[dtype]}")
         return matrix

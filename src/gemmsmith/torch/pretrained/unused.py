@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 import transformers
 
-from gemmsmith.service.imports.models.config import Config
+from gemmsmith.models.config import Config
+from gemmsmith.models.layers import Module
 from gemmsmith.torch.pretrained.stored import UNUSED, refuse
-from gemmsmith.tuner.workload.layers import Module
 
 _OF_QUANTISATION = re.compile(r"qweight|qzeros|g_idx|weight_packed|scales|\w+_scale(_inv|_2)?|\w+_proj_(blocks|scales)")
 # Masks and tables that models once saved, and now compute.

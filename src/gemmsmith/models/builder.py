@@ -1,0 +1,120 @@
+"""The process that `building` starts: reads a config, builds its model on the meta device, and prints the layers."""
+
+import json
+import re
+import resource
+import sys
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.auto import modeling_auto
+
+from gemmsmith.models.builder_process import ANSWER, MAX_MEMORY, MAX_SECONDS
+from gemmsmith.models.config import Config, Model
+from gemmsmith.models.layers import Layer, Module, layers_of
+from gemmsmith.tuner.errors import InvalidInput
+
+_INSTEAD = "give the checkpoint's folder, which is read from its headers"
+# For a config that names no architecture: one that predicts tokens, or else the bare model.
+_TASKS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
+# Kimi K2, for one, has a model_type of its own and DeepSeek's architecture.
+_BY_ARCHITECTURE = {name: model_type for model_type, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
+
+
+def describe(values: Mapping[str, Any]) -> Model:
+    config, version = Config(values), f"transformers {transformers.__version__}"
+    notes = []
+    if config.model_type not in transformers.CONFIG_MAPPING:
+        problem = f"model_type {config.model_type!r} is unknown to {version}, and a repository's own code is never run"
+        if not (twin := _BY_ARCHITECTURE.get(config.architecture)):
+            raise InvalidInput("file", f"{problem}; upgrade transformers, or {_INSTEAD}")
+        notes.append(f"{problem}, so it is assumed to have the layers of transformers' {config.architecture}")
+        config = Config({**values, "model_type": twin})
+    try:
+        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(config.values)))
+        with torch.device("meta"):
+            model = _architecture(config, type(settings))._from_config(settings)
+        # A linear layer with n_groups is block-diagonal, and so not one GEMM.
+        found = [(module, layer) for module, layer in layers_of(model) if not hasattr(module, "n_groups")]
+        heads = getattr(settings.get_text_config(), "num_attention_heads", None)
+        aliases = dict(_aliases(model, [layer for _, layer in found]))
+    except InvalidInput:
+        raise
+    except MemoryError:
+        raise InvalidInput("file", f"building the model took more than the limit of {MAX_MEMORY >> 30} GiB") from None
+    except Exception as error:  # a model's constructor may raise anything
+        problem = f"{version} cannot build this {config.model_type} config ({_cause(error)})"
+        raise InvalidInput("file", f"{problem}; {_INSTEAD}") from None
+    if unread := ", ".join(sorted(set(_unread(model, {module for module, _ in found})))):
+        notes.append(f"the GEMMs of {unread} are stored in a way that is not read, and are missing")
+    return Model([layer for _, layer in found], heads if type(heads) is int else None, aliases, notes=notes)
+
+
+def _architecture(config: Config, config_class: type) -> Any:
+    """Always a class of transformers itself."""
+    source = import_module(config_class.__module__.rpartition(".")[0])
+    tables = [*(f"MODEL_FOR_{task}_MAPPING_NAMES" for task in _TASKS if config.has_head), "MODEL_MAPPING_NAMES"]
+    usual = [getattr(modeling_auto, table).get(config.model_type, "") for table in tables]
+    for name in (config.architecture, *(name if isinstance(name, str) else name[0] for name in usual)):
+        found = getattr(source, name, None) or (getattr(transformers, name, None) if name in usual else None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    # What is left is a part of a model, or a model with no usual task.
+    for name in sorted(source.__all__, key=lambda name: (len(name), name)):
+        found = getattr(source, name) if re.search(r"(?<!Trained)Model$|For|coder$", name) else None
+        if getattr(found, "config_class", None) is config_class:
+            return found
+    raise InvalidInput("file", f"{config.model_type} is only a part of a model; give the whole model's config.json")
+
+
+def _aliases(model: Module, layers: list[Layer]) -> Iterator[tuple[str, list[str]]]:
+    """transformers renames some modules as it loads them, and a quantiser's lists may have either name."""
+    undo = [transform.reverse_transform() for transform in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
+    for layer in layers if undo else ():
+        key = f"{layer.path}.{'down_proj' if layer.groups > 1 else 'weight'}"
+        for transform in undo:
+            key = transform.rename_source_key(key)[0]
+        if (alias := key.removesuffix(".weight").replace("*", "0")) != layer.path:
+            yield layer.path, [alias]
+
+
+def _unread(model: Module, read: set[Module]) -> Iterator[str]:
+    """The classes of modules that look as if they multiply by weights of their own."""
+    for module in model.modules():
+        kind, own = type(module).__name__, module.named_parameters(recurse=False)
+        weights = [
+            name
+            for name, parameter in own
+            if parameter.squeeze().ndim > 1 and not re.search("bias|token|pos|emb", name)
+        ]
+        if weights and module not in read and re.search(r"Expert|Linear$|GLU|LSTM|GRU|Attention$", kind):
+            yield kind
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if library := re.search(r"requires the (\S+) library", text):
+        return f"it needs the package {library[1]}"
+    if isinstance(error, OSError) or "offline" in text.lower():
+        return "it refers to another model, and nothing is downloaded"
+    return f"{type(error).__name__}: {text[:200]}"
+
+
+def main() -> None:
+    for kind, limit in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CPU, MAX_SECONDS)):
+        soft, hard = resource.getrlimit(kind)
+        resource.setrlimit(kind, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard))
+    try:
+        answer: Model | str = describe(json.load(sys.stdin))
+    except InvalidInput as error:
+        answer = error.problem
+    print(ANSWER.dump_json(answer).decode())
+
+
+if __name__ == "__main__":
+    main()

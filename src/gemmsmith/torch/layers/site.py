@@ -1,0 +1,69 @@
+"""A site: a place in a model that one function serves. Finding, tuning, fusing and reporting know nothing else.
+
+A module of gemmsmith's own, such as a quantised layer, offers its site through a method `gemmsmith_site(path)`.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+from gemmsmith.models.layers import Module
+from gemmsmith.torch.layers.comparison import Comparisons
+from gemmsmith.torch.operators.policy import PLAIN, Policy
+from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.workload.fields import Workload
+
+
+class Product:
+    """One call in place of several layers, or of a layer and its activation. It is deep-copied with its model."""
+
+    def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+        """The function's outputs, with x's leading dimensions, or None to have each layer called. It may be traced."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Site:
+    path: str
+    module: Module
+    weights: int  # how many numbers it multiplies by
+    fields: dict[str, Any] = field(default_factory=dict)  # of its workload, but for M
+    obstacle: str | None = None  # why no kernel can stand in for it
+
+    policy: ClassVar[Policy] = PLAIN
+    essential: ClassVar[bool] = False  # it needs its own function even when it is fused, as for a hook added later
+
+    @cached_property
+    def workload(self) -> Workload:
+        return Workload.parse(self.fields | {"m": 1})
+
+    @property
+    def label(self) -> str:
+        """The end of its path, which the same layer of every block shares."""
+        return re.split(r"\.\d+\.", self.path)[-1] or "the model"
+
+    @property
+    def members(self) -> Sequence["Site"]:
+        """The layers that it serves."""
+        return (self,)
+
+    def compare(self, comparisons: Comparisons) -> None:
+        """Runs the module beside its workload, and sets `obstacle` if they differ."""
+
+    def install(self, function: Function) -> None:
+        """Makes the module call the function, in place. A fusion that it is part of was made first."""
+        raise NotImplementedError
+
+    def remove(self) -> None:
+        """Undoes any `install`. Every swap begins with it."""
+
+    def fuses(self, members: Sequence["Site"]) -> bool:
+        """Whether one call can serve these layers, of which this is the first. Their fields differ at most in n."""
+        return False
+
+    def fuse(self, members: Sequence["Site"], function: Function) -> Product:
+        """B is the members' side by side, in order. The function's workload has any gate and activation."""
+        raise NotImplementedError

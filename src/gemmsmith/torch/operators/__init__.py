@@ -1,0 +1,1 @@
+"""Calls of kernels from PyTorch: eagerly, and as custom operators for tracers."""

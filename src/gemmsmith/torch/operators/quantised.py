@@ -1,0 +1,72 @@
+"""The operator `gemmsmith::quantised`: a function with all its arguments given, which nothing can stand in for."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from gemmsmith.torch.operators.call_counts import Route
+from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes
+from gemmsmith.torch.operators.library import define, listed
+from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.function import calls_of
+from gemmsmith.tuner.workload.arguments import arrays_of, outputs_of
+from gemmsmith.tuner.workload.fields import Workload
+
+
+def inputs_of(w: Workload) -> tuple[str, ...]:
+    return ("a", "ids", "weights") if w.top_k else ("a",)
+
+
+def constants_of(w: Workload) -> tuple[str, ...]:
+    return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), *outputs_of(w)))
+
+
+def multiply(key: str, tensors: Sequence[Tensor]) -> Tensor:
+    """`tensors` are the inputs, with any leading dimensions, and then the constants, each with a row for an output."""
+    form = key, tensors[0].shape
+    for matches, route in routes.get(form, ()):
+        if matches(*tensors):
+            return route(*tensors)
+    return remembered(form, tensors, _route(key, tensors))(*tensors)
+
+
+def _route(key: str, tensors: Sequence[Tensor]) -> Route:
+    calls = calls_of(function_of(key))
+    w, packed = calls.workload, calls.packed_operands
+    inputs = inputs_of(w)
+    copying = partial(_with_copies, key, len(inputs))
+    if not all(tensor.is_contiguous() for tensor in tensors[: len(inputs)]):
+        return copying
+    views = {}
+    for name, tensor in zip((*inputs, *constants_of(w)), tensors, strict=True):
+        if name in inputs:
+            tensor = tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+        elif (name in ("b", "down") and not packed) or (name.endswith("_scale") and w.scale == "block"):
+            tensor = tensor.mT
+        views[name] = TORCH.view(name, tensor, 0)._replace(address=0)
+    packs = calls.entries[0].kernel.manifest.packs
+    call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
+    return launching_route(call, range(len(views)), tensors, copying)
+
+
+def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
+    if all(tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors[:inputs]):
+        raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors[:inputs]]
+    return multiply(key, (*copies, *tensors[inputs:]))
+
+
+def quantised(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return listed(multiply(key, tensors))
+
+
+def _fake(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    w, x = workload_of(key), tensors[0]
+    widths = map(len, w.projections) if w.outputs_apart else [w.k if w.top_k else w.n]
+    return [x.new_empty((*x.shape[:-1], width)) for width in widths]
+
+
+define(quantised, _fake, "str key, Tensor[] tensors", "Tensor[]")

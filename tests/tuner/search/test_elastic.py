@@ -1,0 +1,103 @@
+"""How the search and the survey treat elastic kernels. Nothing is compiled, and times are the cost model's."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from types import SimpleNamespace
+
+from cases import parse
+from mock_gpu import invented
+from stand_in import StandInRunner, stand_in_gpu
+
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.codegen.target import Target
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.measure.trial import Race
+from gemmsmith.tuner.search.batches import Heats
+from gemmsmith.tuner.search.m_sweep import MSweep
+from gemmsmith.tuner.search.task import Budget, Task
+from gemmsmith.tuner.space.legal import build_space
+
+WORKLOAD, TARGET = parse("6144x4096x4096")[0], Target.typical(ARCHS["sm_90"])
+RIGID = Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 256, 64, 128, 128, 4, 8, 8, 8, swap=True, store="tma", blocks=132)
+
+
+def kernel(workload, schedule):
+    made = invented(0, id=f"{workload.m} {schedule}", workload=workload, schedule=schedule)
+    return Kernel(made.manifest, made.cubin, "")
+
+
+def time_us(workload, kernel):
+    return StandInRunner.time_us(SimpleNamespace(workload=workload), kernel)
+
+
+def search(task, compiling, on_heat):
+    """`compiling` gives the future of a schedule that is slow to compile, and None for the rest."""
+    runner, done = StandInRunner(), Future()
+    done.set_result(None)
+
+    def heat(method, kernels, unchecked, limit_s):
+        on_heat(kernels)
+        return [runner.attempt(kernel) for kernel in kernels]
+
+    sandbox = SimpleNamespace(start=list, check=list, prepare=runner.prepare, call=heat)
+    compile_cache = SimpleNamespace(
+        cores=16,
+        target=TARGET,
+        space=lambda workload, intrinsics: build_space(workload, TARGET),
+        compile=lambda workload, schedule: compiling(schedule) or done,
+        kernel=kernel,
+    )
+    (found,) = Heats([task], compile_cache, sandbox, 1).run()
+    return found
+
+
+def test_no_heat_waits_for_an_elastic_kernel_and_none_is_lost():
+    heats, slow = [], Future()
+
+    def on_heat(kernels):
+        heats.append([kernel.manifest.schedule.elastic for kernel in kernels])
+        if len(heats) == 2:
+            slow.set_result(None)
+
+    found = search(Task(WORKLOAD, budget=Budget(20)), lambda schedule: slow if schedule.elastic else None, on_heat)
+    assert [any(heat) for heat in heats] == [False, False, True]
+    assert len({trial.schedule for trial in found.trials}) == 20
+
+
+def test_a_search_that_is_out_of_time_still_waits_for_its_draft(monkeypatch):
+    workload, heats, slow = WORKLOAD.replace(m=3200), [], Future()
+    draft = next(iter(build_space(workload, TARGET)))
+
+    def compiling(schedule):
+        return slow if schedule == draft else Future() if schedule.elastic else None
+
+    def wait(futures, timeout):
+        if slow in futures:
+            slow.set_result(None)
+        return SimpleNamespace(not_done=[])
+
+    monkeypatch.setattr("gemmsmith.tuner.search.batches.time", SimpleNamespace(monotonic=lambda: 60 * len(heats)))
+    monkeypatch.setattr("gemmsmith.tuner.search.batches.wait", wait)
+    found = search(Task(workload, budget=Budget(seconds=2)), compiling, heats.append)
+    assert [trial.schedule for trial in found.trials if trial.schedule.elastic] == [draft]
+
+
+def test_a_kernel_that_wins_only_at_the_ends_of_a_cell_gives_it_up():
+    def race(workload, kernels, *_, **__):
+        smooth_us = 1.06 * time_us(WORKLOAD, high) * workload.m / WORKLOAD.m
+        return Race(tuple(time_us(workload, kernel) for kernel in kernels), smooth_us, "cuBLASLt")
+
+    low, high = kernel(WORKLOAD.replace(m=4096), RIGID), kernel(WORKLOAD, RIGID)
+    tuner = SimpleNamespace(
+        gpu=stand_in_gpu(),
+        race=race,
+        compiled=lambda workload, schedules: [kernel(workload, schedule) for schedule in schedules],
+        adopt=lambda kernel: kernel,
+    )
+    alone, helped = (
+        MSweep(tuner, [low.manifest.workload, WORKLOAD]).stretch(low, high, spares)
+        for spares in ([], [replace(RIGID, elastic=True)])
+    )
+    assert [filler.manifest.schedule.elastic for filler in helped.fillers] == [True]
+    assert alone.spans[0].speedup < 1 < helped.spans[0].speedup

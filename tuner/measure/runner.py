@@ -1,0 +1,186 @@
+"""The real BenchmarkRunner: verifies, times and races kernels on one GPU."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import cupy
+import pynvml
+
+from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.measure.baseline import Baseline, tune_baseline
+from gemmsmith.tuner.measure.case import Case, settings_for
+from gemmsmith.tuner.measure.certification import certify, standard_for
+from gemmsmith.tuner.measure.contention import Watch
+from gemmsmith.tuner.measure.harness import Buffer, Harness
+from gemmsmith.tuner.measure.pace import affordable
+from gemmsmith.tuner.measure.timing import (
+    MOST_LAUNCHES,
+    Arguments,
+    Replay,
+    Rotation,
+    capture,
+    copies_of,
+    launch_counts,
+    race,
+)
+from gemmsmith.tuner.measure.trial import Peers, Race, Spacing, Verdict
+from gemmsmith.tuner.runtime import driver
+from gemmsmith.tuner.runtime.launcher import Launcher
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.routing import DESCRIPTION
+
+HEAT_ROUNDS = 5
+SLOW = 1.25  # times the fastest of a heat: not worth timing well
+
+
+class _Prepared:
+    """What is kept for one workload, each part made when first needed."""
+
+    def __init__(self, harness: Harness, workload: Workload) -> None:
+        self._harness, self.workload = harness, workload
+        self.search_launches, self.race_launches = launch_counts(workload)
+        self._rotation: Rotation | None = None
+        self._baselines: list[Baseline | None] = []
+
+    @property
+    def bytes_needed(self) -> int:
+        """Two cases with their products in double, the factors in double for a moment, and two rotations."""
+        w = self.workload
+        sizes = [operand.total_bytes for gemm in w.gemms for operand in gemm.operands.values()]
+        sizes += [w.operand("d").total_bytes] * w.add_c
+        rotations = 1 if w.groups > 1 else 2
+        doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
+        return 8 * doubles + sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return [Case(self._harness, self.workload, setting) for setting in settings_for(self.workload)]
+
+    def fault(self, launcher: Launcher) -> str | None:
+        return next(filter(None, (case.fault(launcher) for case in self.cases)), None)
+
+    def rotation(self, packer: Launcher) -> Rotation:
+        self._rotation = self._rotation or Rotation(self._harness, self.workload, self.race_launches, packer)
+        return self._rotation
+
+    def baseline(self, kernel: Kernel, launcher: Launcher, plain: Kernel | None) -> Baseline | None:
+        if not self._baselines:
+            self._baselines.append(tune_baseline(self._harness, self.workload, self.rotation(launcher), kernel, plain))
+        return self._baselines[0]
+
+
+class CudaRunner:
+    def __init__(self, index: int) -> None:
+        self.harness = Harness(index)
+        pynvml.nvmlInit()
+        try:
+            self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.harness.gpu.uuid}")
+        except pynvml.NVMLError:  # under MIG, the driver gives the instance's UUID, which NVML spells otherwise
+            self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self.harness.gpu.uuid}")
+        self._prepared: _Prepared
+
+    def driver(self) -> str:
+        return f"{pynvml.nvmlSystemGetDriverVersion()} ({driver.cuda_version()})"
+
+    def prepare(self, workload: Workload) -> None:
+        self._prepared = _Prepared(self.harness, workload)
+        pool = cupy.get_default_memory_pool()
+        if pool.free_bytes() > cupy.cuda.Device().mem_info[0]:  # the blocks of smaller workloads pile up there
+            pool.free_all_blocks()
+        needed, free = self._prepared.bytes_needed, self.harness.free_bytes()
+        if needed > free:
+            sizes = f"{needed / 2**30:.1f} GiB, but {self.harness.gpu.name} has {free / 2**30:.1f} GiB free"
+            raise GemmsmithError(f"verifying and timing this workload takes {sizes}; tune a smaller M or batch")
+
+    def release(self) -> None:
+        del self._prepared
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def heat(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
+        prepared = self._prepared
+        with ExitStack() as stack:
+            launchers = dict(enumerate(stack.enter_context(self._loaded(kernel)) for kernel in kernels))
+            faults = {place: prepared.fault(launchers[place]) for place in unchecked}
+            replays = {
+                place: self._replay(launcher, prepared.search_launches, "alternately")
+                for place, launcher in launchers.items()
+                if not faults.get(place)
+            }
+            times = race(self.harness, replays, 1)
+            if hopeful := {place: replays[place] for place in times if times[place] <= SLOW * min(times.values())}:
+                times |= race(self.harness, hopeful, affordable(HEAT_ROUNDS, prepared.workload), levelled=True)
+        times = self._unspaced(times, prepared.search_launches)
+        return [Verdict(faults.get(place), time_us=times.get(place)) for place in launchers]
+
+    def certify(self, kernel: Kernel) -> Verdict:
+        invariant = kernel.manifest.workload.batch_invariant
+        with (
+            self._loaded(kernel) as launcher,
+            self._loaded(standard_for(kernel.manifest)) if invariant else nullcontext() as standard,
+        ):
+            return certify(self.harness, launcher, self._prepared.cases, standard)
+
+    def race(
+        self,
+        kernels: Sequence[Kernel],
+        rounds: int,
+        *,
+        baseline: bool = False,
+        spacing: Spacing = "never",
+        peers: Peers | None = None,
+        plain: Kernel | None = None,
+        patient: bool = False,
+    ) -> Race:
+        prepared = self._prepared
+        with ExitStack() as stack:
+            launchers = [stack.enter_context(self._loaded(kernel)) for kernel in kernels]
+            replays: dict[int | str, Replay] = {
+                index: self._replay(launcher, prepared.race_launches, spacing)
+                for index, launcher in enumerate(launchers)
+            }
+            rival = prepared.baseline(kernels[0], launchers[0], plain) if baseline else None
+            if rival:
+                replays[rival.name] = rival.replay(self.harness, spacing=spacing)
+            if peers:
+                replays.update(peers(self.harness, prepared.workload, prepared.race_launches).items())
+            watch = Watch(self._nvml)
+            times = race(self.harness, replays, rounds, levelled=not baseline)
+        if spacing == "alternately":
+            times = self._unspaced(times, prepared.race_launches)
+        return Race(
+            times_us=tuple(times.pop(index) for index in range(len(kernels))),
+            baseline_us=times.pop(rival.name) if rival else None,
+            baseline=rival.name if rival else None,
+            peers_us=times,
+            routing=DESCRIPTION if prepared.workload.groups > 1 else None,
+            contended=watch.contended(patient=patient),
+        )
+
+    def _unspaced(self, times: dict[Any, float], launches: int) -> dict[Any, float]:
+        """Without the small kernels' own time, so that a search's times can be set beside a baseline's."""
+        share = launches // 2 / launches * self._small_kernel_us
+        return {key: max(time - share, time / 2) for key, time in times.items()}
+
+    @cached_property
+    def _small_kernel_us(self) -> float:
+        replay = capture(self.harness, lambda _: self.harness.small_kernel(), [{}] * MOST_LAUNCHES)
+        return race(self.harness, {0: replay}, HEAT_ROUNDS)[0]
+
+    @contextmanager
+    def _loaded(self, kernel: Kernel) -> Iterator[Launcher]:
+        launcher = Launcher(kernel.manifest, kernel.cubin, self.harness.gpu.index)
+        yield launcher
+        self.harness.synchronise()
+        launcher.unload()
+
+    def _replay(self, launcher: Launcher, count: int, spacing: Spacing) -> Replay:
+        harness, m = self.harness, self._prepared.workload.m
+        workspace = Buffer(harness, launcher.manifest.workspace_bytes(m))
+
+        def call(arguments: Arguments) -> None:
+            launcher.run(m, arguments | {"workspace": workspace.address}, harness.stream)
+
+        return capture(harness, call, self._prepared.rotation(launcher).sets[:count], spacing=spacing, keeps=workspace)
