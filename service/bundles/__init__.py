@@ -1,1 +1,1 @@
-"""Bundles on the server, and the lock files and cache that pin them on a client."""
+"""Bundles on the server: which kernels they hold, and their archives."""

@@ -84,7 +84,7 @@ def _best(session: Session, request: BundleRequest) -> Iterator[NamedKernel]:
         if count > MAX_KERNELS:
             raise InvalidInput("workloads", f"need more than the limit of {MAX_KERNELS} kernels in one bundle")
     for spec in merge(specs):
-        # GPUs that share an architecture's kernels must all run them, so the one with the least room has the last word.
+        # GPUs that share an architecture's kernels must all run them, so the least shared memory decides.
         by_arch = dict(_serving(session, spec, arch, request) for arch in sorted(archs, key=lambda a: -a.shared_bytes))
         yield from (NamedKernel(name=spec.name, id=kernel_id) for ids in by_arch.values() for kernel_id in ids)
 

@@ -1,4 +1,4 @@
-"""Archives in the database. Those that only anonymous callers have made share a room of fixed size."""
+"""Archives in the database. Those that only anonymous callers have made share a quota."""
 
 import logging
 from contextlib import suppress
@@ -18,7 +18,7 @@ from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import Index, sha256
 from gemmsmith.tuner.errors import InvalidInput
 
-MAX_BORROWED_BYTES = 256 << 20
+MAX_TEMPORARY_BYTES = 256 << 20
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ def save(database: Database, archive: bytes, index: Index, *, anonymous: bool) -
     digest = sha256(archive)
     with database.transaction(lock="bundles") as session:
         share(session, blobs.LOCK)
-        borrowed = exists().where(BundleRow.sha256 == digest, BundleRow.borrowed_at.is_not(None))
-        kept = not anonymous or bool(session.scalar(select(BlobRow.sha256).filter_by(sha256=digest).where(~borrowed)))
+        temporary = exists().where(BundleRow.sha256 == digest, BundleRow.borrowed_at.is_not(None))
+        kept = not anonymous or bool(session.scalar(select(BlobRow.sha256).filter_by(sha256=digest).where(~temporary)))
         if not kept:
-            _make_room(session, digest, len(archive))
+            _evict(session, digest, len(archive))
         mark_served(session, (line.kernel_id for lines in index.functions.values() for line in lines))
         blobs.put(session, archive)
         record = {"contents": index.model_dump(), "borrowed_at": None if kept else now()}
@@ -39,14 +39,14 @@ def save(database: Database, archive: bytes, index: Index, *, anonymous: bool) -
     return kept
 
 
-def _make_room(session: Session, digest: str, size: int) -> None:
+def _evict(session: Session, digest: str, size: int) -> None:
     """The oldest go first."""
-    if size > MAX_BORROWED_BYTES:
+    if size > MAX_TEMPORARY_BYTES:
         raise Unauthenticated("so large a bundle needs a token with the scope read, as `Authorization: Bearer TOKEN`")
     others = BundleRow.borrowed_at.is_not(None), BundleRow.sha256 != digest
     with_newer = func.sum(func.length(BlobRow.data)).over(order_by=BundleRow.borrowed_at.desc()).label("bytes")
-    borrowed = select(BlobRow.sha256, with_newer).join(BundleRow).where(*others).subquery()
-    surplus = select(borrowed.c.sha256).where(borrowed.c.bytes > MAX_BORROWED_BYTES - size)
+    temporary = select(BlobRow.sha256, with_newer).join(BundleRow).where(*others).subquery()
+    surplus = select(temporary.c.sha256).where(temporary.c.bytes > MAX_TEMPORARY_BYTES - size)
     session.execute(delete(BlobRow).where(BlobRow.sha256.in_(surplus)))
 
 

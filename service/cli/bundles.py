@@ -40,7 +40,7 @@ def lock(
     connection: Connection,
     path: LockPath = DEFAULT_PATH,
     prefix: Prefix = None,
-    update: Annotated[bool, Option("--update", help="Move every pin to the best kernel of today")] = False,
+    update: Annotated[bool, Option("--update", help="Move every pin to the current best kernel")] = False,
     check: Annotated[bool, Option("--check", help="Only fail if the lock does not cover the files")] = False,
     forget: Annotated[bool, Option("--forget", help="Drop the options of import that the lock remembers")] = False,
     timeout: Timeout = None,

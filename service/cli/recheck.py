@@ -36,17 +36,17 @@ def recheck(
     targets: Annotated[list[str] | None, Argument(metavar="ID|BUNDLE")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run today's certification on kernels that passed an older one, or on those named. Revokes those that fail."""
+    """Certify again the kernels that passed an older certification, or those named. Revokes those that fail."""
     tally: Counter[str] = Counter()
-    with _recheck_state(connection) as recheck_state:
-        subjects: Subjects = _named(recheck_state, targets) if targets else dict.fromkeys(recheck_state.older())
+    with _state(connection) as state:
+        subjects: Subjects = _named(state, targets) if targets else dict.fromkeys(state.older())
         if connection.server and not targets:
             count = len(subjects)
-            summary = f"{count} kernels have yet to pass today's certification, which the server's idle workers run."
+            summary = f"{count} kernels have yet to pass the current certification; idle workers run it."
             print(json.dumps({"outstanding": count}) if as_json else summary)
             return
         with _free_gpus(connection.settings()) as tuners:
-            for manifest, finding in _findings(recheck_state, tuners, subjects):
+            for manifest, finding in _findings(state, tuners, subjects):
                 tally[finding.outcome] += 1
                 print(_json(manifest, finding) if as_json else _line(manifest, finding), flush=True)
     errors.print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['unchecked']} could not be checked here.")
@@ -55,7 +55,7 @@ def recheck(
 
 
 @contextmanager
-def _recheck_state(connection: Connection) -> Iterator["RecheckState"]:
+def _state(connection: Connection) -> Iterator["RecheckState"]:
     from gemmsmith.service.client.recheck_state import ServerRecheckState
     from gemmsmith.service.store.queue import Queue
     from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
@@ -68,12 +68,12 @@ def _recheck_state(connection: Connection) -> Iterator["RecheckState"]:
         yield DatabaseRecheckState(database, Queue(database))
 
 
-def _named(recheck_state: "RecheckState", targets: Sequence[str]) -> Subjects:
+def _named(state: "RecheckState", targets: Sequence[str]) -> Subjects:
     subjects: Subjects = {}
     for target in targets:
         if os.path.exists(target):  # noqa: PTH110  Path's raises for a name that is too long
             subjects |= kernels_in(target, read_bundle(Path(target)))
-        elif re.fullmatch("[0-9a-f]+", kernel_id := target.strip().lower()) and recheck_state.manifest(kernel_id):
+        elif re.fullmatch("[0-9a-f]+", kernel_id := target.strip().lower()) and state.manifest(kernel_id):
             subjects.setdefault(kernel_id)
         else:
             raise InvalidInput(target, "is neither the id of a stored kernel nor a bundle's folder or archive")
@@ -98,13 +98,11 @@ def _free_gpus(settings: Settings) -> Iterator[Tuners]:
         yield tuners
 
 
-def _findings(
-    recheck_state: "RecheckState", tuners: Tuners, subjects: Subjects
-) -> Iterator[tuple[Manifest, "Finding"]]:
+def _findings(state: "RecheckState", tuners: Tuners, subjects: Subjects) -> Iterator[tuple[Manifest, "Finding"]]:
     from gemmsmith.service.workers.recheck import Finding, recheck
 
     for kernel_id, bundled in subjects.items():
-        stored = recheck_state.manifest(kernel_id)  # only now, since it may share the cubin of one that has just failed
+        stored = state.manifest(kernel_id)  # only now, since it may share the cubin of one that has just failed
         if not (manifest := bundled.manifest if bundled else stored):
             continue  # it has just been collected, or revoked for a lost manifest
         if stored and stored.status == "revoked":
@@ -114,7 +112,7 @@ def _findings(
         elif manifest.arch not in tuners:
             yield manifest, Finding("unchecked", f"this machine has no GPU of {manifest.arch}")
         elif tuner := tuners[manifest.arch]:
-            yield manifest, recheck(recheck_state, tuner, bundled or recheck_state.kernel(manifest))
+            yield manifest, recheck(state, tuner, bundled or state.kernel(manifest))
         else:
             yield manifest, Finding("unchecked", "a worker owns the GPU; it rechecks older stored kernels when idle")
 

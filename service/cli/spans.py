@@ -32,6 +32,6 @@ def name_losses(name: str, spans: Sequence[Span], tuned: Collection[int]) -> Non
 
 
 def _worth_adding(span: Span, tuned: Collection[int]) -> list[int]:
-    """The rungs in the span or, if they are all tuned already, its middle."""
-    rungs = [m for m in LADDER if span.min_m <= m <= span.max_m and m not in tuned]
-    return rungs or [m for m in [(span.min_m + span.max_m) // 2] if m not in tuned]
+    """The standard values of M in the span or, if they are all tuned already, its middle."""
+    untuned = [m for m in LADDER if span.min_m <= m <= span.max_m and m not in tuned]
+    return untuned or [m for m in [(span.min_m + span.max_m) // 2] if m not in tuned]

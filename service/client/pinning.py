@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
 
 Place = Mapping[str, str]  # an `arch`, a `gpu`, both, or neither for the server's choice
-Ends = tuple[str | None, str]  # the ids of the kernels around a stretch; the first has no lower one
+Ends = tuple[str | None, str]  # the ids of the kernels around an interval of M; the first has no lower one
 
 
 class Pinning:
@@ -30,7 +30,7 @@ class Pinning:
         for _, workload, pin in earlier.pins() if earlier else ():
             self._pins.setdefault(workload.id, {})[pin.arch] = pin
         self._switches: dict[tuple[str, str], int] = {}
-        self._stretches: dict[Ends, list[Span]] = {}  # empty where neighbours were pinned without spans
+        self._intervals: dict[Ends, list[Span]] = {}  # empty where neighbours were pinned without spans
         for function in earlier.functions.values() if earlier else ():
             for arch in function.archs:
                 pins, spans = function.tuned(arch), [span for span in function.spans if span.arch == arch]
@@ -48,10 +48,10 @@ class Pinning:
 
     def work(self) -> Iterator[tuple[Spec, Place]]:
         """The jobs to run. Spans are raced between neighbours, so one that is to give them has every M."""
-        surveyed = {high for (_, high), spans in self._stretches.items() if spans}
+        swept = {high for (_, high), spans in self._intervals.items() if spans}
         for spec, place in product(self._specs, self._places):
             missing, pins = self._missing(spec, place), self._held(spec, place)
-            if surveyed & {pin.kernel_id for pin in pins} and (missing or not self._spans(pins)):
+            if swept & {pin.kernel_id for pin in pins} and (missing or not self._spans(pins)):
                 yield spec, place
             elif missing:
                 yield Spec(spec.name, missing), place
@@ -106,14 +106,14 @@ class Pinning:
         ]
 
     def _learn(self, pins: list[Pin], spans: Sequence[Span]) -> None:
-        """A stretch that is already known stays as it is, like a switch."""
+        """An interval that is already known stays as it is, like a switch."""
         for ends, (above, up_to) in zip(_ends(pins), pairwise([0, *(pin.m for pin in pins)]), strict=True):
-            self._stretches.setdefault(ends, between(spans, above, up_to))
+            self._intervals.setdefault(ends, between(spans, above, up_to))
 
     def _spans(self, pins: list[Pin]) -> list[Span]:
-        """All or none: `swap` would take a stretch without them for one that lost."""
-        stretches = [self._stretches.get(end, []) for end in _ends(pins)]
-        return [span for interval in stretches for span in interval] if all(stretches) else []
+        """All or none: `swap` would take an interval without them for one that lost."""
+        intervals = [self._intervals.get(end, []) for end in _ends(pins)]
+        return [span for interval in intervals for span in interval] if all(intervals) else []
 
     def _missing(self, spec: Spec, place: Place) -> tuple[Workload, ...]:
         return tuple(workload for workload in spec.workloads if not self._pin(workload, place))

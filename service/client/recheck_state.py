@@ -1,4 +1,4 @@
-"""A recheck's recheck_state, kept by a server."""
+"""The state of a recheck, when a server keeps it."""
 
 from collections.abc import Sequence
 

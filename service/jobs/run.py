@@ -216,7 +216,7 @@ class _Run:
         """Keeps no kernel if the holder changed meanwhile. The next attempt then goes straight to the finals."""
         workload = searched.task.workload
         with self.database.transaction() as session:
-            holder = best.holder(session, workload, self.job.arch, tuner.gpu.name)
+            holder = best.current(session, workload, self.job.arch, tuner.gpu.name)
             rival = kernels.load(session, holder) if holder else None
             failed = store.failed_schedules(session, self.job.id)
         result = tuner.conclude(searched.without(failed), rival)

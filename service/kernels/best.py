@@ -25,8 +25,8 @@ from gemmsmith.tuner.workload.fields import Workload
 SEEDS = 6
 
 
-# A kernel that is not revoked, with its timing on one model of GPU if it has any, and with `open_search` if it holds
-# the title there. The manifest stays text: /v1/kernels/best sends it on without parsing it.
+# A kernel that is not revoked, with its timing on one model of GPU if it has any, and with `open_search` if it is
+# the best there. The manifest stays text: /v1/kernels/best sends it on without parsing it.
 Candidate = store.Selected
 _CANDIDATES = (
     select(
@@ -41,7 +41,7 @@ _CANDIDATES = (
     .where(KernelRow.revoked_at.is_(None))
 )
 _OF_WORKLOADS = {
-    # Given many ids, SQLite would walk every kernel in the index of the bare column, to spare itself a sort.
+    # Given many ids, SQLite would walk every kernel in the index of the bare column, to avoid a sort.
     "sqlite": _CANDIDATES.where(KernelRow.workload_id.in_(bindparam("ids", expanding=True))).order_by(
         cast(KernelRow.created_at, Text).desc()
     ),
@@ -62,7 +62,7 @@ def candidates(connection: Connection, workload_ids: Collection[str]) -> dict[st
 def choose(
     among: Iterable[Candidate], workload: Workload, arch: str, gpu: str | None, pins: Sequence[str], allow_draft: bool
 ) -> Candidate | None:
-    """Prefers one measured on `gpu`, then a title holder, a clean timing, the fastest, and last the newest draft.
+    """Prefers one measured on `gpu`, then the recorded best, a clean timing, the fastest, and last the newest draft.
 
     Passes over any that a known fault can affect.
     """
@@ -185,8 +185,8 @@ def settled(session: Session, workload: Workload, arch: str, gpu: str | None, pi
     return find(session, workload, arch, gpu, pins, only=answers)
 
 
-def holder(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:
-    """The kernel that a challenger must beat on this model of GPU."""
+def current(session: Session, workload: Workload, arch: str, gpu: str) -> Manifest | None:
+    """The kernel that a new one must beat on this model of GPU."""
     return find(session, workload, arch, gpu, only=lambda candidate: candidate.gpu == gpu)
 
 
@@ -199,12 +199,12 @@ def best_kernels(session: Session, workloads: Iterable[Workload], arch: str) -> 
 def record(session: Session, result: Result, pins: Sequence[str], raced: Manifest | None) -> str | None:
     """Stores the outcome of a search, and returns the id of the best kernel that honours `pins`.
 
-    Returns None if the race must be run again, because the holder is no longer `raced` or the winner was revoked.
+    Returns None if the race must be run again, because the best kernel is no longer `raced` or the winner was revoked.
     The transaction holds the workload's id as its lock.
     """
     winner = result.kernel.manifest
     assert winner.gpu and winner.measurement
-    present = holder(session, winner.workload, winner.arch, winner.gpu)
+    present = current(session, winner.workload, winner.arch, winner.gpu)
     if (present and present.id) != (raced and raced.id):
         return None
     unfair = bool(raced and winner.measurement.contended and store.cleanly_timed(session, raced))
@@ -224,7 +224,7 @@ def record(session: Session, result: Result, pins: Sequence[str], raced: Manifes
 def revoked_schedules(session: Session, workload: Workload, arch: str) -> list[Schedule]:
     """Those of the workload's revoked kernels, and of its function's revoked cubins.
 
-    Only those of today's generator: it may have mended what an older one got wrong.
+    Only those of the current generator: it may have mended what an older one got wrong.
     """
     query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, generator=generator_version())
     applies = (KernelRow.workload_id == workload.id) | KernelRow.cubin_sha256.in_(select(RevokedCubinRow.sha256))

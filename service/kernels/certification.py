@@ -1,4 +1,4 @@
-"""Which stored kernels have yet to pass today's certification, and the record of those that do."""
+"""Which stored kernels have yet to pass the current certification, and the record of those that do."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,10 @@ def is_older(manifest: Manifest) -> bool:
 
 
 def older(session: Session, **filters: str) -> list[str]:
-    """Title holders first, then kernels that were given out. Equals are shuffled, so two workers seldom meet."""
-    holds_title = exists().where(BestRow.kernel_id == KernelRow.id)
+    """Best kernels first, then kernels that were given out. Equals are shuffled, so two workers seldom meet."""
+    is_best = exists().where(BestRow.kernel_id == KernelRow.id)
     query = select(KernelRow.id).filter_by(**filters).where(_OLDER)
-    return list(session.scalars(query.order_by(holds_title.desc(), KernelRow.served.desc(), func.random())))
+    return list(session.scalars(query.order_by(is_best.desc(), KernelRow.served.desc(), func.random())))
 
 
 def older_by_arch(session: Session) -> dict[str, int]:

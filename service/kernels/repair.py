@@ -66,7 +66,7 @@ def is_whole(text: str, expected_sha256: str | None) -> bool:
 
 
 def _copies(session: Session, kernel_id: str, text: str) -> Iterator[Json]:
-    """From today's generator, and from bundles. A later release's bundle may spell all but the launches otherwise."""
+    """From the generator, and from bundles. A later release's bundle may spell all but the launches otherwise."""
     with suppress(GemmsmithError, AssertionError, LookupError, ValueError):  # its schedule may no longer be legal
         damaged = Manifest.model_validate_json(text)
         yield manifests.without_figures(build(damaged.workload, ARCHS[damaged.arch], damaged.schedule).manifest)

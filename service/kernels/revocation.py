@@ -1,4 +1,4 @@
-"""Takes kernels out of service. One cubin serves many values of M under as many ids, so a fault condemns them all."""
+"""Takes kernels out of service. One cubin serves many values of M under as many ids, so a fault revokes them all."""
 
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
@@ -16,16 +16,16 @@ ITSELF = "gemmsmith"  # who revokes, where no person or recheck does
 
 
 def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
-    """With every kernel that has its cubin, now or later. They stay fetchable by id, and keep their first record."""
+    """With every kernel that has its cubin, now or later. They stay fetchable by id, and keep tfastest first record."""
     with database.transaction(lock=blobs.LOCK) as session:  # so a `save` has either ended, or will see this
         if not (cubin := session.scalar(select(KernelRow.cubin_sha256).filter_by(id=kernel_id))):
             raise NotFound(f"no kernel has the id {kernel_id}")
         inherited = f"has the cubin of {kernel_id}, which was revoked: {reason}"
         insert(session, RevokedCubinRow, sha256=cubin, revoked_by=by, reason=inherited)
-        twins = session.scalars(select(KernelRow.id).filter_by(cubin_sha256=cubin).where(KernelRow.id != kernel_id))
-        twin_ids = twins.all()
-    for twin_id in twin_ids:  # first, so that a revocation that was cut short does not look done
-        withdraw(database, twin_id, by, inherited)
+        sharing = session.scalars(select(KernelRow.id).filter_by(cubin_sha256=cubin).where(KernelRow.id != kernel_id))
+        sharing_ids = sharing.all()
+    for sharing_id in sharing_ids:  # first, so that a revocation that was cut short does not look done
+        withdraw(database, sharing_id, by, inherited)
     withdraw(database, kernel_id, by, reason)
     with database.transaction() as session:
         return store.manifest_of(session, store.row_of(session, kernel_id))
@@ -38,10 +38,10 @@ def withdraw(database: Database, kernel_id: str, by: str, reason: str) -> None:
         place = session.execute(select(KernelRow.workload_id, KernelRow.arch).filter_by(id=kernel_id)).first()
     if not place:  # it has just been collected
         return
-    with database.transaction(lock=place.workload_id) as session:  # or a search that is ending could give it the title
+    with database.transaction(lock=place.workload_id) as session:  # or a search that is ending could make it the best
         session.execute(update(KernelRow).filter_by(id=kernel_id, revoked_at=None).values(record))
         for gpu in session.scalars(delete(BestRow).filter_by(kernel_id=kernel_id).returning(BestRow.gpu)).all():
-            _pass_title_on(session, place.workload_id, place.arch, gpu)
+            _promote_next(session, place.workload_id, place.arch, gpu)
 
 
 def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
@@ -64,11 +64,11 @@ def revoke_schedule(database: Database, workload: Workload, arch: str, schedule:
             revoke(database, manifest.id, ITSELF, f"its code failed in tuning for M = {workload.m}: {fault[:500]}")
 
 
-def _pass_title_on(session: Session, workload_id: str, arch: str, gpu: str) -> None:
-    """To the fastest that is left, with a clean timing if any has one. It does not make a new search needless."""
+def _promote_next(session: Session, workload_id: str, arch: str, gpu: str) -> None:
+    """Makes the fastest that is left the best, preferring a clean timing. It does not make a new search needless."""
     share(session, blobs.LOCK)
     place = {"workload_id": workload_id, "arch": arch}
     left = select(MeasurementRow).filter_by(gpu=gpu).join(KernelRow).filter_by(**place, revoked_at=None)
-    if heir := min(session.scalars(left), key=lambda row: (row.details["contended"], row.time_us), default=None):
-        session.add(BestRow(**place, gpu=gpu, kernel_id=heir.kernel_id, open_search=False))
-        store.mark_served(session, [heir.kernel_id])
+    if fastest := min(session.scalars(left), key=lambda row: (row.details["contended"], row.time_us), default=None):
+        session.add(BestRow(**place, gpu=gpu, kernel_id=fastest.kernel_id, open_search=False))
+        store.mark_served(session, [fastest.kernel_id])

@@ -45,8 +45,8 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
         raise GemmsmithError(f"{row.id} is already stored with other bytes")
     if not row.manifest_sha256:  # it was lost
         row.manifest, row.manifest_sha256 = stored, manifests.hash_of(stored)
-    if not row.revoked_at and (condemned := session.get(RevokedCubinRow, manifest.sha256)):
-        row.revoked_at, row.revoked_by, row.revoked_reason = now(), condemned.revoked_by, condemned.reason
+    if not row.revoked_at and (revoked := session.get(RevokedCubinRow, manifest.sha256)):
+        row.revoked_at, row.revoked_by, row.revoked_reason = now(), revoked.revoked_by, revoked.reason
     if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
         details = measurement.model_dump(mode="json")
         for earlier in session.scalars(select(MeasurementRow.details).filter_by(kernel_id=manifest.id)).all():
@@ -58,7 +58,7 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
 
 
 def certification_of(details: Json) -> int:
-    """The first release did not record it."""
+    """A measurement from schema 0001 does not record it."""
     return int(details.get("certification", 1))
 
 
@@ -75,7 +75,7 @@ def row_of(session: Session, kernel_id: str) -> KernelRow:
 
 
 def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
-    """Call it in the transaction that gives ids or bytes out: `gc` spares these kernels from then on."""
+    """Call it in the transaction that gives ids or bytes out: `gc` keeps these kernels from then on."""
     for kernel_id in sorted(set(kernel_ids)):  # in one order, so that two callers cannot deadlock
         marking = update(KernelRow).filter_by(id=kernel_id).values(served=True).returning(KernelRow.id)
         if not row_of(session, kernel_id).served and not session.scalar(marking):
@@ -115,7 +115,7 @@ def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | Non
     notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
     if measured:
         if certification_of(measured.details) < CERTIFICATION and not row.revoked_at:
-            notes.append("Has only passed an older certification; `gemmsmith recheck` runs today's.")
+            notes.append("Has only passed an older certification; `gemmsmith recheck` runs the current one.")
         elif row.hashed_late and not row.revoked_at:
             notes.append(HASHED_LATE)
         if measured.speedup and measured.speedup < 1:

@@ -31,8 +31,8 @@ def collect(database: Database, before: datetime) -> Collected:
                     return total
             total += removed
 
-    collected = Collected(in_batches(_old_trials), in_batches(_losers))
-    in_batches(_borrowed_bundles)
+    collected = Collected(in_batches(_old_trials), in_batches(_unused_kernels))
+    in_batches(_temporary_bundles)
     with explained():
         Queue(database).forget(before)
     return collected
@@ -44,12 +44,12 @@ def _old_trials(session: Session, before: datetime) -> int:
     return len(session.execute(removal.returning(TrialRow.number)).all())
 
 
-def _borrowed_bundles(session: Session, before: datetime) -> int:
+def _temporary_bundles(session: Session, before: datetime) -> int:
     old = select(BundleRow.sha256).where(BundleRow.borrowed_at < before).limit(BATCH)
     return len(session.execute(delete(BlobRow).where(BlobRow.sha256.in_(old)).returning(BlobRow.sha256)).all())
 
 
-def _losers(session: Session, before: datetime) -> int:
+def _unused_kernels(session: Session, before: datetime) -> int:
     """A revoked kernel stays, since its row is what keeps its schedule from being tried again."""
     unwanted = ~KernelRow.served, KernelRow.revoked_at.is_(None), ~exists().where(BestRow.kernel_id == KernelRow.id)
     old = select(KernelRow.id).where(KernelRow.created_at < before, *unwanted).limit(BATCH)

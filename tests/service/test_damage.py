@@ -45,7 +45,7 @@ def bundle(api, kernel_id, name="f", **options):
 
 
 def of_another_generator(api, kernel_id):
-    """Gives it a source that today's generator does not write, and returns its hash."""
+    """Gives it a source that the generator does not write, and returns its hash."""
     with api.database.transaction() as session:
         row = session.get(KernelRow, kernel_id)
         row.source_sha256 = blobs.put(session, b"// from an earlier release\n" * 9)
@@ -95,11 +95,11 @@ def test_a_bundled_kernel_is_mended_from_its_bundle(api):
 
 
 @on_sqlite
-def test_a_job_goes_on_without_a_holder_that_cannot_be_made_again(api):
-    holder = api.tune(intrinsics=SLOW)["kernel_id"]
-    corrupt(api, of_another_generator(api, holder))
-    assert api.tune()["kernel_id"] == api.best().json()["id"] != holder
-    assert api.http.get(f"/v1/kernels/{holder}").json()["status"] == "revoked"
+def test_a_job_goes_on_without_a_best_kernel_that_cannot_be_made_again(api):
+    slow = api.tune(intrinsics=SLOW)["kernel_id"]
+    corrupt(api, of_another_generator(api, slow))
+    assert api.tune()["kernel_id"] == api.best().json()["id"] != slow
+    assert api.http.get(f"/v1/kernels/{slow}").json()["status"] == "revoked"
 
 
 def test_doctor_finds_and_mends_damage_that_nobody_has_read(api, monkeypatch):
@@ -215,25 +215,25 @@ def test_gc_waits_for_a_kernel_that_is_being_saved(api):
         assert api.http.get(f"/v1/kernels/{saved.manifest.id}/binary").content == saved.cubin
 
 
-def test_anonymous_callers_only_borrow_room_for_their_bundles(store_settings, monkeypatch):
+def test_anonymous_callers_share_a_quota_for_their_bundles(store_settings, monkeypatch):
     with serving(store_settings, policy=Policy(anonymous_reads=True)) as api:
         kernel_id, member = api.tune(draft=True)["kernel_id"], api.token("read")
 
         def stored(*bundles):
             return [api.http.head(bundle["url"]).status_code == 200 for bundle in bundles]
 
-        kept, borrowed = bundle(api, kernel_id, "kept", headers=member).json(), bundle(api, kernel_id, "a").json()
-        with api.database.transaction() as session:  # as the first release left it
+        kept, temporary = bundle(api, kernel_id, "kept", headers=member).json(), bundle(api, kernel_id, "a").json()
+        with api.database.transaction() as session:  # as schema 0001 left it
             session.execute(delete(BundleRow).filter_by(sha256=kept["sha256"]))
         adopted = bundle(api, kernel_id, "adopted").json()
         assert bundle(api, kernel_id, "kept").json() == kept
         bundle(api, kernel_id, "adopted", headers=member)
-        assert stored(kept, adopted, borrowed) == [True, True, True]
+        assert stored(kept, adopted, temporary) == [True, True, True]
         gc.collect(api.database, now())
-        assert stored(kept, adopted, borrowed) == [True, True, False]
-        assert (kept["temporary"], borrowed["temporary"]) == (False, True)
+        assert stored(kept, adopted, temporary) == [True, True, False]
+        assert (kept["temporary"], temporary["temporary"]) == (False, True)
 
-        monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_BORROWED_BYTES", 2.5 * borrowed["bytes"])
+        monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_TEMPORARY_BYTES", 2.5 * temporary["bytes"])
         assert stored(*[bundle(api, kernel_id, name).json() for name in "abc"], kept) == [False, True, True, True]
-        monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_BORROWED_BYTES", 1)
+        monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_TEMPORARY_BYTES", 1)
         assert "token" in problem(bundle(api, kernel_id, "d"), 401)["detail"]

@@ -30,15 +30,15 @@ class Overtaken:
     """A tuner whose first race is followed by `meanwhile`, before its result is stored."""
 
     def __init__(self, tuner, meanwhile):
-        self.gpu, self._tuner, self._meanwhile, self.holders = tuner.gpu, tuner, meanwhile, []
+        self.gpu, self._tuner, self._meanwhile, self.rivals = tuner.gpu, tuner, meanwhile, []
 
     def __getattr__(self, name):
         return getattr(self._tuner, name)
 
-    def conclude(self, searched, holder):
-        result = self._tuner.conclude(searched, holder)
-        self.holders.append(holder and holder.manifest.id)
-        if len(self.holders) == 1:
+    def conclude(self, searched, best):
+        result = self._tuner.conclude(searched, best)
+        self.rivals.append(best and best.manifest.id)
+        if len(self.rivals) == 1:
             self._meanwhile()
         return result
 
@@ -96,9 +96,9 @@ def test_a_miss_names_what_was_asked_for_and_what_is_stored(api):
 
 
 def test_a_slower_retune_changes_nothing(api):
-    holder = api.tune()["kernel_id"]
+    earlier = api.tune()["kernel_id"]
     slower = manifest(api, api.tune(intrinsics=SLOW, retune=True)["kernel_id"])
-    assert api.best().json()["id"] == holder
+    assert api.best().json()["id"] == earlier
     assert slower["time_us"] > api.best().json()["time_us"]
 
 
@@ -154,7 +154,7 @@ def test_a_gpu_gets_the_nearest_kernel_that_runs_on_it_and_is_told_so(api):
     assert bundled("sm_80", "sm_86", m=65) == bundled("sm_86", "sm_80", m=65) == ["sm_80_65_2"]
 
 
-def test_a_revocation_during_the_end_of_a_search_leaves_the_kernel_no_title(api):
+def test_a_revocation_during_the_end_of_a_search_keeps_the_kernel_from_being_best(api):
     workload, kernel_id = Workload.parse(SMALL), api.tune(draft=True)["kernel_id"]
     with ThreadPoolExecutor(1) as pool, api.database.transaction(lock=workload.id) as session:
         wait([revoking := pool.submit(revocation.revoke, api.database, kernel_id, "ops", "wrong")], timeout=0.3)
@@ -169,18 +169,18 @@ def test_a_contended_timing_never_displaces_a_clean_one(api):
     assert api.tune(tuner=crowded)["kernel_id"] == clean["id"]  # a faster one
     assert api.best().json() == clean
 
-    (challenger,) = (kernel for kernel in api.http.get("/v1/kernels").json()["items"] if kernel["id"] != clean["id"])
-    assert challenger["time_us"] < clean["time_us"]
-    assert "another process" in challenger["notes"][0]
-    assert api.tune()["kernel_id"] == challenger["id"]  # the contended search settled nothing
+    (faster,) = (kernel for kernel in api.http.get("/v1/kernels").json()["items"] if kernel["id"] != clean["id"])
+    assert faster["time_us"] < clean["time_us"]
+    assert "another process" in faster["notes"][0]
+    assert api.tune()["kernel_id"] == faster["id"]  # the contended search settled nothing
     assert api.best().json()["notes"] == []
 
 
-def test_a_winner_races_again_if_the_title_changed_hands_during_its_search(api):
+def test_a_winner_races_again_if_the_best_kernel_changed_during_its_search(api):
     rival = []
     tuner = Overtaken(api.tuners.of(), lambda: rival.append(api.tune()["kernel_id"]))
     api.tune(tuner=tuner, intrinsics=SLOW)
-    assert tuner.holders == [None, *rival]
+    assert tuner.rivals == [None, *rival]
     assert [api.best().json()["id"]] == rival
 
 
@@ -206,7 +206,7 @@ def test_a_revoked_kernel_says_who_and_why_and_is_never_best_again(api):
     assert api.tune()["kernel_id"] == api.best().json()["id"] != revoked
 
 
-def test_the_runner_up_takes_the_title_of_a_revoked_kernel_until_a_new_search(api):
+def test_the_runner_up_replaces_a_revoked_best_kernel_until_a_new_search(api):
     runner_up, revoked = api.tune(intrinsics=SLOW)["kernel_id"], api.tune()["kernel_id"]
     revocation.revoke(api.database, revoked, "ops", "wrong")
     with api.database.transaction() as session:
@@ -214,7 +214,7 @@ def test_the_runner_up_takes_the_title_of_a_revoked_kernel_until_a_new_search(ap
     assert api.best().json()["id"] == runner_up
     assert api.submit().status_code == 202
 
-    with api.database.transaction() as session:  # as a release that left the title empty stored it
+    with api.database.transaction() as session:  # as a release that left no best kernel stored it
         for undoing in (
             "DELETE FROM best",
             "DROP TABLE bundles",
@@ -230,10 +230,10 @@ def test_the_runner_up_takes_the_title_of_a_revoked_kernel_until_a_new_search(ap
 def test_gc_takes_old_trials_and_losers_but_nothing_that_was_given_out(api):
     def loser(n):
         """Of a race that it could not win, since its timing was contended."""
-        holder = api.tune(SMALL | {"n": n}, intrinsics=SLOW)["kernel_id"]
+        earlier = api.tune(SMALL | {"n": n}, intrinsics=SLOW)["kernel_id"]
         api.tune(SMALL | {"n": n}, api.tuners.of(contended=True, speedup=2))
         newest = api.http.get("/v1/kernels").json()["items"][0]
-        assert newest["id"] != holder
+        assert newest["id"] != earlier
         return newest
 
     forgotten, fetched, bundled, downloaded = map(loser, (64, 128, 192, 256))

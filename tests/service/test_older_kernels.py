@@ -37,7 +37,7 @@ def first_verified(fields=F64):
     return first_draft(fields).labelled(status="verified", **FIGURES)
 
 
-def hold_title(api, kernel):
+def store_as_best(api, kernel):
     with api.database.transaction() as session:
         row = store.save(session, kernel)
         session.add(BestRow(workload_id=row.workload_id, arch=row.arch, gpu=H100, kernel_id=row.id, open_search=True))
@@ -53,7 +53,7 @@ def bundle(api, kernel_id):
 
 
 def test_a_suspect_kernel_is_served_only_once_a_job_has_certified_it(api, tmp_path):
-    kernel_id = hold_title(api, first_verified())
+    kernel_id = store_as_best(api, first_verified())
     with api.database.transaction() as session:  # as if the second release had bundled it
         session.execute(update(KernelRow).values(bundled_figures=FIGURES | {"measurement": FIRST.model_dump()}))
     assert "sums can be wrong" in problem(api.best(F64), 404)["detail"]
@@ -72,7 +72,7 @@ def test_a_suspect_kernel_is_served_only_once_a_job_has_certified_it(api, tmp_pa
 @pytest.mark.parametrize("fields", [F64, SMALL])
 def test_a_job_replaces_an_older_kernel_that_fails(api, fields):
     old = first_verified(fields)
-    hold_title(api, old)
+    store_as_best(api, old)
     api.register()
     job = api.tune(fields, api.tuners.of(wrong_at_odd_m=(old.manifest.schedule,)), trials=2)
     assert manifest(api, job["kernel_id"])["sha256"] != old.manifest.sha256

@@ -1,4 +1,4 @@
-"""Today's certification of kernels that passed an older one: by the command, and by idle workers."""
+"""The current certification of kernels that passed an older one: by the command, and by idle workers."""
 
 import json
 import threading
@@ -71,7 +71,7 @@ def tuned(tuner, workload):
 
 
 def released(api, *workloads):
-    """Title holders, stored as the first release stored them."""
+    """Best kernels, as schema 0001 stored them."""
     results = [tuned(api.tuners.of(), Workload.parse(workload)) for workload in workloads]
     with api.database.transaction() as session:
         ids = [best.record(session, result, (), raced=None) for result in results]
@@ -208,19 +208,19 @@ def test_a_crash_counts_only_if_it_repeats_on_a_healthy_gpu(api):
     assert "crashed twice: illegal address" in now(api, kernel.manifest).notes[0]
 
 
-def test_idle_workers_take_holders_first_and_try_each_kernel_once(api, rechecks):
-    holder, served, loser = released(api, SMALL, OTHER, SMALL | {"m": 63})
+def test_idle_workers_take_best_kernels_first_and_try_each_kernel_once(api, rechecks):
+    first, served, loser = released(api, SMALL, OTHER, SMALL | {"m": 63})
     with api.database.transaction() as session:
-        session.execute(BestRow.__table__.delete().where(BestRow.kernel_id != holder.id))
+        session.execute(BestRow.__table__.delete().where(BestRow.kernel_id != first.id))
         session.execute(update(KernelRow).filter_by(id=loser.id).values(served=False))
     small, peer = Scripted(lambda *_: GemmsmithError("takes 90 GiB")), Scripted()
     first, second = rechecks(small), rechecks(peer)
 
     assert [first.step(), first.step()] == [True, True]
     assert [second.step() for _ in range(4)] == [True, True, True, False]
-    assert (peer.seen, recheck_state(api).older()) == ([holder.id, served.id, loser.id], [])
+    assert (peer.seen, recheck_state(api).older()) == ([first.id, served.id, loser.id], [])
     assert [first.step(), first.step()] == [True, False]
-    assert small.seen == [holder.id, served.id]  # and not the one that its peer did meanwhile
+    assert small.seen == [first.id, served.id]  # and not the one that its peer did meanwhile
 
 
 @on_sqlite

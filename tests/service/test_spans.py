@@ -1,4 +1,4 @@
-"""Spans of M, from the survey through `tune` and `lock` to the bundle, with a stand-in for the GPU."""
+"""Spans of M, from the sweep over M through `tune` and `lock` to the bundle, with a stand-in for the GPU."""
 
 import json
 import shlex
@@ -102,7 +102,7 @@ def test_a_job_for_the_m_of_a_filler_still_searches(api):
 
 
 @on_sqlite
-def test_a_spare_that_fails_certification_serves_nothing(api):
+def test_a_candidate_that_fails_certification_serves_nothing(api):
     stored = api.http.get(f"/v1/kernels/{api.tune(WIDE | {'m': 256})['kernel_id']}").json()["schedule"]
     job = api.tune(WIDE | {"m": [1, 4096]}, api.tuners.of(wrong_at_odd_m=(Schedule(**stored),)))
     assert job["spans"] and not fillers(job)
@@ -118,7 +118,7 @@ def test_a_schedule_that_fails_certification_at_one_m_serves_no_other(api, faili
 
 
 @on_sqlite
-def test_kernels_stored_without_spans_are_surveyed_and_not_searched_again(api):
+def test_kernels_stored_without_spans_are_swept_and_not_searched_again(api):
     first = api.tune(WIDE | {"m": [1, 96]})
     with api.database.transaction() as session:
         session.query(TunedIntervalRow).delete()
