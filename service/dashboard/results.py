@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, aliased
 
 from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store.tables import BestRow, JobRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.codegen.fingerprint import generator_version
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.manifest.format import Status
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.versions import readable
@@ -111,7 +111,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
             schedule=_SCHEDULES.validate_python(row.schedule),
             status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
             contended=bool(row.contended),
-            stale=row.generator != generator_version(),
+            stale=row.generator != codegen_fingerprint(),
             **{name: getattr(row, name) for name in copied},
         )
         for row in map(rows.get, order)

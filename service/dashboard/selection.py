@@ -12,7 +12,7 @@ from gemmsmith.service.dashboard import results, words
 from gemmsmith.service.dashboard.pages import Filter
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
-from gemmsmith.tuner.codegen.fingerprint import generator_version
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 
 # Empty for a draft. A test of the bare column would make SQLite start from the measurements, and sort them all.
 _gpu = func.coalesce(MeasurementRow.gpu, "")
@@ -66,7 +66,7 @@ class Selection(BaseModel):
             (self.arch, k.arch == self.arch),
             (self.status in ("verified", "draft"), k.revoked_at.is_(None)),
             (self.status == "revoked", k.revoked_at.is_not(None)),
-            (self.status == "stale", k.generator != generator_version()),
+            (self.status == "stale", k.generator != codegen_fingerprint()),
         )
         return [*map(words.of_kernel, words.split(self.q)), *(condition for wanted, condition in conditions if wanted)]
 

@@ -237,7 +237,9 @@ class _Run:
                 trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
                 wrong = store.failed_schedules(session, self.job.id)
                 spares = intervals.spares(session, top.manifest, self.request.intrinsics, trials)
-            stretch = survey.stretch(low[0] if low else None, top, (spare for spare in spares if spare not in wrong))
+            stretch = survey.tuned_interval(
+                low[0] if low else None, top, (spare for spare in spares if spare not in wrong)
+            )
             with self._writing() as session:
                 intervals.save(session, pair, tuner.gpu.name, stretch)
 

@@ -13,7 +13,7 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import manifests, store
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow, RevokedCubinRow, SwitchRow
-from gemmsmith.tuner.codegen.fingerprint import generator_version
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.manifest.faults import FAULT, is_suspect, predates_fix
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import runs_on
@@ -210,10 +210,10 @@ def record(session: Session, result: Result, pins: Sequence[str], raced: Manifes
     unfair = bool(raced and winner.measurement.contended and store.cleanly_timed(session, raced))
     if store.save(session, result.kernel).revoked_at:
         return None
-    if result.holder:
-        store.save(session, result.holder)
+    if result.previous_best:
+        store.save(session, result.previous_best)
 
-    best = raced if raced and (unfair or not result.displaces) else winner
+    best = raced if raced and (unfair or not result.is_better) else winner
     place = {"workload_id": winner.workload.id, "arch": winner.arch, "gpu": winner.gpu}
     open_search = not (pins or unfair) or bool(session.scalar(select(BestRow.open_search).filter_by(**place)))
     insert(session, BestRow, replace=True, **place, kernel_id=best.id, open_search=open_search)
@@ -226,7 +226,7 @@ def revoked_schedules(session: Session, workload: Workload, arch: str) -> list[S
 
     Only those of the current generator: it may have mended what an older one got wrong.
     """
-    query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, generator=generator_version())
+    query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, generator=codegen_fingerprint())
     applies = (KernelRow.workload_id == workload.id) | KernelRow.cubin_sha256.in_(select(RevokedCubinRow.sha256))
     query = query.where(KernelRow.revoked_at.is_not(None), manifests.NOT_LOST, applies)
     return list(dict.fromkeys(store.present(row, None).schedule for row in session.scalars(query)))

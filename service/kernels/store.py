@@ -11,7 +11,7 @@ from gemmsmith.service.kernels import manifests, rebuild
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import insert, newest_rows
 from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, RevokedCubinRow, now
-from gemmsmith.tuner.codegen.fingerprint import generator_version
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.manifest.faults import FAULT, is_suspect
 from gemmsmith.tuner.manifest.format import CERTIFICATION, Manifest
@@ -111,7 +111,7 @@ def present(row: KernelRow, measured: MeasurementRow | None, gpu: str | None = N
 
 def figures(row: KernelRow | Selected, measured: MeasurementRow | Selected | None, gpu: str | None) -> Json:
     """The fields of a manifest that can change after it was compiled."""
-    stale = row.generator != generator_version()
+    stale = row.generator != codegen_fingerprint()
     notes = [f"Revoked by {row.revoked_by}: {row.revoked_reason}"] if row.revoked_at else []
     if measured:
         if certification_of(measured.details) < CERTIFICATION and not row.revoked_at:

@@ -62,7 +62,7 @@ class ComputingGpu(MockGpu):
                 if argument.name in arrays
             }
             outputs = [given.pop(name) for name in outputs_of(w)]
-            for name in ("b", "bias")[: w.weights_apart * (1 + w.bias)]:
+            for name in ("b", "bias")[: w.separate_weights * (1 + w.bias)]:
                 given[name] = torch.cat(
                     [given.pop(argument) for argument in projection_names(name, len(w.projections))], -1
                 )

@@ -82,7 +82,7 @@ def test_a_lookup_refuses_what_it_does_not_know(api):
 
 def test_a_changed_generator_marks_old_kernels_stale_and_still_serves_them(api, monkeypatch):
     kernel_id = api.tune()["kernel_id"]
-    monkeypatch.setattr(store, "generator_version", lambda: "that of the next release")
+    monkeypatch.setattr(store, "codegen_fingerprint", lambda: "that of the next release")
     best = api.best().json()
     assert (best["id"], best["stale"], best["status"]) == (kernel_id, True, "verified")
     assert "older generator" in best["notes"][0]

@@ -40,7 +40,7 @@ def test_the_cubin_of_a_revoked_kernel_serves_no_m(api):
 def test_a_later_generator_that_makes_the_same_cubin_does_not_bring_it_back(api, monkeypatch):
     cubin = revoke(api, api.tune()["kernel_id"])["sha256"]
     for user in ("tuner.codegen.build", "service.kernels.best", "service.kernels.store"):
-        monkeypatch.setattr(f"gemmsmith.{user}.generator_version", lambda: "later")
+        monkeypatch.setattr(f"gemmsmith.{user}.codegen_fingerprint", lambda: "later")
     assert cubin not in cubins(api, api.tune(SMALL | {"m": 63}, api.tuners.of(speedup=1.11)))
     stored = api.http.get("/v1/kernels").json()["items"]
     assert [kernel["status"] for kernel in stored if kernel["sha256"] == cubin] == ["revoked"] * 2

@@ -19,7 +19,7 @@ from gemmsmith.service.store.tables import TunedIntervalRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.m_sweep import cells
+from gemmsmith.tuner.search.m_sweep import intervals_between
 from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -59,10 +59,10 @@ def with_a_filler(api, tuner=None):
 
 
 def test_cells_follow_the_ladder_and_are_cut_at_tuned_values():
-    assert cells(None, 16) == [(1, 8), (9, 16)]
-    assert cells(20, 100) == [(21, 32), (33, 64), (65, 96), (97, 100)]
-    assert cells(None, 2048) == [(1025, 1536), (1537, 2048)]
-    assert cells(None, 2048, alone=True) == [(1025, 2048)]
+    assert intervals_between(None, 16) == [(1, 8), (9, 16)]
+    assert intervals_between(20, 100) == [(21, 32), (33, 64), (65, 96), (97, 100)]
+    assert intervals_between(None, 2048) == [(1025, 1536), (1537, 2048)]
+    assert intervals_between(None, 2048, alone=True) == [(1025, 2048)]
 
 
 def test_a_cell_that_loses_at_either_end_loses_whole_but_a_tuned_m_keeps_its_win(api):

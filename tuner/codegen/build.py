@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, Binary, compile_source, compiler_version
-from gemmsmith.tuner.codegen.fingerprint import generator_version
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
@@ -25,7 +25,7 @@ def build(
     source, launches = generate(plan), launches_of(plan)
     binary = compiler(source, arch)
     provenance = Provenance(
-        generator=generator_version(),
+        generator=codegen_fingerprint(),
         compiler=compiler_version(),
         flags=FLAGS,
         source_sha256=hashlib.sha256(source.encode()).hexdigest(),

@@ -90,7 +90,7 @@ _TOKEN = re.compile(r'(?:\s|\\\n|//[^\n]*|/\*.*?\*/)*+("(?:\\.|[^"\\])*"|\w+|.|$
 
 
 @cache
-def generator_version() -> str:
+def codegen_fingerprint() -> str:
     """A kernel that another version made is stale."""
     wrappers = ["".join(wrapper(CATALOGUE[name]).split()) for name in sorted(CATALOGUE)]
     return digest([FLAGS, wrappers, *map(_output, panel())])[:16]

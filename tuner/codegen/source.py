@@ -158,8 +158,8 @@ def _projections(gemm: KernelTemplate) -> Constants:
         "COUNT": len(w.projections),
         "SECOND": starts[1],
         "THIRD": starts[2],
-        "WEIGHTS_APART": w.weights_apart,
-        "OUTPUTS_APART": w.outputs_apart,
+        "WEIGHTS_APART": w.separate_weights,
+        "OUTPUTS_APART": w.separate_outputs,
         "ONE_IN_A_TILE": gemm.tiles_in_one_projection,
     }
 

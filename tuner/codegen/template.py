@@ -326,7 +326,7 @@ class KernelTemplate(ABC):
             bits=bits,
             quantised=name == "b" and w.weights_only,
             gathered=name == "a" and self.role.gathers,
-            apart=name == "b" and w.weights_apart,
+            apart=name == "b" and w.separate_weights,
             gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,
         )
         if name == w.packed_operand and (packing := packing_of(w)):

@@ -70,7 +70,7 @@ class Warpgroup(KernelTemplate):
             return "TMA cannot address an operand with K = 0"
         if w.groups > 1 and any(gemm.operand(name).aligned_bytes < 16 for gemm in w.gemms for name in dense):
             return "groups are read where they lie, and TMA needs every row aligned to 16 bytes"
-        if w.weights_apart and w.operand("b").aligned_bytes < 16:
+        if w.separate_weights and w.operand("b").aligned_bytes < 16:
             return "projections are read where they lie, and TMA needs every row aligned to 16 bytes"
         if in_halves(w) and w.b_layout == "row" and w.operand("b").bits == 16 and w.n % 8:
             return "TMA needs the up half of a row-major B aligned to 16 bytes"
@@ -450,9 +450,9 @@ class Warpgroup(KernelTemplate):
         """Those of X, Y and D; and with several projections, the others' B and then the others' D."""
         w, (a, b) = self.workload, (y, x) if self.schedule.swap else (x, y)
         b_maps, d_maps = [self._loading_map(self.b, b)], [self._storing_map(d)]
-        if b_maps[0] and w.weights_apart:
+        if b_maps[0] and w.separate_weights:
             b_maps = _for_projections(b_maps[0], w, "b")
-        if d_maps[0] and w.outputs_apart:
+        if d_maps[0] and w.separate_outputs:
             d_maps = _for_projections(d_maps[0], w, "d")
         a_map, absent = self._loading_map(self.a, a), [None] * MAX_PROJECTIONS
         first = (b_maps[0], a_map, d_maps[0]) if self.schedule.swap else (a_map, b_maps[0], d_maps[0])
@@ -482,7 +482,7 @@ def _best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
 
 def _boxes_fit_outputs(w: Workload) -> bool:
     """A box that is stored has up to 64 columns, and starts at a multiple of that many."""
-    return not w.outputs_apart or all(len(columns) % 64 == 0 for columns in w.projections)
+    return not w.separate_outputs or all(len(columns) % 64 == 0 for columns in w.projections)
 
 
 def _for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> list[TensorMap | None]:

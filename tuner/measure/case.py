@@ -71,7 +71,7 @@ class Case:
         """Says what was wrong with a call that has run, and leaves its D and workspace poisoned for another run."""
         w, output, workspace = self.workload, call.output, call.buffers["workspace"]
         self._harness.set_bytes(workspace.address, POISON, workspace.size)
-        guarded = [output, workspace, *(self._join_outputs(call) if w.outputs_apart else ())]
+        guarded = [output, workspace, *(self._join_outputs(call) if w.separate_outputs else ())]
         d = replace(DeviceMatrix.of(w.operand("d")), address=output.address).with_rows(self._reference.written_rows)
         words = self._reference.words(call.arguments["beta"])
         found = self._harness.compare(self._reference.epilogue, d, words, guarded)

@@ -17,11 +17,11 @@ class Slice(NamedTuple):
 def slices_of(w: Workload) -> dict[str, Slice]:
     """By argument. The outputs lie one after another in D's memory, and not side by side."""
     out_bytes, column_bytes = w.operand("d").bits // 8, {}
-    if w.weights_apart:
+    if w.separate_weights:
         column_bytes["b"] = w.k * w.operand("b").bits // 8
-    if w.weights_apart and w.bias:
+    if w.separate_weights and w.bias:
         column_bytes["bias"] = out_bytes
-    if w.outputs_apart:
+    if w.separate_outputs:
         column_bytes["d"] = w.m * out_bytes
     return {
         name: Slice(whole, columns.start * size, len(columns) * size)

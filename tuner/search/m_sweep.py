@@ -76,7 +76,7 @@ class _Showing:
         return self.merit > other.merit * (CLEARLY if lost else FAR_BEHIND)
 
 
-def cells(low: int | None, high: int, *, alone: bool = False) -> list[Cell]:
+def intervals_between(low: int | None, high: int, *, alone: bool = False) -> list[Cell]:
     """Of the stretch above `low`, or of the first. `alone` says that the function has no other tuned M."""
     if low is None:
         low = 0 if high <= DECODE_ROWS else high // 2
@@ -106,7 +106,7 @@ class MSweep:
         self._top_m: int  # of the stretch at hand
         self._likelier: Kernel  # neighbour in the cell at hand, whose plain twin serves that cell's baselines
 
-    def stretch(self, low: Kernel | None, high: Kernel, spares: Iterable[Schedule] = ()) -> TunedInterval:
+    def tuned_interval(self, low: Kernel | None, high: Kernel, spares: Iterable[Schedule] = ()) -> TunedInterval:
         """From just above the M of `low` to that of `high`, which always serves its own.
 
         `spares` were compiled for this function before, and may fill a cell that its kernels serve badly.
@@ -117,7 +117,7 @@ class MSweep:
         known, first = len(self._verified), low.manifest.workload.m if low else None
         spans: list[Span] = []
         leads = []  # for each cell, whether `low` beat `high`
-        for cell in cells(first, high.manifest.workload.m, alone=self._alone):
+        for cell in intervals_between(first, high.manifest.workload.m, alone=self._alone):
             showings = self._heat(cell, neighbours)
             spans += self._spans(cell, showings)
             merits = [next((s.merit for s in showings if s.kernel is neighbour), 0) for neighbour in neighbours]

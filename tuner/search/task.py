@@ -64,8 +64,8 @@ class Searched:
 @dataclass(frozen=True)
 class Result:
     kernel: Kernel  # verified, with its figures
-    holder: Kernel | None  # with figures from the same race
-    displaces: bool  # true too when there was no holder
+    previous_best: Kernel | None  # with figures from the same race
+    is_better: bool  # true too when there was no holder
 
 
 def fastest_first(trials: Iterable[Trial]) -> list[Trial]:

@@ -104,7 +104,7 @@ class Tuner:
         measurement = self._measurement(race, checks, len(searched.trials), began)
         kernel = self._measured(winner, race.times_us[0], race, measurement)
         if not holder or len(rivals) == 1:
-            return Result(kernel, None, displaces=True)
+            return Result(kernel, None, is_better=True)
         ours, theirs = self.race(workload, rivals, affordable(RACE_ROUNDS, workload), spacing="alternately").times_us
         earlier = holder.manifest.measurement or measurement
         again = earlier.model_copy(update=measurement.model_dump(include={"baseline", "driver", "contended"}))

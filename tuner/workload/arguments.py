@@ -83,16 +83,18 @@ def _b_scale(w: Workload) -> Array:
 
 def _b(w: Workload, projection: int = 0) -> Array:
     b = w.operand("b")
-    return matrix(replace(b, columns=len(w.projections[projection])) if w.weights_apart else b)
+    return matrix(replace(b, columns=len(w.projections[projection])) if w.separate_weights else b)
 
 
 def _bias(w: Workload, projection: int = 0) -> Array:
-    return dense(w.out_dtype, *_for_each(w.groups, len(w.projections[projection]) if w.weights_apart else w.b_columns))
+    return dense(
+        w.out_dtype, *_for_each(w.groups, len(w.projections[projection]) if w.separate_weights else w.b_columns)
+    )
 
 
 def _d(w: Workload, projection: int = 0) -> Array:
     d = w.operand("d")
-    return matrix(replace(d, columns=len(w.projections[projection])) if w.outputs_apart else d)
+    return matrix(replace(d, columns=len(w.projections[projection])) if w.separate_outputs else d)
 
 
 def _of_projection(index: int) -> tuple[Argument, ...]:
@@ -100,7 +102,7 @@ def _of_projection(index: int) -> tuple[Argument, ...]:
     ordinal = ("first", "second", "third")[index]
 
     def has_weights(w: Workload) -> bool:
-        return w.weights_apart and index < len(w.projections)
+        return w.separate_weights and index < len(w.projections)
 
     return (
         Argument(
@@ -119,7 +121,7 @@ def _of_projection(index: int) -> tuple[Argument, ...]:
         Argument(
             f"d{index}",
             f"with widths and no gate: the {ordinal} projection's D",
-            applies=lambda w: w.outputs_apart and index < len(w.projections),
+            applies=lambda w: w.separate_outputs and index < len(w.projections),
             array=lambda w: _d(w, index),
             output=True,
         ),

@@ -126,7 +126,7 @@ class Workload(BaseModel):
             workload = workload.replace(out_dtype=workload.default_out_dtype)
         workload = workload._with_fp4_format()
         rules.check(workload)
-        if workload.gate != "none" and not workload.weights_apart:  # it has one B and one D either way
+        if workload.gate != "none" and not workload.separate_weights:  # it has one B and one D either way
             workload = workload.replace(widths=None)
         return workload._with_normal_strides()
 
@@ -172,12 +172,12 @@ class Workload(BaseModel):
         return tuple(starmap(range, pairwise([0, *accumulate(widths)])))
 
     @property
-    def weights_apart(self) -> bool:
+    def separate_weights(self) -> bool:
         """Whether each projection has a B and a bias of its own. Quantised weights stay one array."""
         return bool(self.widths) and DTYPES[self.b_dtype].bits >= 16
 
     @property
-    def outputs_apart(self) -> bool:
+    def separate_outputs(self) -> bool:
         """Whether each projection has a D of its own."""
         return bool(self.widths) and self.gate == "none"
 

@@ -9,7 +9,7 @@ from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner.codegen import fingerprint, launches, source
-from gemmsmith.tuner.codegen.fingerprint import generator_version, panel
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint, panel
 
 
 def edit_kernels(patch, old, new):
@@ -32,16 +32,16 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_a_binary_or_a_launch_changes_the_version(change, monkeypatch):
-    before = generator_version()
+    before = codegen_fingerprint()
     CHANGES[change](monkeypatch)
-    assert generator_version.__wrapped__() != before
+    assert codegen_fingerprint.__wrapped__() != before
 
 
 def test_comments_and_formatting_do_not(monkeypatch):
-    before = generator_version()
+    before = codegen_fingerprint()
     edit_kernels(monkeypatch, ";\n", " /* a\nb */ ; // it's \"c\n\n")
     edit_kernels(monkeypatch, '"griddepcontrol.', '"griddep"\n  "control.')
-    assert generator_version.__wrapped__() == before
+    assert codegen_fingerprint.__wrapped__() == before
 
 
 def test_the_panel_is_legal_and_covers_every_kernel_file_and_family():

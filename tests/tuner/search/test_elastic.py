@@ -96,7 +96,7 @@ def test_a_kernel_that_wins_only_at_the_ends_of_a_cell_gives_it_up():
         adopt=lambda kernel: kernel,
     )
     alone, helped = (
-        MSweep(tuner, [low.manifest.workload, WORKLOAD]).stretch(low, high, spares)
+        MSweep(tuner, [low.manifest.workload, WORKLOAD]).tuned_interval(low, high, spares)
         for spares in ([], [replace(RIGID, elastic=True)])
     )
     assert [filler.manifest.schedule.elastic for filler in helped.fillers] == [True]

@@ -79,8 +79,8 @@ def test_trials_of_an_older_space_do_not_use_up_the_budget():
 
 def test_a_holder_yields_only_to_a_faster_kernel():
     best, worst = (build(WORKLOAD, ARCHS["sm_90"], list(SPACE)[index]) for index in (0, -1))
-    assert tune(trials=1, holder=worst)[0].displaces
-    assert not tune(trials=2, holder=best, banned=SEEDS[:1])[0].displaces
+    assert tune(trials=1, holder=worst)[0].is_better
+    assert not tune(trials=2, holder=best, banned=SEEDS[:1])[0].is_better
 
 
 def test_cancelling_stops_a_candidate_that_is_running():

@@ -68,7 +68,7 @@ def gemm(
 def _fake_gemm(key: str, names: str, tensors: list[Tensor], *options: Any) -> list[Tensor]:
     w, a = workload_of(key), _checked_inputs(key, names, tensors)["a"]
     m, dtype = _rows(w, a, options[-1]), getattr(torch, DTYPES[w.out_dtype].array)
-    if w.outputs_apart:
+    if w.separate_outputs:
         return [a.new_empty((m, len(columns)), dtype=dtype) for columns in w.projections]
     d = matrix(w.operand("d").at(m))
     return [a.new_empty_strided(d.shape, d.strides, dtype=dtype)]

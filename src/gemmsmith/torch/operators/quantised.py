@@ -65,7 +65,7 @@ def quantised(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _fake(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     w, x = workload_of(key), tensors[0]
-    widths = map(len, w.projections) if w.outputs_apart else [w.k if w.top_k else w.n]
+    widths = map(len, w.projections) if w.separate_outputs else [w.k if w.top_k else w.n]
     return [x.new_empty((*x.shape[:-1], width)) for width in widths]
 
 

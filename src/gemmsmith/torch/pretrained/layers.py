@@ -189,7 +189,7 @@ class _LinearSite(_QuantisedSite):
         alone = w.function_id == self.workload.function_id
         for index, layer in enumerate(layers):
             layer.source, layer.start, layer.alone = operands, start, alone
-            layer.output, layer.batch_invariant = index if w.outputs_apart else None, w.batch_invariant
+            layer.output, layer.batch_invariant = index if w.separate_outputs else None, w.batch_invariant
             start += layer.out_features
 
 
