@@ -209,18 +209,18 @@ def test_a_crash_counts_only_if_it_repeats_on_a_healthy_gpu(api):
 
 
 def test_idle_workers_take_best_kernels_first_and_try_each_kernel_once(api, rechecks):
-    first, served, loser = released(api, SMALL, OTHER, SMALL | {"m": 63})
+    winner, served, loser = released(api, SMALL, OTHER, SMALL | {"m": 63})
     with api.database.transaction() as session:
-        session.execute(BestRow.__table__.delete().where(BestRow.kernel_id != first.id))
+        session.execute(BestRow.__table__.delete().where(BestRow.kernel_id != winner.id))
         session.execute(update(KernelRow).filter_by(id=loser.id).values(served=False))
     small, peer = Scripted(lambda *_: GemmsmithError("takes 90 GiB")), Scripted()
     first, second = rechecks(small), rechecks(peer)
 
     assert [first.step(), first.step()] == [True, True]
     assert [second.step() for _ in range(4)] == [True, True, True, False]
-    assert (peer.seen, recheck_state(api).older()) == ([first.id, served.id, loser.id], [])
+    assert (peer.seen, recheck_state(api).older()) == ([winner.id, served.id, loser.id], [])
     assert [first.step(), first.step()] == [True, False]
-    assert small.seen == [first.id, served.id]  # and not the one that its peer did meanwhile
+    assert small.seen == [winner.id, served.id]  # and not the one that its peer did meanwhile
 
 
 @on_sqlite
