@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs, parse_arch
 from gemmsmith.intrins.catalogue import CATALOGUE, matching
-from gemmsmith.intrins.dtype import parse_type
+from gemmsmith.intrins.dtype import DTYPES, parse_type
 from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.intrins.ptx import opcode
 from gemmsmith.service.schemas import IntrinsicEntry
@@ -16,6 +17,12 @@ from gemmsmith.tuner.space.legal import explain
 from gemmsmith.tuner.workload.fields import Workload
 
 DEFAULT_ARCH = "sm_90"
+
+_FAMILIES = {
+    name: f"{'int' if element_type.integer else 'fp'}{element_type.bits}"
+    for name, element_type in DTYPES.items()
+    if element_type.bits <= 8
+}
 
 
 def checked_arch(text: str) -> Arch:
@@ -29,10 +36,16 @@ def checked_device(text: str) -> Arch:
     """Also one that nothing is built for but that runs an earlier one's kernels, with its family's least memory."""
     match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.strip().lower())
     if match and (name := f"sm_{match[1]}{match[2]}") not in ARCHS and (runs := compatible_archs(name)):
-        return replace(
-            min((ARCHS[run] for run in runs), key=lambda intrinsic: intrinsic.shared_bytes), number=int(name[3:])
-        )
+        return replace(min((ARCHS[run] for run in runs), key=lambda arch: arch.shared_bytes), number=int(name[3:]))
     return checked_arch(text)
+
+
+def types_named(word: str) -> set[str]:
+    """In any spelling. `int4` and `fp8` are each a family, of every narrow type of that kind and width."""
+    named: set[str] = {name for name, family in _FAMILIES.items() if family == word.lower()}
+    with suppress(ValueError):
+        named.add(parse_type(word))
+    return named
 
 
 def entries(fields: Mapping[str, Any], arch: str | None = None, globs: Sequence[str] = ()) -> list[IntrinsicEntry]:

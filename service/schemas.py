@@ -16,6 +16,7 @@ State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Scope = Literal["read", "tune", "admin"]
 OPEN_STATES = ("queued", "running")
 Text = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+Filter = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Item = TypeVar("Item")
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from gemmsmith.service.cli.jobs import Submitted
 from gemmsmith.service.console import errors
-from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.service.imports.folders import CONFIG
 from gemmsmith.service.imports.targets import as_text
@@ -26,10 +25,7 @@ def add_pages(client: "Client", server: str | None, files: Mapping[str, Imported
         for by_name in job_ids.values():
             names = [spec.name for spec in imported.specs]
             layers = [Layer(name=name, job_id=by_name[name], count=imported.counts.get(name)) for name in names]
-            try:
-                page = client.add_model(**ModelRequest.of(_title(target), layers, imported.reasons).model_dump())
-            except ServiceError:  # an older server has no such pages, and the jobs matter more
-                return
+            page = client.add_model(**ModelRequest.of(_title(target), layers, imported.reasons).model_dump())
             where = server.rstrip("/") + page if server else f"{page} of `gemmsmith serve`"
             errors.print(f"{target}: its page is {where}")
 

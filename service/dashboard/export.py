@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from gemmsmith.service.dashboard import results
+from gemmsmith.service.kernels import results
 from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.dashboard.glossary import Field, workload_fields
+from gemmsmith.service.glossary import Field, workload_fields
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.search.task import DEFAULT_TRIALS

@@ -1,23 +1,23 @@
 """The list of functions, and the page of one: the workloads that differ only in M."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import calls, outcomes, plots, results, served, snippets, words
+from gemmsmith.service.dashboard import calls, plots, snippets
+from gemmsmith.service.dashboard.dispatch import Dispatch
 from gemmsmith.service.dashboard.downloads import Download
-from gemmsmith.service.dashboard.pages import PAGE_SIZE, Filter, PageNumber, PageRoute, Sheet, address, render
-from gemmsmith.service.dashboard.results import Result
-from gemmsmith.service.dashboard.served import Dispatch, Place
+from gemmsmith.service.dashboard.pages import PAGE_SIZE, Paged, PageNumber, PageRoute, address, render
 from gemmsmith.service.errors import NotFound, ServiceError
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.schemas import Text
-from gemmsmith.service.store.tables import JobRow, KernelRow, LayerRow, MeasurementRow, ModelRow
+from gemmsmith.service.jobs import outcomes, queries
+from gemmsmith.service.kernels import places, results, statistics
+from gemmsmith.service.kernels.places import Place
+from gemmsmith.service.kernels.results import Result
+from gemmsmith.service.models import store as models
+from gemmsmith.service.schemas import Filter, Text
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -38,17 +38,15 @@ class Function:
 
     @classmethod
     def read(cls, session: Session, function_id: str, gpu: str, arch: str, name: str | None = None) -> "Function":
-        if not (latest := _jobs(session, function_id, 1)):
+        if not (latest := queries.newest(session, 0, 1, function_id=function_id)):
             raise NotFound(f"no function has the id {function_id}")
-        asked, places = Spec.parse(latest[0].request["workload"]), served.places(session, [function_id])
-        place = served.pick(places, gpu, arch, places[0] if places else Place(latest[0].arch, None))
-        tuned = select(KernelRow.m).outerjoin(MeasurementRow).where(results.IS_SEARCHED)
-        tuned = tuned.where(KernelRow.function_id == function_id, KernelRow.arch == place.arch)
-        values = session.scalars(tuned.where(MeasurementRow.gpu == place.gpu) if place.gpu else tuned)
-        workloads = [asked.workloads[0].replace(m=m) for m in set(values)] or asked.workloads
+        asked, tuned_on = Spec.parse(latest[0].request["workload"]), places.of_functions(session, [function_id])
+        place = places.pick(tuned_on, gpu, arch, tuned_on[0] if tuned_on else Place(latest[0].arch, None))
+        values = places.tuned_values_of_m(session, function_id, place)
+        workloads = [asked.workloads[0].replace(m=m) for m in values] or asked.workloads
         spec = Spec.of(name or snippets.bundled_name(asked.name, asked.workloads[0]), workloads)
-        kernels = served.serving(session, spec.workloads, place, pins=())
-        return cls(spec, places, place, kernels, Dispatch.of(session, spec, place, kernels) if kernels else None)
+        kernels = places.serving(session, spec.workloads, place, pins=())
+        return cls(spec, tuned_on, place, kernels, Dispatch.of(session, spec, place, kernels) if kernels else None)
 
     @property
     def by_m(self) -> dict[int, Result | None]:
@@ -63,17 +61,11 @@ class Function:
 
 @router.get("")
 def functions_page(request: Request, database: Db, q: Filter = "", page: PageNumber = 1) -> Response:
-    query = select(JobRow.function_id).group_by(JobRow.function_id)
-    for word in words.split(q):
-        by_kernel = select(KernelRow.function_id).where(words.of_kernel(word))
-        query = query.where(words.of_job(word) | JobRow.function_id.in_(by_kernel))
-    query = query.order_by(func.max(JobRow.created_at).desc(), JobRow.function_id)
     with database.transaction() as session:
-        sheet = Sheet.fetch(page, lambda offset, limit: session.scalars(query.offset(offset).limit(limit)).all())
-        latest = {row: _jobs(session, row, 1)[0] for row in sheet.rows}
-        standings = _standings(session, sheet.rows)
-        unserved = results.unserved(session, KernelRow.function_id.in_(sheet.rows))
-    return render(request, "functions.html", sheet=sheet, q=q, latest=latest, standings=standings, unserved=unserved)
+        paged = Paged.fetch(page, partial(queries.function_ids, session, q))
+        latest = {function_id: queries.newest(session, 0, 1, function_id=function_id)[0] for function_id in paged.rows}
+        ranges, unserved = statistics.speedup_ranges(session, paged.rows), results.unserved_of(session, paged.rows)
+    return render(request, "functions.html", paged=paged, q=q, latest=latest, ranges=ranges, unserved=unserved)
 
 
 @router.get("/{function_id}")
@@ -81,10 +73,6 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
     with database.transaction() as session:
         function = Function.read(session, function_id, gpu, arch)
         spec, place, dispatch = function.spec, function.place, function.dispatch
-        made = results.keys().where(KernelRow.function_id == function_id, MeasurementRow.gpu == place.gpu)
-        history = results.load(session, session.execute(made.order_by(KernelRow.created_at.desc()).limit(PAGE_SIZE)))
-        layers = select(ModelRow.id, ModelRow.name, LayerRow.name).join(LayerRow).join(JobRow)
-        layers = layers.where(JobRow.function_id == function_id).order_by(ModelRow.created_at.desc(), LayerRow.position)
         workload = spec.workloads[0]
         return render(
             request,
@@ -93,9 +81,9 @@ def function_page(request: Request, database: Db, function_id: Text, gpu: Filter
             kernels=results.by_id(session, [line.id for line in dispatch.lines] if dispatch else (), place.gpu),
             chart=place.gpu and dispatch and plots.function_against_m(function.kernels.values(), dispatch.spans),
             variables=calls.variables(workload),
-            layers=session.execute(layers.limit(PAGE_SIZE)).all(),
-            jobs=outcomes.listed(session, _jobs(session, function_id, SHOWN_JOBS)),
-            history=[past for past in history if past.arch == place.arch],
+            layers=models.layers_with(session, function_id, PAGE_SIZE),
+            jobs=outcomes.listed(session, queries.newest(session, 0, SHOWN_JOBS, function_id=function_id)),
+            history=results.history(session, function_id, *place, PAGE_SIZE),
             snippets=snippets.of(request, spec.name, spec.name, workload, **place.query, name=spec.name),
         )
 
@@ -114,26 +102,3 @@ def download_bundle(
         if not function.dispatch:
             raise ServiceError(409, f"no kernel serves {function.spec.name} on {function.place.gpu or 'any GPU'}")
         return Download.of(session, function.dispatch.lines, prefix).response()
-
-
-def _jobs(session: Session, function_id: str, limit: int) -> Sequence[JobRow]:
-    query = select(JobRow).filter_by(function_id=function_id).order_by(JobRow.created_at.desc())
-    return session.scalars(query.limit(limit)).all()
-
-
-def _standings(session: Session, function_ids: Collection[str]) -> dict[str, list[Any]]:
-    """For each function, a row for each GPU that sums up its best kernels there."""
-    k, m = KernelRow, MeasurementRow
-    query = (
-        select(k.function_id, m.gpu, func.min(m.speedup).label("worst"), func.max(m.speedup).label("best"))
-        .add_columns(func.count().label("tuned"), func.count().filter(m.speedup < 1).label("losses"))
-        .add_columns(func.count().filter(results.IS_CONTENDED).label("contended"))
-        .join(m)
-        .where(k.function_id.in_(function_ids), results.IS_BEST)
-        .group_by(k.function_id, m.gpu)
-        .order_by(m.gpu)
-    )
-    standings = defaultdict(list)
-    for row in session.execute(query):
-        standings[row.function_id].append(row)
-    return standings

@@ -12,10 +12,9 @@ from gemmsmith.intrins.dtype import TYPES
 from gemmsmith.intrins.lanes import Lanes
 from gemmsmith.intrins.ptx import opcode
 from gemmsmith.service import catalogue
-from gemmsmith.service.dashboard import words
-from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, render
+from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, render
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.schemas import Text
+from gemmsmith.service.schemas import Filter, Text
 
 router = APIRouter(prefix="/intrinsics", route_class=PageRoute)
 
@@ -30,10 +29,8 @@ class LaneMap:
     @classmethod
     def of(cls, lanes: Lanes) -> "LaneMap":
         rows, columns = lanes.shape
-        holders = {lanes.place(t, e): (t, e) for t in range(lanes.threads) for e in range(lanes.elements)}
-        return cls(
-            lanes, [[holders[row, column] for column in range(min(columns, MAX_COLUMNS))] for row in range(rows)]
-        )
+        owners = {lanes.place(t, e): (t, e) for t in range(lanes.threads) for e in range(lanes.elements)}
+        return cls(lanes, [[owners[row, column] for column in range(min(columns, MAX_COLUMNS))] for row in range(rows)])
 
 
 @router.get("")
@@ -42,7 +39,7 @@ def catalogue_page(
 ) -> Response:
     entries = catalogue.entries({"dtype": dtype} if dtype else {}, arch, ["*"])
     for word in q.lower().split():
-        named = words.types(word)
+        named = catalogue.types_named(word)
         entries = [
             entry for entry in entries if named.intersection(entry.types) or fnmatchcase(entry.name, f"*{word}*")
         ]
@@ -50,7 +47,7 @@ def catalogue_page(
         request,
         "intrinsics.html",
         families=Counter(entry.family for entry in entries),
-        sheet=Sheet.cut(page, [entry for entry in entries if family in ("", entry.family)]),
+        paged=Paged.cut(page, [entry for entry in entries if family in ("", entry.family)]),
         catalogue=CATALOGUE,
         archs=ARCHS,
         types=TYPES,

@@ -5,18 +5,15 @@ from math import inf
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import select
-from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import outcomes, results
-from gemmsmith.service.dashboard.pages import PageNumber, PageRoute, Sheet, redirect, render
+from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, redirect, render
 from gemmsmith.service.dashboard.trials import Study
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.jobs import finals, store
+from gemmsmith.service.jobs import finals, outcomes, queries, store
 from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.kernels import results
 from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
-from gemmsmith.service.store.tables import BestRow, JobRow
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -36,13 +33,12 @@ TRIAL_ORDERS: dict[str, Callable[[JobTrial], Any]] = {
 
 @router.get("")
 def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", page: PageNumber = 1) -> Response:
-    query = select(JobRow).order_by(JobRow.created_at.desc(), JobRow.id.desc())
-    query = query.filter_by(state=state) if state else query
+    filters = {"state": state} if state else {}
     with database.transaction() as session:
-        sheet = Sheet.fetch(
-            page, lambda offset, limit: outcomes.listed(session, session.scalars(query.offset(offset).limit(limit)))
+        paged = Paged.fetch(
+            page, lambda offset, limit: outcomes.listed(session, queries.newest(session, offset, limit, **filters))
         )
-    return render(request, "jobs.html", sheet=sheet, state=state)
+    return render(request, "jobs.html", paged=paged, state=state)
 
 
 @router.get("/{job_id}")
@@ -64,9 +60,11 @@ def job_page(
         kernels = results.by_id(session, [*row.kernel_ids.values(), *(span.kernel_id for span in job.spans)], gpu)
         winner = kernels.get(row.kernel_ids.get(str(m), ""))
         # The baseline runs after the search. Until then, its time is known only from an earlier race on this model.
-        raced = winner or _holder(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
+        raced = winner or results.best_of(session, Workload.parse(fields | {"m": m}), row.arch, gpu)
         revoked = [kernel for kernel in kernels.values() if kernel.status == "revoked"]
-        successions = [(result, _holder(session, result.workload, result.arch, result.gpu)) for result in revoked]
+        replacements = [
+            (result, results.best_of(session, result.workload, result.arch, result.gpu)) for result in revoked
+        ]
     study = Study(trials, winner.schedule if winner else None, final_us)
     return render(
         request,
@@ -75,7 +73,7 @@ def job_page(
         function_id=row.function_id,
         gpus=sorted({kernel.gpu for kernel in kernels.values() if kernel.gpu}) or list(filter(None, [gpu])),
         kernels=kernels,
-        successions=successions,
+        replacements=replacements,
         live=job.state in OPEN_STATES,
         m=m,
         by_m={value: kernels.get(row.kernel_ids.get(str(value), "")) for value in values},
@@ -85,7 +83,7 @@ def job_page(
         history=study.timed and study.history(raced),
         raced=raced,
         sort=sort,
-        sheet=Sheet.cut(page, sorted(trials, key=order, reverse=sort.startswith("-"))),
+        paged=Paged.cut(page, sorted(trials, key=order, reverse=sort.startswith("-"))),
     )
 
 
@@ -102,8 +100,3 @@ def retune(request: Request, database: Db, job_id: Text) -> Response:
     with database.transaction() as session:
         again = JobRequest.model_validate(store.row_of(session, job_id).request | {"retune": True, "draft": False})
     return redirect(request, f"/jobs/{submit(database, request.app.state.queue, again).id}")
-
-
-def _holder(session: Session, workload: Workload, arch: str, gpu: str | None) -> results.Result | None:
-    title = select(BestRow.kernel_id, BestRow.gpu).filter_by(workload_id=workload.id, arch=arch, gpu=gpu)
-    return next(iter(results.load(session, session.execute(title))), None)

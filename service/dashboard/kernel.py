@@ -3,19 +3,18 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Request, Response
-from sqlalchemy import select
 
 from gemmsmith.service.bundles.schemas import NamedKernel
-from gemmsmith.service.dashboard import results, snippets
+from gemmsmith.service.dashboard import snippets
 from gemmsmith.service.dashboard.anatomy import Anatomy
 from gemmsmith.service.dashboard.downloads import Download, attachment
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, redirect, render
 from gemmsmith.service.http import access
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.kernels import revocation, store
+from gemmsmith.service.jobs import queries
+from gemmsmith.service.kernels import results, revocation, store
 from gemmsmith.service.schemas import Revocation, Text
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.tables import JobRow, KernelRow
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 
 router = APIRouter(prefix="/kernels/{kernel_id}", route_class=PageRoute)
@@ -27,12 +26,7 @@ def kernel_page(request: Request, database: Db, kernel_id: Text, gpu: Text | Non
         row = store.row_of(session, kernel_id)
         manifest = store.manifest_of(session, row, gpu)
         (result,) = results.load(session, [(manifest.id, manifest.gpu)])
-        rivals = results.keys().where(KernelRow.workload_id == row.workload_id).order_by(KernelRow.created_at.desc())
-        history = results.load(session, session.execute(rivals.limit(PAGE_SIZE)))
-        made_by = select(JobRow.id).where(
-            JobRow.function_id == row.function_id, JobRow.kernel_ids[str(row.m)].as_string() == kernel_id
-        )
-        job_id = session.scalar(made_by.order_by(JobRow.created_at).limit(1))
+        history, job_id = results.of_workload(session, row.workload_id, PAGE_SIZE), queries.origin_of(session, row)
     name = snippets.bundled_name(result.name, result.workload)
     return render(
         request,

@@ -4,15 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from sqlalchemy import select
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import TYPES
-from gemmsmith.service.dashboard import export, plots, results
+from gemmsmith.service.dashboard import export, plots
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, PageRoute, render
-from gemmsmith.service.dashboard.selection import Selection
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.store.tables import BestRow
+from gemmsmith.service.kernels import results, statistics
+from gemmsmith.service.kernels.selection import Selection
 
 router = APIRouter(route_class=PageRoute)
 
@@ -22,7 +21,7 @@ def kernels_page(request: Request, database: Db, selection: Annotated[Selection,
     with database.transaction() as session:
         keys = selection.keys(session, PAGE_SIZE + 1)
         rows = results.load(session, keys[:PAGE_SIZE])
-        gpus = sorted(session.scalars(select(BestRow.gpu).distinct()))
+        gpus = sorted(statistics.gpus(session))
     return render(
         request,
         "kernels.html",

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from gemmsmith.service.dashboard.results import Result, baseline_of
 from gemmsmith.service.jobs.effort import share_done
+from gemmsmith.service.kernels.results import Result, baseline_of
 from gemmsmith.service.schemas import OPEN_STATES, Job
 from gemmsmith.service.store.tables import LayerRow
 from gemmsmith.tuner.workload.spec import Spec

@@ -2,27 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
-from gemmsmith.service.dashboard import figures, plots, served, snippets
+from gemmsmith.service.dashboard import figures, plots, snippets
+from gemmsmith.service.dashboard.dispatch import Dispatch
 from gemmsmith.service.dashboard.downloads import Download, attachment
 from gemmsmith.service.dashboard.layers import LayerView, Progress, Total, countable, totals
-from gemmsmith.service.dashboard.pages import Filter, PageNumber, PageRoute, Sheet, address, redirect, render
-from gemmsmith.service.dashboard.results import Result
-from gemmsmith.service.dashboard.served import Dispatch, Place
+from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, address, redirect, render
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.http import access
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.jobs.submit import submit
+from gemmsmith.service.kernels import places
+from gemmsmith.service.kernels.places import Place
+from gemmsmith.service.kernels.results import Result
 from gemmsmith.service.models import store
-from gemmsmith.service.schemas import OPEN_STATES, JobRequest, Text
-from gemmsmith.service.store.tables import JobRow, LayerRow, ModelRow, now
+from gemmsmith.service.schemas import OPEN_STATES, Filter, JobRequest, Text
+from gemmsmith.service.store.tables import ModelRow, now
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX, symbols
 from gemmsmith.tuner.errors import InvalidInput
 
@@ -45,13 +47,13 @@ class Model:
     def read(cls, session: Session, model_id: str, gpu: str, arch: str) -> "Model":
         row, stored = store.row_of(session, model_id), store.layers(session, model_id)
         layers = [LayerView.of(stored_layer, jobs.present(session, job)) for stored_layer, job in stored]
-        places, first = served.places(session, {layer.function_id for layer in layers}), stored[0][1]
+        tuned_on, first = places.of_functions(session, {layer.function_id for layer in layers}), stored[0][1]
         asked = Place(first.arch, None if first.draft else first.gpu or first.ran_on)
-        if not asked.gpu and not (first.draft and asked in places):
-            asked = next((place for place in places if place.arch == first.arch), asked)
-        place, pins = served.pick(places, gpu, arch, asked), layers[0].job.intrinsics
+        if not asked.gpu and not (first.draft and asked in tuned_on):
+            asked = next((place for place in tuned_on if place.arch == first.arch), asked)
+        place, pins = places.pick(tuned_on, gpu, arch, asked), layers[0].job.intrinsics
         workloads = (workload for layer in layers for workload in layer.spec.workloads)
-        return cls(row, layers, places, place, served.serving(session, workloads, place, pins))
+        return cls(row, layers, tuned_on, place, places.serving(session, workloads, place, pins))
 
     @property
     def lacking(self) -> list[LayerView]:
@@ -83,27 +85,11 @@ class Model:
         return Download.of(session, [line for dispatch in dispatches for line in dispatch.lines], prefix)
 
 
-def newest(session: Session, offset: int, limit: int) -> list[Row[Any]]:
-    """Each with a count of its layers, and of those whose jobs are open or did not succeed."""
-    page = select(ModelRow.id).order_by(ModelRow.created_at.desc(), ModelRow.id).offset(offset).limit(limit)
-    query = (
-        select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.count().label("layers"))
-        .add_columns(func.count().filter(JobRow.state.in_(OPEN_STATES)).label("open"))
-        .add_columns(func.count().filter(JobRow.state.in_(("failed", "cancelled"))).label("stopped"))
-        .add_columns(func.min(func.coalesce(JobRow.gpu, JobRow.arch)).label("place"))
-        .join_from(ModelRow, LayerRow)
-        .join(JobRow)
-        .where(ModelRow.id.in_(page))
-        .group_by(ModelRow.id)
-    )
-    return list(session.execute(query.order_by(ModelRow.created_at.desc(), ModelRow.id)))
-
-
 @router.get("")
 def models_page(request: Request, database: Db, page: PageNumber = 1) -> Response:
     with database.transaction() as session:
-        sheet = Sheet.fetch(page, lambda offset, limit: newest(session, offset, limit))
-    return render(request, "models.html", sheet=sheet)
+        paged = Paged.fetch(page, partial(store.newest, session))
+    return render(request, "models.html", paged=paged)
 
 
 @router.get("/{model_id}")
@@ -126,7 +112,7 @@ def model_page(
         model=model,
         progress=progress,
         seconds_left=progress.seconds_left(now()),
-        sheet=Sheet.cut(page, model.layers),
+        paged=Paged.cut(page, model.layers),
         snippets=ready and snippets.of(request, model.row.name, first.name, first.workloads[0], **model.place.query),
         **_times(model, tokens),
     )

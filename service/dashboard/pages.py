@@ -10,7 +10,6 @@ from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
-from pydantic import StringConstraints
 
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.errors import Forbidden, Unauthenticated
@@ -30,7 +29,6 @@ HEADERS = {
 }
 
 Item = TypeVar("Item")
-Filter = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 PageNumber = Annotated[int, Query(ge=1, le=10**9)]
 
 
@@ -127,7 +125,7 @@ def varied(request: Request, **changes: object) -> str:
 
 
 @dataclass(frozen=True)
-class Sheet(Generic[Item]):
+class Paged(Generic[Item]):
     """One page of a long table."""
 
     rows: Sequence[Item]
@@ -135,13 +133,13 @@ class Sheet(Generic[Item]):
     more: bool
 
     @classmethod
-    def fetch(cls, number: int, fetch: Callable[[int, int], Sequence[Item]]) -> "Sheet[Item]":
+    def fetch(cls, number: int, fetch: Callable[[int, int], Sequence[Item]]) -> "Paged[Item]":
         """`fetch` takes an offset and a limit."""
         rows = fetch((number - 1) * PAGE_SIZE, PAGE_SIZE + 1)
         return cls(rows[:PAGE_SIZE], number, len(rows) > PAGE_SIZE)
 
     @classmethod
-    def cut(cls, number: int, rows: Sequence[Item]) -> "Sheet[Item]":
+    def cut(cls, number: int, rows: Sequence[Item]) -> "Paged[Item]":
         return cls.fetch(number, lambda offset, limit: rows[offset : offset + limit])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
 from gemmsmith.service.dashboard.layers import Total
-from gemmsmith.service.dashboard.results import Result, baseline_of
+from gemmsmith.service.kernels.results import Result, baseline_of
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.workload.roofline import peaks
 

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from gemmsmith.service.dashboard.glossary import workload_fields
 from gemmsmith.service.dashboard.pages import PageRoute, render
+from gemmsmith.service.glossary import workload_fields
 
 router = APIRouter(route_class=PageRoute)
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.service.dashboard import figures
 from gemmsmith.service.dashboard.charts import Axis, Chart, Point, Series
-from gemmsmith.service.dashboard.results import Result
+from gemmsmith.service.kernels.results import Result
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.tuner.manifest.schedule import Schedule
 
@@ -33,11 +33,11 @@ class Timed(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """One field of the schedule: how much it mattered, and the best that was reached without the leader's value."""
+    """One field of the schedule: how much it mattered, and the best that was reached without the best trial's value."""
 
     name: str
     importance: float
-    leading: object
+    chosen: object
     alternative: object
     alternative_us: float
 
@@ -58,15 +58,15 @@ class Study:
         self.failed = len(trials) - len(self.timed)
 
     @cached_property
-    def leader(self) -> Timed:
+    def best(self) -> Timed:
         """The winner's trial, which the finals may have preferred to a faster sample; until then, the fastest."""
         return next((trial for trial in self.timed if trial.schedule == self._winner), self.timed[0])
 
     @property
-    def challenger(self) -> Timed:
-        """The trial that the search put forward. It is the winner's unless a stored kernel kept its title."""
+    def first_in_final(self) -> Timed:
+        """The trial that the search put forward. It is the winner's unless a stored kernel stayed the best."""
         passed = (finalist.trial.number for finalist in self.finalists if finalist.trial.time_us)
-        first = next(passed, self.leader.number)
+        first = next(passed, self.best.number)
         return next(trial for trial in self.timed if trial.number == first)
 
     def grouped(self, key: Callable[[Schedule], Key]) -> dict[Key, list[Timed]]:
@@ -87,10 +87,10 @@ class Study:
         choices = []
         for field in fields(Schedule):
             if len(groups := self.grouped(attrgetter(field.name))) > 1:
-                leading = getattr(self.leader.schedule, field.name)
-                alternative = next(value for value in groups if value != leading)
+                chosen = getattr(self.best.schedule, field.name)
+                alternative = next(value for value in groups if value != chosen)
                 importance = explained([np.log([trial.time_us for trial in group]) for group in groups.values()])
-                choices.append(Choice(field.name, importance, leading, alternative, groups[alternative][0].time_us))
+                choices.append(Choice(field.name, importance, chosen, alternative, groups[alternative][0].time_us))
         return sorted(choices, key=lambda choice: -choice.importance)
 
     def history(self, raced: Result | None) -> Chart:

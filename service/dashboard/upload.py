@@ -10,10 +10,10 @@ from starlette.datastructures import UploadFile
 
 from gemmsmith.models.rows import Options
 from gemmsmith.service.dashboard import form
-from gemmsmith.service.dashboard.glossary import Field, workload_fields
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render
 from gemmsmith.service.dashboard.submit import Posted, attached_gpus
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.glossary import Field, workload_fields
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.imports.files import Imported, read_file
 from gemmsmith.service.jobs.submit import submit

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import Row, func, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.models.schemas import Model, ModelRequest
+from gemmsmith.service.schemas import OPEN_STATES
 from gemmsmith.service.store.database import insert
 from gemmsmith.service.store.tables import JobRow, LayerRow, ModelRow, now
 from gemmsmith.tuner.errors import InvalidInput
@@ -52,6 +54,29 @@ def row_of(session: Session, model_id: str) -> ModelRow:
 def layers(session: Session, model_id: str) -> Sequence[tuple[LayerRow, JobRow]]:
     query = select(LayerRow, JobRow).join(JobRow).where(LayerRow.model_id == model_id).order_by(LayerRow.position)
     return [(layer, job) for layer, job in session.execute(query)]
+
+
+def newest(session: Session, offset: int, limit: int) -> list[Row[Any]]:
+    """Each with a count of its layers, and of those whose jobs are open or did not succeed."""
+    page = select(ModelRow.id).order_by(ModelRow.created_at.desc(), ModelRow.id).offset(offset).limit(limit)
+    query = (
+        select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.count().label("layers"))
+        .add_columns(func.count().filter(JobRow.state.in_(OPEN_STATES)).label("open"))
+        .add_columns(func.count().filter(JobRow.state.in_(("failed", "cancelled"))).label("stopped"))
+        .add_columns(func.min(func.coalesce(JobRow.gpu, JobRow.arch)).label("place"))
+        .join_from(ModelRow, LayerRow)
+        .join(JobRow)
+        .where(ModelRow.id.in_(page))
+        .group_by(ModelRow.id)
+    )
+    return list(session.execute(query.order_by(ModelRow.created_at.desc(), ModelRow.id)))
+
+
+def layers_with(session: Session, function_id: str, limit: int) -> Sequence[Row[str, str, str]]:
+    """For each layer that has this function, its model's id and name and then its own name."""
+    query = select(ModelRow.id, ModelRow.name, LayerRow.name).join(LayerRow).join(JobRow)
+    query = query.where(JobRow.function_id == function_id).order_by(ModelRow.created_at.desc(), LayerRow.position)
+    return session.execute(query.limit(limit)).all()
 
 
 def follow(session: Session, model_id: str, name: str, job_id: str) -> None:

@@ -37,8 +37,8 @@ def put(api, kernel_id, speedup=None, gpu=H100, best=True, pinned=False, raced=N
     with api.database.transaction() as session:
         store.save(session, kernel)
         if speedup and best:
-            title = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": not pinned}
-            insert(session, BestRow, kernel_id=kernel_id, **title)
+            place = {"workload_id": workload.id, "arch": "sm_90", "gpu": gpu, "open_search": not pinned}
+            insert(session, BestRow, kernel_id=kernel_id, **place)
 
 
 def add_job(api, job_id, **fields):

@@ -13,11 +13,11 @@ const element = (tag, properties) => Object.assign(document.createElement(tag), 
 /** Gives each series a colour, and a marker or dashes of its own. */
 function dressed(series) {
   let [markers, lines] = [0, 0];
-  return series.map((each) => {
-    const marked = each.style === "points";
-    const marker = marked && (each.tone === "loss" ? LOSS_MARKER : MARKERS[markers++ % MARKERS.length]);
-    const dash = each.style === "rule" ? DASHES[1] : each.style === "line" ? DASHES[lines++ % DASHES.length] : [];
-    return { ...each, marker, dash, colour: colour(each.tone ?? `series-${((markers - 1) % 4) + 1}`) };
+  return series.map((one) => {
+    const marked = one.style === "points";
+    const marker = marked && (one.tone === "loss" ? LOSS_MARKER : MARKERS[markers++ % MARKERS.length]);
+    const dash = one.style === "rule" ? DASHES[1] : one.style === "line" ? DASHES[lines++ % DASHES.length] : [];
+    return { ...one, marker, dash, colour: colour(one.tone ?? `series-${((markers - 1) % 4) + 1}`) };
   });
 }
 
@@ -36,7 +36,7 @@ function logTicks(base, low, high, room) {
   const fitting = ladders.map((steps) =>
     powers.flatMap((power) => steps.map((step) => step * power)).filter((tick) => low <= tick && tick <= high),
   );
-  const ticks = fitting.find((each) => each.length <= room) ?? fitting.at(-1);
+  const ticks = fitting.find((ladder) => ladder.length <= room) ?? fitting.at(-1);
   return ticks.filter((_, index) => index % Math.ceil(ticks.length / room) === 0);
 }
 
@@ -119,8 +119,8 @@ const plots = new Map();
 
 function draw(figure) {
   const chart = JSON.parse(figure.dataset.chart);
-  const series = dressed(chart.series.filter((each) => each.points.length));
-  const points = series.flatMap((each) => each.points);
+  const series = dressed(chart.series.filter((one) => one.points.length));
+  const points = series.flatMap((one) => one.points);
   const [xs, ys] = [0, 1].map((index) => points.map((point) => point[index]));
   const caption = legend(series);
   plots.get(figure)?.destroy();
@@ -133,7 +133,7 @@ function draw(figure) {
     axes: [{ ...axis(chart.x, width * 0.7), size: 26 }, axis(chart.y, height * 1.3)],
     // uPlot's own series share their x values, which scattered trials do not. It keeps the frame, and `paint` the rest.
     series: [{}, { paths: () => null, points: { show: false } }],
-    hooks: { draw: [(plot) => series.forEach((each) => paint(plot, each))] },
+    hooks: { draw: [(plot) => series.forEach((one) => paint(plot, one))] },
     legend: { show: false },
     cursor: { show: false },
   };

@@ -36,15 +36,15 @@ on("htmx:beforeSwap", ({ target, detail }) => {
   if (pressing || (!selection.isCollapsed && target.contains(selection.anchorNode))) detail.shouldSwap = false;
   places.set(target.id, {
     focus: target.contains(document.activeElement) && identity(document.activeElement),
-    scrolls: new Map([...target.querySelectorAll(".scroll")].map((each) => [identity(each), each.scrollLeft])),
+    scrolls: new Map([...target.querySelectorAll(".scroll")].map((box) => [identity(box), box.scrollLeft])),
   });
 });
 
 on("htmx:afterSwap", ({ target }) => {
   const place = places.get(target.id);
-  for (const each of place ? target.querySelectorAll(FOCUSABLE) : []) {
-    each.scrollLeft = place.scrolls.get(identity(each)) ?? 0;
-    if (identity(each) === place.focus && !target.contains(document.activeElement)) each.focus({ preventScroll: true });
+  for (const element of place ? target.querySelectorAll(FOCUSABLE) : []) {
+    element.scrollLeft = place.scrolls.get(identity(element)) ?? 0;
+    if (identity(element) === place.focus && !target.contains(document.activeElement)) element.focus({ preventScroll: true });
   }
 });
 

@@ -27,11 +27,11 @@ def test_importance_finds_the_choice_that_sets_the_time():
         for figures in [{"time_us": 80 / stages + band / 100, "detail": "", "elapsed_s": 0}]
     ]
     stages, band = Study(trials).choices()
-    assert (stages.name, stages.leading, stages.alternative, stages.alternative_us) == ("stages", 4, 2, 40.01)
+    assert (stages.name, stages.chosen, stages.alternative, stages.alternative_us) == ("stages", 4, 2, 40.01)
     assert stages.importance > 0.99
     assert (band.name, band.importance) == ("band", 0)
     _, band = Study(trials, winner=replace(WGMMA, band=2)).choices()
-    assert (band.leading, band.alternative) == (2, 1)
+    assert (band.chosen, band.alternative) == (2, 1)
 
 
 def test_importance_is_not_earned_by_having_many_values():

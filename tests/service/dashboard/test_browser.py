@@ -251,9 +251,9 @@ def test_a_function_shows_its_spans_and_losses_on_each_gpu_apart(api, visit):
     fields = SMALL | {"m": "32,64", "name": "up"}
     tuned = [api.tune(fields, gpu=H100), api.tune(fields, api.tuners.of(H200, speedup=0.8), gpu=H200)]
     page = visit("/")
-    says(page, ".tally", f"on {H100} geometric mean 1.10× ours is faster ▲ 2 the baseline is faster ▼ 0")
+    says(page, ".summary", f"on {H100} geometric mean 1.10× ours is faster ▲ 2 the baseline is faster ▼ 0")
     follow(page, H200)
-    says(page, ".tally", f"on {H200} geometric mean 0.80× ours is faster ▲ 0 the baseline is faster ▼ 2")
+    says(page, ".summary", f"on {H200} geometric mean 0.80× ours is faster ▲ 0 the baseline is faster ▼ 2")
     page.locator("#speedups .name").first.click()
     says(page, "#dispatch", "1..16 never raced .* 17..32 ▼ 0.\\d+× the baseline is faster .* from 65 never raced")
     says(page, ".chart figcaption", "^▼ cuBLASLt is faster worst in a span that lost cuBLASLt$")
@@ -324,7 +324,7 @@ def test_the_final_race_explains_a_winner_with_a_slower_sample(api, visit):
     says(visit(f"/jobs/{job}"), "#finals", order + ".* The winner was then certified")
     with api.database.transaction() as session:
         finals.save(session, job, 64, {1: 9.5})
-    says(visit(f"/jobs/{job}"), "#finals", "1 9.50 µs 18.00 µs ★ first .* a stored kernel, which kept its title")
+    says(visit(f"/jobs/{job}"), "#finals", "1 9.50 µs 18.00 µs ★ first .* a stored kernel, which stayed the best")
 
 
 def test_an_upload_becomes_a_model_with_every_name_a_bundle_and_a_lock(api, site, visit, tmp_path):

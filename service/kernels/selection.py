@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from sqlalchemy import ColumnElement, Select, asc, desc, exists, func, or_, select, true, tuple_
 from sqlalchemy.orm import Mapped, Session
 
-from gemmsmith.service.dashboard import results, words
-from gemmsmith.service.dashboard.pages import Filter
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import results, search_terms
+from gemmsmith.service.schemas import Filter
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
 from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 
@@ -68,7 +68,10 @@ class Selection(BaseModel):
             (self.status == "revoked", k.revoked_at.is_not(None)),
             (self.status == "stale", k.generator != codegen_fingerprint()),
         )
-        return [*map(words.of_kernel, words.split(self.q)), *(condition for wanted, condition in conditions if wanted)]
+        return [
+            *map(search_terms.of_kernel, search_terms.split(self.q)),
+            *(condition for wanted, condition in conditions if wanted),
+        ]
 
     def _of_measurement(self) -> list[ColumnElement[bool]]:
         conditions = (

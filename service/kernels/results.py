@@ -128,9 +128,34 @@ def by_id(session: Session, kernel_ids: Iterable[str], gpu: str | None = None) -
     }
 
 
-def unserved(session: Session, *conditions: ColumnElement[bool]) -> list[Result]:
+def of_workload(session: Session, workload_id: str, limit: int) -> list[Result]:
+    """Newest first."""
+    query = keys().where(KernelRow.workload_id == workload_id)
+    return load(session, session.execute(query.order_by(KernelRow.created_at.desc()).limit(limit)))
+
+
+def history(session: Session, function_id: str, arch: str, gpu: str | None, limit: int) -> list[Result]:
+    """A function's kernels on one model of GPU, or else its drafts, newest first."""
+    query = keys().where(KernelRow.function_id == function_id, KernelRow.arch == arch, MeasurementRow.gpu == gpu)
+    return load(session, session.execute(query.order_by(KernelRow.created_at.desc()).limit(limit)))
+
+
+def best_of(session: Session, workload: Workload, arch: str, gpu: str | None) -> Result | None:
+    query = select(BestRow.kernel_id, BestRow.gpu).filter_by(workload_id=workload.id, arch=arch, gpu=gpu)
+    return next(iter(load(session, session.execute(query))), None)
+
+
+def unserved_on(session: Session, gpu: str) -> list[Result]:
+    return _unserved(session, MeasurementRow.gpu == gpu)
+
+
+def unserved_of(session: Session, function_ids: Iterable[str]) -> list[Result]:
+    return _unserved(session, KernelRow.function_id.in_(function_ids))
+
+
+def _unserved(session: Session, condition: ColumnElement[bool]) -> list[Result]:
     """For each workload and GPU model that a revocation left with no kernel, the last that it had."""
-    query = keys().add_columns(KernelRow.workload_id).where(IS_UNREPLACED, *conditions).order_by(KernelRow.revoked_at)
+    query = keys().add_columns(KernelRow.workload_id).where(IS_UNREPLACED, condition).order_by(KernelRow.revoked_at)
     last = {(workload_id, gpu): (kernel_id, gpu) for kernel_id, gpu, workload_id in session.execute(query)}
     return load(session, reversed(last.values()))
 

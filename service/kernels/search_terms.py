@@ -2,36 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from sqlalchemy import ColumnElement, Text, and_, cast, exists, func, or_, select
 from sqlalchemy.orm import aliased
 
-from gemmsmith.intrins.dtype import DTYPES, parse_type
-from gemmsmith.service.dashboard.glossary import workload_fields
+from gemmsmith.service.catalogue import types_named
+from gemmsmith.service.glossary import workload_fields
 from gemmsmith.service.store.tables import JobRow, KernelRow, LayerRow
 from gemmsmith.tuner.workload.fields import Workload
 
 Condition = ColumnElement[bool]
 
-_FAMILIES = {
-    name: f"{'int' if element_type.integer else 'fp'}{element_type.bits}"
-    for name, element_type in DTYPES.items()
-    if element_type.bits <= 8
-}
 _FORMATS = {"mxfp4": "scale_dtype=e8m0", "nvfp4": "scale_dtype=e4m3"}
 
 
 def split(search: str) -> list[str]:
     return re.sub(r"(?<=\d)\s*[xX×]\s*(?=\d)", "x", search).split()
-
-
-def types(word: str) -> set[str]:
-    """In any spelling. `int4` and `fp8` are each a family, of every narrow type of that kind and width."""
-    named: set[str] = {name for name, family in _FAMILIES.items() if family == word.lower()}
-    with suppress(ValueError):
-        named.add(parse_type(word))
-    return named
 
 
 def of_job(word: str) -> Condition:
@@ -51,7 +37,7 @@ def of_kernel(word: str) -> Condition:
     elif re.fullmatch(r"\d{1,10}", word):  # many ids start like a size, so they count only if no kernel has that size
         is_size = exists().where(_has_size(aliased(k), int(word)))
         meanings += [_has_size(k, int(word)), and_(k.id.startswith(word), ~is_size)]
-    elif named := types(word):
+    elif named := types_named(word):
         meanings += [k.a_dtype.in_(named), k.b_dtype.in_(named)]
     else:
         meanings += [column.startswith(lower, autoescape=True) for column in (k.id, k.intrinsic)]
@@ -75,7 +61,7 @@ def _of_fields(word: str) -> Iterator[Condition]:
             yield func.coalesce(stored, field.default) == value
         elif field.name == name and name not in ("name", "m", "n", "k"):
             yield stored.is_(None) if value == "false" else stored.is_not(None)
-        elif field.name in ("a_dtype", "b_dtype") and (named := types(word)):
+        elif field.name in ("a_dtype", "b_dtype") and (named := types_named(word)):
             yield func.coalesce(stored, Workload.model_fields[field.name].default).in_(named)
         elif word in field.choices and field.name not in ("dtype", "out_dtype"):
             yield stored == word

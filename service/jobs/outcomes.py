@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import results
 from gemmsmith.service.jobs import store
+from gemmsmith.service.kernels import results
 from gemmsmith.service.schemas import Job
 from gemmsmith.service.store.tables import JobRow, KernelRow, MeasurementRow
 
