@@ -13,8 +13,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # before transformers reads it
 import transformers
 
 from gemmsmith import InvalidInput
-from gemmsmith.models import builder, builder_process
 from gemmsmith.models.rows import Options
+from gemmsmith.models.sources import builder, builder_process
 from gemmsmith.service.imports.files import read_file
 
 CAUSES = ("no linear layers", "only a part", "needs the package", "nothing is downloaded", "cannot build")

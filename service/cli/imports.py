@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from gemmsmith.models.reader import ENGINES
 from gemmsmith.service.cli.options import Json, option_groups, workload_fields
 from gemmsmith.service.imports import workload_csv
 from gemmsmith.service.imports.targets import read_targets
@@ -15,6 +16,9 @@ from gemmsmith.tuner.workload.spec import Spec
 
 @dataclass(frozen=True)
 class ModelOptions:
+    engine: Annotated[
+        str | None, Option("--for", metavar="|".join(ENGINES), help="The very functions that this asks for")
+    ] = None
     tp: Annotated[int, Option(min=1, help="Divide a model's layers among this many GPUs")] = 1
     fuse: Annotated[bool, Option("--fuse", help="Join a model's q, k and v, and its gate and up")] = False
     experts: Annotated[bool, Option("--experts", help="Make a model's experts one top_k workload")] = False

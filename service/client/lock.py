@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, PositiveInt, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, StringConstraints, ValidationError
 
 from gemmsmith.tuner.bundle.index import INDEX, Index, Line, kernel_paths
 from gemmsmith.tuner.bundle.verify import check_format
@@ -53,16 +53,19 @@ class LockedFunction(BaseModel):
 class Source(BaseModel):
     """The options that files were imported with. An older gemmsmith passes over this, so it needs no new format."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     files: list[str]  # without their folders, which differ between checkouts
     fields: dict[str, str] = {}
     tp: PositiveInt = 1
     fuse: bool = False
     experts: bool = False
     ep: PositiveInt | None = None
+    engine: Annotated[str | None, Field(alias="for")] = None
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"files", "fields"})
+        return self.model_dump(exclude={"files", "fields"}, by_alias=False)
 
     @property
     def flags(self) -> dict[str, str]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from gemmsmith.models import config, reader, safetensors
-from gemmsmith.models.reader import Checkpoint
+from gemmsmith.models import reader
+from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.rows import Item, LeftOut, Options, Row
+from gemmsmith.models.sources import config, safetensors
 from gemmsmith.models.types import TYPE_FIELDS
 from gemmsmith.service.imports import (
     aiter,

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.models import safetensors
-from gemmsmith.models.reader import Checkpoint
-from gemmsmith.models.safetensors import Tensors
+from gemmsmith.models.description import Checkpoint
+from gemmsmith.models.sources import safetensors
+from gemmsmith.models.sources.safetensors import Tensors
 from gemmsmith.service.imports import foreign, workload_json
 from gemmsmith.service.imports.contents import START, text_of
 from gemmsmith.tuner.errors import InvalidInput

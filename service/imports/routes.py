@@ -23,9 +23,10 @@ async def import_file(
     fuse: bool = False,
     experts: bool = False,
     ep: Annotated[int | None, Query(ge=1)] = None,
+    engine: Annotated[str | None, Query(alias="for")] = None,
 ) -> Import:
     """The body is the file. Other parameters are fields of a workload, and override the file's. Stores nothing."""
-    options = Options(other_parameters(request, "tp", "fuse", "experts", "ep"), tp, fuse, experts, ep)
+    options = Options(other_parameters(request, "tp", "fuse", "experts", "ep", "for"), tp, fuse, experts, ep, engine)
     data = await request.body()
 
     def read() -> Import:

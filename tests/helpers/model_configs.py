@@ -3,6 +3,7 @@
 import json
 
 from gemmsmith.models import reader
+from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.rows import Options, Row
 from gemmsmith.service.imports.files import read_file
 
@@ -15,8 +16,8 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc
 _DEFAULTS = {"bias": False, "b_layout": "col", "groups": 1, "top_k": None, "gate": "none", "activation": "none"}
 
 
-def options(tp=1, fuse=False, experts=False, ep=None, **fields):
-    return Options({"m": "1"} | fields, tp, fuse, experts, ep)
+def options(tp=1, fuse=False, experts=False, ep=None, engine=None, **fields):
+    return Options({"m": "1"} | fields, tp, fuse, experts, ep, engine)
 
 
 def imported(config, **given):
@@ -25,7 +26,7 @@ def imported(config, **given):
 
 def derived(config, quantiser=None, tensors=None, **given):
     """Each layer's fields, whether or not there is a kernel for them."""
-    items = reader.read(reader.Checkpoint(config, quantiser, tensors), options(**given))
+    items = reader.read(Checkpoint(config, quantiser, tensors), options(**given))
     rows = [row.fields.items() - _DEFAULTS.items() for row in items if isinstance(row, Row)]
     return {fields.pop("name"): fields for fields in map(dict, rows)}
 

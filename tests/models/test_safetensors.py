@@ -6,7 +6,7 @@ import pytest
 from model_configs import GPTQ, LLAMA, MOE, derived, imported, options, shapes, types
 
 from gemmsmith import InvalidInput
-from gemmsmith.models.safetensors import Tensor
+from gemmsmith.models.sources.safetensors import Tensor
 from gemmsmith.service.imports.files import read_file, read_path
 
 UP = "model.layers.0.mlp.up_proj"

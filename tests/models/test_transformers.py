@@ -10,9 +10,10 @@ import pytest
 from model_configs import BLOCK_FP8, LLAMA, MOE, derived, imported, shapes, types
 
 from gemmsmith import InvalidInput
-from gemmsmith.models import builder_process, families, reader
-from gemmsmith.models.config import Config
-from gemmsmith.models.families import FAMILIES
+from gemmsmith.models import description
+from gemmsmith.models.sources import builder_process, families
+from gemmsmith.models.sources.config import Config
+from gemmsmith.models.sources.families import FAMILIES
 
 SMALL = MOE | {"num_hidden_layers": 2, "head_dim": 128, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 EVERY = SMALL | {"n_embd": 512, "n_head": 4, "n_layer": 2, "d_model": 512, "d_kv": 128, "num_heads": 4, "d_ff": 768}
@@ -22,7 +23,7 @@ EVERY |= dict.fromkeys(("attention_bias", "mlp_bias", "add_cross_attention", "is
 
 @pytest.fixture
 def builder():
-    yield pytest.importorskip("gemmsmith.models.builder", reason="needs the extra `models`")
+    yield pytest.importorskip("gemmsmith.models.sources.builder", reason="needs the extra `models`")
     builder_process._ask.cache_clear()
 
 
@@ -44,7 +45,7 @@ def transformers(builder, monkeypatch):
 def test_a_family_is_what_transformers_builds(transformers, monkeypatch, changes):
     config = EVERY | changes
     own, model = derived(config, fuse=True, experts=True), builder_process.build(Config(config))
-    monkeypatch.setattr(reader, "FAMILIES", {})
+    monkeypatch.setattr(description, "FAMILIES", {})
     monkeypatch.setattr(builder_process, "build", lambda _: model)
     assert list(derived(config, fuse=True, experts=True).items()) == list(own.items())
     built = {path for layer in model.layers for path in (layer.path, *model.aliases.get(layer.path, ()))}
@@ -145,7 +146,7 @@ def test_the_builder_is_capped_gets_no_code_to_load_and_is_asked_once_for_each_c
     def in_this_process(command, input, env, **_):
         asked.append(env["HF_HUB_OFFLINE"])
         monkeypatch.setattr(sys, "stdin", io.BytesIO(input))
-        builder.main()
+        builder.serve(builder.describe, builder_process.ANSWER)
         return subprocess.CompletedProcess(command, 0, capsys.readouterr().out.encode())
 
     monkeypatch.setattr(subprocess, "run", in_this_process)

@@ -1,4 +1,4 @@
-"""How a layer's weights are stored, and the workload that multiplies them."""
+"""How a layer's weights are stored, in the fields of a workload."""
 
 from dataclasses import dataclass
 from math import gcd

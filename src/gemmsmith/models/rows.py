@@ -17,6 +17,7 @@ class Options:
     fuse: bool = False  # q, k and v are one layer, and so are gate and up
     experts: bool = False  # a layer of experts is one workload
     ep: int | None = None  # the GPUs that the experts are divided among
+    engine: str | None = None  # --for: the one whose functions are wanted
 
     @property
     def whole_experts(self) -> bool:
@@ -24,9 +25,10 @@ class Options:
 
     def check_unused(self) -> None:
         """For what is not a model."""
-        for name in ("fuse", "tp", "ep", "experts"):
+        for name in ("fuse", "tp", "ep", "experts", "engine"):
             if getattr(self, name) != getattr(Options, name):
-                raise InvalidInput(name, "applies only to a model's config.json or checkpoint")
+                option = "for" if name == "engine" else name
+                raise InvalidInput(option, "applies only to a model's config.json or checkpoint")
 
 
 class Row(NamedTuple):

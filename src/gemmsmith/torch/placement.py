@@ -47,9 +47,9 @@ def _is_linear(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear) or hasattr(type(module), "gemmsmith_site")
 
 
-def wanted(model: Module) -> list[Site]:
+def wanted(model: Module, sites: list[Site] | None = None) -> list[Site]:
     """The sites whose functions serve the model best. It is not changed."""
-    sites = sites_of(model)
+    sites = sites or sites_of(model)
     fusions = [fusion for fusion in fusions_of(model, sites) if not fusion.obstacle]
     fused = {member for fusion in fusions for member in fusion.members}
     return [*fusions, *(site for site in sites if not site.obstacle and (site.essential or site not in fused))]

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from gemmsmith.models.layers import Module, layers_of
+from gemmsmith.models.layers import Module
+from gemmsmith.models.sources.modules import layers_of
 from gemmsmith.torch.example import ExampleRunner
 from gemmsmith.torch.layers.discovery import strays_of
 from gemmsmith.torch.layers.linear import LinearSite

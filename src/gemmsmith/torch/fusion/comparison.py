@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith.models.replica import Path, replica
+from gemmsmith.models.sources.replica import Path, replica
 from gemmsmith.torch.fusion.source import Edits, Source
 from gemmsmith.torch.layers.comparison import sample, worst_row
 from gemmsmith.torch.layers.site import Site

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.models.layers import Module, form_of
-from gemmsmith.models.replica import Path, has_own_forward, replica
+from gemmsmith.models import workloads
+from gemmsmith.models.layers import Module
+from gemmsmith.models.sources.modules import form_of
+from gemmsmith.models.sources.replica import Path, has_own_forward, replica
 from gemmsmith.torch.fusion.comparison import distance_of
 from gemmsmith.torch.fusion.decorators import undecorated
 from gemmsmith.torch.fusion.flow import Flow
@@ -141,14 +143,10 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
 def _fused(
     path: str, parent: Module, members: list[Site], pattern: Pattern, activation: Activation | None
 ) -> FusedSite | None:
-    first, widths = members[0], [member.workload.n for member in members]
-    if len(set(map(_kind, members))) > 1 or not first.fuses(members):
+    name = activation.name if activation else "none"
+    fields = workloads.fused([member.fields for member in members], name, gated=pattern.gated)
+    if not fields or not members[0].fuses(members):
         return None
-    if pattern.gated and (len(set(widths)) > 1 or sum(widths) % 2):
-        return None
-    fields = first.fields | {"n": sum(widths) // (1 + pattern.gated)}
-    fields |= ({"gate": "halves"} if pattern.gated else {}) | ({"activation": activation.name} if activation else {})
-    fields |= {"widths": ",".join(map(str, widths))} if len(members) > 1 else {}
     weights = sum(member.weights for member in members)
     site = FusedSite(path, parent, weights, fields, layers=members, pattern=pattern, activation=activation)
     return None if checked(site).obstacle else site

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.models.replica import Module, Path
+from gemmsmith.models.sources.replica import Module, Path
 from gemmsmith.torch.layers.settings import fingerprint
 from gemmsmith.torch.operators.registry import Tensor
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from gemmsmith.models.layers import Layer, Module, layer_of
+from gemmsmith.models.layers import Layer, Module
+from gemmsmith.models.sources.modules import layer_of
 from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.layers.linear import LinearSite
 from gemmsmith.torch.layers.site import Site

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
+from gemmsmith.models import workloads
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Module
-from gemmsmith.models.replica import Path, replica
+from gemmsmith.models.sources.replica import Path, replica
 from gemmsmith.torch.layers.comparison import Comparisons, sample, worst_row
 from gemmsmith.torch.layers.linear import TYPES, obstacle_of
 from gemmsmith.torch.layers.settings import Settings, attribute
@@ -89,9 +90,8 @@ class ExpertsSite(Site):
             obstacle = "no kernel has its experts' activation"
         elif not layer.top_k:
             obstacle = "nothing says how many experts a token takes"
-        return cls(
-            layer.path, module, layer.weights, layer.fields() | {"dtype": TYPES.get(module.down_proj.dtype)}, obstacle
-        )
+        fields = workloads.of_layer(layer, TYPES.get(module.down_proj.dtype))
+        return cls(layer.path, module, layer.weights, fields, obstacle)
 
     def compare(self, comparisons: Comparisons) -> None:
         module, w, names = self.module, self.workload, _parameters(self.module)

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch.nn import Linear
 
+from gemmsmith.models import workloads
 from gemmsmith.models.layers import Layer, Module
-from gemmsmith.models.replica import Path, random_like, replica
+from gemmsmith.models.sources.replica import Path, random_like, replica
 from gemmsmith.torch.layers.comparison import Comparisons, sample, worst_row
 from gemmsmith.torch.layers.site import Product, Site
 from gemmsmith.torch.operators.dispatch import launched
@@ -57,8 +58,7 @@ class LinearSite(Site):
         if type(module) not in (cls.stock, cls.tuned):
             obstacle = f"{type(module).__name__} is a subclass of {cls.stock.__name__}, and may compute something else"
             return Site(layer.path, module, layer.weights, obstacle=obstacle)
-        fields = {"n": layer.n, "k": layer.k, "dtype": type_of(module.weight), "bias": layer.bias}
-        fields |= {"b_layout": "row"} if layer.b_layout == "row" else {}
+        fields = workloads.of_layer(layer, type_of(module.weight))
         return cls(layer.path, module, layer.weights, fields, obstacle_of(module, module.weight))
 
     def compare(self, comparisons: Comparisons) -> None:

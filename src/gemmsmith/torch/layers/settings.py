@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.models.replica import PLAIN_VALUES, Module, Path
+from gemmsmith.models.sources.replica import PLAIN_VALUES, Module, Path
 
 Entries = tuple[tuple[Any, str, Any], ...]  # an owner, the name of its attribute, and the value
 

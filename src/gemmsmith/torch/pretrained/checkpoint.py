@@ -8,9 +8,9 @@ from safetensors import SafetensorError, safe_open
 
 from gemmsmith.models.formats import Format
 from gemmsmith.models.layers import stacked_shape
-from gemmsmith.models.quantisation import Quantisation
-from gemmsmith.models.safetensors import Tensor as Header
-from gemmsmith.models.safetensors import Tensors, matrix_of
+from gemmsmith.models.sources.quantisation import Quantisation
+from gemmsmith.models.sources.safetensors import Tensor as Header
+from gemmsmith.models.sources.safetensors import Tensors, matrix_of
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.pretrained.stored import Stored, refuse
 from gemmsmith.tuner.errors import InvalidInput

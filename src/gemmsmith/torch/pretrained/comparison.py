@@ -3,16 +3,18 @@
 import torch
 
 from gemmsmith.models.layers import Layer, Module
-from gemmsmith.models.replica import Path, replica
+from gemmsmith.models.sources.replica import Path, replica
 from gemmsmith.torch.layers.comparison import Comparisons, sample, worst_row
 from gemmsmith.torch.layers.discovery import checked
 from gemmsmith.torch.layers.experts import ExpertsSite
+from gemmsmith.torch.pretrained.stored import refuse
 
 
-def experts_obstacle(module: Module, layer: Layer, comparisons: Comparisons) -> str | None:
+def check_experts(module: Module, layer: Layer, comparisons: Comparisons) -> None:
     if not (site := checked(ExpertsSite.of(module, layer))).obstacle:
         site.compare(comparisons)
-    return site.obstacle
+    if site.obstacle:
+        refuse(layer.path, f"is quantised, but no kernel can stand in for it: {site.obstacle}")
 
 
 def is_linear(module: Module, layer: Layer, dtype: torch.dtype, comparisons: Comparisons) -> bool:

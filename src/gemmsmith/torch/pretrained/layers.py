@@ -22,7 +22,6 @@ from gemmsmith.torch.pretrained.read_only import ReadOnly, refuse_edit
 from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.function import Function, calls_of
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 
 _PLAIN = (int, float, str)
 _DEQUANTISED = (
@@ -172,10 +171,7 @@ class _LinearSite(_QuantisedSite):
         self.module.fused = False
 
     def fuses(self, members: Sequence[Site]) -> bool:
-        whole_blocks = self.workload.scale != "block" or not any(
-            member.workload.n % SCALE_BLOCK for member in members[:-1]
-        )
-        return whole_blocks and all(member.module.common == self.module.common for member in members)
+        return all(member.module.common == self.module.common for member in members)
 
     def fuse(self, members: Sequence[Site], function: Function) -> Product:
         self._share([member.module for member in members], function)

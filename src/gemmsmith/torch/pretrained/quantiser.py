@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmsmith.models.layers import Layer, Module, layer_of
-from gemmsmith.models.quantisation import Quantisation
+from gemmsmith.models.layers import Layer, Module
+from gemmsmith.models.sources.modules import layer_of
+from gemmsmith.models.sources.quantisation import Quantisation
 from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.pretrained import sources
 from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
-from gemmsmith.torch.pretrained.comparison import experts_obstacle, is_linear
+from gemmsmith.torch.pretrained.comparison import check_experts, is_linear
+from gemmsmith.torch.pretrained.keys import Keys
 from gemmsmith.torch.pretrained.layers import ScaledActivation
 from gemmsmith.torch.pretrained.sources import Expert, Target
 from gemmsmith.torch.pretrained.stored import UNUSED, Stored, refuse
@@ -68,10 +68,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
 class _Swap:
     def __init__(self, model: Module, checkpoint: Checkpoint, target: Target) -> None:
         self._model, self._checkpoint, self.target = model, checkpoint, target
-        transforms = get_model_conversion_mapping(model)
-        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        self._parameters = model.state_dict()
+        self._keys = Keys(model)
         self._comparisons = Comparisons()
         self._taken: set[str] = set()  # the paths in the model whose tensors are ours to read
         self._served = 0  # how many weights kernels will multiply by
@@ -80,9 +77,9 @@ class _Swap:
     def run(self) -> None:
         stacks: dict[str, dict[tuple[str, int], list[str]]] = {}
         for path in self._checkpoint.quantised():
-            key, pattern = self._renamed(f"{path}.weight")
+            key, pattern = self._keys.renamed(f"{path}.weight")
             owner, _, name = key.rpartition(".")
-            if key not in self._parameters:
+            if key not in self._keys:
                 continue  # of a part that this class of model leaves out
             if pattern:
                 stacks.setdefault(owner, {}).setdefault((name, self._place(path, pattern)), []).append(path)
@@ -91,24 +88,16 @@ class _Swap:
         for owner, parts in stacks.items():
             self._separate_experts(owner, parts)
         for path in self._checkpoint.stacks():
-            if (key := self._renamed(f"{path}.{STACKS[0]}")[0]) in self._parameters:
+            if (key := self._keys.renamed(f"{path}.{STACKS[0]}")[0]) in self._keys:
                 self._stacked_experts(path, key.rpartition(".")[0])
         for path, width in self._checkpoint.scaled_activations():
             self._scale_activation(path, width)
         self._check_most_stays_quantised()
         self._hide_from_transformers()
 
-    def _renamed(self, key: str) -> tuple[str, str | None]:
-        """The parameter that transformers would load a tensor into, and the pattern of any conversion on the way."""
-        prefix = self._model.base_model_prefix
-        found: tuple[str, str | None] = rename_source_key(
-            key, self._renamings, self._converters, prefix, self._parameters
-        )
-        return (key, None) if found[0] not in self._parameters and key in self._parameters else found
-
     def _place(self, path: str, pattern: str) -> int:
         """Among the matrices that are joined for each expert: the gate is first."""
-        converter = next(converter for converter in self._converters if pattern in converter.source_patterns)
+        converter = next(converter for converter in self._keys.converters if pattern in converter.source_patterns)
         steps = [type(operation).__name__ for operation in converter.operations]
         if steps not in _STACKING or len(converter.target_patterns) > 1:
             refuse(path, f"is quantised, but transformers rearranges its weight ({', '.join(steps)})")
@@ -185,8 +174,7 @@ class _Swap:
     def _put_experts(self, layer: Layer, experts: Sequence[Expert]) -> None:
         stock = self._model.get_submodule(layer.path)
         ours = sources.experts(stock, layer, experts, self.target)
-        if obstacle := experts_obstacle(stock, layer, self._comparisons):
-            refuse(layer.path, f"is quantised, but no kernel can stand in for it: {obstacle}")
+        check_experts(stock, layer, self._comparisons)
         self._put(layer.path, ours)
 
     def _put(self, owner: str, module: Module) -> None:
@@ -219,7 +207,7 @@ class _Swap:
         loaded = self._model.state_dict()
         for path in sorted(self._checkpoint.modules.keys() - self._checkpoint.taken):
             for name in sorted(self._checkpoint.modules[path].keys() - UNUSED):
-                key = self._renamed(f"{path}.{name}")[0]
+                key = self._keys.renamed(f"{path}.{name}")[0]
                 if key not in loaded and hidden.search(key):
                     refuse(f"{path}.{name}", "has no place in the model")
 

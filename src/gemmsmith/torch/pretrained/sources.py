@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from gemmsmith.models.formats import ALL_OF_K, Format
+from gemmsmith.models import workloads
+from gemmsmith.models.formats import Format
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Module
+from gemmsmith.torch.layers.linear import TYPES
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.stored import Stored, refuse
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
-from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 Expert = tuple[Stored, ...]  # its gate and up, as one matrix or two, and then its down
 
@@ -52,7 +54,7 @@ class _Experts:
 
 
 def linear(stored: Stored, target: Target) -> QuantisedLinear:
-    fields = _checked(stored, {"n": stored.n, "k": stored.k, "bias": stored.bias} | stored.fields(target.dtype))
+    fields = fields_of(Layer(stored.path, stored.n, stored.k, stored.bias), stored.format_found, target.dtype)
     stored.check()
     source = _One(stored, target, fields.get("group_size"))
     return QuantisedLinear(source, fields, target.dtype, common=(stored.order, stored.global_scale))
@@ -66,12 +68,11 @@ def dequantised(stored: Stored, target: Target) -> Tensor:
 def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target) -> QuantisedExperts:
     if layer.activation == UNKNOWN_ACTIVATION or not layer.top_k:
         refuse(layer.path, "has quantised experts, and no kernel has their activation or routing")
-    given = [tuple(replace(stored, format=_for_experts(stored.format)) for stored in expert) for expert in given]
+    given = [
+        tuple(replace(stored, format=workloads.for_experts(stored.format)) for stored in expert) for expert in given
+    ]
     first = given[0][0]
-    types = first.fields(target.dtype) | (
-        {"group_size": max(GROUP_SIZES)} if first.format.group_size == ALL_OF_K else {}
-    )
-    fields = _checked(first, layer.fields() | {"b_layout": "col"} | types)
+    fields = fields_of(replace(layer, path=first.path), first.format_found, target.dtype)
     for expert in given:
         for stored in expert:
             if stored.format != first.format:
@@ -81,21 +82,16 @@ def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target
                 refuse(stored.path, "has act-order (desc_act), which the kernels for experts do not take")
         if len(expert) > 2 and first.format.scale == "block" and layer.n % SCALE_BLOCK:
             refuse(layer.path, f"has experts of width {layer.n}, but block FP8 needs a multiple of {SCALE_BLOCK}")
-        if layer.activation == "swiglu_oai" and expert[0].global_scale != expert[-2].global_scale:
+        if ACTIVATIONS[layer.activation].needs_gate and expert[0].global_scale != expert[-2].global_scale:
             refuse(expert[0].path, "has another global scale than its up, which a clamped activation does not allow")
     return QuantisedExperts(_Experts(given, target, fields.get("group_size")), fields, target.dtype, stock)
 
 
-def _for_experts(stored: Format) -> Format:
-    """No kernel for experts quantises activations to INT8, so those stay in 16 bits."""
-    if stored.b_dtype == "s8" and not stored.group_size and stored.scale != "block":
-        return replace(stored, a_dtype=None, scale=None, group_size=ALL_OF_K)
-    return stored
-
-
-def _checked(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
+def fields_of(layer: Layer, stored: Format, dtype: torch.dtype) -> dict[str, Any]:
+    """Of its workload, if there is one."""
+    fields = workloads.of_layer(layer, TYPES[dtype], stored)
     try:
         Workload.parse(fields | {"m": 1})
     except InvalidInput as error:
-        refuse(stored.path, f"is {stored.format.title}, which no kernel takes here ({error})")
+        refuse(layer.path, f"is {stored.title}, which no kernel takes here ({error})")
     return fields

@@ -9,9 +9,9 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from gemmsmith.models import quantisation
-from gemmsmith.models.config import Config
 from gemmsmith.models.layers import Module
+from gemmsmith.models.sources import quantisation
+from gemmsmith.models.sources.config import Config
 from gemmsmith.service.imports.folders import CONFIG, QUANTISERS_FILES, quantiser_beside
 from gemmsmith.torch.pretrained.checkpoint import check_config
 from gemmsmith.torch.pretrained.quantiser import Settings

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from gemmsmith.models.formats import ALL_OF_K, NVFP4, Format
-from gemmsmith.models.safetensors import Tensors
+from gemmsmith.models.sources.safetensors import Tensors
 from gemmsmith.torch.layers.linear import TYPES
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, from_e8m0, nibbles
@@ -51,10 +51,10 @@ class Stored:
     k: int
     bias: bool
 
-    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
-        """The types of its workload. One scale is repeated for each row, so that layers and experts can be joined."""
-        scale = "tensor" if self.format == NVFP4 else "row" if self.format.scale == "tensor" else self.format.scale
-        return replace(self.format, scale=scale, act_order=self.order is not None).fields(TYPES[dtype], self.k)
+    @property
+    def format_found(self) -> Format:
+        """Only a `g_idx` shows whether the columns are really out of order."""
+        return replace(self.format, act_order=self.order is not None)
 
     def check(self) -> None:
         """That it has the tensors of its format, and no other that might change what they mean."""

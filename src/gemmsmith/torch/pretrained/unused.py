@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 import transformers
 
-from gemmsmith.models.config import Config
 from gemmsmith.models.layers import Module
+from gemmsmith.models.sources.config import Config
 from gemmsmith.torch.pretrained.stored import UNUSED, refuse
 
 _OF_QUANTISATION = re.compile(r"qweight|qzeros|g_idx|weight_packed|scales|\w+_scale(_inv|_2)?|\w+_proj_(blocks|scales)")

@@ -1,25 +1,27 @@
-"""The process that `building` starts: reads a config, builds its model on the meta device, and prints the layers."""
+"""The process that `builder_process` starts: builds a config's model on the meta device, and prints its layers."""
 
 import json
 import re
 import resource
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
+from pydantic import TypeAdapter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
-from gemmsmith.models.builder_process import ANSWER, MAX_MEMORY, MAX_SECONDS
-from gemmsmith.models.config import Config, Model
-from gemmsmith.models.layers import Layer, Module, layers_of
+from gemmsmith.models.layers import Layer, Model, Module
+from gemmsmith.models.sources.builder_process import ANSWER, MAX_MEMORY, MAX_SECONDS, Answer
+from gemmsmith.models.sources.config import Config
+from gemmsmith.models.sources.modules import layers_of
 from gemmsmith.tuner.errors import InvalidInput
 
-_INSTEAD = "give the checkpoint's folder, which is read from its headers"
+_INSTEAD = "give the checkpoint's folder without --for, so that it is read from its headers"
 # For a config that names no architecture: one that predicts tokens, or else the bare model.
 _TASKS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
 # Kimi K2, for one, has a model_type of its own and DeepSeek's architecture.
@@ -27,6 +29,11 @@ _BY_ARCHITECTURE = {name: model_type for model_type, name in modeling_auto.MODEL
 
 
 def describe(values: Mapping[str, Any]) -> Model:
+    return built(values)[1]
+
+
+def built(values: Mapping[str, Any], **options: Any) -> tuple[Module, Model]:
+    """The model on the meta device, and its layers. `options` are those of transformers' `from_config`."""
     config, version = Config(values), f"transformers {transformers.__version__}"
     notes = []
     if config.model_type not in transformers.CONFIG_MAPPING:
@@ -38,21 +45,19 @@ def describe(values: Mapping[str, Any]) -> Model:
     try:
         settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(config.values)))
         with torch.device("meta"):
-            model = _architecture(config, type(settings))._from_config(settings)
+            model = _architecture(config, type(settings))._from_config(settings, **options)
         # A linear layer with n_groups is block-diagonal, and so not one GEMM.
         found = [(module, layer) for module, layer in layers_of(model) if not hasattr(module, "n_groups")]
         heads = getattr(settings.get_text_config(), "num_attention_heads", None)
         aliases = dict(_aliases(model, [layer for _, layer in found]))
-    except InvalidInput:
+    except (InvalidInput, MemoryError):
         raise
-    except MemoryError:
-        raise InvalidInput("file", f"building the model took more than the limit of {MAX_MEMORY >> 30} GiB") from None
     except Exception as error:  # a model's constructor may raise anything
         problem = f"{version} cannot build this {config.model_type} config ({_cause(error)})"
         raise InvalidInput("file", f"{problem}; {_INSTEAD}") from None
     if unread := ", ".join(sorted(set(_unread(model, {module for module, _ in found})))):
         notes.append(f"the GEMMs of {unread} are stored in a way that is not read, and are missing")
-    return Model([layer for _, layer in found], heads if type(heads) is int else None, aliases, notes=notes)
+    return model, Model([layer for _, layer in found], heads if type(heads) is int else None, aliases, notes=notes)
 
 
 def _architecture(config: Config, config_class: type) -> Any:
@@ -105,16 +110,19 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:200]}"
 
 
-def main() -> None:
+def serve(answer_to: Callable[[Any], Answer], answers: TypeAdapter[Answer | str]) -> None:
+    """Reads one question as JSON, and prints the answer, or why there is none."""
     for kind, limit in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CPU, MAX_SECONDS)):
         soft, hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard))
     try:
-        answer: Model | str = describe(json.load(sys.stdin))
+        answer: Answer | str = answer_to(json.load(sys.stdin))
     except InvalidInput as error:
         answer = error.problem
-    print(ANSWER.dump_json(answer).decode())
+    except MemoryError:
+        answer = f"building the model took more than the limit of {MAX_MEMORY >> 30} GiB"
+    print(answers.dump_json(answer).decode())
 
 
 if __name__ == "__main__":
-    main()
+    serve(describe, ANSWER)

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from gemmsmith.models import formats
-from gemmsmith.models.config import Config
 from gemmsmith.models.formats import ALL_OF_K, MXFP4, MXFP8, NVFP4, Format
-from gemmsmith.models.settings import MAX_RULES, Settings, Values
+from gemmsmith.models.sources.config import Config
+from gemmsmith.models.sources.quantisation_keys import MAX_RULES, Settings, Values
 from gemmsmith.tuner.errors import InvalidInput
 
 _MAX_TARGETS = 10 * MAX_RULES  # real configs alternate between formats, layer by layer

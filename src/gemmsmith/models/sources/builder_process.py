@@ -9,12 +9,15 @@ import threading
 from collections.abc import Mapping
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from gemmsmith.models.config import MAX_BLOCKS, Config, Model
+from gemmsmith.models.layers import Model
+from gemmsmith.models.sources.config import MAX_BLOCKS, Config
 from gemmsmith.tuner.errors import Busy, InvalidInput
+
+Answer = TypeVar("Answer")
 
 MAX_SECONDS = 100  # less than the client waits
 MAX_MEMORY = 4 << 30
@@ -30,26 +33,35 @@ _one_at_a_time = threading.Lock()
 
 
 def build(config: Config) -> Model:
+    remedy = "install gemmsmith[models], or give the checkpoint's folder, which needs neither"
+    require(f"model_type {config.model_type!r} needs PyTorch and transformers; {remedy}")
+    return run(harmless(config.values))
+
+
+def require(problem: str) -> None:
     if not (find_spec("torch") and find_spec("transformers")):
-        remedy = "install gemmsmith[models], or give the checkpoint's folder, which needs neither"
-        raise InvalidInput("file", f"model_type {config.model_type!r} needs PyTorch and transformers; {remedy}")
-    return run(_harmless(config.values))
+        raise InvalidInput("file", problem)
 
 
 def run(config: Mapping[str, Any]) -> Model:
-    if isinstance(answer := ANSWER.validate_json(_ask(json.dumps(config))), str):
+    return ask(f"{__package__}.builder", config, ANSWER)
+
+
+def ask(module: str, question: object, answers: TypeAdapter[Answer | str]) -> Answer:
+    """Runs a module whose program is `builder.serve`."""
+    if isinstance(answer := answers.validate_json(_ask(module, json.dumps(question))), str):
         raise InvalidInput("file", answer)
     return answer
 
 
 @lru_cache(maxsize=4)  # the upload form sends its file again with every change of an option
-def _ask(config: str) -> bytes:
+def _ask(module: str, question: str) -> bytes:
     if not _one_at_a_time.acquire(timeout=5):
         raise Busy("another model is being read; try again shortly")
     try:
         # -P keeps the working folder, which may be the model's repository, off the path of imports.
-        command, variables = [sys.executable, "-P", "-m", f"{__package__}.builder"], os.environ | _ENVIRONMENT
-        ended = subprocess.run(command, input=config.encode(), capture_output=True, env=variables, timeout=MAX_SECONDS)
+        command, env = [sys.executable, "-P", "-m", module], os.environ | _ENVIRONMENT
+        ended = subprocess.run(command, input=question.encode(), capture_output=True, env=env, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired:
         raise InvalidInput("file", f"building the model took more than the limit of {MAX_SECONDS} s") from None
     finally:
@@ -61,12 +73,12 @@ def _ask(config: str) -> bytes:
     return last
 
 
-def _harmless(value: Any, depth: int = 0) -> Any:
+def harmless(value: Any, depth: int = 0) -> Any:
     """A config without what would load code. Refuses at once what would only run into a cap."""
     if depth > _MAX_DEPTH:
         raise InvalidInput("file", f"the config is nested more than the limit of {_MAX_DEPTH} deep")
     if isinstance(value, list):
-        return [_harmless(item, depth + 1) for item in value]
+        return [harmless(item, depth + 1) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
@@ -75,4 +87,4 @@ def _harmless(value: Any, depth: int = 0) -> Any:
         for count in counts if isinstance(counts, list) else [counts]:  # a vision model has one for each stage
             if isinstance(count, int) and count > MAX_BLOCKS and _BLOCKS.fullmatch(key[:100]):
                 raise InvalidInput("file", f"the config's {key} is {count}, more than the limit of {MAX_BLOCKS:,}")
-    return {key: _harmless(item, depth + 1) for key, item in value.items() if not _NEVER_PASSED.fullmatch(key)}
+    return {key: harmless(item, depth + 1) for key, item in value.items() if not _NEVER_PASSED.fullmatch(key)}

@@ -11,11 +11,11 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from gemmsmith.models import formats
-from gemmsmith.models.config import Config, Model
 from gemmsmith.models.formats import ALL_OF_K, MXFP4, MXFP8, NVFP4, Format
-from gemmsmith.models.layers import Layer, stacked_shape
+from gemmsmith.models.layers import Layer, Model, stacked_shape
 from gemmsmith.models.names import role_of
-from gemmsmith.models.quantisation import Quantisation
+from gemmsmith.models.sources.config import Config
+from gemmsmith.models.sources.quantisation import Quantisation
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.operand import ceil_div

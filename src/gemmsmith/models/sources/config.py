@@ -1,12 +1,11 @@
-"""A Hugging Face config.json, and the model that is read from it or from its checkpoint."""
+"""A Hugging Face config.json."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from gemmsmith.models.formats import Format
-from gemmsmith.models.layers import TOP_K_KEYS, UNKNOWN_ACTIVATION, Layer
+from gemmsmith.models.layers import TOP_K_KEYS, UNKNOWN_ACTIVATION
 from gemmsmith.tuner.errors import InvalidInput
 
 MAX_BLOCKS = 1000
@@ -16,16 +15,6 @@ _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "g
 _HEADLESS = re.compile(
     r"(?<!Head)(?<!Heads)Model$|Classification|QuestionAnswering|MultipleChoice|NextSentence|Retrieval|CTC|Encoder$"
 )
-
-
-@dataclass(frozen=True)
-class Model:
-    layers: list[Layer]
-    heads: int | None  # of attention, in the language model
-    aliases: dict[str, list[str]] = field(default_factory=dict)  # by path: what checkpoints call the layer
-    stored: dict[str, Format] = field(default_factory=dict)  # by path: what the headers show
-    dtype: str | None = None  # of activations, as far as the headers show
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

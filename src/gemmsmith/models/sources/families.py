@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from gemmsmith.models.config import MAX_BLOCKS, Config
 from gemmsmith.models.layers import Layer
+from gemmsmith.models.sources.config import MAX_BLOCKS, Config
 from gemmsmith.tuner.errors import InvalidInput
 
 Layers = Iterator[Layer]

@@ -1,0 +1,90 @@
+"""The layers among a PyTorch model's modules. PyTorch is imported only when a model is read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+from gemmsmith.models.layers import TOP_K_KEYS, UNKNOWN_ACTIVATION, Layer, Module, Tensor, stacked_shape
+from gemmsmith.models.sources.replica import replica
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
+from gemmsmith.tuner.epilogue.pytorch import activated
+
+
+def layers_of(model: Module, of_class: type = object) -> Iterator[tuple[Module, Layer]]:
+    """Each layer with the module that holds its weights. They may be on the meta device."""
+    for path, module in model.named_modules():
+        if isinstance(module, of_class) and (layer := layer_of(model, path, module)):
+            yield module, layer
+
+
+def layer_of(model: Module, path: str, module: Module) -> Layer | None:
+    return _linear(path, module) or _experts(path, module, model)
+
+
+def _linear(path: str, module: Module) -> Layer | None:
+    import torch
+
+    # Not `module.weight`, which a parametrisation computes, and may change its state to do so.
+    weight, kind = dict(module.named_parameters(recurse=False)).get("weight"), type(module).__name__
+    shape = weight.shape if weight is not None and weight.ndim == 2 else None
+    bias = isinstance(getattr(module, "bias", None), torch.Tensor)
+    if shape and any(base.__name__ == "Conv1D" for base in type(module).__mro__):  # GPT-2's: [inputs, outputs]
+        return Layer(path, shape[1], shape[0], bias, "row")
+    if shape and (isinstance(module, torch.nn.Linear) or kind.endswith(("Linear", "Router", "Gate"))):
+        return Layer(path, shape[0], shape[1], bias)
+    if isinstance(module, torch.nn.Linear):  # whose weight is packed, computed, or yet to be made
+        return Layer(path, module.out_features, module.in_features, bias)
+    if isinstance(module, torch.nn.MultiheadAttention) and module.in_proj_weight is not None:
+        n, k = module.in_proj_weight.shape
+        return Layer(f"{path}.in_proj", n, k, module.in_proj_bias is not None)
+    return None
+
+
+def _experts(path: str, module: Module, model: Module) -> Layer | None:
+    own = dict(module.named_parameters(recurse=False))
+    up, down, gated = own.get("gate_up_proj", own.get("up_proj")), own.get("down_proj"), "gate_up_proj" in own
+    if up is None or down is None or "gate_proj" in own:
+        return None
+    if not (shape := stacked_shape(tuple(up.shape), tuple(down.shape), gated=gated)):
+        return None
+    n, k, layout = shape
+    if not gated and getattr(module, "is_transposed", False):  # which the shapes cannot tell
+        n, k, layout = k, n, "row"
+    block = model.get_submodule(path.rpartition(".")[0])
+    near = (block, *block.children(), getattr(module, "config", None))
+    counts = (getattr(holder, key, None) for key in TOP_K_KEYS for holder in near)
+    top_k = next((count for count in counts if isinstance(count, int)), None)
+    return Layer(path, n, k, "down_proj_bias" in own, layout, down.shape[0], top_k, *_gating(module, gated))
+
+
+def _gating(module: Module, gated: bool) -> tuple[str, str]:
+    """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
+    gates = ("halves", "interleaved") if gated else ("none",)
+    found = None
+    with replica(module, set()) as twin:
+        if gated and hasattr(twin, "_apply_gate"):
+            found = form_of(twin._apply_gate, gates)
+        elif hasattr(twin, "act_fn") and (form := form_of(twin.act_fn)):
+            found = gates[0], form[1]
+    return found or (gates[0], UNKNOWN_ACTIVATION)
+
+
+def form_of(function: Callable[[Tensor], Tensor], gates: Sequence[str] = ("none",)) -> tuple[str, str] | None:
+    """The gate and the activation that give what the function does, if any."""
+    import torch
+
+    # Values near 0 tell the GELUs apart, and large ones show a clamp.
+    steps = torch.arange(512, dtype=torch.float64, device="cpu")
+    x = (torch.sin(steps * steps) * (5 + steps // 256 * 9)).sinh()[None]
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            found = function(x.clone())
+    except Exception:  # it takes other arguments, or has weights of its own
+        return None
+    if not isinstance(found, torch.Tensor) or (found.dtype, found.device) != (x.dtype, x.device):
+        return None
+    for gate, (name, activation) in product(gates, ACTIVATIONS.items()):
+        if name != "none" and not activation.tensors and not (gate == "none" and activation.needs_gate):
+            expected = activated(x, gate, name)
+            if found.shape == expected.shape and torch.allclose(found, expected, atol=1e-6):
+                return gate, name
+    return None
