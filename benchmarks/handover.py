@@ -21,11 +21,11 @@ TIMES = 10
 def cancel_s(fleet, host):
     """Until the process that holds the GPU, stuck in a call, has gone."""
     job_id = fleet.submit(PLAIN | {"m": 1000}, trials=1)
-    (holder,) = eventually(lambda: [pid for worker in host.workers() for pid in children(worker)])
+    (pid,) = eventually(lambda: [child for worker in host.workers() for child in children(worker)])
     time.sleep(1)
     began = time.monotonic()
     fleet.request("DELETE", f"/v1/jobs/{job_id}")
-    while Path(f"/proc/{holder}").exists():
+    while Path(f"/proc/{pid}").exists():
         time.sleep(0.005)
     return time.monotonic() - began
 

@@ -63,10 +63,10 @@ def fill(database, size):
             ids = {m: workload.replace(m=m).id for m in range(first, first + 5000)}
             kernels = [model | {"id": kernel_id, "workload_id": kernel_id, "m": m} for m, kernel_id in ids.items()]
             timing = {"gpu": "placeholder", "time_us": 1, "details": details}
-            title = {"gpu": "placeholder", "arch": "sm_90", "open_search": True}
+            best = {"gpu": "placeholder", "arch": "sm_90", "open_search": True}
             session.execute(insert(KernelRow), kernels)
             session.execute(insert(MeasurementRow), [timing | {"kernel_id": kernel_id} for kernel_id in ids.values()])
-            session.execute(insert(BestRow), [title | {"kernel_id": e, "workload_id": e} for e in ids.values()])
+            session.execute(insert(BestRow), [best | {"kernel_id": e, "workload_id": e} for e in ids.values()])
         return tokens.create(session, "load", "read")
 
 

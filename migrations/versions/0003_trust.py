@@ -1,4 +1,4 @@
-"""Workers' faults, what each bundle holds, the commands that wait for a job, and titles that revocations left empty."""
+"""Workers' faults, what each bundle holds, the commands that wait for a job, and successors to revoked best kernels."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,7 +14,7 @@ AND EXISTS (SELECT 1 FROM kernels r JOIN measurements n ON n.kernel_id = r.id
     WHERE r.revoked_at IS NOT NULL AND r.workload_id = k.workload_id AND r.arch = k.arch AND n.gpu = m.gpu)
 AND NOT EXISTS (SELECT 1 FROM best b WHERE b.workload_id = k.workload_id AND b.arch = k.arch AND b.gpu = m.gpu)
 """
-_TITLE = """
+_BEST = """
 INSERT INTO best (workload_id, arch, gpu, kernel_id, open_search) VALUES (:workload_id, :arch, :gpu, :kernel_id, false)
 ON CONFLICT DO NOTHING
 """
@@ -40,4 +40,4 @@ def upgrade() -> None:
     )
     rows = op.get_bind().execute(sa.text(_RUNNERS_UP).columns(details=sa.JSON)).all()
     for row in sorted(rows, key=lambda row: (row.details["contended"], row.time_us)):
-        op.get_bind().execute(sa.text(_TITLE), row._asdict())
+        op.get_bind().execute(sa.text(_BEST), row._asdict())

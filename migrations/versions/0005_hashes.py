@@ -1,4 +1,4 @@
-"""A hash for each manifest, and the cubins that a revocation has condemned.
+"""A hash for each manifest, and the cubins that a revocation covers.
 
 A hash taken now would vouch for damage that is already there. So a manifest gets none if it contradicts its id or
 its row, and where a bundle holds other launches for it, it gets the hash that it would have with those. Either

@@ -61,7 +61,7 @@ def demand(request: Request, scope: Scope) -> Caller:
 
 
 async def identify(request: Request, secret: str) -> Caller | None:
-    """The holder of a token, or None if it is not valid. While no token has been made, the owner is LOCAL."""
+    """Whose token it is, or None if it is not valid. While no token has been made, the owner is LOCAL."""
     gate: Gate = request.state.gate
     return await gate.identify(request, secret)
 
@@ -118,6 +118,6 @@ class Gate:
 
     def _look_up(self, offered: Collection[str]) -> dict[str, Caller | None]:
         with self._database.reading() as connection:
-            holders = tokens.holders(connection, offered)
-            guarded = holders or self._policy.exposed or tokens.ever_made(connection)
-        return {secret: holders.get(secret) if guarded else LOCAL for secret in offered}
+            callers = tokens.callers(connection, offered)
+            guarded = callers or self._policy.exposed or tokens.ever_made(connection)
+        return {secret: callers.get(secret) if guarded else LOCAL for secret in offered}

@@ -11,7 +11,7 @@ from gemmsmith.tuner.workload.spec import Spec
 SECONDS_FOR_A_TRIAL = 0.02
 SECONDS_FOR_AN_M = 0.55
 LAUNCHES_FOR_AN_M = 500
-SEARCH_SHARE = 0.5  # the rest is finals, certification and the survey
+SEARCH_SHARE = 0.5  # the rest is finals, certification and the sweep over M
 
 
 def expected_s(job: Job) -> float:

@@ -17,7 +17,7 @@ from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.search.m_sweep import TunedInterval
 from gemmsmith.tuner.space.legal import satisfies
 
-Ends = tuple[Manifest | None, Manifest]  # a function's first stretch has no lower kernel
+Ends = tuple[Manifest | None, Manifest]  # a function's first interval has no lower kernel
 
 
 def ends(manifests: Sequence[Manifest]) -> list[Ends]:
@@ -36,19 +36,19 @@ def find(session: Session, pair: Ends, gpu: str | None, since: datetime | None =
     return []
 
 
-def save(session: Session, pair: Ends, gpu: str, stretch: TunedInterval) -> None:
-    """A filler gets no title, and leaves alone the figures of a search that found the same kernel."""
-    for filler in stretch.fillers:
+def save(session: Session, pair: Ends, gpu: str, interval: TunedInterval) -> None:
+    """A filler does not become a best kernel, and leaves alone the figures of a search that found the same kernel."""
+    for filler in interval.fillers:
         if not session.get(MeasurementRow, (filler.manifest.id, gpu)):
             kernels.save(session, filler)
-    kernels.mark_served(session, (span.kernel_id for span in stretch.spans))
-    spans = [span.model_dump() for span in stretch.spans]
+    kernels.mark_served(session, (span.kernel_id for span in interval.spans))
+    spans = [span.model_dump() for span in interval.spans]
     insert(session, TunedIntervalRow, replace=True, **_key(pair), gpu=gpu, spans=spans, raced_at=now())
     if pair[0]:
-        insert(session, SwitchRow, **_key(pair), max_m=stretch.switch)
+        insert(session, SwitchRow, **_key(pair), max_m=interval.switch)
 
 
-def spares(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
+def candidates(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
     """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was revoked."""
     stored = kernels.of_function(session, tuned.workload, tuned.arch)
     fastest: dict[object, Schedule] = {}

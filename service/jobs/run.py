@@ -122,7 +122,9 @@ class _Run:
                 return False
             if self.tuner and any(map(certification.is_older, manifests)):
                 return False
-            store.end(session, self.job.id, "succeeded", dispatch=store.surveyed(session, manifests, self.job.gpu))
+            store.end(
+                session, self.job.id, "succeeded", dispatch=store.dispatch_with_spans(session, manifests, self.job.gpu)
+            )
         return True
 
     def _work(self) -> None:
@@ -163,15 +165,15 @@ class _Run:
             self._keep(session, workload, stored.id)
 
     def _tune(self, tuner: Tuner, workloads: list[Workload]) -> None:
-        """Surveys each stretch as soon as it can, while the GPU still holds the operands of its upper end."""
+        """Sweeps each interval as soon as it can, while the GPU still holds the operands of its upper end."""
         tasks = [task for workload in workloads if (task := self._task(workload))]
         found = tuner.search(tasks) if tasks else []
         self._anticipate(tuner)
-        survey = MSweep(tuner, self._workloads)
+        sweep = MSweep(tuner, self._workloads)
         for searched in found:
             self._settle(tuner, searched)
-            self._survey(tuner, survey, [searched.task.workload])
-        self._survey(tuner, survey, self._workloads)
+            self._sweep(tuner, sweep, [searched.task.workload])
+        self._sweep(tuner, sweep, self._workloads)
 
     def _task(self, workload: Workload) -> Task | None:
         """None if the store has the answer, which the job then keeps."""
@@ -213,19 +215,19 @@ class _Run:
                 tuner.anticipate(run._workloads, run.request.intrinsics)
 
     def _settle(self, tuner: Tuner, searched: Searched) -> None:
-        """Keeps no kernel if the holder changed meanwhile. The next attempt then goes straight to the finals."""
+        """Keeps no kernel if the best one changed meanwhile. The next attempt then goes straight to the finals."""
         workload = searched.task.workload
         with self.database.transaction() as session:
-            holder = best.current(session, workload, self.job.arch, tuner.gpu.name)
-            rival = kernels.load(session, holder) if holder else None
+            current = best.current(session, workload, self.job.arch, tuner.gpu.name)
+            rival = kernels.load(session, current) if current else None
             failed = store.failed_schedules(session, self.job.id)
         result = tuner.conclude(searched.without(failed), rival)
         with self._writing(lock=workload.id) as session:
-            if kernel_id := best.record(session, result, self.request.intrinsics, raced=holder):
+            if kernel_id := best.record(session, result, self.request.intrinsics, raced=current):
                 self._keep(session, workload, kernel_id)
 
-    def _survey(self, tuner: Tuner, survey: MSweep, up_to: Sequence[Workload]) -> None:
-        """The stretch below each of these, if it has both its kernels and no spans."""
+    def _sweep(self, tuner: Tuner, sweep: MSweep, up_to: Sequence[Workload]) -> None:
+        """The interval below each of these, if it has both its kernels and no spans."""
         every = [workload.m for workload in self._workloads]
         for high in up_to:
             ends = every[: every.index(high.m) + 1][-2:]
@@ -236,12 +238,12 @@ class _Run:
                 *low, top = (kernels.load(session, manifest) for manifest in manifests)
                 trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
                 wrong = store.failed_schedules(session, self.job.id)
-                spares = intervals.spares(session, top.manifest, self.request.intrinsics, trials)
-            stretch = survey.tuned_interval(
-                low[0] if low else None, top, (spare for spare in spares if spare not in wrong)
+                candidates = intervals.candidates(session, top.manifest, self.request.intrinsics, trials)
+            interval = sweep.tuned_interval(
+                low[0] if low else None, top, (schedule for schedule in candidates if schedule not in wrong)
             )
             with self._writing() as session:
-                intervals.save(session, pair, tuner.gpu.name, stretch)
+                intervals.save(session, pair, tuner.gpu.name, interval)
 
     @cached_property
     def _workloads(self) -> tuple[Workload, ...]:

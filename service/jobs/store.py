@@ -112,8 +112,8 @@ def dispatch(session: Session, manifests: Sequence[Manifest]) -> list[Json]:
     return [{"max_m": limit, "kernel_id": manifest.id} for manifest, limit in zip(manifests, limits, strict=True)]
 
 
-def surveyed(session: Session, manifests: Sequence[Manifest], gpu: str | None) -> list[Json]:
-    """The dispatch as a job keeps it: with the spans, if every stretch has them."""
+def dispatch_with_spans(session: Session, manifests: Sequence[Manifest], gpu: str | None) -> list[Json]:
+    """The dispatch as a job keeps it: with the spans, if every interval has them."""
     lines = dispatch(session, manifests)
     spans = [intervals.find(session, end, gpu) for end in intervals.ends(manifests)]
     if not all(spans):

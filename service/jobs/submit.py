@@ -49,7 +49,11 @@ def submit(database: Database, queue: Queue, request: JobRequest, command: str |
             return store.present(session, joined)
         if manifests := _already_tuned(session, spec, request, row):
             mark_served(session, (manifest.id for manifest in manifests))
-            row.state, row.finished_at, row.dispatch = "succeeded", now(), store.surveyed(session, manifests, row.gpu)
+            row.state, row.finished_at, row.dispatch = (
+                "succeeded",
+                now(),
+                store.dispatch_with_spans(session, manifests, row.gpu),
+            )
             row.kernel_ids = {str(manifest.workload.m): manifest.id for manifest in manifests}
         else:
             _check_room(session, database.settings.max_queued)

@@ -1,4 +1,4 @@
-"""Today's certification of a stored kernel, as a job and a recheck both run it."""
+"""The current certification of a stored kernel, as a job and a recheck both run it."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Locks between the processes of one host. The system frees them when their holder dies, but not when it is stopped."""
+"""Locks between the processes of one host. The system frees them when their owner dies, but not when it is stopped."""
 
 import fcntl
 import logging
@@ -28,7 +28,7 @@ def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
         while not _take(file):
             if not wait:
                 raise BlockingIOError(path)
-            if (stopped := stopped_holder(path)) and stopped != told:
+            if (stopped := stopped_owner(path)) and stopped != told:
                 log.warning("%s", told := stopped)
             time.sleep(POLL_S)
         with suppress(OSError):  # a full disk costs only the name
@@ -37,7 +37,7 @@ def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def stopped_holder(path: Path) -> str | None:
+def stopped_owner(path: Path) -> str | None:
     """Says so if the process that took the lock last is stopped, as by Ctrl-Z."""
     with suppress(OSError, ValueError):
         pid = int(path.read_bytes())

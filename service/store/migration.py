@@ -12,7 +12,7 @@ from gemmsmith.tuner.errors import GemmsmithError
 SCRIPTS = "gemmsmith:migrations"
 VERSION_TABLE = "gemmsmith_version"
 
-# Alembic's default name, which the first release used, and which any other application may.
+# Alembic's default name, which schema 0001 used, and which any other application may.
 _SHARED = table("alembic_version", column("version_num"))
 _FIRST_TABLES = {"best", "blobs", "jobs", "kernels", "measurements", "switches", "tokens", "trials", "workers"}
 

@@ -63,7 +63,7 @@ class BlobRow(Base):
 
 
 class BundleRow(Base):
-    """What an archive holds, from which it can be made again. The first release recorded none."""
+    """What an archive holds, from which it can be made again. One stored before schema 0003 has no row."""
 
     __tablename__ = "bundles"
     sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256", ondelete="CASCADE"), primary_key=True)
@@ -81,7 +81,7 @@ class KernelRow(Base):
         Index(None, "arch", "created_at", "id"),
         Index(None, "a_dtype", "created_at", "id"),
         Index(None, "b_dtype", "created_at", "id"),
-        Index("ix_kernels_search", "created_at", "id", *_SEARCHED),  # spares a search the manifests
+        Index("ix_kernels_search", "created_at", "id", *_SEARCHED),  # so that a search reads no manifest
     )
     id: Mapped[str] = mapped_column(primary_key=True)
     workload_id: Mapped[str]
@@ -183,7 +183,7 @@ class JobRow(Base):
     deaths: Mapped[int] = mapped_column(default=0)  # of its workers, since it last made progress
     trials_done: Mapped[int] = mapped_column(default=0)
     kernel_ids: Mapped[Json] = mapped_column(default=dict)  # of the values of M that are finished
-    dispatch: Mapped[list[Json]] = mapped_column(default=list)  # each line with the spans of its stretch
+    dispatch: Mapped[list[Json]] = mapped_column(default=list)  # each line with the spans of its interval
     error: Mapped[str | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     started_at: Mapped[datetime | None]

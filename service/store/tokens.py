@@ -64,7 +64,7 @@ def ever_made(connection: Connection) -> bool:
     return bool(connection.scalar(_ANY))
 
 
-def holders(connection: Connection, offered: Collection[str]) -> dict[str, Caller]:
+def callers(connection: Connection, offered: Collection[str]) -> dict[str, Caller]:
     """By secret, for those that are valid."""
     by_hash = {_hash(secret): secret for secret in offered if secret}
     rows = connection.execute(_LIVE, {"hashes": list(by_hash)}) if by_hash else ()

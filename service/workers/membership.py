@@ -39,14 +39,14 @@ def leave(session: Session, queue: Queue, worker_id: str) -> None:
 def silent(session: Session) -> set[str]:
     """The workers that have stopped beating, and those that hold a job without being registered."""
     beating = select(WorkerRow.id).where(heard_from(session))
-    holders = select(JobRow.worker_id).filter_by(state="running")
+    busy = select(JobRow.worker_id).filter_by(state="running")
     return {
         *session.scalars(select(WorkerRow.id).where(WorkerRow.id.not_in(beating))),
-        *filter(None, session.scalars(holders.where(JobRow.worker_id.not_in(beating)))),
+        *filter(None, session.scalars(busy.where(JobRow.worker_id.not_in(beating)))),
     }
 
 
-def bury_silent(session: Session, queue: Queue) -> None:
+def remove_silent(session: Session, queue: Queue) -> None:
     for worker_id in silent(session):
         log.warning("worker is silent", extra={"worker": worker_id})
         session.execute(delete(WorkerRow).filter_by(id=worker_id))

@@ -16,7 +16,7 @@ from gemmsmith.intrins.arch import compatible_archs
 from gemmsmith.service import logs
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database, Unavailable
-from gemmsmith.service.store.locks import file_lock, stopped_holder
+from gemmsmith.service.store.locks import file_lock, stopped_owner
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.workers.worker import Worker, report_fault, worker_id
 from gemmsmith.tuner.errors import GemmsmithError
@@ -107,7 +107,7 @@ def _await_start(database: Database, gpu: Gpu | None, process: BaseProcess) -> b
             raise GemmsmithError(f"the worker {listed.id} cannot work: {listed.fault}")
         if exited or (listed and not listed.fault):
             return not exited
-        if not listed and (stopped := stopped_holder(_lock_path(database.settings, gpu))):
+        if not listed and (stopped := stopped_owner(_lock_path(database.settings, gpu))):
             raise GemmsmithError(stopped)
         time.sleep(0.05)
 
@@ -126,7 +126,7 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logs.configure(log_level)
     status, stop, database = 1, threading.Event(), Database(settings)
-    with owning(settings, gpu):  # a second of this identity waits here as a spare
+    with owning(settings, gpu):  # a second of this identity waits here, on standby
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())  # `set` is not reentrant
         try:
             Worker(database, make_tuner(gpu) if gpu else None, stop).run(last_death)

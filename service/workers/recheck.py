@@ -1,4 +1,4 @@
-"""Runs today's certification on a kernel that was verified before, and acts on what it finds."""
+"""Runs the current certification on a kernel that was verified before, and acts on what it finds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,22 +32,22 @@ def recheck(
     except GemmsmithError as error:
         return Finding("unchecked", str(error))
     if verdict.fault:
-        return _condemn(recheck_state, kernel.manifest, verdict.fault)
+        return _revoke_and_retune(recheck_state, kernel.manifest, verdict.fault)
     recheck_state.record_pass(kernel.manifest, verdict.checks)
     return Finding("passed")
 
 
-def _condemn(recheck_state: RecheckState, failed: Manifest, fault: str) -> Finding:
+def _revoke_and_retune(recheck_state: RecheckState, failed: Manifest, fault: str) -> Finding:
     """Revokes every kernel with this cubin, since one compilation serves many values of M."""
     finding, reason, unserved = Finding("failed", fault), reason_for(fault), []
     try:
-        if condemned := sorted(recheck_state.with_cubin_of(failed), key=lambda manifest: manifest.id == failed.id):
-            named = condemned[-1].id  # the failed one itself, unless it came in a bundle that the store never saw
+        if sharing := sorted(recheck_state.with_cubin_of(failed), key=lambda manifest: manifest.id == failed.id):
+            named = sharing[-1].id  # the failed one itself, unless it came in a bundle that the store never saw
             recheck_state.revoke(
                 named, reason if named == failed.id else f"has the cubin of {failed.id}, which {reason}"
             )
-        finding.revoked = [manifest.id for manifest in condemned]
-        unserved = [manifest for manifest in condemned if manifest.status == "verified"]
+        finding.revoked = [manifest.id for manifest in sharing]
+        unserved = [manifest for manifest in sharing if manifest.status == "verified"]
     except GemmsmithError as error:
         finding.refusals.append(f"not revoked: {error}")
     try:

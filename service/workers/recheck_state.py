@@ -25,7 +25,7 @@ RETUNE_PRIORITY = -1  # behind the jobs that someone is waiting for
 
 class RecheckState(Protocol):
     def older(self) -> list[str]:
-        """The ids of the verified kernels that have yet to pass today's certification."""
+        """The ids of the verified kernels that have yet to pass the current certification."""
 
     def manifest(self, kernel_id: str) -> Manifest | None: ...
 

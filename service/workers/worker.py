@@ -132,7 +132,7 @@ class Worker:
             silent = membership.silent(session)
         if silent:
             with self._database.transaction(queue.LOCK) as session:
-                membership.bury_silent(session, self._queue)
+                membership.remove_silent(session, self._queue)
         with self._database.transaction() as session:  # which also turns an outage under DBOS into Unavailable
             taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
             working = session.scalars(select(WorkerRow.id).filter_by(fault=None))

@@ -106,8 +106,8 @@ def fault_run(folder, postgres, *, jobs, workers, kills, corruptions, outage_s, 
 
     def busy():
         """The hosts with a job in hand or, if there is none, all."""
-        holders = store.rows("SELECT worker_id FROM jobs WHERE state = 'running' ORDER BY 1")
-        return [fleet.host_of(worker) for (worker,) in holders] or gpus
+        running = store.rows("SELECT worker_id FROM jobs WHERE state = 'running' ORDER BY 1")
+        return [fleet.host_of(worker) for (worker,) in running] or gpus
 
     def download(sha256):
         data = fleet.request("GET", f"/v1/blobs/{sha256}").content

@@ -162,7 +162,7 @@ def test_text_that_cannot_be_encoded_is_refused_like_any_other(api):
     with pytest.raises(InvalidInput, match="--host"):
         Server(api.database, "a..b", 0, anonymous_reads=False)
     with api.database.transaction() as session:
-        assert tokens.holders(session.connection(), ["\udcff"]) == {}
+        assert tokens.callers(session.connection(), ["\udcff"]) == {}
         with pytest.raises(GemmsmithError, match="no token is named"):
             tokens.revoke(session, "\udcff")
 

@@ -63,7 +63,7 @@ def test_a_job_outlives_its_workers_and_keeps_its_trials(api, fleet):
 
     fleet.host_of(first := api.job(job_id)["worker"]).kill()  # for good, so a peer of another model must take over
     with api.database.transaction() as session:
-        session.get(WorkerRow, first).heartbeat_at -= SILENT_FOR  # which spares the wait
+        session.get(WorkerRow, first).heartbeat_at -= SILENT_FOR  # which saves the wait
     second = fleet.host_of(eventually(lambda: (worker := api.job(job_id)["worker"]) != first and worker))
     kept = more_trials(trials())
 

@@ -64,19 +64,19 @@ def test_sigterm_cancels_a_commands_jobs(api):
 def test_a_stopped_process_that_holds_a_worker_is_named(api):
     holding = "from gemmsmith.service.store.locks import file_lock; import os, pathlib, sys\n"
     holding += f"with file_lock(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), {signal.SIGSTOP})"
-    holder = subprocess.Popen(
+    owner = subprocess.Popen(
         [sys.executable, "-c", holding, api.database.settings.data_dir / f"{worker_id(None)}.lock"]
     )
     try:
-        os.waitpid(holder.pid, os.WUNTRACED)
+        os.waitpid(owner.pid, os.WUNTRACED)
         with (
-            pytest.raises(GemmsmithError, match=f"process {holder.pid} is stopped"),
+            pytest.raises(GemmsmithError, match=f"process {owner.pid} is stopped"),
             local_workers(api.database, [None]),
         ):
             pass
     finally:
-        holder.kill()
-        holder.wait()
+        owner.kill()
+        owner.wait()
 
 
 @on_sqlite
