@@ -30,22 +30,22 @@ WORKLOADS = {
     "fp8": {"m": 200, "n": 4608, "k": 3584, "dtype": "e4m3"},
     "misaligned": {"m": 777, "n": 1531, "k": 1290},
 }
-HEAT, ROUNDS = 64, 5
+BATCH_SIZE, ROUNDS = 64, 5
 
 
 def timed(tuner, workload):
-    """The model's favourite runs in every heat, which puts them all on one scale."""
+    """The draft runs in every batch, which puts them all on one scale."""
     arch = ARCHS[tuner.gpu.arch]
     space = build_space(workload, Target(arch, tuner.gpu.multiprocessors))
     space.open_all()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = pool.map(partial(build, workload, arch), space)
-        favourite = next(kernels)
-        (pace,) = tuner.race(workload, [favourite], spacing="alternately").times_us
-        yield favourite, pace
-        while heat := list(islice(kernels, HEAT)):
-            now, *times = tuner.race(workload, [favourite, *heat], ROUNDS, spacing="alternately").times_us
-            yield from zip(heat, (time * pace / now for time in times), strict=True)
+        draft = next(kernels)
+        (pace,) = tuner.race(workload, [draft], spacing="alternately").times_us
+        yield draft, pace
+        while batch := list(islice(kernels, BATCH_SIZE)):
+            now, *times = tuner.race(workload, [draft, *batch], ROUNDS, spacing="alternately").times_us
+            yield from zip(batch, (time * pace / now for time in times), strict=True)
 
 
 def main(names):

@@ -21,8 +21,8 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.search.batches import HEAT
-from gemmsmith.tuner.search.compile_cache import openers
+from gemmsmith.tuner.search.batches import BATCH_SIZE
+from gemmsmith.tuner.search.compile_cache import initial_candidates
 from gemmsmith.tuner.search.study import Study
 from gemmsmith.tuner.search.surrogate import nearest
 from gemmsmith.tuner.search.task import DEFAULT_TRIALS
@@ -31,7 +31,7 @@ from gemmsmith.tuner.space.legal import Space
 from gemmsmith.tuner.workload.fields import Workload
 
 ARCH = ARCHS["sm_90"]
-HEATS_AHEAD = 3  # that are compiling, and so not yet known, as on 16 cores
+BATCHES_AHEAD = 3  # that are compiling, and so not yet known, as on 16 cores
 MISJUDGED = ("family", "block_m", "block_n", "block_k", "swap", "cluster_m", "cluster_n", "split_k", "slices_k")
 ERROR = 0.25  # in log time, for each value of each of those
 
@@ -49,7 +49,7 @@ def recorded(name):
     workload, parse = Workload.parse(WORKLOADS[name]), TypeAdapter(Schedule).validate_python
     with (FOLDER / f"{name}.csv").open() as file:
         times = {parse(row): float(row["time_us"]) for row in csv.DictReader(file) if row["time_us"]}
-    return times, {time: estimate_us(Plan(workload, ARCH, time), ARCH.multiprocessors) for time in times}
+    return times, {schedule: estimate_us(Plan(workload, ARCH, schedule), ARCH.multiprocessors) for schedule in times}
 
 
 def space_of(name, seed, error):
@@ -67,16 +67,13 @@ def space_of(name, seed, error):
 
 
 def gemmsmith(space, times, seed):
-    study, opening, compiling = (
-        Study({1: space}, {schedule.intrinsic for schedule in space}, seed=seed),
-        openers(space),
-        deque(),
-    )
+    study = Study({1: space}, {schedule.intrinsic for schedule in space}, seed=seed)
+    initial, compiling = initial_candidates(space), deque()
     while True:
-        if len(compiling) == HEATS_AHEAD * HEAT:
-            for done in [compiling.popleft() for _ in range(HEAT)]:
+        if len(compiling) == BATCHES_AHEAD * BATCH_SIZE:
+            for done in [compiling.popleft() for _ in range(BATCH_SIZE)]:
                 study.tell(1, done, times[done])
-        compiling.append(study.ask(1, opening.pop(0) if opening else None))
+        compiling.append(study.ask(1, initial.pop(0) if initial else None))
         yield compiling[-1]
 
 

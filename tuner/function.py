@@ -1,4 +1,4 @@
-"""Where pickles from the first release look for `Packed`."""
+"""Where pickles from release c927545f0364 look for `Packed`."""
 
 from gemmsmith.tuner.runtime.packing import Packed
 

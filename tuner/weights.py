@@ -1,4 +1,4 @@
-"""Where pickles from the first release look for `Quantised`."""
+"""Where pickles from release c927545f0364 look for `Quantised`."""
 
 from gemmsmith.tuner.runtime.weights import Quantised
 

@@ -55,7 +55,7 @@ class StandInRunner:
     def time_us(self, kernel):
         return estimate_us(Plan(self.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule), 132)
 
-    def heat(self, kernels, unchecked):
+    def time_batch(self, kernels, unchecked):
         return [self.attempt(kernel) for kernel in kernels]
 
     def attempt(self, kernel):

@@ -1,6 +1,6 @@
 """The kernels that a known fault can affect, and that no certification has cleared.
 
-The first release made f64 kernels whose sums go wrong once blocks share a multiprocessor: those whose warp tile is
+Release c927545f0364 made f64 kernels whose sums go wrong once blocks share a multiprocessor: those whose warp tile is
 one `mma` fragment. Its certification never filled the GPU, so it passed them.
 """
 

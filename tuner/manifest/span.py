@@ -42,5 +42,5 @@ def joined(spans: Iterable[Span]) -> list[Span]:
 
 
 def between(spans: Sequence[Span], above: int, up_to: int) -> list[Span]:
-    """Those of a stretch, from one tuned M to the next. No span crosses a tuned M."""
+    """Those from one tuned M to the next. No span crosses a tuned M."""
     return [span for span in spans if above < span.max_m <= up_to]

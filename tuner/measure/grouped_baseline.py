@@ -1,7 +1,8 @@
-"""The best that cuBLASLt, which has no grouped GEMM, can do for a routing that the host is told in advance.
+"""The best that cuBLASLt's ordinary GEMMs can do for groups, when the host is told the routing in advance.
 
-That is a launch for each group, or one batch with every group padded to the largest. Only the GEMMs are timed: rows are
-taken to be in place already, and nothing is gated, weighted or summed.
+That is a launch for each group, or one batch with every group padded to the largest. The grouped GEMM that cuBLAS has
+had since 13.4 is not tried. Only the GEMMs are timed: rows are taken to be in place already, and nothing is gated,
+weighted or summed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from gemmsmith.tuner.measure.timing import Arguments, capture, race
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.routing import TIMED
 
-NAME = "cuBLASLt for each group, told the routing"
+NAME = "ungrouped cuBLASLt, told the routing"
 RANKS = 3  # of the algorithms that the heuristic offers for each shape
 MOST_PADDED_BYTES = 2 << 30
 

@@ -1,4 +1,4 @@
-"""The real BenchmarkRunner: verifies, times and races kernels on one GPU."""
+"""The `BenchmarkRunner` for a real GPU. It verifies, times and races kernels."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -32,8 +32,8 @@ from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.routing import DESCRIPTION
 
-HEAT_ROUNDS = 5
-SLOW = 1.25  # times the fastest of a heat: not worth timing well
+BATCH_ROUNDS = 5
+SLOW = 1.25  # times the fastest of a batch: not worth timing well
 
 
 class _Prepared:
@@ -99,21 +99,21 @@ class CudaRunner:
         del self._prepared
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def heat(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
+    def time_batch(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
         prepared = self._prepared
         with ExitStack() as stack:
             launchers = dict(enumerate(stack.enter_context(self._loaded(kernel)) for kernel in kernels))
-            faults = {place: prepared.fault(launchers[place]) for place in unchecked}
+            faults = {index: prepared.fault(launchers[index]) for index in unchecked}
             replays = {
-                place: self._replay(launcher, prepared.search_launches, "alternately")
-                for place, launcher in launchers.items()
-                if not faults.get(place)
+                index: self._replay(launcher, prepared.search_launches, "alternately")
+                for index, launcher in launchers.items()
+                if not faults.get(index)
             }
             times = race(self.harness, replays, 1)
-            if hopeful := {place: replays[place] for place in times if times[place] <= SLOW * min(times.values())}:
-                times |= race(self.harness, hopeful, affordable(HEAT_ROUNDS, prepared.workload), levelled=True)
+            if close := {index: replays[index] for index in times if times[index] <= SLOW * min(times.values())}:
+                times |= race(self.harness, close, affordable(BATCH_ROUNDS, prepared.workload), levelled=True)
         times = self._unspaced(times, prepared.search_launches)
-        return [Verdict(faults.get(place), time_us=times.get(place)) for place in launchers]
+        return [Verdict(faults.get(index), time_us=times.get(index)) for index in launchers]
 
     def certify(self, kernel: Kernel) -> Verdict:
         invariant = kernel.manifest.workload.batch_invariant
@@ -167,7 +167,7 @@ class CudaRunner:
     @cached_property
     def _small_kernel_us(self) -> float:
         replay = capture(self.harness, lambda _: self.harness.small_kernel(), [{}] * MOST_LAUNCHES)
-        return race(self.harness, {0: replay}, HEAT_ROUNDS)[0]
+        return race(self.harness, {0: replay}, BATCH_ROUNDS)[0]
 
     @contextmanager
     def _loaded(self, kernel: Kernel) -> Iterator[Launcher]:

@@ -1,4 +1,4 @@
-"""What tuning learns from a GPU, and the seam through which it asks."""
+"""What tuning learns from a GPU, and the interface through which it asks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,8 +53,8 @@ class BenchmarkRunner(Protocol):
     def prepare(self, workload: Workload) -> None:
         """Makes inputs and references. Raises GemmsmithError if they do not fit."""
 
-    def heat(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
-        """Verifies the candidates at those places, and then times all that are right, the slow ones only roughly."""
+    def time_batch(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
+        """Verifies the candidates at those indices, and then times all that are right, the slow ones only roughly."""
 
     def certify(self, kernel: Kernel) -> Verdict:
         """The further checks of a winner."""

@@ -98,8 +98,8 @@ class Bindings:
         names, packed, pdl = label
         libraries = list(map(library_of, arrays))
         # DLPack has no current stream, so the first array that has one decides.
-        leader = next((index for index, library in enumerate(libraries) if library is not DLPACK), 0)
-        current_stream = libraries[leader].streams(names[leader], arrays[leader])
+        first = next((index for index, library in enumerate(libraries) if library is not DLPACK), 0)
+        current_stream = libraries[first].streams(names[first], arrays[first])
         handle = current_stream() if stream is None else stream_handle(stream)
         views = {name: view_of(name, array, handle) for name, array in zip(names, arrays, strict=True)}
         call = self._calls.prepared(views, packed, pdl)

@@ -1,4 +1,4 @@
-"""The tuner's work that needs no GPU, which every core does ahead of it: listing spaces, and compiling."""
+"""Lists search spaces and compiles kernels in the background, so that the GPU seldom waits, and keeps the results."""
 
 import os
 import threading
@@ -21,20 +21,20 @@ from gemmsmith.tuner.search.compile_pool import CompilePool
 from gemmsmith.tuner.space.legal import Space, build_space
 from gemmsmith.tuner.workload.fields import Workload
 
-FEWEST_ASSISTANTS, MOST_ASSISTANTS = 3, 16  # one for each core. Each takes about 75 MiB of its own
+FEWEST_PROCESSES, MOST_PROCESSES = 3, 16  # one for each core. Each takes about 75 MiB
 SPACES_AHEAD = 64
-OPENERS = 6
-ELASTIC_OPENERS = 2
-FAVOURITES_AHEAD = 6
+INITIAL_TILINGS = 6
+INITIAL_ELASTIC_TILINGS = 2  # for a range of M
+BEST_ESTIMATES_AHEAD = 6  # which the sampler is likely to propose first
 REMEMBERED = 2048  # compilations, which then never queue behind those of the next job
 
 
 class CompileCache:
     def __init__(self, target: Target) -> None:
-        self.target, self.cores = target, min(MOST_ASSISTANTS, len(os.sched_getaffinity(0)))
-        self._assisted = self.cores >= FEWEST_ASSISTANTS
-        self._threads = ThreadPoolExecutor(self.cores, "compile_cache")
-        self._compile_pool = CompilePool(self.cores * self._assisted)
+        self.target, self.cores = target, min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
+        self._pooled = self.cores >= FEWEST_PROCESSES
+        self._threads = ThreadPoolExecutor(self.cores, "compile")
+        self._compile_pool = CompilePool(self.cores * self._pooled)
         self._spaces: OrderedDict[tuple[Workload, tuple[str, ...]], Future[Space]] = OrderedDict()
         self._binaries: OrderedDict[str, Future[Binary]] = OrderedDict()  # by source, which is the same for every M
         self._lock = threading.Lock()
@@ -44,13 +44,13 @@ class CompileCache:
         self._compile_pool.close()
 
     def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str], *, compiling: bool = True) -> None:
-        """Starts to list their spaces, and to compile what their searches will open with."""
+        """Starts to list their spaces and, if `compiling`, to compile the first candidates of their searches."""
         for workload in workloads[:SPACES_AHEAD]:
-            if (key := (workload, tuple(intrinsics))) not in self._spaces and self._assisted:
+            if (key := (workload, tuple(intrinsics))) not in self._spaces and self._pooled:
                 listed = self._threads.submit(self._compile_pool.run, build_space, workload, self.target, intrinsics)
                 self._spaces[key] = listed
                 if compiling:
-                    listed.add_done_callback(partial(self._compile_openers, workload, ranged=len(workloads) > 1))
+                    listed.add_done_callback(partial(self._compile_initial, workload, ranged=len(workloads) > 1))
         while len(self._spaces) > 2 * SPACES_AHEAD:  # of jobs that went to other workers
             self._spaces.popitem(last=False)
 
@@ -61,7 +61,7 @@ class CompileCache:
     def compile(self, workload: Workload, schedule: Schedule) -> Future[Binary]:
         """For any M of the function. Once it is done, `kernel` is quick at every M."""
         source = generate(Plan(workload, self.target.arch, schedule))
-        compiler = compile_afresh if self._assisted else compile_source  # an assistant need remember nothing
+        compiler = compile_afresh if self._pooled else compile_source  # a subprocess needs no cache
         with self._lock:
             if not (future := self._binaries.get(source)) or future.cancelled():
                 future = self._threads.submit(self._compile_pool.run, compiler, source, self.target.arch)
@@ -78,16 +78,21 @@ class CompileCache:
         future = self._binaries.get(source)
         return future.result() if future and not future.cancelled() else compile_source(source, arch)
 
-    def _compile_openers(self, workload: Workload, listed: Future[Space], *, ranged: bool) -> None:
+    def _compile_initial(self, workload: Workload, listed: Future[Space], *, ranged: bool) -> None:
         with suppress(Exception):  # the search meets the same error, and reports it
-            for schedule in (*openers(listed.result(), ranged=ranged), *islice(listed.result(), FAVOURITES_AHEAD)):
+            space = listed.result()
+            for schedule in (*initial_candidates(space, ranged=ranged), *islice(space, BEST_ESTIMATES_AHEAD)):
                 self.compile(workload, schedule)
 
 
-def openers(favourite_first: Iterable[Schedule], *, ranged: bool = False) -> list[Schedule]:
-    """The model's favourite of each of its first few tiles. Elastic ones pay between the values of M of a range."""
+def initial_candidates(by_estimate: Iterable[Schedule], *, ranged: bool = False) -> list[Schedule]:
+    """The best estimated schedule of each of the first few tilings, so that a search starts out varied.
+
+    A range of M gets more elastic ones, since they may also win between its tuned values.
+    """
     rigid: dict[object, Schedule] = {}
     elastic: dict[object, Schedule] = {}
-    for s in favourite_first:
+    for s in by_estimate:
         (elastic if s.elastic else rigid).setdefault((s.block_m, s.block_n, s.split_k, s.pingpong), s)
-    return [*islice(rigid.values(), OPENERS), *islice(elastic.values(), ELASTIC_OPENERS if ranged else 1)]
+    elastic_count = INITIAL_ELASTIC_TILINGS if ranged else 1
+    return [*islice(rigid.values(), INITIAL_TILINGS), *islice(elastic.values(), elastic_count)]

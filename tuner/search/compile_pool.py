@@ -1,4 +1,4 @@
-"""Other processes that list spaces and compile. Listing holds the GIL, and NVRTC parses one source at a time.
+"""Subprocesses that list spaces and compile. Threads would not do: listing holds the GIL, and NVRTC's parser a lock.
 
 A ProcessPoolExecutor would be broken for good by one child's death, and leak semaphores when a worker exits.
 """
@@ -15,7 +15,7 @@ NICENESS = 10  # the GPU waits for the tuner and its child, so they go first
 T = TypeVar("T")
 
 
-class _Assistant:
+class _Worker:
     def __init__(self) -> None:
         os.nice(NICENESS)
 
@@ -27,14 +27,14 @@ class CompilePool:
     """Each process starts when it is first needed."""
 
     def __init__(self, count: int) -> None:
-        assistant: Any = _Assistant  # in the place of a runner
-        self._children = [Sandbox(assistant) for _ in range(count)]
+        worker: Any = _Worker  # in the place of a BenchmarkRunner
+        self._children = [Sandbox(worker) for _ in range(count)]
         self._idle: LifoQueue[Sandbox] = LifoQueue()
         for child in self._children:
             self._idle.put(child)
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
-        """Waits for the result. This thread does the work if there are no assistants, or if one fails at it."""
+        """Waits for the result. This thread does the work if the pool is empty, or if its process dies."""
         if not self._children:
             return function(*arguments)
         child = self._idle.get()

@@ -15,9 +15,9 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.search.surrogate import Points, Surrogate
 from gemmsmith.tuner.space.legal import Space
 
-OPTIMISM = 1.0  # standard deviations
-THRIFT = 0.01  # in log time: the head start of a schedule that is already compiled
-NEARBY = 1.1  # octaves of M, from which timings are heeded; the next M either way always is
+OPTIMISM = 1.0  # standard deviations below the mean, for the lower confidence bound
+COMPILED_BONUS = 0.01  # in log time: the head start of a schedule that is already compiled
+NEARBY = 1.1  # in log2 of M: timings this near are used, as are those of the next M up and down
 CLOSE = 1.08  # times the best at one M: it might win at those nearby
 PROMISING = 1.3  # times the best: a variant of it might win
 
@@ -25,7 +25,7 @@ _one_thread = ThreadpoolController().wrap(limits=1)  # BLAS's others would spin 
 
 
 class Sampler(optuna.samplers.BaseSampler):
-    """Proposes wherever the surrogate is most hopeful. A trial's M is one of its user attributes."""
+    """Proposes the schedule whose time has the lowest confidence bound. A trial's M is one of its user attributes."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Sampler(optuna.samplers.BaseSampler):
         fit = self._fitted[1]
         for earlier in trials:
             fit.note(self._schedules[earlier.number], here=earlier.user_attrs["m"] == m, state=earlier.state)
-        return asdict(fit.most_hopeful(self._random))
+        return asdict(fit.most_promising(self._random))
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -68,10 +68,8 @@ class Sampler(optuna.samplers.BaseSampler):
         times: dict[int, dict[Schedule, float]] = {}
         for trial in trials:
             times.setdefault(trial.user_attrs["m"], {})[self._schedules[trial.number]] = trial.values[0]
-        next_to = max((time for time in times if time < m), default=m), min((n for n in times if n > m), default=m)
-        times = {
-            tuned_m: timed for tuned_m, timed in times.items() if tuned_m in next_to or abs(log2(tuned_m / m)) <= NEARBY
-        }
+        next_to = max((at for at in times if at < m), default=m), min((at for at in times if at > m), default=m)
+        times = {at: timed for at, timed in times.items() if at in next_to or abs(log2(at / m)) <= NEARBY}
 
         space = self._spaces[m]
         for other, timed in times.items():
@@ -80,36 +78,36 @@ class Sampler(optuna.samplers.BaseSampler):
                 if time <= best * (PROMISING if other == m else CLOSE) and space.add(schedule):
                     space.open(schedule)
 
-        favourites = {tuned_m: min(self._spaces[tuned_m].values()) for tuned_m in (m, *times)}
+        best_estimates = {at: min(self._spaces[at].values()) for at in (m, *times)}
 
         def points(pairs: list[tuple[Schedule, int]]) -> Points:
-            lags = [log(self._spaces[at][schedule] / favourites[at]) for schedule, at in pairs]
+            lags = [log(self._spaces[at][schedule] / best_estimates[at]) for schedule, at in pairs]
             return Points.of([schedule for schedule, _ in pairs], [at for _, at in pairs], lags)
 
         allowed = [schedule for schedule in space if schedule not in self._banned]
         known = [(schedule, at) for at, timed in times.items() for schedule in timed]
-        logs = np.log([times[at][schedule] / favourites[at] for schedule, at in known])
+        logs = np.log([times[at][schedule] / best_estimates[at] for schedule, at in known])
         return _Fit(
             allowed, Surrogate(points([(schedule, m) for schedule in allowed]), points(known) if known else None, logs)
         )
 
 
 class _Fit:
-    """What is believed of one M's schedules, until another timing comes in."""
+    """The surrogate of one M's schedules. It is fitted again when another timing comes in."""
 
     def __init__(self, schedules: list[Schedule], surrogate: Surrogate) -> None:
         self._schedules, self._surrogate = schedules, surrogate
-        self._places = {schedule: place for place, schedule in enumerate(schedules)}
-        self._handicaps = np.zeros(len(schedules))
+        self._indices = {schedule: index for index, schedule in enumerate(schedules)}
+        self._penalties = np.zeros(len(schedules))
 
     def note(self, schedule: Schedule, *, here: bool, state: TrialState) -> None:
-        """That it has been proposed, at this M or another."""
-        if (place := self._places.get(schedule)) is None or self._handicaps[place] == inf:
+        """Records that it has been proposed: at this M, which rules it out, or at another, which compiled it."""
+        if (index := self._indices.get(schedule)) is None or self._penalties[index] == inf:
             return
-        self._handicaps[place] = inf if here else -THRIFT
+        self._penalties[index] = inf if here else -COMPILED_BONUS
         if here and state == TrialState.RUNNING:
-            self._surrogate.expect(place)
+            self._surrogate.expect(index)
 
-    def most_hopeful(self, random: np.random.Generator) -> Schedule:
+    def most_promising(self, random: np.random.Generator) -> Schedule:
         jitter = random.normal(0, 0.002, len(self._schedules))  # the model rates many variants the same
-        return self._schedules[int((self._surrogate.lower_bounds(OPTIMISM) + self._handicaps + jitter).argmin())]
+        return self._schedules[int((self._surrogate.lower_bounds(OPTIMISM) + self._penalties + jitter).argmin())]

@@ -30,14 +30,14 @@ class Study:
         self._running: dict[tuple[int, Schedule], optuna.Trial] = {}
 
     def is_open(self, m: int, schedule: Schedule) -> bool:
-        """Whether it may yet be tried there."""
+        """Whether it is legal at that M, not banned, and not yet proposed there."""
         return schedule not in self._banned and schedule not in self._asked[m] and self._spaces[m].add(schedule)
 
     def ask(self, m: int, wanted: Schedule | None = None) -> Schedule | None:
         """The sampler's choice, unless an open one is `wanted`. None once every schedule has been proposed."""
-        if not wanted and self._is_spent(m):
+        if not wanted and self._is_exhausted(m):
             self._spaces[m].open_all()
-            if self._is_spent(m):
+            if self._is_exhausted(m):
                 return None
         self._study.enqueue_trial(asdict(wanted) if wanted else {}, user_attrs={"m": m})
         trial = self._study.ask(self._distributions)
@@ -52,8 +52,8 @@ class Study:
         if not time_us:
             self._banned.add(schedule)
 
-    def _is_spent(self, m: int) -> bool:
-        return all(prefix in self._asked[m] or prefix in self._banned for prefix in self._spaces[m])
+    def _is_exhausted(self, m: int) -> bool:
+        return all(schedule in self._asked[m] or schedule in self._banned for schedule in self._spaces[m])
 
 
 def _distributions(intrinsics: Iterable[str]) -> dict[str, BaseDistribution]:

@@ -17,14 +17,14 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 Array = NDArray[np.floating]
 
 # Standard deviations, in log time. Distrust multiplies the second and third.
-OVERALL = 1.0  # the card is not the model's
+OVERALL = 1.0  # the GPU is faster or slower than the cost model's
 EACH_CHOICE = 0.03  # a choice costs or saves the same everywhere
 TOGETHER = 0.06  # similar schedules are wrong alike
 SLOPE = 0.6  # the model over- or understates its own differences
 NOISE = 0.015
-DISTRUST = (1, 2, 4, 8)
-DISASTER = 0.7  # above the best: a worse time says no more about its neighbours
-OCTAVES = 3  # of M, over which the model's errors lose all but 1/e of their likeness
+DISTRUST = (1, 2, 4, 8)  # of the cost model. The one that makes the timings likeliest is taken
+OUTLIER = 0.7  # above the best: a worse time is clipped, since it says no more about similar schedules
+OCTAVES = 3  # of M, over which the correlation of the cost model's errors falls to 1/e
 
 
 @lru_cache(1 << 16)
@@ -32,7 +32,7 @@ def features(s: Schedule) -> Array:
     """Scaled so that a difference of 1 makes two schedules rather unlike."""
     multiply = MULTIPLY[s.intrinsic]
     values = [
-        *(2.0 * multiply.family.startswith(array) for array in ("wgmma", "mma", "wmma")),
+        *(2.0 * multiply.family.startswith(family) for family in ("wgmma", "mma", "wmma")),
         log2(multiply.shape.m * multiply.shape.k),
         multiply.d == "f16",
         *(log2(size) for size in (s.block_m, s.block_n, s.cluster_m, s.cluster_n, s.split_k)),
@@ -59,7 +59,7 @@ class Points(NamedTuple):
 
     features: Array
     octaves: Array  # log2 of M
-    lags: Array  # behind the model's favourite at that M, in log time
+    lags: Array  # its estimate over the best estimate at that M, in log time
 
     @classmethod
     def of(cls, schedules: Sequence[Schedule], m: Sequence[int], lags: Sequence[float]) -> "Points":
@@ -67,35 +67,35 @@ class Points(NamedTuple):
         return cls(table, np.log2(np.array(m, np.float32)), np.array(lags, np.float32))
 
     def at(self, index: int) -> "Points":
-        return Points(*(distrust[index : index + 1] for distrust in self))
+        return Points(*(column[index : index + 1] for column in self))
 
 
 def _covariances(rows: Points, columns: Points) -> tuple[Array, Array]:
     """The part that distrust leaves alone, and the part that it multiplies."""
-    apart = np.abs(rows.octaves[:, None] - columns.octaves)
-    alike, squares = np.zeros_like(apart), np.zeros_like(apart)
+    distance = np.abs(rows.octaves[:, None] - columns.octaves)
+    alike, squares = np.zeros_like(distance), np.zeros_like(distance)
     for ours, theirs in zip(rows.features.T, columns.features.T, strict=True):
         square = np.square(ours[:, None] - theirs)
         squares += square
         alike += np.exp(-square / 2)
-    kinship = np.exp(-apart / OCTAVES)
-    fixed = OVERALL**2 * (apart == 0) + SLOPE**2 * kinship * rows.lags[:, None] * columns.lags
-    return fixed, kinship * (EACH_CHOICE**2 * alike + TOGETHER**2 * np.exp(-np.sqrt(squares) / 2))
+    correlation = np.exp(-distance / OCTAVES)
+    fixed = OVERALL**2 * (distance == 0) + SLOPE**2 * correlation * rows.lags[:, None] * columns.lags
+    return fixed, correlation * (EACH_CHOICE**2 * alike + TOGETHER**2 * np.exp(-np.sqrt(squares) / 2))
 
 
 class Surrogate:
-    """The beliefs about `wanted`, given the log times of `timed`, each over that of the model's favourite at its M."""
+    """The posterior at `wanted`, given the log times of `timed`, each over the best estimate at its M."""
 
     def __init__(self, wanted: Points, timed: Points | None, times: Array) -> None:
         self._wanted, self._distrust, self._mean = wanted, 1, wanted.lags.astype(float)
         self._factors: Array = np.empty((0, len(self._mean)))
         if timed:
             best = np.where(timed.octaves[:, None] == timed.octaves, times, np.inf).min(axis=1)
-            errors = np.minimum(times, np.maximum(best + DISASTER, timed.lags + best)) - timed.lags
+            errors = np.minimum(times, np.maximum(best + OUTLIER, timed.lags + best)) - timed.lags
             fixed, scaled = _covariances(timed, timed)
-            noises = np.diag(np.square(NOISE + np.minimum(times - best, DISASTER) / 8))
+            noises = np.diag(np.square(NOISE + np.minimum(times - best, OUTLIER) / 8))
             roots = {distrust: np.linalg.cholesky(fixed + distrust**2 * scaled + noises) for distrust in DISTRUST}
-            self._distrust = min(roots, key=lambda kernel: _surprise(roots[kernel], errors))
+            self._distrust = min(roots, key=lambda distrust: _negative_log_likelihood(roots[distrust], errors))
             whitening = np.linalg.inv(roots[self._distrust])
             self._factors = whitening @ self._prior(timed)
             self._mean += whitening @ errors @ self._factors
@@ -104,13 +104,13 @@ class Surrogate:
         self._variance = self._variance - np.square(self._factors).sum(axis=0)
 
     def expect(self, index: int) -> None:
-        """A schedule counts as known while it is still compiling, which spreads the proposals out."""
+        """Shrinks the variance as if a pending trial had been timed, so that a batch does not repeat itself."""
         row = self._prior(self._wanted.at(index))[0] - self._factors[:, index] @ self._factors
         row /= sqrt(max(0, row[index]) + NOISE**2)
         self._factors, self._variance = np.vstack([self._factors, row]), self._variance - row**2
 
     def lower_bounds(self, optimism: float) -> Array:
-        """A hopeful log time for every schedule."""
+        """Each schedule's mean log time, less so many standard deviations."""
         bounds: Array = self._mean - optimism * np.sqrt(np.maximum(self._variance, 0))
         return bounds
 
@@ -120,6 +120,6 @@ class Surrogate:
         return prior
 
 
-def _surprise(root: Array, errors: Array) -> float:
-    """The negative log likelihood, given the Cholesky factor of the covariance."""
+def _negative_log_likelihood(root: Array, errors: Array) -> float:
+    """Takes the Cholesky factor of the covariance."""
     return float(np.square(np.linalg.solve(root, errors)).sum() / 2 + np.log(root.diagonal()).sum())

@@ -34,6 +34,8 @@ class Budget:
 
 @dataclass(frozen=True)
 class Task:
+    """One M to tune."""
+
     workload: Workload
     intrinsics: Sequence[str] = ()
     budget: Budget = Budget()
@@ -41,11 +43,13 @@ class Task:
     seeds: Sequence[Schedule] = ()  # that won on nearby workloads
     banned: Sequence[Schedule] = ()  # of kernels that were revoked
     on_trials: Callable[[Sequence[Trial]], None] = lambda trials: None
-    on_finals: Callable[[dict[int, float]], None] = lambda times_us: None  # by the number of each finalist
+    on_finals: Callable[[dict[int, float]], None] = lambda times_us: None  # the final race's, by trial number
 
 
 @dataclass(frozen=True)
 class Searched:
+    """The trials at one M, before a winner is chosen among them."""
+
     task: Task
     trials: list[Trial]
     seconds: float  # its share of the function's search
@@ -64,8 +68,8 @@ class Searched:
 @dataclass(frozen=True)
 class Result:
     kernel: Kernel  # verified, with its figures
-    previous_best: Kernel | None  # with figures from the same race
-    is_better: bool  # true too when there was no holder
+    previous_best: Kernel | None  # with figures from the same race; None if there was none, or it won again
+    is_better: bool  # than that, by more than noise; or there is no other
 
 
 def fastest_first(trials: Iterable[Trial]) -> list[Trial]:

@@ -1,4 +1,8 @@
-"""Tunes on one GPU: a search for each function; then for each M, finals, certification and a race for the figures."""
+"""Tunes on one GPU, from a function's search to its verified kernels.
+
+A race times several kernels in turn, for some rounds. After the search, each M has a final race of its fastest few
+candidates. The first of those to pass certification wins, and races the baseline for the figures in its manifest.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +23,7 @@ from gemmsmith.tuner.measure.sandbox import ChildLost, Sandbox
 from gemmsmith.tuner.measure.trial import BenchmarkRunner, Outcome, Race, Trial, Verdict
 from gemmsmith.tuner.measure.unfused import has_epilogue, plain_twin
 from gemmsmith.tuner.runtime.driver import Gpu
-from gemmsmith.tuner.search.batches import Heats
+from gemmsmith.tuner.search.batches import BatchedSearch
 from gemmsmith.tuner.search.compile_cache import CompileCache
 from gemmsmith.tuner.search.task import Result, Searched, Task, fastest_first
 from gemmsmith.tuner.workload.fields import Workload
@@ -28,8 +32,8 @@ TRIALS_FOR_A_FINALIST = 8
 CLOSE = 1.08  # times the best: near enough to win once the GPU is warm, and its power limit sets the clock
 FINAL_ROUNDS = 11
 RACE_ROUNDS = 31
-DISPLACES = 0.99  # a challenger must beat the holder by more than a race's noise
-TRUST_S = 10  # after others on the GPU were seen to be idle, in which a job's races do not wait to see it again
+CLEAR_WIN = 0.99  # times another kernel's time: faster than it by more than a race's noise
+TRUST_S = 10  # for so long after other processes were seen to leave the GPU idle, races do not wait to check again
 
 
 def real_runner(index: int) -> BenchmarkRunner:
@@ -73,17 +77,19 @@ class Tuner:
             self._sandbox.cancelled = lambda: False
             self._sandbox.release()
 
-    def tune(self, task: Task, holder: Kernel | None = None, cancelled: Callable[[], bool] = lambda: False) -> Result:
+    def tune(
+        self, task: Task, previous_best: Kernel | None = None, cancelled: Callable[[], bool] = lambda: False
+    ) -> Result:
         """A function of one M, from start to end."""
         with self.working(cancelled):
-            return self.conclude(self.search([task])[0], holder)
+            return self.conclude(self.search([task])[0], previous_best)
 
     def search(self, tasks: Sequence[Task]) -> list[Searched]:
         """Takes values of M of one function."""
-        found = Heats(tasks, self._compile_cache, self._sandbox, self._time_limit_s).run()
-        for (
-            searched
-        ) in found:  # in a range, an elastic one may also become a filler, and its twin is too slow to wait for
+        found = BatchedSearch(tasks, self._compile_cache, self._sandbox, self._time_limit_s).run()
+        # Starts to compile the plain twins that the baselines will need. In a range, an elastic candidate may be needed
+        # as a filler, and its twin would be too slow to compile then.
+        for searched in found:
             timed = fastest_first(searched.trials)
             elastic = [trial for trial in timed if trial.schedule.elastic and len(found) > 1]
             for trial in (*_finalists(timed, len(searched.trials)), *elastic):
@@ -95,20 +101,22 @@ class Tuner:
         """Gives idle cores a start on a function that may be searched next."""
         self._compile_cache.anticipate(workloads, intrinsics)
 
-    def conclude(self, searched: Searched, holder: Kernel | None = None) -> Result:
-        """The winner races `holder`, the best so far. Raises a GemmsmithError if no kernel could be verified."""
+    def conclude(self, searched: Searched, previous_best: Kernel | None = None) -> Result:
+        """Chooses the winner, and races it against `previous_best`. Raises GemmsmithError if none can be verified."""
         began, workload = time.monotonic() - searched.seconds, searched.task.workload
         winner, checks = self._choose(searched)
-        rivals = [winner, holder] if holder and holder.manifest.id != winner.manifest.id else [winner]
+        rivals = (
+            [winner, previous_best] if previous_best and previous_best.manifest.id != winner.manifest.id else [winner]
+        )
         race = self._race_for_figures(workload, rivals)
         measurement = self._measurement(race, checks, len(searched.trials), began)
         kernel = self._measured(winner, race.times_us[0], race, measurement)
-        if not holder or len(rivals) == 1:
+        if not previous_best or len(rivals) == 1:
             return Result(kernel, None, is_better=True)
         ours, theirs = self.race(workload, rivals, affordable(RACE_ROUNDS, workload), spacing="alternately").times_us
-        earlier = holder.manifest.measurement or measurement
+        earlier = previous_best.manifest.measurement or measurement
         again = earlier.model_copy(update=measurement.model_dump(include={"baseline", "driver", "contended"}))
-        return Result(kernel, self._measured(holder, race.times_us[1], race, again), ours < DISPLACES * theirs)
+        return Result(kernel, self._measured(previous_best, race.times_us[1], race, again), ours < CLEAR_WIN * theirs)
 
     def race(
         self,
@@ -120,7 +128,8 @@ class Tuner:
     ) -> Race:
         """Takes the options of `BenchmarkRunner.race`. By default, a race with a baseline and no spacing is patient.
 
-        A baseline may use the plain twin of the first kernel, or that of `twin_of`, which saves compiling another.
+        A baseline may run a kernel's plain twin: the same schedule without the epilogue. That is the first kernel's
+        twin, or that of `twin_of`, which saves compiling another.
         """
         self._sandbox.check()
         if options.get("baseline"):
@@ -132,7 +141,7 @@ class Tuner:
         return race
 
     def certify(self, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Verdict:
-        """Today's certification of a stored kernel. Raises ChildLost if the GPU's process crashed or hung."""
+        """Certifies a stored kernel again. Raises ChildLost if the GPU's process crashed or hung."""
         with self.working(cancelled):
             return self._certify(kernel)
 
@@ -198,8 +207,8 @@ class Tuner:
                     rounds = affordable(FINAL_ROUNDS, workload)
                     times = self.race(workload, kernels, rounds, spacing="alternately").times_us
                     task.on_finals({trial.number: time_us for trial, time_us in zip(best, times, strict=True)})
-            for place in sorted(range(len(best)), key=times.__getitem__):
-                yield best[place], kernels[place]
+            for index in sorted(range(len(best)), key=times.__getitem__):
+                yield best[index], kernels[index]
             left = [trial for trial in left if trial.schedule not in finalists]
 
     def _measurement(self, race: Race, checks: tuple[str, ...], trials: int, began: float) -> Measurement:
@@ -226,7 +235,7 @@ class Tuner:
 
 
 def _finalists(ranked: list[Trial], trials: int) -> list[Trial]:
-    """The top three, and then the best of each other tiling that is close: up to ten, after a long search."""
+    """Those for the final race: the top three, and the best of each other tiling that is close. Ten at most."""
     by_tiling: dict[object, Trial] = {}
     for trial in ranked:
         if (trial.time_us or 0) <= CLOSE * (ranked[0].time_us or 0):

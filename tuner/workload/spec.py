@@ -10,7 +10,7 @@ from gemmsmith.tuner.workload.fields import Workload
 
 MAX_NAME_LENGTH = 200
 MAX_VALUES_OF_M = 256
-# Up to 8 rows fill one instruction, so they tune alike. Above 64, whole waves of tiles matter, and the rungs lie
+# Up to 8 rows fill one instruction, so they tune alike. Above 64, whole waves of tiles matter, and the values lie
 # closer: at powers of two and halfway between.
 LADDER = (8, 16, 32, *(factor << shift for shift in range(5, 30) for factor in (2, 3)))
 

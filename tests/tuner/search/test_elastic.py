@@ -1,4 +1,4 @@
-"""How the search and the survey treat elastic kernels. Nothing is compiled, and times are the cost model's."""
+"""How the search and the sweep over M treat elastic kernels. Nothing is compiled, and times are the cost model's."""
 
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,7 +13,7 @@ from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.trial import Race
-from gemmsmith.tuner.search.batches import Heats
+from gemmsmith.tuner.search.batches import BatchedSearch
 from gemmsmith.tuner.search.m_sweep import MSweep
 from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.space.legal import build_space
@@ -31,16 +31,16 @@ def time_us(workload, kernel):
     return StandInRunner.time_us(SimpleNamespace(workload=workload), kernel)
 
 
-def search(task, compiling, on_heat):
+def search(task, compiling, on_batch):
     """`compiling` gives the future of a schedule that is slow to compile, and None for the rest."""
     runner, done = StandInRunner(), Future()
     done.set_result(None)
 
-    def heat(method, kernels, unchecked, limit_s):
-        on_heat(kernels)
+    def call(method, kernels, unchecked, limit_s):
+        on_batch(kernels)
         return [runner.attempt(kernel) for kernel in kernels]
 
-    sandbox = SimpleNamespace(start=list, check=list, prepare=runner.prepare, call=heat)
+    sandbox = SimpleNamespace(start=list, check=list, prepare=runner.prepare, call=call)
     compile_cache = SimpleNamespace(
         cores=16,
         target=TARGET,
@@ -48,25 +48,25 @@ def search(task, compiling, on_heat):
         compile=lambda workload, schedule: compiling(schedule) or done,
         kernel=kernel,
     )
-    (found,) = Heats([task], compile_cache, sandbox, 1).run()
+    (found,) = BatchedSearch([task], compile_cache, sandbox, 1).run()
     return found
 
 
-def test_no_heat_waits_for_an_elastic_kernel_and_none_is_lost():
-    heats, slow = [], Future()
+def test_no_batch_waits_for_an_elastic_kernel_and_none_is_lost():
+    batches, slow = [], Future()
 
-    def on_heat(kernels):
-        heats.append([kernel.manifest.schedule.elastic for kernel in kernels])
-        if len(heats) == 2:
+    def on_batch(kernels):
+        batches.append([kernel.manifest.schedule.elastic for kernel in kernels])
+        if len(batches) == 2:
             slow.set_result(None)
 
-    found = search(Task(WORKLOAD, budget=Budget(20)), lambda schedule: slow if schedule.elastic else None, on_heat)
-    assert [any(heat) for heat in heats] == [False, False, True]
+    found = search(Task(WORKLOAD, budget=Budget(20)), lambda schedule: slow if schedule.elastic else None, on_batch)
+    assert [any(batch) for batch in batches] == [False, False, True]
     assert len({trial.schedule for trial in found.trials}) == 20
 
 
 def test_a_search_that_is_out_of_time_still_waits_for_its_draft(monkeypatch):
-    workload, heats, slow = WORKLOAD.replace(m=3200), [], Future()
+    workload, batches, slow = WORKLOAD.replace(m=3200), [], Future()
     draft = next(iter(build_space(workload, TARGET)))
 
     def compiling(schedule):
@@ -77,13 +77,13 @@ def test_a_search_that_is_out_of_time_still_waits_for_its_draft(monkeypatch):
             slow.set_result(None)
         return SimpleNamespace(not_done=[])
 
-    monkeypatch.setattr("gemmsmith.tuner.search.batches.time", SimpleNamespace(monotonic=lambda: 60 * len(heats)))
+    monkeypatch.setattr("gemmsmith.tuner.search.batches.time", SimpleNamespace(monotonic=lambda: 60 * len(batches)))
     monkeypatch.setattr("gemmsmith.tuner.search.batches.wait", wait)
-    found = search(Task(workload, budget=Budget(seconds=2)), compiling, heats.append)
+    found = search(Task(workload, budget=Budget(seconds=2)), compiling, batches.append)
     assert [trial.schedule for trial in found.trials if trial.schedule.elastic] == [draft]
 
 
-def test_a_kernel_that_wins_only_at_the_ends_of_a_cell_gives_it_up():
+def test_a_kernel_that_wins_only_at_the_ends_of_an_interval_gives_it_up():
     def race(workload, kernels, *_, **__):
         smooth_us = 1.06 * time_us(WORKLOAD, high) * workload.m / WORKLOAD.m
         return Race(tuple(time_us(workload, kernel) for kernel in kernels), smooth_us, "cuBLASLt")
@@ -96,8 +96,8 @@ def test_a_kernel_that_wins_only_at_the_ends_of_a_cell_gives_it_up():
         adopt=lambda kernel: kernel,
     )
     alone, helped = (
-        MSweep(tuner, [low.manifest.workload, WORKLOAD]).tuned_interval(low, high, spares)
-        for spares in ([], [replace(RIGID, elastic=True)])
+        MSweep(tuner, [low.manifest.workload, WORKLOAD]).tuned_interval(low, high, candidates)
+        for candidates in ([], [replace(RIGID, elastic=True)])
     )
     assert [filler.manifest.schedule.elastic for filler in helped.fillers] == [True]
     assert alone.spans[0].speedup < 1 < helped.spans[0].speedup

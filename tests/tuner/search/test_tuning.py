@@ -14,7 +14,7 @@ from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.errors import Cancelled
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.search.compile_cache import openers
+from gemmsmith.tuner.search.compile_cache import initial_candidates
 from gemmsmith.tuner.search.study import Study
 from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.search.tuning import Tuner
@@ -23,17 +23,19 @@ from gemmsmith.tuner.space.legal import build_space
 WORKLOAD = parse("16x512x512")[0]
 TARGET = Target.typical(ARCHS["sm_90"])
 SPACE = build_space(WORKLOAD, TARGET)
-SEEDS = openers(SPACE)[:5]  # which a search tries first, in this order
+SEEDS = initial_candidates(SPACE)[:5]  # which a search tries first, in this order
 
 
 def tuner_with(runner=None):
     return Tuner(stand_in_gpu(), partial(StandInRunner, **runner or {}), time_limit_s=1.5)
 
 
-def tune(runner=None, trials=5, holder=None, cancelled=lambda: False, **task):
+def tune(runner=None, trials=5, previous_best=None, cancelled=lambda: False, **task):
     seen = []
     with tuner_with(runner) as tuner:
-        result = tuner.tune(Task(WORKLOAD, budget=Budget(trials), on_trials=seen.extend, **task), holder, cancelled)
+        result = tuner.tune(
+            Task(WORKLOAD, budget=Budget(trials), on_trials=seen.extend, **task), previous_best, cancelled
+        )
     return result, {trial.schedule: trial for trial in seen}
 
 
@@ -50,9 +52,7 @@ def test_each_bad_candidate_costs_one_trial():
 
 
 def test_the_next_candidates_get_their_turn_when_every_finalist_fails_certification():
-    history = [
-        Trial(n, schedule, "ok", 1 + n) for n, schedule in enumerate(SEEDS)
-    ]  # so far apart that three are finalists
+    history = [Trial(n, schedule, "ok", 1 + n) for n, schedule in enumerate(SEEDS)]  # only three become finalists
     result, trials = tune({"wrong_at_odd_m": SEEDS[:4]}, history=history)
     assert result.kernel.manifest.schedule == SEEDS[4]
     assert {schedule: trial.outcome for schedule, trial in trials.items()} == dict.fromkeys(SEEDS[:4], "wrong")
@@ -77,10 +77,10 @@ def test_trials_of_an_older_space_do_not_use_up_the_budget():
     assert result.kernel.manifest.schedule == SEEDS[0]
 
 
-def test_a_holder_yields_only_to_a_faster_kernel():
+def test_the_best_kernel_yields_only_to_a_faster_kernel():
     best, worst = (build(WORKLOAD, ARCHS["sm_90"], list(SPACE)[index]) for index in (0, -1))
-    assert tune(trials=1, holder=worst)[0].is_better
-    assert not tune(trials=2, holder=best, banned=SEEDS[:1])[0].is_better
+    assert tune(trials=1, previous_best=worst)[0].is_better
+    assert not tune(trials=2, previous_best=best, banned=SEEDS[:1])[0].is_better
 
 
 def test_cancelling_stops_a_candidate_that_is_running():
@@ -89,12 +89,12 @@ def test_cancelling_stops_a_candidate_that_is_running():
         tune({"hangs": SEEDS}, cancelled=lambda: next(answers, True))
 
 
-def test_one_search_serves_every_m_and_tries_each_leader_next_door():
+def test_one_search_serves_every_m_and_tries_the_best_of_each_at_its_neighbours():
     tasks = [Task(WORKLOAD.replace(m=m), budget=Budget(6)) for m in (8, 16, 32)]
     with tuner_with() as tuner, tuner.working():
         found = tuner.search(tasks)
-    assert [(found_at.task.workload.m, len(found_at.trials)) for found_at in found] == [(8, 6), (16, 6), (32, 6)]
-    assert len({trial.schedule for found_at in found for trial in found_at.trials}) < 18
+    assert [(searched.task.workload.m, len(searched.trials)) for searched in found] == [(8, 6), (16, 6), (32, 6)]
+    assert len({trial.schedule for searched in found for trial in searched.trials}) < 18
 
 
 def test_a_schedule_that_is_wrong_at_one_m_is_not_tried_at_another():
