@@ -1,6 +1,6 @@
 """The PTX of each intrinsic, wrapped in a C++ struct of the same name with a static `run`.
 
-The wrappers use the integer aliases and the `Place` of the kernels' `types.cuh`, and no CUDA header.
+The wrappers use the integer aliases and the `Coordinate` of the kernels' `types.cuh`, and no CUDA header.
 """
 
 from dataclasses import dataclass
@@ -110,10 +110,10 @@ def _facts(multiply: Multiply) -> str:
         f"  static constexpr int M = {m}, N = {n}, K = {k}, A_REGISTERS = {a}, B_REGISTERS = {b}, D_REGISTERS = {d};\n"
         f"  using Input = {register_type(multiply.a)};\n"
         f"  using Accumulator = {register_type(multiply.d)};\n"
-    ) + "".join(_place(operand, lanes) for operand, lanes in multiply.lanes.items() if multiply.threads > 1)
+    ) + "".join(_coordinate(operand, lanes) for operand, lanes in multiply.lanes.items() if multiply.threads > 1)
 
 
-def _place(operand: str, lanes: Lanes) -> str:
+def _coordinate(operand: str, lanes: Lanes) -> str:
     rows, columns = [], []
     for index, digits in (("thread", lanes.by_thread), ("element", lanes.by_element)):
         weight = 1
@@ -123,7 +123,7 @@ def _place(operand: str, lanes: Lanes) -> str:
             columns += [f"{value} * {digit.columns}"] if digit.columns else []
             weight *= digit.radix
     return (
-        f"  static __device__ Place {operand}_place(u32 thread, u32 element) {{\n"
+        f"  static __device__ Coordinate {operand}_coordinate(u32 thread, u32 element) {{\n"
         f"    return {{{' + '.join(rows)}, {' + '.join(columns)}}};\n"
         "  }\n"
     )
@@ -188,10 +188,10 @@ def _store(store: AccumulatorMove) -> str:
         address, stride = asm.scalar("u32", "address"), asm.scalar("u32", "stride")
         return asm.function(f"{opcode(store)} [{address}], {d}, {stride};", touches_memory=True)
     packed = 2 if store.type == "f16" else 1
-    return _place("d", store.lanes["d"]) + (
+    return _coordinate("d", store.lanes["d"]) + (
         f"  static __device__ __forceinline__ void run(const {ctype} *d, void *tile, u32 stride) {{\n"
         f"    UNROLL for (int i = 0; i < {store.registers}; i++) {{\n"
-        f"      const Place at = d_place(threadIdx.x, i * {packed});\n"
+        f"      const Coordinate at = d_coordinate(threadIdx.x, i * {packed});\n"
         f"      static_cast<{ctype} *>(tile)[(at.row * stride + at.column) / {packed}] = d[i];\n"
         "    }\n"
         "  }\n"

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.intrins.catalogue import CATALOGUE, MULTIPLIES, accumulator_move, fragment_load, matrix_move
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.intrins.ptx import Form, register_type, wrapper
-from gemmsmith.tuner.codegen.source import kernel_file
+from gemmsmith.tuner.codegen.amalgamation import amalgamate
 
 
 @dataclass
@@ -151,7 +151,8 @@ def batches():
 
 
 def source(probes):
-    parts = [kernel_file("types.cuh"), "#if __CUDA_ARCH__ == 900", kernel_file("hopper.cuh"), "#endif"]
+    hopper = amalgamate(["hopper.cuh"], {}, without=["types.cuh"])
+    parts = [amalgamate(["types.cuh"], {}), "#if __CUDA_ARCH__ == 900", hopper, "#endif"]
     parts.append(Path(__file__).with_suffix(".cu").read_text())
     for index, probe in enumerate(probes):
         call = probe.call.format(*(intrinsic.name for intrinsic in probe.intrinsics))

@@ -1,1 +1,1 @@
-"""From a schedule to a cubin: the templates, their CUDA files, and the compiler."""
+"""From a schedule to a cubin: the kernel templates, their CUDA files, and the compiler."""

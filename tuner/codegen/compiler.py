@@ -11,7 +11,7 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.errors import GemmsmithError
 
 # --minimal leaves out built-in headers that no kernel uses, and with them much of the time. The two warnings
-# are about constants that a template does not need, and loops that a constant empties.
+# are about constants that a kernel does not need, and loops that a constant empties.
 FLAGS = ("-std=c++20", "--minimal", "--ptxas-options=-v", "--no-cache", "--diag-suppress=177,186")
 
 

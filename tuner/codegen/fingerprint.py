@@ -1,7 +1,7 @@
-"""The generator's version: a hash of what it makes of each intrinsic, and of a fixed panel of plans.
+"""The code generator's fingerprint: a hash of what it makes of each intrinsic, and of a fixed panel of plans.
 
 So it follows whatever changes their code, compiler options or launches, and not comments, formatting, or where the
-generator's own files lie. A new template or kernel file needs a plan here.
+generator's own files lie. A new kernel template or kernel file needs a plan here.
 """
 
 import re
@@ -91,7 +91,7 @@ _TOKEN = re.compile(r'(?:\s|\\\n|//[^\n]*|/\*.*?\*/)*+("(?:\\.|[^"\\])*"|\w+|.|$
 
 @cache
 def codegen_fingerprint() -> str:
-    """A kernel that another version made is stale."""
+    """Manifests keep it as `provenance.generator`. A kernel that has another is stale."""
     wrappers = ["".join(wrapper(CATALOGUE[name]).split()) for name in sorted(CATALOGUE)]
     return digest([FLAGS, wrappers, *map(_output, panel())])[:16]
 

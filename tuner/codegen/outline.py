@@ -1,4 +1,4 @@
-"""What a template is given when it is asked for its schedules."""
+"""What a kernel template is given when it is asked for its schedules."""
 
 from dataclasses import dataclass
 from typing import Any

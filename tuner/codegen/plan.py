@@ -1,4 +1,4 @@
-"""What follows from a workload and a schedule: each of its GEMMs, fitted to a template."""
+"""What follows from a workload and a schedule: each of its GEMMs, fitted to a kernel template."""
 
 from dataclasses import replace
 
@@ -13,13 +13,13 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.packing import packed_bytes
 
-TEMPLATES: tuple[type[KernelTemplate], ...] = (Warp, Warpgroup)
+KERNEL_TEMPLATES: tuple[type[KernelTemplate], ...] = (Warp, Warpgroup)
 EXPERTS_FOR_A_PAIR = 8  # or more, and so few pairs share an expert that sorting costs more than it saves
 SHORT_LAYER_BYTES = 32 << 20  # of one token's second matrices. Past it, fetching a little early gains nothing
 
 
 def template_for(multiply: Multiply) -> type[KernelTemplate]:
-    return next(template for template in TEMPLATES if template.runs(multiply))
+    return next(template for template in KERNEL_TEMPLATES if template.runs(multiply))
 
 
 class Plan:

@@ -20,7 +20,7 @@ class Preparing:
 
     @property
     def file(self) -> str:
-        return "reorder" if self.part.act_order else "quantise"
+        return "reorder.cuh" if self.part.act_order else "quantise.cuh"
 
     @property
     def scales(self) -> int:

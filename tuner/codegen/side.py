@@ -38,7 +38,7 @@ class Side:
     repacked: bool = False  # at the tuned M
     quantised: bool = False  # threads turn it into fragments of a wider type
     gathered: bool = False  # each row comes from its token
-    apart: bool = False  # each projection's rows are an array of their own
+    separate: bool = False  # each projection's rows are an array of their own
     gate_run: int = 0  # so many gate columns lie together in a tile, and then their up columns
     lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
     line_bytes: int = 0
@@ -56,7 +56,7 @@ def stored_bits(workload: Workload, name: str, multiply: Multiply) -> int:
 
 
 def in_halves(workload: Workload) -> bool:
-    """Whether a kernel finds B's gate and up columns apart. Packing interleaves them."""
+    """Whether a kernel finds B's gate and up columns in separate halves. Packing interleaves them."""
     return workload.gate == "halves" and workload.packed_operand != "b"
 
 

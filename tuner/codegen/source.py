@@ -1,10 +1,8 @@
-"""A plan's CUDA source: constants and instruction wrappers, then the template's files as they stand."""
-
-from functools import cache
-from importlib.resources import files
+"""A plan's CUDA source: the files in `kernels/` that it needs, with the headers that are generated for it."""
 
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.intrins.ptx import wrapper
+from gemmsmith.tuner.codegen.amalgamation import amalgamate
 from gemmsmith.tuner.codegen.constants import Constants, declare, declare_struct
 from gemmsmith.tuner.codegen.elastic import MOST_PIECES
 from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
@@ -21,68 +19,71 @@ SORT_THREADS = 1024
 COMBINE_THREADS = 128
 FP4_SUM_SHIFT = 32  # part of the format of packed e2m1 weights: see widen_e2m1
 
+_OUTSIDE_NAMESPACES = ("types.cuh", "convert.cuh")  # which depend on no constant
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
-
-
-@cache
-def kernel_file(name: str) -> str:
-    return files("gemmsmith.tuner.codegen").joinpath("kernels", name).read_text(encoding="utf-8")
 
 
 def generate(plan: Plan) -> str:
     """The whole translation unit. It does not depend on M, so one compilation serves every M that chooses the plan."""
-    flags: Constants = {extra.alternative.flag: extra.alternative.bit for extra in EXTRAS if extra.alternative}
-    body = _layer(plan) if plan.workload.top_k else _gemm(plan.main, plan.preparings[0])
-    return "\n".join([kernel_file("types.cuh"), kernel_file("convert.cuh"), declare(flags), *body])
+    if not plan.workload.top_k:
+        return amalgamate(_files(plan.main, plan.preparings[0]), _generated(plan.main, plan.preparings[0]))
+    return _layer(plan)
 
 
-def _layer(plan: Plan) -> list[str]:
-    """The template twice, with other constants."""
-    (up, down), d = plan.gemms, plan.workload.operand("d")
-    return [
-        "namespace up {\n",
-        *_gemm(up, plan.preparings[0]),
-        "} // namespace up\n",
-        "".join(f"#define {kernel} {kernel}_down\n" for kernel in ("prepare", "gemm", "pack")),
-        "namespace down {\n",
-        *_gemm(down, plan.preparings[1]),
+def _layer(plan: Plan) -> str:
+    """A layer of experts has the kernel template twice, in two namespaces, each with its own constants."""
+    (up, down), (before_up, before_down), d = plan.gemms, plan.preparings, plan.workload.operand("d")
+    around = (
         declare({"SORT_THREADS": SORT_THREADS, "COMBINE_THREADS": COMBINE_THREADS}),
         declare_struct("Combined", {"LDD": d.ld, "RUN": plan.schedule.d_offset_factor}),
         LAYER.declaration,
-        kernel_file("experts.cuh"),
+    )
+    parts = [
+        amalgamate(_OUTSIDE_NAMESPACES, {}),
+        "namespace up {\n",
+        amalgamate(_files(up, before_up), _generated(up, before_up), _OUTSIDE_NAMESPACES),
+        "} // namespace up\n",
+        "".join(f"#define {kernel} {kernel}_down\n" for kernel in ("prepare", "gemm", "pack")),
+        "namespace down {\n",
+        amalgamate(
+            [*_files(down, before_down), "experts.cuh"], _generated(down, before_down, *around), _OUTSIDE_NAMESPACES
+        ),
         "} // namespace down\n",
     ]
+    return "\n".join(parts)
 
 
-def _gemm(gemm: KernelTemplate, preparing: Preparing | None) -> list[str]:
-    return [
-        "// The workload and the schedule.\n\n" + declare(_problem(gemm) | _schedule(gemm) | gemm.constants()),
+def _files(gemm: KernelTemplate, preparing: Preparing | None) -> list[str]:
+    """One for each of the GEMM's `__global__` functions."""
+    passes = {
+        "repack.cuh": repacking_of(gemm.a) or repacking_of(gemm.b),
+        "reduce.cuh": gemm.schedule.slices_k > 1,
+        "pack.cuh": gemm.x.packing,
+    }
+    return [gemm.FILE, *filter(passes.get, passes), *([preparing.file] if preparing else [])]
+
+
+def _generated(gemm: KernelTemplate, preparing: Preparing | None, *further: str) -> dict[str, str]:
+    """The text of each generated header. The files of those names in `kernels/` are examples, for an editor."""
+    flags: Constants = {extra.alternative.flag: extra.alternative.bit for extra in EXTRAS if extra.alternative}
+    declarations = [
+        '#include "types.cuh"\n',
+        "// The workload and the schedule.\n",
+        declare(flags | _problem(gemm) | _schedule(gemm) | gemm.constants()),
         f"#define SEVERAL_PROJECTIONS {int(bool(gemm.workload.widths))}\n",
         *(declare_struct(name, constants) for name, constants in _structs(gemm).items()),
         *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in gemm.intrinsics.values()),
         declare(gemm.aliases),
         CALL.declaration,
         *[PACKER.declaration] * bool(gemm.x.packing),
-        *(kernel_file(f"{name}.cuh") for name in ("routing", "tiling", "projections", "activations", "output_tile")),
-        expression_source(gemm.workload.epilogue_graph),
-        *(kernel_file(f"{name}.cuh") for name in _files(gemm)),
-        *(_prepare(preparing) if preparing else ()),
+        *([declare_struct("Prepare", preparing.constants()), PREPARING.declaration] if preparing else []),
+        *further,
     ]
-
-
-def _prepare(preparing: Preparing) -> list[str]:
-    constants = declare_struct("Prepare", preparing.constants())
-    return [constants, PREPARING.declaration, kernel_file(f"{preparing.file}.cuh")]
-
-
-def _files(gemm: KernelTemplate) -> list[str]:
-    passes = {
-        "repack": repacking_of(gemm.a) or repacking_of(gemm.b),
-        "reduce": gemm.schedule.slices_k > 1,
-        "pack": gemm.x.packing,
+    return {
+        "generated_constants.cuh": "\n".join(declarations),
+        "generated_expression.cuh": expression_source(gemm.workload.epilogue_graph),
+        **gemm.generated_files,
     }
-    shared = ["epilogue", "block_scales", "widen", "packed"]
-    return [*shared, *gemm.files, *filter(passes.get, passes)]
 
 
 def _problem(gemm: KernelTemplate) -> Constants:
@@ -95,7 +96,7 @@ def _problem(gemm: KernelTemplate) -> Constants:
         "BATCH": w.batch,
         "LDD": w.operand("d").ld,
         "Out": _C_TYPES[w.out_dtype],
-        "Sum": total,
+        "Accumulator": total,
         "Real": "float" if a.integer and not DTYPES[w.out_dtype].integer else total,
         "SIGNED_SUM": a.integer and (a.signed or b.signed),
         "TF32": w.a_dtype == "tf32",
@@ -158,8 +159,8 @@ def _projections(gemm: KernelTemplate) -> Constants:
         "COUNT": len(w.projections),
         "SECOND": starts[1],
         "THIRD": starts[2],
-        "WEIGHTS_APART": w.separate_weights,
-        "OUTPUTS_APART": w.separate_outputs,
+        "SEPARATE_WEIGHTS": w.separate_weights,
+        "SEPARATE_OUTPUTS": w.separate_outputs,
         "ONE_IN_A_TILE": gemm.tiles_in_one_projection,
     }
 
@@ -174,7 +175,7 @@ def _side(side: Side) -> Constants:
         "LINES": side.lines,
         "WIDENED": side.widened,
         "GATHERED": side.gathered,
-        "APART": side.apart,
+        "SEPARATE": side.separate,
         "GATE_RUN": side.gate_run,
     }
     if packing := side.packing:

@@ -1,6 +1,6 @@
-"""A template: one way to build a GEMM, with the schedules it allows and their resources, cost, source and launch.
+"""A kernel template: one way to build a GEMM, with the schedules it allows and their resources, cost and source.
 
-An instance is the template fitted to one workload and schedule. This file has what all templates share.
+An instance is fitted to one workload and schedule. This file has what all kernel templates share.
 """
 
 from abc import ABC, abstractmethod
@@ -44,6 +44,7 @@ GROUP_BYTES = 12  # of `Group`, in kernels/routing.cuh
 
 
 class KernelTemplate(ABC):
+    FILE: ClassVar[str]  # in `kernels/`, which defines the function `gemm`
     TILE_ALIGNMENT: ClassVar[int]  # in shared memory, in bytes
     TEAMMATE: ClassVar[str]  # what people call the threads that run one instruction together
 
@@ -131,7 +132,7 @@ class KernelTemplate(ABC):
             return "dividing K would change the order of a batch-invariant sum"
         if self.grouped and (x.repacked or y.repacked):
             return "groups are read where they lie"
-        if self.b.apart and self.b.repacked:
+        if self.b.separate and self.b.repacked:
             return "projections are read where they lie"
         if self.b.gate_run > 1 and not self.b.k_major and gcd(self.workload.n, self.b.gate_run) * 2 % self.b.width:
             return "a copy would cross from one run of a gate to the next"
@@ -259,9 +260,9 @@ class KernelTemplate(ABC):
     # Their source and launch.
 
     @property
-    @abstractmethod
-    def files(self) -> list[str]:
-        """Its own, in `kernels/`, in the order that they are read."""
+    def generated_files(self) -> dict[str, str]:
+        """The text of each generated header that only this kernel template includes, by its name."""
+        return {}
 
     @property
     @abstractmethod
@@ -326,7 +327,7 @@ class KernelTemplate(ABC):
             bits=bits,
             quantised=name == "b" and w.weights_only,
             gathered=name == "a" and self.role.gathers,
-            apart=name == "b" and w.separate_weights,
+            separate=name == "b" and w.separate_weights,
             gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,
         )
         if name == w.packed_operand and (packing := packing_of(w)):

@@ -1,4 +1,4 @@
-"""The portable template, `kernels/gemm_warp.cuh`: for mma, mma.sp, wmma, dp4a and fma, on every architecture."""
+"""The portable kernel template, `kernels/gemm_warp.cuh`: for mma, mma.sp, wmma, dp4a and fma, on every architecture."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -36,6 +36,7 @@ IDLE_SCHEDULERS = 3  # the penalty, as a share, for fewer warps than a multiproc
 
 
 class Warp(KernelTemplate):
+    FILE = "gemm_warp.cuh"
     TILE_ALIGNMENT = 128
     TEAMMATE = "warp"
 
@@ -86,11 +87,11 @@ class Warp(KernelTemplate):
     def _own_fault(self) -> str | None:
         if self.schedule.elastic:
             return "only wgmma has widths for elastic tiles"
-        if self.b.apart and not self.b.gate_run and not self.tiles_in_one_projection:
+        if self.b.separate and not self.b.gate_run and not self.tiles_in_one_projection:
             return "a tile would span two projections' weights"
         lone = self.multiply.bits == 64 and (self.x.warp, self.y.warp) == self.multiply.shape[:2]
         if lone and self.workload.sums_in_one_order:
-            return "a warp with one f64 fragment adds in an order of its own"  # see ADDS_APART
+            return "a warp with one f64 fragment adds in an order of its own"  # see ADDS_SEPARATELY
         spans = [side.line_bytes // side.width for side in (self.x, self.y) if not side.packing]
         return "a row needs more copies than there are threads" if max(spans) > self.threads else None
 
@@ -201,9 +202,9 @@ class Warp(KernelTemplate):
     # Their source.
 
     @property
-    def files(self) -> list[str]:
+    def generated_files(self) -> dict[str, str]:
         core = "thread" if self.multiply.threads == 1 else self.multiply.family.removesuffix("_sp")
-        return ["async_copy", "copy_loader", f"core_{core}", "gemm_warp"]
+        return {"generated_core.cuh": f'#include "core_{core}.cuh"\n'}
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
@@ -211,7 +212,7 @@ class Warp(KernelTemplate):
         used: dict[str, Intrinsic] = {"Multiply": multiply}
         if multiply.threads == 1:
             return used
-        used |= {"Fill": accumulator_move(multiply, "fill"), "StoreSums": accumulator_move(multiply, "store")}
+        used |= {"Fill": accumulator_move(multiply, "fill"), "StoreAccumulators": accumulator_move(multiply, "store")}
         roles: tuple[tuple[str, Literal["a", "b"], Side], ...] = (("LoadX", "a", self.x), ("LoadY", "b", self.y))
         for (alias, role, side), rows in zip(roles, multiply.shape, strict=False):
             if multiply.family == "wmma":
@@ -227,7 +228,7 @@ class Warp(KernelTemplate):
 
     def constants(self) -> Constants:
         return {
-            "Staged": "f16" if self.multiply.d == "f16" else "Sum",
+            "Staged": "f16" if self.multiply.d == "f16" else "Accumulator",
             "ROW_STEP": 0,
             "COPY_PARTS": self._copy_parts,
             "STRIP_STRIDE": self._strip_stride,

@@ -1,4 +1,4 @@
-"""Hopper's template, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
+"""Hopper's kernel template, `kernels/gemm_warpgroup.cuh`: TMA feeds warpgroups that run wgmma."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -53,6 +53,7 @@ _SWIZZLES: dict[int, Literal[32, 64, 128]] = {32: 32, 64: 64, 128: 128}
 
 
 class Warpgroup(KernelTemplate):
+    FILE = "gemm_warpgroup.cuh"
     TILE_ALIGNMENT = 1024  # a swizzled tile's pattern starts at such an address
     TEAMMATE = "warpgroup"
 
@@ -305,7 +306,7 @@ class Warpgroup(KernelTemplate):
         lines = side.lines // self._copies(side)
         if side.gate_run > 1 and side.k_major:
             return max(1, lines // side.gate_run)
-        return lines // gcd(lines, self.width_divisor) if side.apart else 1
+        return lines // gcd(lines, self.width_divisor) if side.separate else 1
 
     @property
     def _row_step(self) -> int:
@@ -388,10 +389,6 @@ class Warpgroup(KernelTemplate):
         return STAGING_CYCLES * self.y.block // self._chunk * (self.x.warp // 64)
 
     # Their source and launch.
-
-    @property
-    def files(self) -> list[str]:
-        return ["async_copy", "hopper", "tma_loader", "gather_loader", "core_wgmma", "store_wgmma", "gemm_warpgroup"]
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:

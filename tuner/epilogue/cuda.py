@@ -5,6 +5,10 @@ from gemmsmith.tuner.epilogue.lowering import BIAS
 
 _COLUMNS = {"whole": "gate_column", "gate": "gate_column", "up": "up_column"}
 _SOURCE = """
+#include "activations.cuh"
+#include "convert.cuh"
+#include "output_tile.cuh"
+
 {functions}
 struct Expression {{
   {members}
@@ -15,14 +19,14 @@ struct Expression {{
   }}
 
   // For each output. Without a gate, only `gate` is used.
-  DEVICE Real operator()(const OutputTile &tile, Sum gate, Sum up, Place at) const {{
+  DEVICE Real operator()(const OutputTile &tile, Accumulator gate, Accumulator up, Coordinate at) const {{
     const u32 gate_column = column_of_b(at.column, false), up_column = column_of_b(at.column, true);
     {element}
     return {d};
   }}
 
   // The vectors' values for a row of A and a column of B.
-  static DEVICE void prefetch(const OutputTile &tile, Place at) {{
+  static DEVICE void prefetch(const OutputTile &tile, Coordinate at) {{
     {prefetches}
   }}
 }};
@@ -77,7 +81,7 @@ def _value(node: Node, names: dict[Node, str]) -> str:
 
 def _address(load: Load, column: str) -> str:
     tensor = load.tensor
-    if tensor == BIAS:  # which each projection may have apart
+    if tensor == BIAS:  # of which each projection may have its own
         return f"tile.bias({column})"
     stacked = f"<{str('member' in tensor.axes).lower()}, {str('group' in tensor.axes).lower()}>"
     if "m" in tensor.axes:

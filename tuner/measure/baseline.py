@@ -24,13 +24,13 @@ from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sources import SECOND_PASS
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
 from gemmsmith.tuner.measure.trial import Spacing
-from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin
+from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin, with_current_source
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
-CLOSE = 1.1  # times the best in the heat: near enough to run in the final
+CLOSE = 1.1  # times the best in a quick race: near enough to be timed well
 
 Call = Callable[[Arguments], None]
 
@@ -123,7 +123,7 @@ class _SecondPass:
 
     def __init__(self, harness: Harness, w: Workload, kernel: Kernel) -> None:
         self._harness, self._workload = harness, w
-        kernel = _lenders.setdefault(w.function_id, kernel)
+        kernel = _lenders[w.function_id] = _lenders.get(w.function_id) or with_current_source(kernel)
         self._products = Buffer(harness, bare(w).operand("d").total_bytes)
         self._function = harness.load(kernel.source + SECOND_PASS, "second_pass")["second_pass"]
         self._scales = Buffer(harness, 4 * max(w.m, w.b_columns) * w.batch)  # for those that a stand-in lacks
@@ -167,7 +167,7 @@ def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
 def _fastest(harness: Harness, rivals: list[Baseline], workload: Workload) -> Baseline:
     count = launch_counts(workload)[0]
     replays = {index: rival.replay(harness, count=count) for index, rival in enumerate(rivals)}
-    heat = race(harness, replays, affordable(3, workload), levelled=True)
-    close = {index: replays[index] for index, time in heat.items() if time <= CLOSE * min(heat.values())}
-    final = race(harness, close, affordable(11, workload), levelled=True) if len(close) > 1 else heat
+    quick = race(harness, replays, affordable(3, workload), levelled=True)
+    close = {index: replays[index] for index, time in quick.items() if time <= CLOSE * min(quick.values())}
+    final = race(harness, close, affordable(11, workload), levelled=True) if len(close) > 1 else quick
     return rivals[int(min(final, key=final.__getitem__))]

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
-from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
+from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
 
@@ -48,3 +51,11 @@ def plain_twin(w: Workload, arch: Arch, schedule: Schedule) -> tuple[Workload, S
         return None
     schedules = schedule, replace(schedule, stages=schedule.stages - 1)
     return next(((plain, schedule) for schedule in schedules if not Plan(plain, arch, schedule).fault()), None)
+
+
+def with_current_source(kernel: Kernel) -> Kernel:
+    """The kernel or, if it is stale, a draft of its workload: `second_pass.cu` needs this code generator's names."""
+    manifest = kernel.manifest
+    if manifest.provenance.generator == codegen_fingerprint():
+        return kernel
+    return draft(manifest.workload, ARCHS[manifest.arch])

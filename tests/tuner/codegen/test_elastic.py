@@ -1,7 +1,11 @@
+import json
+import re
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
+from c_api import build, run
 from cases import ELASTIC_CASES, parse, varied_schedules
 
 from gemmsmith.intrins.arch import ARCHS
@@ -11,6 +15,7 @@ from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.space.cost import estimate_us
+from gemmsmith.tuner.workload.operand import ceil_div
 
 RIGID = Schedule("wgmma_m64n192k16_f16_f16_f32", 192, 128, 64, 192, 64, 4, 8, 8, 8, swap=True, store="tma", blocks=132)
 ELASTIC = replace(RIGID, elastic=True)
@@ -20,11 +25,31 @@ def plan(case, schedule):
     return Plan(parse(case)[0], ARCHS["sm_90"], schedule)
 
 
-def test_a_cut_adds_no_wave_and_no_tile_outgrows_its_block():
-    for cluster, across, m in product((1, 2), (1, 6, 32, 131, 224), range(1, 5000, 7)):
-        wave = 132 // cluster
-        cut, rigid = Elastic(16, 192, cluster, across, wave).cut(m), -(-m // (192 * cluster)) * across
-        assert -(-cut.tiles // wave) == -(-rigid // wave) and cut.rows <= 192
+def tiles_of_the_kernel(plan, rows, folder):
+    """Runs the kernel's own `Tiling` on the CPU. For each M, the first row, end row and first column of every tile."""
+    _, *parts = re.split(r"^// (\w+)\.cuh$", generate(plan), flags=re.MULTILINE)
+    files = dict(zip(parts[::2], parts[1::2], strict=True))
+    wanted = (files[name] for name in ("types", "generated_constants", "routing", "tiling"))
+    (folder / "kernel.h").write_text("".join(wanted))
+    build("c++", "-std=c++20", "-w", "-I", folder, Path(__file__).with_name("print_tiles.cpp"), "-o", folder / "tiles")
+    lines = run(folder / "tiles", str(plan.schedule.blocks), *map(str, rows)).stdout.splitlines()
+    return {m: json.loads(line) for m, line in zip(rows, lines, strict=True)}
+
+
+@pytest.mark.parametrize(("n", "cluster"), [(768, 1), (4096, 2), (28672, 1)])
+def test_the_kernel_covers_d_once_with_the_tiles_that_the_cost_model_counts(n, cluster, tmp_path):
+    elastic = plan(f"777x{n}x4096", replace(ELASTIC, cluster_m=cluster))
+    across, wave = n // ELASTIC.block_n, ELASTIC.blocks // cluster
+    for m, tiles in tiles_of_the_kernel(elastic, range(1, 5000, 47), tmp_path).items():
+        assert len(tiles) == Elastic(16, ELASTIC.block_m, cluster, across, wave).cut(m).tiles * cluster
+        rigid = ceil_div(m, ELASTIC.block_m * cluster) * across
+        assert ceil_div(len(tiles), ELASTIC.blocks) == ceil_div(rigid, wave)
+        reached = dict.fromkeys(range(0, n, ELASTIC.block_n), 0)
+        for first, end, column in sorted(tiles):
+            if first < end:  # a cluster may have more blocks than M has rows for
+                assert first == reached[column] and end - first <= ELASTIC.block_m
+                reached[column] = end
+        assert set(reached.values()) == {m}
 
 
 def test_a_last_wave_that_is_nearly_empty_costs_less():

@@ -1,4 +1,4 @@
-"""The generator's version follows what changes a binary or its launch, and nothing else."""
+"""The code generator's fingerprint follows what changes a binary or its launch, and nothing else."""
 
 from dataclasses import replace
 from importlib.resources import files
@@ -8,13 +8,13 @@ import pytest
 from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.ptx import wrapper
-from gemmsmith.tuner.codegen import fingerprint, launches, source
+from gemmsmith.tuner.codegen import amalgamation, fingerprint, launches, source
 from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint, panel
 
 
 def edit_kernels(patch, old, new):
-    original = source.kernel_file
-    patch.setattr(source, "kernel_file", lambda name: original(name).replace(old, new))
+    original = amalgamation.kernel_file
+    patch.setattr(amalgamation, "kernel_file", lambda name: original(name).replace(old, new))
 
 
 CHANGES = {
@@ -31,7 +31,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_a_binary_or_a_launch_changes_the_version(change, monkeypatch):
+def test_a_change_to_a_binary_or_a_launch_changes_the_fingerprint(change, monkeypatch):
     before = codegen_fingerprint()
     CHANGES[change](monkeypatch)
     assert codegen_fingerprint.__wrapped__() != before
@@ -49,7 +49,6 @@ def test_the_panel_is_legal_and_covers_every_kernel_file_and_family():
     assert [plan.fault() for plan in plans] == [None] * len(plans)
     assert {plan.multiply.family for plan in plans} == {multiply.family for multiply in MULTIPLIES}
     sources = "".join(map(source.generate, plans))
-    headers = [
-        file for file in files("gemmsmith.tuner.codegen").joinpath("kernels").iterdir() if file.name.endswith(".cuh")
-    ]
-    assert headers and [header.name for header in headers if header.read_text(encoding="utf-8") not in sources] == []
+    names = [file.name for file in files("gemmsmith.tuner.codegen").joinpath("kernels").iterdir()]
+    written = [name for name in names if name.endswith(".cuh") and not name.startswith("generated_")]
+    assert written and [name for name in written if f"// {name}\n" not in sources] == []

@@ -67,7 +67,7 @@ def test_an_f64_mma_never_reads_a_sum_that_is_still_being_written(shape, block_k
     schedule = replace(guess.schedule, intrinsic=f"mma_{shape}_f64_f64_f64", block_k=block_k)
     kernel = build(guess.workload, ARCHS["sm_90"], schedule)
     assert unawaited_sums(kernel.cubin) == []
-    assert unawaited_sums(with_chained_f64_sums(kernel).cubin), "ptxas is mended, so ADDS_APART can do without f64"
+    assert unawaited_sums(with_chained_f64_sums(kernel).cubin), "ptxas is mended, so ADDS_SEPARATELY can do without f64"
 
 
 @pytest.mark.parametrize("arch", ARCHS)

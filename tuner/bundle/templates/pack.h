@@ -61,8 +61,8 @@ static gemmsmith_status pack(const Function *function, int which, gemmsmith_pack
   const Pack *job = &kernel->packs[which];
   if (!strides_fit(job, args->row_stride, args->column_stride)) return GEMMSMITH_INVALID_ARGUMENT;
   if (args->packed_bytes < bytes_packed(function, which, m)) return GEMMSMITH_INVALID_ARGUMENT;
-  for (Input each = INPUT_SOURCE; each <= INPUT_PACKED; each++) {
-    TRY(check_address(inputs[each], kernel->alignment[each], true));
+  for (Input input = INPUT_SOURCE; input <= INPUT_PACKED; input++) {
+    TRY(check_address(inputs[input], kernel->alignment[input], true));
   }
   if (args->order) TRY(check_permutation(inputs[INPUT_ORDER], (size_t)job->k, args->stream));
 

@@ -1,6 +1,11 @@
 // The arithmetic behind an epilogue's functions, which `epilogue/functions.py` lists.
 
-DEVICE Real to_real(Sum sum) { return SIGNED_SUM ? Real(int(sum)) : Real(sum); } // integers are summed as u32
+#pragma once
+
+#include "generated_constants.cuh"
+#include "types.cuh"
+
+DEVICE Real to_real(Accumulator sum) { return SIGNED_SUM ? Real(int(sum)) : Real(sum); } // integers are summed as u32
 
 // An integer D is computed in u32, which wraps. A NaN is not negative.
 DEVICE bool is_negative(Real value) { return SAME<Out, int> ? int(value) < 0 : value < 0; }

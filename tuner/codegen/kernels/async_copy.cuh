@@ -1,5 +1,9 @@
 // cp.async, which sm_75 lacks.
 
+#pragma once
+
+#include "types.cuh"
+
 constexpr bool ASYNC_COPIES = __CUDA_ARCH__ >= 800;
 
 // Reads `bytes` and fills the rest of WIDTH with zeros.

@@ -3,6 +3,13 @@
 // A warp holds those of its own rows and columns, four blocks of K to a quad of lanes, and loads the next four while it
 // uses these. Its part of the tile is STRIPS_X strips of 16, STRIP_STEP apart, by WIDTH_Y.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "routing.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
   static constexpr bool USED = SCALE == Scale::block;
   static constexpr u32 K_BLOCKS = (u64(K) + 127) / 128, N_BLOCKS = (u64(B_COLUMNS) + 127) / 128;

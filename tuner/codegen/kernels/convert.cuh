@@ -1,5 +1,9 @@
 // Conversions between the types that memory holds and those that arithmetic uses. All round to nearest even.
 
+#pragma once
+
+#include "types.cuh"
+
 template <class T> DEVICE T widen(T value) { return value; }
 
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

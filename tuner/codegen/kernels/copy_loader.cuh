@@ -1,5 +1,15 @@
 // Brings tiles into shared memory with every thread's help: by cp.async where the width allows, else through registers.
 
+#pragma once
+
+#include "async_copy.cuh"
+#include "generated_constants.cuh"
+#include "packed.cuh"
+#include "projections.cuh"
+#include "routing.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 // Where a byte of an operand's tile lies in its stage. A tile is LINES runs of LINE_BYTES, cut into panels. Panels
 // are swizzled, or padded for the instructions that compute their own addresses.
 template <class Operand> DEVICE u32 in_tile(u32 line, u32 byte) {
@@ -54,7 +64,7 @@ template <class Operand> struct DenseLoader {
   const u32 line = threadIdx.x % THREADS / SPAN, byte = threadIdx.x % SPAN * WIDTH;
   const char *next;
   const i64 pitch;
-  i64 to_up = 0;         // from a row of a gate's weights to its up row, if those are apart
+  i64 to_up = 0;         // from a row of a gate's weights to its up row, if those are separate arrays
   u32 rows_left, k_left; // from the tile's corner
 
   DEVICE DenseLoader(const Source &source, const Tile &tile, u32 first, u32 end)
@@ -71,7 +81,7 @@ template <class Operand> struct DenseLoader {
   DEVICE const char *source(u32 pass) const {
     const u32 row = line + pass * LINES_A_PASS;
     if constexpr (EVEN) return next + pass * LINES_A_PASS * pitch;
-    if constexpr (Operand::APART && RUN > 1) return next + within_half<RUN>(row) * pitch + row / RUN % 2 * to_up;
+    if constexpr (Operand::SEPARATE && RUN > 1) return next + within_half<RUN>(row) * pitch + row / RUN % 2 * to_up;
     return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
@@ -147,9 +157,9 @@ DEVICE auto make_loader(const Call &call, const Source &source, const Tile &tile
     return PackedLoader<Operand>(source, tile, first, extent);
   } else {
     DenseLoader<Operand> loader(source, tile, first, extent);
-    if constexpr (Operand::APART && GATED) {
+    if constexpr (Operand::SEPARATE && GATED) {
       loader.to_up = call.b1 - source.data;
-    } else if constexpr (Operand::APART) { // the whole tile lies in one projection
+    } else if constexpr (Operand::SEPARATE) { // the whole tile lies in one projection
       const Projection own = Projection::holding(first);
       loader.next += own.pick(source.data, call.b1, call.b2) - source.data - own.start * loader.pitch;
     }

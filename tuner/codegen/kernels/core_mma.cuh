@@ -1,11 +1,20 @@
 // The core for mma and mma.sp. Each register of a fragment is an 8 x 16-byte matrix, which ldmatrix can fetch.
 
+#pragma once
+
+#include "convert.cuh"
+#include "copy_loader.cuh"
+#include "generated_constants.cuh"
+#include "packed.cuh"
+#include "types.cuh"
+#include "widen.cuh"
+
 template <class Op, class X> struct MmaCore {
   static constexpr u32 HEIGHT = Op::M, SLICE_K = Op::K, ALONG_X = WARP_X / Op::M, ALONG_Y = WARP_Y / Op::N;
 
   // When a loop's last f64 mma feeds its first, ptxas 13.0 puts no wait and too few cycles between them, and sums go
   // wrong once blocks share a multiprocessor. So a warp with one fragment adds each product itself, as exact FP8 does.
-  static constexpr bool ADDS_APART = PROMOTE || (X::BITS == 64 && ALONG_X * ALONG_Y == 1);
+  static constexpr bool ADDS_SEPARATELY = PROMOTE || (X::BITS == 64 && ALONG_X * ALONG_Y == 1);
 
   struct Fragments {
     typename Op::Input x[ALONG_X * Op::A_REGISTERS], y[ALONG_Y * Op::B_REGISTERS];
@@ -48,7 +57,7 @@ template <class Op, class X> struct MmaCore {
     }
   }
 
-  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Place warp, u32 k) const {
+  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Coordinate warp, u32 k) const {
     if constexpr (X::PACKING != Packing::none) {
       const u32 unit = x_tile + unit_in_stage<X>(warp.row, k), inside = k % X::UNIT_K;
       UNROLL for (u32 i = 0; i < ALONG_X; i++) {
@@ -74,20 +83,20 @@ template <class Op, class X> struct MmaCore {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) {
       UNROLL for (u32 turn = 0; turn < ALONG_Y; turn++) {
         const u32 j = i % 2 ? ALONG_Y - 1 - turn : turn; // back and forth, so that one operand always repeats
-        typename Op::Accumulator part[Op::D_REGISTERS] = {}, *into = ADDS_APART ? part : sums[i][j];
+        typename Op::Accumulator part[Op::D_REGISTERS] = {}, *into = ADDS_SEPARATELY ? part : sums[i][j];
         const auto *x = from.x + i * Op::A_REGISTERS, *y = from.y + j * Op::B_REGISTERS;
         if constexpr (X::PACKING == Packing::sparse)
           Op::run(into, x, y, from.metadata[i]);
         else
           Op::run(into, x, y);
-        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_APART; e++) sums[i][j][e] +=
+        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_SEPARATELY; e++) sums[i][j][e] +=
             scales.scaled(part[e], i, j * 4 + e);
       }
     }
   }
 
   DEVICE void stage(u32 i, Staged *strip) const {
-    UNROLL for (u32 j = 0; j < ALONG_Y; j++) StoreSums::run(sums[i][j], strip + j * Op::N, STRIP_STRIDE);
+    UNROLL for (u32 j = 0; j < ALONG_Y; j++) StoreAccumulators::run(sums[i][j], strip + j * Op::N, STRIP_STRIDE);
   }
 };
 

@@ -1,5 +1,11 @@
 // The core for dp4a and fma: each thread multiplies 16 bytes of K at a time, for rows spread over the warp's tile.
 
+#pragma once
+
+#include "copy_loader.cuh"
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 struct Core {
   using Inputs = Vector<Multiply::Input, 16 / sizeof(Multiply::Input)>;
   static constexpr u32 HEIGHT = 4, SLICE_K = 128 / X::BITS, ALONG_X = WARP_X / HEIGHT, ALONG_Y = WARP_Y / 8;
@@ -12,7 +18,7 @@ struct Core {
   // Lanes that differ in bit 0 share rows of X, and in bit 1 rows of Y: shared memory serves such a pair at once.
   const u32 row = lane_id() / 2 % 2 + lane_id() / 16 * 2, column = lane_id() % 2 + lane_id() / 4 % 4 * 2;
 
-  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Place warp, u32 k) const {
+  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Coordinate warp, u32 k) const {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) {
       to.x[i] = shared_at<Inputs>(x_tile + in_tile<X>(warp.row + i * HEIGHT + row, k * X::BITS / 8));
     }

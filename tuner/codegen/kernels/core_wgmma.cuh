@@ -1,7 +1,19 @@
 // A warpgroup's main loop, for its ROWS blocks of 64 rows by the tile's whole width.
 
+#pragma once
+
+#include "block_scales.cuh"
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "packed.cuh"
+#include "routing.cuh"
+#include "tiling.cuh"
+#include "tma_loader.cuh"
+#include "types.cuh"
+#include "widen.cuh"
+
 constexpr u32 ROWS = WARP_X / 64;
-using Sums = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
+using Accumulators = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
 constexpr bool FROM_REGISTERS = X::WIDENED || X::PACKING == Packing::quantised;
 using Scales = BlockScales<ROWS, 64, Y::BLOCK>;
 
@@ -78,7 +90,8 @@ DEVICE void issue(auto *sums, u32 stage, u32 top, u32 first_k, bool add) {
 // One batch of instructions stays in flight while the next is made ready and issued. ptxas sees which registers that
 // batch still reads, and gives the next one others.
 template <class Op, u32 COUNT>
-DEVICE void multiply_overlapped(Sums &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
+DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank,
+                                auto &&all_issued) {
   Ring previous;
   if constexpr (RAGGED) pin(sums); // or ptxas moves them between loops of different widths, and serialises
   ROLLED for (u32 step = 0; step < steps; step++) {
@@ -100,7 +113,8 @@ DEVICE void multiply_overlapped(Sums &sums, Scales &, Ring &ring, u32 steps, u32
 // Waits for each batch: to add short sums into f32, or where there are no registers for two batches' operands. The
 // tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
-DEVICE void multiply_in_turn(Sums &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
+DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
+                             auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }

@@ -1,5 +1,12 @@
 // The core for wmma, whose fragments are opaque: only its own loads and stores know where the elements go.
 
+#pragma once
+
+#include "convert.cuh"
+#include "copy_loader.cuh"
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 struct Core {
   static constexpr u32 HEIGHT = Multiply::M, SLICE_K = Multiply::K;
   static constexpr u32 ALONG_X = WARP_X / Multiply::M, ALONG_Y = WARP_Y / Multiply::N;
@@ -20,7 +27,7 @@ struct Core {
     UNROLL for (u32 i = 0; i < REGISTERS * TF32; i++) to[i] = round_to_tf32(to[i]);
   }
 
-  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Place warp, u32 k) const {
+  DEVICE void fetch(Fragments &to, u32 x_tile, u32 y_tile, Coordinate warp, u32 k) const {
     UNROLL for (u32 i = 0; i < ALONG_X; i++) load<X, LoadX>(to.x[i], x_tile, warp.row + i * Multiply::M, k);
     UNROLL for (u32 j = 0; j < ALONG_Y; j++) load<Y, LoadY>(to.y[j], y_tile, warp.column + j * Multiply::N, k);
   }
@@ -33,7 +40,7 @@ struct Core {
 
   DEVICE void stage(u32 i, Staged *strip) const {
     UNROLL for (u32 j = 0; j < ALONG_Y; j++) {
-      StoreSums::run(sums[i][j], __cvta_generic_to_shared(strip + j * Multiply::N), STRIP_STRIDE);
+      StoreAccumulators::run(sums[i][j], __cvta_generic_to_shared(strip + j * Multiply::N), STRIP_STRIDE);
     }
   }
 };

@@ -1,6 +1,15 @@
 // From a tile's sums to D, by the workload's `Expression`, which `epilogue/cuda.py` writes from its graph.
 
-// It is made at a tile's start. A place outside the tile's batch member or group gives a value that is then dropped.
+#pragma once
+
+#include "convert.cuh"
+#include "generated_constants.cuh"
+#include "generated_expression.cuh"
+#include "output_tile.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
+// It is made at a tile's start. An output outside the tile's batch member or group is computed and then dropped.
 struct Epilogue : OutputTile {
   const Expression expression;
 
@@ -8,12 +17,12 @@ struct Epilogue : OutputTile {
   DEVICE Epilogue(const Call &call, const Tile &tile) : Epilogue(OutputTile::of(call, tile)) {}
 
   // Without a gate, `up` is not used.
-  DEVICE Real output(Sum sum, Sum up, Place at) const { return expression(*this, sum, up, at); }
+  DEVICE Real output(Accumulator sum, Accumulator up, Coordinate at) const { return expression(*this, sum, up, at); }
 
   // Writes COUNT neighbours of a row, which start at a multiple of COUNT. With K in slices, `reduce` finishes them.
-  template <int COUNT> DEVICE void write(const Sum *sums, const Sum *ups, Place at) const {
+  template <int COUNT> DEVICE void write(const Accumulator *sums, const Accumulator *ups, Coordinate at) const {
     if constexpr (SLICES > 1) {
-      Sum *row = call.partials + ((u64(slice) * BATCH + batch) * end_row + at.row) * N;
+      Accumulator *row = call.partials + ((u64(slice) * BATCH + batch) * end_row + at.row) * N;
       UNROLL for (u32 i = 0; i < COUNT; i++) {
         if (holds({at.row, at.column + i})) row[at.column + i] = sums[i];
       }

@@ -1,6 +1,14 @@
 // The two passes around a layer's GEMMs. `sort` gives each pair of a token and an expert its row, in order of expert.
 // `combine` weights each token's rows and sums them, in the order of its ids.
 
+#pragma once
+
+#include "convert.cuh"
+#include "generated_constants.cuh"
+#include "output_tile.cuh"
+#include "routing.cuh"
+#include "types.cuh"
+
 // Many loads are in flight before any is used.
 template <class Id> DEVICE void for_each_pair(const Layer &layer, auto &&visit) {
   ROLLED for (u32 first = threadIdx.x; first < layer.pairs; first += 16 * SORT_THREADS) {

@@ -1,5 +1,13 @@
 // Brings each row of A from its token, which TMA cannot. A warpgroup copies 16 rows at a time, in TMA's own swizzle.
 
+#pragma once
+
+#include "async_copy.cuh"
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "routing.cuh"
+#include "types.cuh"
+
 template <class Operand> struct GatherLoader {
   static constexpr u32 PASSES = (Operand::BLOCK + 15) / 16, PANELS = BLOCK_K * Operand::BITS / 1024;
   static constexpr u32 K_BYTES = K * Operand::BITS / 8;

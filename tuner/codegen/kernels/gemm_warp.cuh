@@ -1,21 +1,35 @@
 // The portable kernel: a block for each tile, a ring of stages that all threads fill, and a Core for each warp.
 
+#pragma once
+
+#include "async_copy.cuh"
+#include "block_scales.cuh"
+#include "convert.cuh"
+#include "copy_loader.cuh"
+#include "epilogue.cuh"
+#include "generated_constants.cuh"
+#include "generated_core.cuh"
+#include "output_tile.cuh"
+#include "routing.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 // Takes a warp's sums out through shared memory, a strip at a time, so that lanes write neighbours in D.
 DEVICE void write_sums(const Core &core, const Epilogue &epilogue, u32 x, u32 y) {
   Staged *strip = &shared_at<Staged>(0) + warp_id() * Core::HEIGHT * STRIP_STRIDE;
   constexpr u32 LINES = SWAP ? WARP_Y : Core::HEIGHT, LENGTH = (SWAP ? Core::HEIGHT : WARP_Y) / (GATED ? 2 : 1);
   constexpr u32 RUN = least(D_RUN, LENGTH);
-  auto sum_at = [&](u32 line, u32 along) -> Sum {
+  auto sum_at = [&](u32 line, u32 along) -> Accumulator {
     return widen(strip[SWAP ? along * STRIP_STRIDE + line : line * STRIP_STRIDE + along]);
   };
 
   UNROLL for (u32 i = 0; i < Core::ALONG_X; i++) {
-    const Place corner = corner_in_d(x + i * Core::HEIGHT, y);
+    const Coordinate corner = corner_in_d(x + i * Core::HEIGHT, y);
     core.stage(i, strip);
     __syncwarp();
     ROLLED for (u32 index = lane_id() * RUN; index < LINES * LENGTH; index += 32 * RUN) {
       const u32 line = index / LENGTH, along = index % LENGTH;
-      Sum sums[RUN], ups[RUN];
+      Accumulator sums[RUN], ups[RUN];
       UNROLL for (u32 e = 0; e < RUN; e++) {
         const u32 at = (along + e) * (GATE_RUN == 1 ? 2 : 1);
         sums[e] = sum_at(line, at), ups[e] = sum_at(line, at + GATE_RUN);
@@ -35,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
   }
   const Tile tile = tiling.tile(blockIdx.x);
   if constexpr (GATHERS) find_tokens(call, tile);
-  const Place warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
+  const Coordinate warp{warp_id() % WARPS_X * WARP_X, warp_id() / WARPS_X * WARP_Y};
   auto x = make_loader<X>(call, call.x, tile, tile.x, tile.end_x);
   auto y = make_loader<Y>(call, call.y, tile, tile.y, tile.end_y);
   Core core;

@@ -3,6 +3,21 @@
 // The groups divide each tile along X or, with PINGPONG, take whole tiles in turn, so that one's epilogue hides behind
 // the other's main loop. Blocks never wait for any outside their cluster, so no other stream can starve them.
 
+#pragma once
+
+#include "async_copy.cuh"
+#include "core_wgmma.cuh"
+#include "epilogue.cuh"
+#include "gather_loader.cuh"
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "output_tile.cuh"
+#include "routing.cuh"
+#include "store_wgmma.cuh"
+#include "tiling.cuh"
+#include "tma_loader.cuh"
+#include "types.cuh"
+
 constexpr u32 TEAM = PINGPONG ? 1 : CONSUMERS; // the groups that share a tile
 
 struct Block {
@@ -62,7 +77,7 @@ struct Block {
     const u32 group = warp / 4, top = PINGPONG ? 0 : group * WARP_X;
     Staging<Out, StoreMatrices> staging{d_maps, group};
     Ring ring;
-    Sums sums;
+    Accumulators sums;
     Tile tile = first;
     u32 index = first_tile, turn = 0;
     do {
@@ -81,10 +96,10 @@ struct Block {
       multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
 
       const Epilogue epilogue(call, tile);
-      const Place corner = corner_in_d(tile.x + top, tile.y);
+      const Coordinate corner = corner_in_d(tile.x + top, tile.y);
       if constexpr (SPLIT > 1) {
         if (SHARERS == 1) cluster_wait();
-        Inbox{warp, rank / SHARERS}.sum_and_store(sums, epilogue, corner, rank);
+        SplitKBuffer{warp, rank / SHARERS}.sum_and_store(sums, epilogue, corner, rank);
       } else if constexpr (HOW == Store::direct) {
         store_direct(sums, epilogue, corner);
       } else {
@@ -109,9 +124,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #endif
   const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
   if (warp == CONSUMERS * 4 && elected()) {
-    if (X::PACKING == Packing::none && !X::GATHERED) x_maps.prefetch<X::APART>();
-    if (!Y::GATHERED) y_maps.prefetch<Y::APART>();
-    if (STORE == Store::tma) d_maps.prefetch<Projections::OUTPUTS_APART>();
+    if (X::PACKING == Packing::none && !X::GATHERED) x_maps.prefetch<X::SEPARATE>();
+    if (!Y::GATHERED) y_maps.prefetch<Y::SEPARATE>();
+    if (STORE == Store::tma) d_maps.prefetch<Projections::SEPARATE_OUTPUTS>();
   }
   if (warp < CONSUMERS * 4 && elected()) {
     UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
@@ -119,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       Ring{first + warp}.full().init(GATHERS ? 1 + 128 : 1);
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
     }
-    if (SPLIT > 1) Inbox{warp, rank / SHARERS}.open();
+    if (SPLIT > 1) SplitKBuffer{warp, rank / SHARERS}.open();
   }
   Barrier::publish_inits();
 

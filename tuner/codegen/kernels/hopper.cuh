@@ -1,5 +1,9 @@
 // Hopper's barriers, copy engine and warpgroup fences. Places in shared memory are offsets, as everywhere.
 
+#pragma once
+
+#include "types.cuh"
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -132,13 +136,13 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // The compiler does not know that wgmma uses registers after it is issued: this keeps their other uses on one side.
 template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
-  UNROLL for (T &each : registers) {
+  UNROLL for (T &value : registers) {
     if constexpr (SAME<T, float>)
-      asm volatile("" : "+f"(each)::"memory");
+      asm volatile("" : "+f"(value)::"memory");
     else if constexpr (SAME<T, u32>)
-      asm volatile("" : "+r"(each)::"memory");
+      asm volatile("" : "+r"(value)::"memory");
     else
-      pin(each);
+      pin(value);
   }
 }
 

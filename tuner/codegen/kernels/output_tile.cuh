@@ -1,5 +1,13 @@
 // Where a tile's outputs go, and where its epilogue finds the call's numbers, vectors and matrices.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "projections.cuh"
+#include "routing.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 // Writes those of COUNT neighbours that lie in a row of D. They start at a multiple of COUNT.
 template <int COUNT> DEVICE void store_run(Out *row, u32 column, const Vector<Out, COUNT> &values) {
   using Whole = Word<sizeof(values)>;
@@ -12,12 +20,12 @@ template <int COUNT> DEVICE void store_run(Out *row, u32 column, const Vector<Ou
   }
 }
 
-// The place in D of a place along X and Y.
-DEVICE Place place_in_d(u32 x, u32 y) { return SWAP ? Place{y, x} : Place{x, y}; }
+// From a coordinate along X and Y to one in D.
+DEVICE Coordinate coordinate_in_d(u32 x, u32 y) { return SWAP ? Coordinate{y, x} : Coordinate{x, y}; }
 
 // Where the outputs start of a part of a tile that has both runs of a gate.
-DEVICE Place corner_in_d(u32 x, u32 y) {
-  const Place at = place_in_d(x, y);
+DEVICE Coordinate corner_in_d(u32 x, u32 y) {
+  const Coordinate at = coordinate_in_d(x, y);
   return {at.row, GATED ? at.column / 2 : at.column};
 }
 
@@ -39,8 +47,8 @@ struct OutputTile {
   }
 
   DEVICE u32 member() const { return GROUPED ? 0 : batch; } // of A and D
-  DEVICE i64 offset(Place at) const { return member() * call.d_batch_stride + at.row * LDD + at.column; }
-  DEVICE bool holds(Place at) const { return at.row < end_row && at.column < N; }
+  DEVICE i64 offset(Coordinate at) const { return member() * call.d_batch_stride + at.row * LDD + at.column; }
+  DEVICE bool holds(Coordinate at) const { return at.row < end_row && at.column < N; }
   DEVICE Projection projection(u32 column) const {
     return Projection::holding(Projections::ONE_IN_A_TILE ? first_column : column);
   }
@@ -64,16 +72,16 @@ struct OutputTile {
   }
 
   DEVICE const Out *bias(u32 column) const {
-    if constexpr (Projections::WEIGHTS_APART) {
+    if constexpr (Projections::SEPARATE_WEIGHTS) {
       const Projection own = projection(column);
       return own.pick(call.bias, call.bias1, call.bias2) + (column - own.start);
     }
     return of_column<false, true>(call.bias, column);
   }
 
-  template <int COUNT> DEVICE void store(const Vector<Out, COUNT> &values, Place at) const {
+  template <int COUNT> DEVICE void store(const Vector<Out, COUNT> &values, Coordinate at) const {
     if (at.row >= end_row) return;
-    if constexpr (Projections::OUTPUTS_APART) {
+    if constexpr (Projections::SEPARATE_OUTPUTS) {
       const Projection own = projection(at.column);
       store_run(own.pick(call.d, call.d1, call.d2) + (i64(at.row) * own.width - own.start), at.column, values);
     } else {

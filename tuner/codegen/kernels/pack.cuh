@@ -1,5 +1,13 @@
 // Packs the operand X, once for all calls. A block writes one unit.
 
+#pragma once
+
+#include "convert.cuh"
+#include "generated_constants.cuh"
+#include "packed.cuh"
+#include "types.cuh"
+#include "widen.cuh"
+
 // Packing interleaves a gate's halves, so that kernels find each pair side by side.
 DEVICE u32 source_row(u32 row) { return GATE == Gate::halves && SWAP ? row / 2 + row % 2 * N : row; }
 

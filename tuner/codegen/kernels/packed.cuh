@@ -3,6 +3,13 @@
 // An operand is [group][block of 64 rows][unit along K], and a unit is the very image that a kernel wants in shared
 // memory. A strip is the 16 rows of one warp's fragment.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "routing.cuh"
+#include "types.cuh"
+#include "widen.cuh"
+
 constexpr u32 UNIT_ROWS = 64, STRIPS = UNIT_ROWS / 16;
 
 // 128 dense bytes of each row: the kept half, swizzled, and then a word of metadata for each lane, strip and 64 cells.

@@ -1,6 +1,12 @@
 // Up to three linear layers may share A, as q, k and v do. Tiles number their columns as if they lay side by side, but
 // each may have its own B and bias, and its own D.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 struct Projection {
   u32 index, start, width; // its place among the others, and its columns
 

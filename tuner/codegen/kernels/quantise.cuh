@@ -1,5 +1,11 @@
 // Quantises A into workspace. A team of threads takes one segment of a row: all of it, or 128 of K.
 
+#pragma once
+
+#include "convert.cuh"
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 template <class P> DEVICE u8 quantised(float value) {
   u16 bits;
   if constexpr (P::MANTISSA == 0)

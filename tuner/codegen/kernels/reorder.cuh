@@ -1,5 +1,10 @@
 // Copies A into workspace with K in the order that `pack` gave to act-order weights, which is that of their groups.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 extern "C" __global__ void __launch_bounds__(Prepare::THREADS) prepare(const __grid_constant__ Preparing job) {
   using P = Prepare;
   constexpr u32 IN_A_ROW = (u64(K) + P::SEGMENT - 1) / P::SEGMENT * P::TEAM, RUN = P::SEGMENT / P::TEAM;

@@ -2,6 +2,11 @@
 //
 // An operand is `lines` runs of `length` contiguous elements. Whatever lies between runs is never used.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 struct Repacking {
   Source from;
   char *to;
@@ -27,7 +32,7 @@ template <class R> DEVICE auto converted(const Word<R::WIDTH> &word) {
 }
 
 // Keeps the layout, with several loads in flight for each thread. R::WIDTH divides the bytes of a run.
-template <class R> DEVICE void copy_tile(const Repacking &job, const char *from, char *to, Place corner) {
+template <class R> DEVICE void copy_tile(const Repacking &job, const char *from, char *to, Coordinate corner) {
   constexpr u32 SPAN = R::TILE_LENGTH * R::BITS / 8 / R::WIDTH, LINES_A_PASS = REPACK_THREADS / SPAN;
   constexpr u32 PASSES = R::TILE_LINES / LINES_A_PASS;
   const u32 word = corner.column / R::TILE_LENGTH * SPAN + threadIdx.x % SPAN, first = corner.row + threadIdx.x / SPAN;
@@ -47,7 +52,7 @@ template <class R> DEVICE void copy_tile(const Repacking &job, const char *from,
   }
 }
 
-template <class R> DEVICE void transpose_tile(const Repacking &job, const char *from, char *to, Place corner) {
+template <class R> DEVICE void transpose_tile(const Repacking &job, const char *from, char *to, Coordinate corner) {
   using Element = Word<(R::BITS + 7) / 8>;
   constexpr u32 SIDE = R::TILE_LINES, PER_STORE = R::TO_BITS == 4 ? 2 : 1;
   __shared__ Element tile[SIDE][SIDE + 1];
@@ -85,7 +90,7 @@ template <class R> DEVICE bool repack_operand(const Repacking &job, u32 &block) 
       return false;
     }
     const u32 batch = R::BATCH > 1 ? block / tiles : 0, tile = block - batch * tiles;
-    const Place corner{tile / across * R::TILE_LINES, tile % across * R::TILE_LENGTH};
+    const Coordinate corner{tile / across * R::TILE_LINES, tile % across * R::TILE_LENGTH};
     const char *from = job.from.data + batch * job.from.batch_stride;
     if constexpr (R::TRANSPOSE)
       transpose_tile<R>(job, from, job.to + batch * job.to_batch_stride, corner);

@@ -3,6 +3,11 @@
 // In a layer of experts, A has a row for each pair of a token and one of its experts. `sort` has put those in order of
 // expert, unless there are so few that each pair may as well be a group of its own.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "types.cuh"
+
 constexpr bool GROUPED = GROUPS > 1;
 constexpr u32 STRIP_ROWS = SWAP ? Y::BLOCK * CLUSTER_Y : X::BLOCK * CLUSTER_X; // of A, in one cluster's tile
 
@@ -47,13 +52,13 @@ DEVICE u32 over_earlier_lanes(u32 value, auto &&combine) {
 
 // Fills the table, for all threads. An offset that falls makes an empty group, and one past M stops there.
 DEVICE void route(const Call &call) {
-  constexpr u32 EACH = (GROUPS + 31) / 32;
+  constexpr u32 PER_LANE = (GROUPS + 31) / 32;
   wait_for_previous_kernel();
   if (threadIdx.x < 32) {
-    Group groups[EACH];
+    Group groups[PER_LANE];
     u32 row = 0, strips = 0;
-    UNROLL for (u32 i = 0; i < EACH; i++) {
-      const u32 index = least(lane_id() * EACH + i, GROUPS - 1);
+    UNROLL for (u32 i = 0; i < PER_LANE; i++) {
+      const u32 index = least(lane_id() * PER_LANE + i, GROUPS - 1);
       if (unsorted(call.m))
         groups[i] = {.end_row = index + 1, .matrix = expert_of(call.ids, call.types, least<u32>(index, call.m - 1))};
       else
@@ -67,9 +72,9 @@ DEVICE void route(const Call &call) {
       row = group.end_row;
     }
     strips = over_earlier_lanes(strips, [](u32 a, u32 b) { return a + b; });
-    UNROLL for (u32 i = 0; i < EACH; i++) {
+    UNROLL for (u32 i = 0; i < PER_LANE; i++) {
       groups[i].end_strip += strips;
-      if (lane_id() * EACH + i < GROUPS) Group::at(lane_id() * EACH + i) = groups[i];
+      if (lane_id() * PER_LANE + i < GROUPS) Group::at(lane_id() * PER_LANE + i) = groups[i];
     }
   }
   __syncthreads();

@@ -1,37 +1,54 @@
 // The ways from a warpgroup's sums to D. Four registers make a fragment of 8 columns: two pairs, 8 rows apart.
 
+#pragma once
+
+#include "convert.cuh"
+#include "core_wgmma.cuh"
+#include "epilogue.cuh"
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "output_tile.cuh"
+#include "projections.cuh"
+#include "tiling.cuh"
+#include "tma_loader.cuh"
+#include "types.cuh"
+
 constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
 constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 
 // A gate's long runs put each up sum in the same thread as its gate: in the next block of rows, or half a tile along.
 constexpr u32 OUT_ROWS = GATE_RUN > 1 && SWAP ? 1 : ROWS, OUT_Y = GATE_RUN > 1 && !SWAP ? Y::BLOCK / 2 : Y::BLOCK;
 
-DEVICE const Sum *ups_of(const Sums &sums, u32 r) { return sums[r + ROWS - OUT_ROWS] + (Y::BLOCK - OUT_Y) / 2; }
+DEVICE const Accumulator *ups_of(const Accumulators &sums, u32 r) {
+  return sums[r + ROWS - OUT_ROWS] + (Y::BLOCK - OUT_Y) / 2;
+}
 
 // Where a thread's output lies, in the block of rows `r` of a warpgroup whose part of D starts at `corner`.
-DEVICE Place place_of(Place corner, u32 r, u32 element) {
-  const Place held = Multiply::d_place(threadIdx.x, element), at = place_in_d(r * 64 + held.row, held.column);
+DEVICE Coordinate coordinate_of(Coordinate corner, u32 r, u32 element) {
+  const Coordinate held = Multiply::d_coordinate(threadIdx.x, element),
+                   at = coordinate_in_d(r * 64 + held.row, held.column);
   return {corner.row + at.row, corner.column + (GATE_RUN == 1 ? at.column / 2 : at.column)};
 }
 
-DEVICE void write_fragment(const Epilogue &epilogue, const Sum *four, const Sum *ups, Place corner, u32 r, u32 f) {
+DEVICE void write_fragment(const Epilogue &epilogue, const Accumulator *four, const Accumulator *ups, Coordinate corner,
+                           u32 r, u32 f) {
   constexpr u32 RUN = SWAP ? 1 : least(D_RUN, 2u);
   UNROLL for (u32 i = 0; i < 4; i += GATE_RUN == 1 ? 2 : RUN) {
-    const Place at = place_of(corner, r, f * 4 + i);
+    const Coordinate at = coordinate_of(corner, r, f * 4 + i);
     if constexpr (GATE_RUN != 1) {
       epilogue.write<RUN>(four + i, ups + i, at);
     } else if constexpr (!SWAP) {
       epilogue.write<1>(four + i, four + i + 1, at);
     } else { // gate and up lie four lanes apart, for two rows of D: the lanes swap one sum, and finish a row each
       const bool has_ups = lane_id() & 4;
-      const Sum other = __shfl_xor_sync(~0u, has_ups ? four[i] : four[i + 1], 4);
-      const Sum gate = has_ups ? other : four[i], up = has_ups ? four[i + 1] : other;
+      const Accumulator other = __shfl_xor_sync(~0u, has_ups ? four[i] : four[i + 1], 4);
+      const Accumulator gate = has_ups ? other : four[i], up = has_ups ? four[i + 1] : other;
       epilogue.write<1>(&gate, &up, {at.row + has_ups, at.column});
     }
   }
 }
 
-DEVICE void store_direct(const Sums &sums, const Epilogue &epilogue, Place corner) {
+DEVICE void store_direct(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
   UNROLL for (u32 r = 0; r < OUT_ROWS; r++) {
     UNROLL for (u32 f = 0; f < OUT_Y / 8; f++) {
       write_fragment(epilogue, sums[r] + f * 4, ups_of(sums, r) + f * 4, corner, r, f);
@@ -40,8 +57,8 @@ DEVICE void store_direct(const Sums &sums, const Epilogue &epilogue, Place corne
 }
 
 // K split over a cluster. Fragments are dealt out among the blocks; each warp sends the others theirs, and sums its
-// own in the order of K. A block has one tile, so an inbox is used once.
-struct Inbox {
+// own in the order of K. A block has one tile, so its buffer is used once.
+struct SplitKBuffer {
   static constexpr u32 TOTAL = ROWS * FRAGMENTS, OWNED = (TOTAL + SPLIT - 1) / SPLIT, FRAGMENT_BYTES = 32 * 16;
   const u32 warp, part;
 
@@ -60,9 +77,9 @@ struct Inbox {
     arrived().arrive_expecting((TOTAL + SPLIT - 1 - first) / SPLIT * (SPLIT - 1) * FRAGMENT_BYTES);
   }
 
-  DEVICE void sum_and_store(const Sums &sums, const Epilogue &epilogue, Place corner, u32 rank) const {
+  DEVICE void sum_and_store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner, u32 rank) const {
     UNROLL for (u32 f = 0; f < TOTAL; f++) {
-      const Sum *four = sums[f / FRAGMENTS] + f % FRAGMENTS * 4;
+      const Accumulator *four = sums[f / FRAGMENTS] + f % FRAGMENTS * 4;
       if (owner(f) != part) send(four, slot(f, part), arrived(), owner(f) * SHARERS + rank % SHARERS);
     }
     arrived().wait(0);
@@ -70,14 +87,14 @@ struct Inbox {
     UNROLL for (u32 round = 0; round < TOTAL; round += SPLIT) {
       const u32 f = round + first;
       if (f >= TOTAL) break;
-      Vector<Sum, 4> own = {}, total = {};
-      UNROLL for (u32 each = round; each < least(round + SPLIT, TOTAL); each++) { // registers have no run-time index
+      Vector<Accumulator, 4> own = {}, total = {};
+      UNROLL for (u32 held = round; held < least(round + SPLIT, TOTAL); held++) { // registers have no run-time index
         UNROLL for (u32 i = 0; i < 4; i++) own.at[i] =
-            each == f ? sums[each / FRAGMENTS][each % FRAGMENTS * 4 + i] : own.at[i];
+            held == f ? sums[held / FRAGMENTS][held % FRAGMENTS * 4 + i] : own.at[i];
       }
       UNROLL for (u32 sender = 0; sender < SPLIT; sender++) {
-        Vector<Sum, 4> term = own;
-        if (sender != part) term = shared_at<Vector<Sum, 4>>(slot(f, sender));
+        Vector<Accumulator, 4> term = own;
+        if (sender != part) term = shared_at<Vector<Accumulator, 4>>(slot(f, sender));
         UNROLL for (u32 i = 0; i < 4; i++) total.at[i] += term.at[i];
       }
       write_fragment(epilogue, total.at, total.at, corner, f / FRAGMENTS, f % FRAGMENTS);
@@ -94,7 +111,7 @@ template <class Value, class StoreMatrices> struct Staging {
   const u32 group;
   u32 turn = 0;
 
-  static DEVICE u32 in_chunk(Place at) { return swizzled<WIDTH>(at.row, at.column * sizeof(Value)); }
+  static DEVICE u32 in_chunk(Coordinate at) { return swizzled<WIDTH>(at.row, at.column * sizeof(Value)); }
 
   static DEVICE void put(const Real *values, u32 chunk) {
     if constexpr (sizeof(Value) == 2) {
@@ -105,22 +122,22 @@ template <class Value, class StoreMatrices> struct Staging {
           matrices[i] = narrow_pair<Value>(values[2 * (first + i)], values[2 * (first + i) + 1]);
         }
         const u32 matrix = first + lane_id() / 8 % COUNT;
-        const Place corner = place_in_d(threadIdx.x / 32 % 4 * 16 + matrix % 2 * 8, matrix / 2 * 8);
+        const Coordinate corner = coordinate_in_d(threadIdx.x / 32 % 4 * 16 + matrix % 2 * 8, matrix / 2 * 8);
         StoreMatrices::run(matrices, shared_address(chunk + in_chunk({corner.row + lane_id() % 8, corner.column})));
       }
     } else {
       constexpr u32 RUN = SWAP ? 1 : 2;
       UNROLL for (u32 i = 0; i < CHUNK / 2; i += RUN) {
-        const Place at = Multiply::d_place(threadIdx.x, i);
+        const Coordinate at = Multiply::d_coordinate(threadIdx.x, i);
         Vector<Real, RUN> run;
         UNROLL for (u32 e = 0; e < RUN; e++) run.at[e] = values[i + e];
-        shared_at<Vector<Real, RUN>>(chunk + in_chunk(place_in_d(at.row, at.column))) = run;
+        shared_at<Vector<Real, RUN>>(chunk + in_chunk(coordinate_in_d(at.row, at.column))) = run;
       }
     }
   }
 
   // For a D that TMA cannot address, or a chunk that passes a ragged tile's end: as wide as D's offset factor allows.
-  static DEVICE void copy_out(const Epilogue &epilogue, u32 chunk, Place corner) {
+  static DEVICE void copy_out(const Epilogue &epilogue, u32 chunk, Coordinate corner) {
     constexpr u32 SPAN = LENGTH / D_RUN;
     const u32 thread = threadIdx.x % 128, column = thread % SPAN * D_RUN;
     _Pragma("unroll 8") for (u32 first = 0; first < LINES; first += 128 / SPAN) {
@@ -131,19 +148,20 @@ template <class Value, class StoreMatrices> struct Staging {
     }
   }
 
-  DEVICE void store(const Sums &sums, const Epilogue &epilogue, Place corner) {
+  DEVICE void store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
     const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
     if (!PERSISTENT) named_sync(TURN_BARRIER, CONSUMERS * 128);
     UNROLL for (u32 r = 0; r < OUT_ROWS; r++) {
       UNROLL for (u32 column = 0; column < OUT_Y; column += CHUNK) {
-        const Place inside = place_in_d(r * 64, column), at{corner.row + inside.row, corner.column + inside.column};
+        const Coordinate inside = coordinate_in_d(r * 64, column),
+                         at{corner.row + inside.row, corner.column + inside.column};
         if (RAGGED && at.row >= epilogue.end_row) continue;
         const u32 chunk = STAGING_OFFSET + (group * BUFFERS + turn) * LINES * WIDTH;
         turn = (turn + 1) % BUFFERS;
 
         Real values[CHUNK / 2];
         UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
-          values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], place_of(corner, r, i));
+          values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], coordinate_of(corner, r, i));
         }
         put(values, chunk);
         if (STORE == Store::tma) show_stores_to_async_units();
@@ -153,7 +171,7 @@ template <class Value, class StoreMatrices> struct Staging {
         if (STORE == Store::staged || (RAGGED && at.row + LINES > epilogue.end_row)) {
           copy_out(epilogue, chunk, at);
         } else if (leader) {
-          const Projection own = Projections::OUTPUTS_APART ? epilogue.projection(at.column) : Projection{};
+          const Projection own = Projections::SEPARATE_OUTPUTS ? epilogue.projection(at.column) : Projection{};
           store_box(maps.of(own), {at.column - own.start, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
         }
       }

@@ -2,6 +2,12 @@
 //
 // Kernels multiply X by Y transposed, where X feeds the instruction's A side. X is A and Y is B, unless SWAP.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "routing.cuh"
+#include "types.cuh"
+
 constexpr u32 K_STEPS = (u64(K) + BLOCK_K - 1) / BLOCK_K;
 
 // With a gate, B has two columns for each of D's. In a tile, a run of gate columns is followed by their up columns, so
@@ -38,8 +44,8 @@ struct Steps {
 
   // One of `parts` that are as equal as can be, the longer ones first.
   DEVICE Steps part(u32 index, u32 parts) const {
-    const u32 each = count / parts, longer = count % parts;
-    return {first + index * each + least(index, longer), each + (index < longer)};
+    const u32 share = count / parts, longer = count % parts;
+    return {first + index * share + least(index, longer), share + (index < longer)};
   }
 };
 

@@ -1,5 +1,14 @@
 // The ring of stages in the warpgroup kernel, and the thread that fills it by TMA.
 
+#pragma once
+
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "packed.cuh"
+#include "projections.cuh"
+#include "tiling.cuh"
+#include "types.cuh"
+
 constexpr u32 SHARERS = CLUSTER_X * CLUSTER_Y, CLUSTER = SHARERS * SPLIT;
 
 struct Ring {
@@ -43,10 +52,10 @@ struct TensorMaps {
 
   DEVICE const TensorMap &of(Projection own) const { return *own.pick(first, second, third); }
 
-  template <bool APART> DEVICE void prefetch() const {
+  template <bool SEPARATE> DEVICE void prefetch() const {
     prefetch_map(*first);
-    if (APART) prefetch_map(*second);
-    if (APART && Projections::COUNT > 2) prefetch_map(*third);
+    if (SEPARATE) prefetch_map(*second);
+    if (SEPARATE && Projections::COUNT > 2) prefetch_map(*third);
   }
 };
 
@@ -90,7 +99,7 @@ template <class Operand, u32 COPIES, u32 RANK_STRIDE> struct TmaLoader {
           const u32 across = piece * (1024 / Operand::BITS), down = part * PART_LINES + box * BOX_LINES;
           const u32 k = step * BLOCK_K + (Operand::K_MAJOR ? across : down);
           const u32 among_all = within_operand<Operand::GATE_RUN>(first + (Operand::K_MAJOR ? down : across));
-          const Projection own = Projection::holding(Operand::APART ? among_all : 0);
+          const Projection own = Projection::holding(Operand::SEPARATE ? among_all : 0);
           const u32 row = among_all - own.start;
           const Corner at{Operand::K_MAJOR ? k : row, Operand::K_MAJOR ? row : k, Operand::BATCHED ? batch : 0};
           load_box<(COPIES > 1)>(maps.of(own), at, to + box * BOX_LINES * 128, full, ranks, policy);

@@ -1,5 +1,7 @@
 // The vocabulary of every kernel. No CUDA header is included: each would add to the time of every trial.
 
+#pragma once
+
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
@@ -17,7 +19,8 @@ struct bf16 {
   u16 bits;
 };
 
-struct Place {
+// Of an element in a matrix.
+struct Coordinate {
   u32 row, column;
 };
 

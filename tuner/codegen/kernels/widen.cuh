@@ -1,5 +1,9 @@
 // Narrow weights become pairs of A's 16-bit type, in registers, by bit operations that every architecture has.
 
+#pragma once
+
+#include "types.cuh"
+
 template <class T> constexpr u32 MANTISSA_OF = SAME<T, f16> ? 10 : 7;
 template <class T> constexpr u32 EXPONENT_BIAS_OF = SAME<T, f16> ? 15 : 127;
 constexpr u32 BOTH = 0x10001; // puts 16 bits in both halves

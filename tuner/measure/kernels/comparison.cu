@@ -76,7 +76,7 @@ struct Settling {
 // What a GEMM inside a layer of experts hands on. Its rounding errors are independent, so their squares add up.
 extern "C" __global__ void settle(const Settling s) {
   const Matrix &d = s.finishing.d;
-  d.each([&](i64, i64 row, i64 column) {
+  d.for_each([&](i64, i64 row, i64 column) {
     const i64 flat = row * d.columns + column;
     const Truth truth = evaluate(s.finishing, {0, row, column});
     const double error = truth.error + s.finishing.rounding(truth.value) + s.quantising * fabs(truth.value);
@@ -95,7 +95,7 @@ struct Comparison {
 extern "C" __global__ void compare(const Comparison c) {
   const Matrix &d = c.finishing.d;
   u64 checksum = 0;
-  d.each([&](i64 b, i64 row, i64 column) {
+  d.for_each([&](i64 b, i64 row, i64 column) {
     const i64 flat = (b * d.rows + row) * d.columns + column, index = d.index(b, row, column);
     const auto [wanted, error] = evaluate(c.finishing, {b, row, column});
     const u64 raw = d.read(index);

@@ -69,7 +69,7 @@ struct Matrix {
   }
 
   // Neighbouring threads take neighbours in memory.
-  template <class Visit> __device__ void each(Visit visit) const {
+  template <class Visit> __device__ void for_each(Visit visit) const {
     const bool by_rows = column_stride <= row_stride;
     const i64 lines = by_rows ? rows : columns, length = by_rows ? columns : rows;
     for (i64 line = blockIdx.y; line < lines * batch; line += gridDim.y) {

@@ -33,7 +33,7 @@ __device__ double draw(const Filling &f, u64 random, i64 outer) {
 }
 
 extern "C" __global__ void fill(const Filling f) {
-  f.matrix.each([&](i64 b, i64 row, i64 column) {
+  f.matrix.for_each([&](i64 b, i64 row, i64 column) {
     const i64 outer = f.k_is_column ? row : column, index = f.k_is_column ? column : row;
     const bool repeat = index >= f.period && index < 2 * f.period;
     const i64 k = repeat ? index - f.period : index;
@@ -60,7 +60,7 @@ struct Expansion {
 };
 
 extern "C" __global__ void expand(const Expansion e) {
-  e.matrix.each([&](i64 b, i64 row, i64 column) {
+  e.matrix.for_each([&](i64 b, i64 row, i64 column) {
     const i64 source = e.rows ? e.rows[row] : row;
     double value = e.matrix.at(b, source, column);
     if (e.scales.data) {
@@ -83,7 +83,7 @@ struct Quantising {
 
 // Turns a dense A into what is left of it after quantising. It runs twice: first only measuring.
 extern "C" __global__ void quantise(const Quantising q) {
-  q.to.each([&](i64, i64 row, i64 column) {
+  q.to.for_each([&](i64, i64 row, i64 column) {
     double &value = q.dense[row * q.to.columns + column];
     u64 *largest = q.largest + row * ((q.to.columns - 1) / q.segment + 1) + column / q.segment;
     if (q.measuring) return void(atomicMax(largest, u64(__double_as_longlong(fabs(value)))));
@@ -104,7 +104,7 @@ struct Mixing {
 
 // Each term of an error lies evenly within its bound at worst, so four times their root is seven standard deviations.
 extern "C" __global__ void mix_experts(const Mixing m) {
-  m.d.each([&](i64, i64 token, i64 column) {
+  m.d.for_each([&](i64, i64 token, i64 column) {
     double sum = 0, squares = 0;
     for (i64 slot = 0; slot < m.weights.columns; slot++) {
       const i64 *rows = m.rows + token * m.weights.columns, row = rows[slot];

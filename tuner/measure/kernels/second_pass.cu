@@ -4,7 +4,7 @@ template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *produc
   constexpr u32 RUN = N % D_RUN == 0 ? least<u32>(D_RUN, 16 / sizeof(Raw)) : 1, RUNS_A_ROW = N / RUN;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / RUNS_A_ROW;
   if (row >= call.m * BATCH) return;
-  const Place at{u32(BATCH > 1 ? row % call.m : row), u32(index % RUNS_A_ROW * RUN)};
+  const Coordinate at{u32(BATCH > 1 ? row % call.m : row), u32(index % RUNS_A_ROW * RUN)};
   const Epilogue epilogue(OutputTile{call, u32(call.m), at.column, u32(BATCH > 1 ? row / call.m : 0), 0});
 
   constexpr bool PAIRED = GATE == Gate::interleaved;
@@ -24,7 +24,7 @@ template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *produc
 
 // `partials` holds the products, packed: integers as they are summed, and floats in the type of D.
 extern "C" __global__ void second_pass(const __grid_constant__ Call call) {
-  if (SAME<Sum, u32>)
+  if (SAME<Accumulator, u32>)
     finish_rows(call, call.partials);
   else
     finish_rows(call, reinterpret_cast<const Out *>(call.partials));
