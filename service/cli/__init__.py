@@ -38,10 +38,10 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, FORMAT
+        from gemmsmith.tuner.manifest.versions import FORMAT
 
         print(f"gemmsmith {version('gemmsmith')}")
-        print(f"manifests, bundles and locks: reads formats {FIRST_FORMAT} to {FORMAT}; writes the lowest that fits")
+        print(f"manifests, bundles and locks: reads formats 1 to {FORMAT}; writes {FORMAT}")
         raise typer.Exit
 
 

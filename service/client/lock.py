@@ -87,9 +87,9 @@ class Lock(BaseModel):
     functions: dict[str, LockedFunction]
 
     @classmethod
-    def of(cls, *, format: int, sha256: str, prefix: str, functions: dict[str, LockedFunction]) -> "Lock":
+    def of(cls, *, sha256: str, prefix: str, functions: dict[str, LockedFunction]) -> "Lock":
         """For functions that are known to be those of that bundle."""
-        lock = cls(format=format, sha256=sha256, prefix=prefix, functions=functions)
+        lock = cls(format=FORMAT, sha256=sha256, prefix=prefix, functions=functions)
         return lock.model_copy(update={"checksum": lock.actual_checksum()})
 
     def actual_checksum(self) -> str:
@@ -148,10 +148,10 @@ class Lock(BaseModel):
         )
 
     def describes(self, index: Index) -> bool:
-        """Whether it has the same names, lines and spans."""
+        """Whether it has the same names, lines and spans. The server chose its format, and a client the lock's."""
         pinned = {name: function.model_dump()["dispatch"] for name, function in self.functions.items()}
         spans = {name: function.spans for name, function in self.functions.items() if function.spans}
-        fields = {"format": self.format, "prefix": self.prefix, "functions": pinned, "spans": spans}
+        fields = {"format": index.format, "prefix": self.prefix, "functions": pinned, "spans": spans}
         return Index.model_validate(fields) == index
 
     def drafts(self) -> list[str]:

@@ -10,7 +10,6 @@ from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.span import Span, between
-from gemmsmith.tuner.manifest.versions import format_of
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -94,8 +93,7 @@ class Pinning:
                 dispatch=[_pin_of_line(client, line, pins) for line in bundle.functions[spec.name]],
                 spans=[span for arch_pins in by_arch for span in self._spans(arch_pins)],
             )
-        workloads = (spec.workloads[0] for spec in self._specs)
-        return Lock.of(format=format_of(*workloads), sha256=bundle.sha256, prefix=prefix, functions=functions)
+        return Lock.of(sha256=bundle.sha256, prefix=prefix, functions=functions)
 
     def _lines(self, spec: Spec, pins: list[Pin]) -> list[dict[str, Any]]:
         if spans := self._spans(pins):

@@ -45,9 +45,7 @@ class Download:
         """Keeps the archive for good, since `gemmsmith fetch` will ask for it by its hash."""
         functions = {spec.name: self._locked(spec, gpu) for spec in sorted(specs, key=lambda spec: spec.name)}
         bundles.save(database, self.archive, self.index, anonymous=False)
-        return Lock.of(
-            format=self.index.format, sha256=sha256(self.archive), prefix=self.index.prefix, functions=functions
-        )
+        return Lock.of(sha256=sha256(self.archive), prefix=self.index.prefix, functions=functions)
 
     def _locked(self, spec: Spec, gpu: str | None) -> LockedFunction:
         asked, pins = {workload.m for workload in spec.workloads}, []

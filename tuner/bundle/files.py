@@ -9,7 +9,7 @@ from gemmsmith.tuner.bundle.sources import sources
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.kernel import Entry, choose
 from gemmsmith.tuner.manifest.span import Span
-from gemmsmith.tuner.manifest.versions import format_of
+from gemmsmith.tuner.manifest.versions import FORMAT
 from gemmsmith.tuner.workload.spec import Spec
 
 # A later release would make these untrue. The figures stay, as the record of a race: `swap` goes by them.
@@ -35,8 +35,7 @@ def bundle_files(
         for name, function_spans in sorted((spans or {}).items())
         if function_spans
     }
-    needed = format_of(*(kernel.manifest.workload for kernel in kernels))
-    index = Index(format=needed, prefix=prefix, functions=lines, spans=raced)
+    index = Index(format=FORMAT, prefix=prefix, functions=lines, spans=raced)
     files[INDEX] = index.model_dump_json(indent=2, exclude=None if raced else {"spans"}).encode() + b"\n"
     for kernel in kernels:
         manifest = kernel.manifest.model_dump_json(exclude=_PASSING).encode() + b"\n"

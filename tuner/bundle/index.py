@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pydantic import BaseModel
 
 from gemmsmith.tuner.manifest.span import Span
-from gemmsmith.tuner.manifest.versions import FIRST_FORMAT
 
 INDEX = "bundle.json"
 CHECKSUMS = "SHA256SUMS"  # of every other file, as `sha256sum --check` reads them
@@ -22,7 +21,7 @@ class Line(BaseModel):
 
 
 class Index(BaseModel):
-    format: int = FIRST_FORMAT
+    format: int = 1
     prefix: str
     functions: dict[str, list[Line]]
     spans: dict[str, list[Span]] = {}  # of the functions that have any

@@ -13,7 +13,7 @@ from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.format import Manifest, Provenance, Resources
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.manifest.versions import format_of
+from gemmsmith.tuner.manifest.versions import FORMAT
 from gemmsmith.tuner.workload.fields import Workload, digest
 
 
@@ -33,7 +33,7 @@ def build(
     sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
     formats = [gemm.x.packing.format if gemm.x.packing else None for gemm in plan.gemms]
     manifest = Manifest(
-        format=format_of(workload),
+        format=FORMAT,
         id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,

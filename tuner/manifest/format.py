@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.manifest.versions import FIRST_FORMAT, FORMAT, TooNew, readable, unwritten
+from gemmsmith.tuner.manifest.versions import FORMAT, TooNew, readable, unwritten
 from gemmsmith.tuner.workload.arguments import ARGUMENTS
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
@@ -157,7 +157,7 @@ def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: 
 
 
 class Manifest(Value):
-    format: int = FIRST_FORMAT
+    format: int = 1
     id: str
     status: Status = "draft"
     stale: bool = False

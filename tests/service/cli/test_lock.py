@@ -334,7 +334,7 @@ def test_a_spoilt_download_is_retried_and_never_written(server, locked, tmp_path
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 3'), "format 3.*upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "format 3.*upgrade"),
         (lambda text: text.replace("\n", "\n<<<<<<< HEAD\n", 1), "merge conflict"),
         (lambda text: text[:100], "not a valid lock file"),
         (lambda text: text.replace('"sha256": "', '"sha256": "../'), "sha256"),

@@ -1,73 +1,57 @@
-"""Nothing is read in part: what an older reader would misread has a higher format, and what is unknown is refused."""
+"""Nothing is read in part: what an earlier release stored opens as it was, and what is unknown is refused."""
 
 import json
-from typing import Literal
 
 import httpx
 import pytest
 from c_api import kernel_of
-from releases import FIRST
+from pydantic import ValidationError
+from releases import FIRST, RELEASES
 from sqlalchemy import select
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
-from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.client.lock import Lock
 from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store.tables import KernelRow
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.index import CHECKSUMS, INDEX, Index, write_checksums
+from gemmsmith.tuner.bundle.verify import kernels_in, read_bundle
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.codegen.build import build
-from gemmsmith.tuner.manifest import versions as formats
-from gemmsmith.tuner.manifest.format import Formula
+from gemmsmith.tuner.manifest.format import Formula, Manifest
 from gemmsmith.tuner.manifest.kernel import Entry
-from gemmsmith.tuner.manifest.versions import FORMAT, format_of
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.manifest.versions import FORMAT
 
 UNKNOWN = [{"twist": "left"}, {"activation": "twisted"}, {"b_dtype": "e0m0"}]
 
 
-class Later(Workload):
-    """As a later release might have it."""
-
-    twist: Literal["none", "left"] = "none"
-
-
-def later_kernel(**fields):
-    manifest = kernel_of("fused").manifest
-    return build(Later.parse(manifest.workload.fields() | fields), ARCHS[manifest.arch], manifest.schedule)
+def test_a_plain_kernel_and_its_bundle_have_the_newest_format():
+    kernel = kernel_of("columns")
+    assert kernel.manifest.format == json.loads(bundle_files({"f": [Entry(kernel, 9)]})[INDEX])["format"] == FORMAT
 
 
-def test_all_that_the_release_could_express_stays_in_its_format():
-    rows = FIRST.json("identities")
-    assert format_of(*(Later.parse(row["fields"]) for row in rows)) == 1
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_a_stored_manifest_keeps_its_format_and_the_text_of_its_workload(release):
+    files = read_bundle(release.bundle)
+    for kernel_id, kernel in kernels_in("release", files).items():
+        stored, written = json.loads(files[f"kernels/{kernel_id}.json"]), kernel.manifest.model_dump(mode="json")
+        assert (written["format"], json.dumps(written["workload"])) == (
+            stored["format"],
+            json.dumps(stored["workload"]),
+        )
 
 
-@pytest.mark.parametrize("change", UNKNOWN[:2])
-def test_a_later_field_or_choice_raises_the_format(change):
-    plain = Later.parse({"m": 8, "n": 8, "k": 8})
-    assert format_of(plain, plain.replace(**change)) == 2
-
-
-@pytest.mark.parametrize(("twist", "expected"), [("none", 1), ("left", 2)])
-def test_manifests_and_bundles_take_the_format_of_their_workloads(twist, expected):
-    kernel = later_kernel(twist=twist)
-    files = bundle_files({"plain": [Entry(kernel_of("columns"), 9)], "later": [Entry(kernel, 9)]})
-    assert json.loads(files[f"kernels/{kernel.manifest.id}.json"])["format"] == expected
-    assert json.loads(files[INDEX])["format"] == expected
-
-
-def test_a_manifest_leaves_out_a_later_field_at_its_default(monkeypatch):
-    assert kernel_of("fused").manifest.model_dump()["workload"]["zero_point"] is False
-    monkeypatch.setattr(formats, "_FIRST_FIELDS", formats._FIRST_FIELDS - {"zero_point"})
-    assert "zero_point" not in kernel_of("fused").manifest.model_dump()["workload"]
-    assert kernel_of("w4").manifest.model_dump()["workload"]["zero_point"] is True
-
-
-def test_a_lock_of_a_higher_format_describes_its_bundle():
-    lock = Lock.read(FIRST.folder / "sqlite/gemmsmith.lock").model_copy(update={"format": 2})
+@pytest.mark.parametrize(("of_lock", "of_bundle"), [(1, 1), (1, 2), (2, 1)])
+def test_a_lock_describes_its_bundle_whichever_releases_wrote_them(of_lock, of_bundle):
+    lock = Lock.read(FIRST.folder / "sqlite/gemmsmith.lock").model_copy(update={"format": of_lock})
     lines = {name: function.model_dump()["dispatch"] for name, function in lock.functions.items()}
-    assert lock.describes(Index(format=2, prefix=lock.prefix, functions=lines))
+    assert lock.describes(Index(format=of_bundle, prefix=lock.prefix, functions=lines))
+    assert not lock.describes(Index(format=of_bundle, prefix="other", functions=lines))
+
+
+def test_text_in_the_place_of_a_number_is_damage_and_not_a_newer_workload():
+    stored = kernel_of("fused").manifest.model_dump(mode="json")
+    with pytest.raises(ValidationError, match="groups"):
+        Manifest.model_validate(stored | {"workload": stored["workload"] | {"groups": "x"}})
 
 
 @pytest.mark.parametrize("unknown", UNKNOWN)
