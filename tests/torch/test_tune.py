@@ -1,16 +1,20 @@
 """`tune`, from a model to its report: through a real store and real workers, with a stand-in for the GPU."""
 
 import copy
+import re
 import subprocess
 import sys
 from functools import partial
 from types import ModuleType
 
 import pytest
+from dashboard_store import text
+from in_process import serving
 from stand_in import stand_in_gpu, stand_in_tuner
 
 import gemmsmith
 from gemmsmith import GemmsmithError, InvalidInput
+from gemmsmith.service.store.settings import Settings
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
@@ -37,7 +41,12 @@ def test_a_script_with_no_main_guard_tunes_once_and_keeps_a_bundle(tmp_path, mon
     model = mlp()
     report = tune(model, m=1, trials=1, out=tmp_path / "kernels")
     assert report.covered == 1
-    assert capsys.readouterr().out == f"{report}\n"
+    printed = capsys.readouterr()
+    assert printed.out == f"{report}\n"
+    with serving(Settings.of(tmp_path / "store")) as api:
+        page = text(api.http.get(re.search(r"/models/\w+", printed.err)[0]))
+        assert re.search(r"Sequential 2 layers in 1 job .* ▲ 1.10× .* 0 \+ gelu 1 × 64 × 64 .* 2 \+ gelu", page)
+        assert "0 + gelu M × 64 × 64" in text(api.http.get("/functions"))
     assert swap(deployed := mlp(), gemmsmith.load(tmp_path / "kernels")) == report.outcomes
     assert type(deployed) is type(model) is not nn.Sequential
 
@@ -62,6 +71,21 @@ def test_the_report_accounts_for_every_matrix(monkeypatch):
         "Left alone, 6.2%: 1 × 5: tuning failed",
         "Left alone, 31.2%: 1 × 6: gemmsmith has no kernels for a Conv1d",
     ]
+
+
+def test_the_page_counts_a_layer_of_every_block_and_names_what_is_left_out(monkeypatch):
+    asked = {}
+
+    def obtain(specs, *_, model, **__):
+        asked.update(functions={spec.name for spec in specs}, model=model)
+        return {}, {}
+
+    monkeypatch.setattr(tuning_client, "obtain", obtain)
+    blocks = nn.ModuleList(nn.ModuleDict({"up": nn.Linear(64, width)}) for width in (32, 32, 16))
+    tune(nn.ModuleDict({"blocks": blocks, "odd": type("Odd", (nn.Linear,), {})(8, 8)}).half(), batch_invariant=True)
+    assert [(layer.name, layer.calls) for layer in asked["model"].layers] == [("up", 2), ("up (2)", 1)]
+    assert {layer.function for layer in asked["model"].layers} == asked["functions"]
+    assert [reason.split()[:2] for reason in asked["model"].left_out] == [["odd:", "Odd"]]
 
 
 def test_what_cannot_be_tuned_is_refused_before_the_model_changes(monkeypatch, tmp_path):

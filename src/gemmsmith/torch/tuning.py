@@ -11,7 +11,7 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.models.sources.modules import layers_of
 from gemmsmith.torch.example import ExampleRunner
-from gemmsmith.torch.layers.discovery import strays_of
+from gemmsmith.torch.layers.discovery import sites_of, strays_of
 from gemmsmith.torch.layers.linear import LinearSite
 from gemmsmith.torch.placement import place, wanted
 from gemmsmith.torch.report import Placement, Report, report_of
@@ -40,18 +40,21 @@ def tune(
     the search. With `batch_invariant`, a swapped layer gives a row the same bits at every M. `example` calls the
     model: it is run before and after the swap, and the report says what changed.
     """
-    from gemmsmith.torch.tuning_client import obtain  # which loads the service
+    from gemmsmith.torch.outline import outline_of  # these load the service
+    from gemmsmith.torch.tuning_client import obtain
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")
     if example is not None and (not callable(example) or isinstance(example, torch.nn.Module)):
         raise InvalidInput("example", "should be a function that calls the model, such as `lambda: model(ids)`")
-    specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in wanted(model)), m)
+    needed = wanted(model, sites := sites_of(model))
+    specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in needed), m)
+    outline = outline_of(model, sites, needed, batch_invariant=batch_invariant)
     devices = {tensor.get_device() for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
     runner = ExampleRunner(example, devices) if example else None
     if runner:
         runner.results()  # a wrong example should not wait for the tuning
-    functions, failures = obtain(specs, devices, out=out, server=server, trials=trials, seconds=seconds)
+    functions, failures = obtain(specs, devices, out=out, server=server, trials=trials, seconds=seconds, model=outline)
     before = runner.baseline() if runner else None
     placements = place(model, functions, failures)
     seen = runner.compared(before, placements) if runner and before else None

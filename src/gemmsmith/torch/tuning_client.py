@@ -12,6 +12,7 @@ import torch
 
 from gemmsmith.service.bundles.limits import check_bundle
 from gemmsmith.service.bundles.lines import lines_of_job
+from gemmsmith.service.client.models import ModelOutline, add_pages, whereabouts
 from gemmsmith.service.client.progress import follow
 from gemmsmith.service.client.rest import Client
 from gemmsmith.service.console import errors
@@ -44,8 +45,12 @@ def obtain(
     server: str | None = None,
     trials: int | None = None,
     seconds: float | None = None,
+    model: ModelOutline | None = None,
 ) -> Obtained:
-    """For the GPUs with these indices, or else the first. Raises if every job fails."""
+    """For the GPUs with these indices, or else the first. Raises if every job fails.
+
+    With a `model`, the jobs take the names of its layers, and it gets a page in the dashboard.
+    """
     if not specs:
         if out is not None:
             raise InvalidInput("out", "the model has no layer that a kernel can serve, so there is no bundle to write")
@@ -63,14 +68,18 @@ def obtain(
         opened = Client(server, _variable("TOKEN")) if server else embedded(_local_settings(), workers=False)
         client = stack.enter_context(opened)
         client.keep_trying(on_wait=lambda failure: errors.print(f"Waiting for the server: {failure}"))
+        fields_of = model.job_fields if model else Spec.fields
         budget = {"trials": trials, "seconds": seconds}
-        jobs = [client.submit(spec.fields(), arch=arch, budget=budget) for spec, arch in work]
+        jobs = [client.submit(fields_of(spec), arch=arch, budget=budget) for spec, arch in work]
         if not server and not all(job.spans for job in jobs):
             torch.cuda.empty_cache()  # the workers need room beside the model
             stack.enter_context(subprocess_workers(_local_settings(), gpus))
             # With no worker alive, the store answers with kernels whose spans were never raced.
-            jobs = [client.submit(spec.fields(), arch=arch, budget=budget) for spec, arch in work]
-        return _download(client, work, _ended(client, work, jobs), out)
+            jobs = [client.submit(fields_of(spec), arch=arch, budget=budget) for spec, arch in work]
+        if model:
+            for path in add_pages(client, model, ((spec, job) for (spec, _), job in zip(work, jobs, strict=True))):
+                errors.print(f"The model's page is {whereabouts(path, server)}")
+        return _download(client, work, _ended(client, jobs), out)
 
 
 def _variable(name: str) -> str | None:
@@ -88,12 +97,9 @@ def _gpus(devices: Collection[int]) -> list[Gpu]:
     return [gpu for gpu in usable if gpu.index in devices] if devices else usable[:1]
 
 
-def _ended(client: Client, work: Work, jobs: list[Job]) -> list[Job]:
-    names = {job.id: spec.name for (spec, _), job in zip(work, jobs, strict=True)}
+def _ended(client: Client, jobs: list[Job]) -> list[Job]:
     running = [job for job in jobs if job.state in OPEN_STATES]
-    ended = (
-        {job.id: job for job in follow(client, running, names=[names[job.id] for job in running])} if running else {}
-    )
+    ended = {job.id: job for job in follow(client, running)} if running else {}
     return [ended.get(job.id, job) for job in jobs]
 
 

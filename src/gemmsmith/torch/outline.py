@@ -1,0 +1,32 @@
+"""A model as its page in the dashboard lists it. Only tuning imports this."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+
+from gemmsmith.models.layers import Module
+from gemmsmith.service.client.models import LayerOutline, ModelOutline
+from gemmsmith.torch.layers.site import Site
+from gemmsmith.tuner.workload.spec import MAX_NAME_LENGTH
+
+
+def outline_of(model: Module, sites: Sequence[Site], wanted: Sequence[Site], *, batch_invariant: bool) -> ModelOutline:
+    """The same layer of every block is one row, under the label that the report gives it."""
+    fused = {member for site in wanted for member in site.members if member is not site}
+    calls: Counter[tuple[str, str]] = Counter()
+    for site in wanted:
+        function = site.workload.replace(batch_invariant=batch_invariant).default_name
+        calls[_printable(site.label), function] += site not in fused  # a pass calls its fusion in its place
+    layers: dict[str, LayerOutline] = {}
+    for (label, function), times in calls.items():
+        numbered = (f"{label} ({number})" for number in count(2))
+        name = next(name for name in numbered if name not in layers) if label in layers else label
+        layers[name] = LayerOutline(name, function, times or None)
+    left_out = dict.fromkeys(f"{site.label}: {site.obstacle}" for site in sites if site.obstacle)
+    title = getattr(model, "name_or_path", None) or type(model).__name__
+    return ModelOutline(str(title), list(layers.values()), list(left_out))
+
+
+def _printable(label: str) -> str:
+    """A module may have any name. This leaves room for a number."""
+    return "".join(filter(str.isprintable, label))[-(MAX_NAME_LENGTH - 10) :].strip() or "layer"
