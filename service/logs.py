@@ -27,6 +27,5 @@ def configure(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it would add its own, in another format
     for name in ("gemmsmith", "uvicorn"):
         logging.getLogger(name).setLevel(level)

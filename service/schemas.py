@@ -11,6 +11,7 @@ from gemmsmith.tuner.measure.trial import Outcome
 
 MAX_SECONDS = 24 * 3600
 MAX_TRIALS = 1_000_000
+MAX_PRIORITY = 100
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Scope = Literal["read", "tune", "admin"]
@@ -54,7 +55,7 @@ class JobRequest(Request):
     budget: JobBudget = JobBudget()
     draft: bool = False
     retune: bool = False
-    priority: int = Field(0, ge=-100, le=100)
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
 
 
 class Revocation(Request):
@@ -86,6 +87,8 @@ class Job(BaseModel):
     budget: JobBudget
     draft: bool
     priority: int
+    requester: str | None = Field(None, description="The name of the token that asked first, and has not withdrawn")
+    position: int | None = Field(None, description="While queued: from 1, among the jobs for the same workers")
     progress: Progress
     waiting_for: str | None
     worker: str | None
@@ -116,6 +119,7 @@ class Worker(BaseModel):
     job_id: str | None
     heartbeat_at: datetime
     fault: str | None = Field(None, description="Why it cannot work. Its host keeps starting it again")
+    draining: bool = Field(False, description="It stops when its job ends")
 
 
 class IntrinsicEntry(BaseModel):

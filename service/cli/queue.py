@@ -7,8 +7,9 @@ from typer import Argument, Option
 
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import print_table
+from gemmsmith.service.console import errors
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.schemas import Job, State
+from gemmsmith.service.schemas import OPEN_STATES, Job, State
 from gemmsmith.tuner.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -21,18 +22,23 @@ def jobs(
     action: Annotated[Literal["cancel"] | None, Argument(metavar="cancel", show_default=False)] = None,
     ids: Annotated[list[str] | None, Argument(metavar="ID...", show_default=False)] = None,
     state: Annotated[State | None, Option(help="List only these")] = None,
+    requester: Annotated[str | None, Option(help="List only those of the token with this name")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the jobs, newest first. `jobs cancel ID...` cancels those, for all who joined them."""
-    if action and (state or not ids):
-        raise InvalidInput("cancel", "takes the ids of jobs, which `gemmsmith jobs` lists, and no --state")
+    """List the jobs, newest first. `jobs cancel ID...` withdraws your requests for those."""
+    if action and (state or requester or not ids):
+        raise InvalidInput(
+            "cancel", "takes the ids of jobs, which `gemmsmith jobs` lists, and no --state or --requester"
+        )
     with connection.open(workers=False) as client:
-        found = _cancel(client, ids) if ids else list(client.jobs(state=state))
+        found = _cancel(client, ids) if ids else list(client.jobs(state=state, requester=requester))
     if as_json or ids:
         for job in found:
             print(job.model_dump_json() if as_json else f"{job.id} {job.state}")
+            if ids and job.state in OPEN_STATES:
+                errors.print(f"Your request is withdrawn, but others still want {job.name}.")
     else:
-        print_table(("id", "name", "state", "where", "trials", "created", "detail"), map(_cells, found))
+        print_table(("id", "name", "requester", "state", "where", "trials", "created", "detail"), map(_cells, found))
 
 
 def _cancel(client: "Client", ids: Sequence[str]) -> list[Job]:
@@ -51,7 +57,8 @@ def _cells(job: Job) -> list[str]:
     return [
         job.id,
         job.name,
-        job.state,
+        job.requester or "–",
+        f"queued, number {job.position}" if job.position else job.state,
         job.gpu or job.arch,
         "draft" if job.draft else f"{done}/{planned}" if planned else str(done),
         job.created_at.astimezone().strftime("%Y-%m-%d %H:%M"),

@@ -57,7 +57,6 @@ def recheck(
 @contextmanager
 def _state(connection: Connection) -> Iterator["RecheckState"]:
     from gemmsmith.service.client.recheck_state import ServerRecheckState
-    from gemmsmith.service.store.queue import Queue
     from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 
     if connection.server:
@@ -65,7 +64,7 @@ def _state(connection: Connection) -> Iterator["RecheckState"]:
             yield ServerRecheckState(client)
     else:
         database = migrated(connection.settings())
-        yield DatabaseRecheckState(database, Queue(database))
+        yield DatabaseRecheckState(database)
 
 
 def _named(state: "RecheckState", targets: Sequence[str]) -> Subjects:

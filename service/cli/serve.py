@@ -1,10 +1,10 @@
 """gemmsmith serve, worker and migrate"""
 
 import logging
+import os
 import signal
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +16,7 @@ from gemmsmith.service.store.settings import MAX_QUEUED, Settings
 
 if TYPE_CHECKING:
     from gemmsmith.service.store.database import Database
+    from gemmsmith.service.workers.processes import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,15 @@ def serve(
     anonymous_reads: Annotated[bool, Option("--anonymous-reads", help="Grant the scope read with no token")] = False,
     max_queued: Annotated[int, Option(min=1, help="Refuse new jobs while this many are queued")] = MAX_QUEUED,
 ) -> None:
-    """Serve the API and the dashboard, with a worker for each attached GPU. Migrates the database first."""
+    """Serve the API and the dashboard, with a worker for each attached GPU."""
     from gemmsmith.service.server.run import Server
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
     database = awaited(replace(storage.settings(), max_queued=max_queued))
     server = Server(database, host, port, anonymous_reads=anonymous_reads)
-    with nullcontext() if no_workers else local_workers(database):
+    with local_workers(database, [] if no_workers else None) as workers:
+        drain_on_signal(workers)
         server.run()
 
 
@@ -46,15 +48,18 @@ def worker(storage: Storage) -> None:
     from gemmsmith.service.workers.processes import local_workers
 
     become_a_service()
-    with local_workers(awaited(storage.settings())):
+    with local_workers(awaited(storage.settings())) as workers:
+        drain_on_signal(workers)
         while True:
             signal.pause()
 
 
 @option_groups(storage=Storage)
 def migrate(storage: Storage) -> None:
-    """Bring the database to this release's schema, as every command does when it starts."""
-    migrated(storage.settings())
+    """Bring the database to this release's schema. Back it up, and stop older releases, first."""
+    from gemmsmith.service.store.database import Database
+
+    Database(storage.settings()).migrate(explicit=True)
 
 
 def migrated(settings: Settings) -> "Database":
@@ -82,7 +87,12 @@ def awaited(settings: Settings) -> "Database":
 
 
 def become_a_service() -> None:
-    """Logs as JSON, and takes a signal to stop as a good end, which unwinds and so drains the workers."""
+    """Logs as JSON, and takes a signal to stop as a good end, which unwinds and so stops the workers."""
     logs.configure()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: sys.exit(0))
+
+
+def drain_on_signal(workers: "Supervisor") -> None:
+    """From now on, SIGUSR1 lets the workers finish their jobs, and then stops this process."""
+    signal.signal(signal.SIGUSR1, lambda *_: workers.drain(then=lambda: os.kill(os.getpid(), signal.SIGTERM)))

@@ -69,8 +69,9 @@ def follow(
                 if job.waiting_for and not job.waiting_for.startswith("its turn") and job.waiting_for not in told:
                     told.add(job.waiting_for)
                     errors.print(f"{name} is waiting for {job.waiting_for}")
-                hope = left() if job.state == "running" else ""
-                progress.update(bar, description=label, completed=forecast.done(jobs), left=hope)
+                place = f"number {job.position} in the queue" if job.position else ""
+                outlook = left() if job.state == "running" else place
+                progress.update(bar, description=label, completed=forecast.done(jobs), left=outlook)
                 job = jobs[index] = client.job(job.id, wait=0.3)
                 if job.state in OPEN_STATES and timeout_s is not None and time.monotonic() - began > timeout_s:
                     raise TimedOut(f"{name} is still {job.state} after {timeout_s:g} s")

@@ -92,11 +92,12 @@ class Client:
         """Answers when the job ends, or after `wait` seconds."""
         return self._ask(Job, "GET", _path("jobs", job_id), params={"wait": wait}, timeout=self._patience(wait))
 
-    def jobs(self, *, state: State | None = None) -> Iterator[Job]:
+    def jobs(self, *, state: State | None = None, requester: str | None = None) -> Iterator[Job]:
         """Newest first."""
-        return self._pages(Page[Job], "/v1/jobs", state=state)
+        return self._pages(Page[Job], "/v1/jobs", state=state, requester=requester)
 
     def cancel(self, job_id: str) -> Job:
+        """Withdraws this token's request. The job goes on if others want it, unless the token is an admin's."""
         return self._ask(Job, "DELETE", _path("jobs", job_id))
 
     def add_model(self, name: str, layers: Sequence[Fields], left_out: Sequence[str] = ()) -> str:

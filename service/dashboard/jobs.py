@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request, Response
 from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, redirect, render
 from gemmsmith.service.dashboard.trials import Study
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Db
-from gemmsmith.service.jobs import finals, outcomes, queries, store
+from gemmsmith.service.jobs import finals, outcomes, queries, requesters, store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.kernels import results
 from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
@@ -88,15 +89,14 @@ def job_page(
 
 
 @router.post("/{job_id}/cancel")
-def cancel(request: Request, database: Db, job_id: Text) -> Response:
-    with database.transaction() as session:
-        store.end(session, store.row_of(session, job_id).id, "cancelled")
+def cancel(request: Request, database: Db, job_id: Text, caller: Requester) -> Response:
+    requesters.cancel(database, job_id, caller)
     return redirect(request, f"/jobs/{job_id}")
 
 
 @router.post("/{job_id}/retune")
-def retune(request: Request, database: Db, job_id: Text) -> Response:
+def retune(request: Request, database: Db, job_id: Text, caller: Requester) -> Response:
     """The same request again, on a GPU even if it was a draft."""
     with database.transaction() as session:
         again = JobRequest.model_validate(store.row_of(session, job_id).request | {"retune": True, "draft": False})
-    return redirect(request, f"/jobs/{submit(database, request.app.state.queue, again).id}")
+    return redirect(request, f"/jobs/{submit(database, again, caller).id}")

@@ -16,6 +16,7 @@ from gemmsmith.service.dashboard.layers import LayerView, Progress, Total, count
 from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, address, redirect, render
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.http import access
+from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.jobs.submit import submit
@@ -46,7 +47,8 @@ class Model:
     @classmethod
     def read(cls, session: Session, model_id: str, gpu: str, arch: str) -> "Model":
         row, stored = store.row_of(session, model_id), store.layers(session, model_id)
-        layers = [LayerView.of(stored_layer, jobs.present(session, job)) for stored_layer, job in stored]
+        presented = jobs.present_all(session, (job for _, job in stored))
+        layers = [LayerView.of(stored_layer, job) for (stored_layer, _), job in zip(stored, presented, strict=True)]
         tuned_on, first = places.of_functions(session, {layer.function_id for layer in layers}), stored[0][1]
         asked = Place(first.arch, None if first.draft else first.gpu or first.ran_on)
         if not asked.gpu and not (first.draft and asked in tuned_on):
@@ -160,7 +162,9 @@ def download_lock(request: Request, database: Db, model_id: Text, gpu: Filter = 
 
 
 @router.post("/{model_id}/tune")
-def tune_the_rest(request: Request, database: Db, model_id: Text, gpu: Filter = "", arch: Filter = "") -> Response:
+def tune_the_rest(
+    request: Request, database: Db, model_id: Text, caller: Requester, gpu: Filter = "", arch: Filter = ""
+) -> Response:
     """A job for each layer that lacks a kernel there. The model follows it from then on."""
     with database.transaction() as session:
         model = Model.read(session, model_id, gpu, arch)
@@ -168,7 +172,7 @@ def tune_the_rest(request: Request, database: Db, model_id: Text, gpu: Filter = 
         same = layer.job.model_dump(include={"intrinsics", "budget", "priority"})
         draft = layer.job.draft and not model.place.gpu
         again = JobRequest(workload=layer.spec.fields(), **model.place._asdict(), draft=draft, **same)
-        job = submit(database, request.app.state.queue, again)
+        job = submit(database, again, caller)
         with database.transaction() as session:
             store.follow(session, model_id, layer.spec.name, job.id)
     return redirect(request, address(f"/models/{model_id}", gpu=gpu, arch=arch))

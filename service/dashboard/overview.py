@@ -35,7 +35,7 @@ def _activity(session: Session) -> dict[str, object]:
             (worker, worker.job_id and jobs.present(session, jobs.row_of(session, worker.job_id))) for worker in workers
         ],
         "has_gpu": any(worker.gpu and not worker.fault for worker in workers),
-        "queue": [jobs.present(session, row) for row in queries.queued(session, SHOWN_JOBS)],
+        "queue": jobs.present_all(session, queries.queued(session, SHOWN_JOBS)),
         "queued": queries.count_queued(session),
         "latest": outcomes.listed(session, queries.newest(session, 0, SHOWN_JOBS)),
         "models": models.newest(session, 0, SHOWN_JOBS),

@@ -49,7 +49,7 @@ class OpenRoute(APIRoute):
             except Unauthenticated as error:
                 response = await _ask_to_sign_in(request, error)
             except damage.ERRORS as error:
-                await run_in_threadpool(damage.handle, request.app.state.database, request.app.state.queue, error)
+                await run_in_threadpool(damage.handle, request.app.state.database, error)
                 response = error_page(request, error)
             except problems.EXPECTED as error:
                 response = error_page(request, error)

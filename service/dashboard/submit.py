@@ -10,6 +10,7 @@ from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.service.dashboard import form
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render, varied
 from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.store import registry
@@ -42,10 +43,10 @@ def submit_page(request: Request, database: Db) -> Response:
 
 
 @router.post("")
-def submit_form(request: Request, database: Db, values: Posted) -> Response:
+def submit_form(request: Request, database: Db, values: Posted, caller: Requester) -> Response:
     began = now()
     try:
-        job = submit(database, request.app.state.queue, form.request_of(values, form.workload_of(values)))
+        job = submit(database, form.request_of(values, form.workload_of(values)), caller)
     except InvalidInput as error:
         return _page(request, database, values, error, 422)
     except ServiceError as error:

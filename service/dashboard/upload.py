@@ -12,8 +12,9 @@ from gemmsmith.models.rows import Options
 from gemmsmith.service.dashboard import form
 from gemmsmith.service.dashboard.pages import PageRoute, redirect, render
 from gemmsmith.service.dashboard.submit import Posted, attached_gpus
-from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.errors import Forbidden, ServiceError
 from gemmsmith.service.glossary import Field, workload_fields
+from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.imports.files import Imported, read_file
 from gemmsmith.service.jobs.submit import submit
@@ -23,6 +24,7 @@ from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import now
+from gemmsmith.service.store.tokens import Caller
 from gemmsmith.tuner.errors import InvalidInput
 
 router = APIRouter(prefix="/submit/file", route_class=PageRoute)
@@ -66,12 +68,12 @@ def preview(request: Request, database: Db, values: Posted, file: Upload) -> Res
 
 
 @router.post("")
-def tune_all(request: Request, database: Db, values: Posted, file: Upload) -> Response:
+def tune_all(request: Request, database: Db, values: Posted, file: Upload, caller: Requester) -> Response:
     """A workload that is refused does not hold the others back. Sending the file again joins the jobs already made."""
     imported, began = None, now()
     try:
         imported = _read(file, values)
-        layers, refusals = _submit_each(request, database, imported, _job_options(database, values))
+        layers, refusals = _submit_each(caller, database, imported, _job_options(database, values))
         if not layers:
             raise InvalidInput("file", f"none of it can be tuned. {[*refusals, *imported.reasons][0]}")
     except InvalidInput as error:
@@ -82,15 +84,15 @@ def tune_all(request: Request, database: Db, values: Posted, file: Upload) -> Re
 
 
 def _submit_each(
-    request: Request, database: Database, imported: Imported, options: JobRequest
+    caller: Caller, database: Database, imported: Imported, options: JobRequest
 ) -> tuple[list[Layer], list[str]]:
     layers, refusals = [], []
     for index, spec in enumerate(imported.specs):
         try:
-            job = submit(database, request.app.state.queue, options.model_copy(update={"workload": spec.fields()}))
-        except InvalidInput as error:
+            job = submit(database, options.model_copy(update={"workload": spec.fields()}), caller)
+        except (InvalidInput, Forbidden) as error:
             refusals.append(f"{spec.name}: {error}")
-        except ServiceError as error:  # the queue is full
+        except ServiceError as error:  # the queue is full, or the token's GPU time is taken
             refusals += [f"{spec.name}: {error}" for spec in imported.specs[index:]]
             break
         else:

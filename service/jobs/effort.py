@@ -1,10 +1,13 @@
-"""How long jobs take, for estimates of the time left."""
+"""How long jobs take, for estimates of the time left and for tokens' limits."""
 
-from contextlib import suppress
+from collections.abc import Sequence
+from math import inf
 
-from gemmsmith.service.schemas import OPEN_STATES, Job
+from gemmsmith.service.schemas import OPEN_STATES, Job, JobBudget
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.measure.pace import perfect_us
+from gemmsmith.tuner.search.task import Budget
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
 # Fitted on an H200 with 16 cores.
@@ -14,15 +17,19 @@ LAUNCHES_FOR_AN_M = 500
 SEARCH_SHARE = 0.5  # the rest is finals, certification and the sweep over M
 
 
+def tuning_s(workloads: Sequence[Workload], budget: JobBudget) -> float:
+    """On that machine, for a function's values of M."""
+    trials = Budget(**budget.model_dump()).trials_in_all([workload.m for workload in workloads])
+    search_s = min(SECONDS_FOR_A_TRIAL * (trials or inf), (budget.seconds or inf) * len(workloads))
+    return search_s + sum(SECONDS_FOR_AN_M + LAUNCHES_FOR_AN_M * perfect_us(workload) / 1e6 for workload in workloads)
+
+
 def expected_s(job: Job) -> float:
-    """On that machine. Scale it by the pace so far."""
-    progress = job.progress
-    seconds = SECONDS_FOR_AN_M * progress.workloads + SECONDS_FOR_A_TRIAL * (progress.trials_planned or 0)
-    if not progress.trials_planned:
-        seconds += (job.budget.seconds or 0) * progress.workloads
-    with suppress(InvalidInput):  # a newer server's workload
-        seconds += LAUNCHES_FOR_AN_M * sum(map(perfect_us, Spec.parse(job.workload).workloads)) / 1e6
-    return seconds
+    """Scale it by the pace so far."""
+    try:
+        return tuning_s(Spec.parse(job.workload).workloads, job.budget)
+    except InvalidInput:  # a newer server's workload
+        return SECONDS_FOR_AN_M * job.progress.workloads + SECONDS_FOR_A_TRIAL * (job.progress.trials_planned or 0)
 
 
 def share_done(job: Job) -> float:

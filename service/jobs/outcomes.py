@@ -40,12 +40,12 @@ def listed(session: Session, jobs: Iterable[JobRow]) -> list[Outcome]:
     by_key = {(timing.id, timing.gpu): timing for timing in lone}
     return [
         Outcome(
-            job=store.present(session, row),
+            job=job,
             gpus=sorted({timing.gpu or "" for timing in own[row.id]} - {""}) or list(filter(None, [gpu_of(row)])),
             result=by_key.get(own[row.id][0][:2]) if len(own[row.id]) == 1 else None,
             losses=sum(1 for timing in own[row.id] if timing.speedup and timing.speedup < 1),
             contended=sum(1 for timing in own[row.id] if timing.busy),
             revoked=sum(1 for timing in own[row.id] if timing.revoked_at),
         )
-        for row in rows
+        for row, job in zip(rows, store.present_all(session, rows), strict=True)
     ]

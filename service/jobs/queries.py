@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from gemmsmith.service.jobs import queue
 from gemmsmith.service.kernels import search_terms
 from gemmsmith.service.store.tables import JobRow, KernelRow
 
@@ -16,7 +17,7 @@ def newest(session: Session, offset: int, limit: int, **filters: object) -> Sequ
 
 def queued(session: Session, limit: int) -> Sequence[JobRow]:
     """The first in the queue."""
-    query = select(JobRow).filter_by(state="queued").order_by(JobRow.priority.desc(), JobRow.created_at)
+    query = select(JobRow).filter_by(state="queued").order_by(*queue.ORDER)
     return session.scalars(query.limit(limit)).all()
 
 

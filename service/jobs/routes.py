@@ -9,8 +9,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy import select
 
+from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Cursor, Db, Limit, page
-from gemmsmith.service.jobs import store
+from gemmsmith.service.jobs import requesters, store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Page, State, Text
 from gemmsmith.service.store.batching import Batcher
@@ -35,19 +36,22 @@ def openness_reader(database: Database) -> Batcher[str, bool]:
 
 
 @router.post("", status_code=202, responses={200: {"model": Job, "description": "Already tuned"}})
-def submit_job(body: JobRequest, request: Request, response: Response, database: Db) -> Job:
+def submit_job(body: JobRequest, request: Request, response: Response, database: Db, caller: Requester) -> Job:
     """The same request joins the open job."""
-    job = submit(database, request.app.state.queue, body, request.app.state.command)
+    job = submit(database, body, caller, request.app.state.command)
     response.status_code = 202 if job.state in OPEN_STATES else 200
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
 
 @router.get("")
-def list_jobs(database: Db, state: State | None = None, limit: Limit = 100, cursor: Cursor = None) -> Page[Job]:
+def list_jobs(
+    database: Db, state: State | None = None, requester: Text | None = None, limit: Limit = 100, cursor: Cursor = None
+) -> Page[Job]:
     """Newest first."""
+    filters = {name: value for name, value in (("state", state), ("requester", requester)) if value}
     with database.transaction() as session:
-        jobs = store.newest(session, limit + 1, cursor, **({"state": state} if state else {}))
+        jobs = store.newest(session, limit + 1, cursor, **filters)
         return page(jobs, limit, lambda job: job.id)
 
 
@@ -68,11 +72,9 @@ async def get_job(
 
 
 @router.delete("/{job_id}")
-def cancel_job(job_id: Text, database: Db) -> Job:
-    """Cancels it for all who joined it. A job that has ended stays as it is."""
-    with database.transaction() as session:
-        store.end(session, job_id, "cancelled")
-        return store.present(session, store.row_of(session, job_id))
+def cancel_job(job_id: Text, database: Db, caller: Requester) -> Job:
+    """Withdraws the caller's request, and cancels the job if that was the last. An admin cancels it for everyone."""
+    return requesters.cancel(database, job_id, caller)
 
 
 @router.get("/{job_id}/trials")

@@ -4,17 +4,17 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pydantic import ValidationError
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.catalogue import checked_arch
 from gemmsmith.service.errors import explanation
-from gemmsmith.service.jobs import finals, intervals, store, verdicts
+from gemmsmith.service.jobs import finals, intervals, queue, store, verdicts
 from gemmsmith.service.kernels import best, certification, revocation
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.kernels.manifests import DamagedManifest
@@ -22,8 +22,7 @@ from gemmsmith.service.kernels.repair import repair
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database, Unavailable
-from gemmsmith.service.store.queue import Offer
-from gemmsmith.service.store.tables import JobRow, now
+from gemmsmith.service.store.tables import JobRow
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.measure.sandbox import ChildLost
@@ -40,26 +39,14 @@ RETRY_S = 1
 log = logging.getLogger(__name__)
 
 
-def run_job(database: Database, offer: Offer, worker_id: str, tuner: Tuner | None) -> bool:
-    """Says whether the offer still stood. Waits out a lost database. Without a tuner, compiles drafts."""
+def run_job(database: Database, job: JobRow, tuner: Tuner | None) -> None:
+    """Takes a job that was just claimed. Waits out a lost database. Without a tuner, compiles drafts."""
+    log.info("job started", extra={"job": job.id, "worker": job.worker_id})
     while True:
         try:
-            with database.transaction() as session:
-                free = or_(JobRow.worker_id.is_(None), JobRow.worker_id == worker_id)
-                claim = {
-                    "state": "running",
-                    "worker_id": worker_id,
-                    "ran_on": tuner and tuner.gpu.name,
-                    "started_at": func.coalesce(JobRow.started_at, now()),
-                }
-                if not store.change(session, offer.job_id, JobRow.attempt == offer.attempt, free, **claim):
-                    return False
-                row = store.row_of(session, offer.job_id)
-            log.info("job started", extra={"job": row.id, "worker": worker_id})
-            _Run(database, row, tuner).finish()
-            return True
+            return _Run(database, job, tuner).finish()
         except Unavailable as error:
-            log.warning("%s", error, extra={"job": offer.job_id})
+            log.warning("%s", error, extra={"job": job.id})
             time.sleep(RETRY_S)
 
 
@@ -68,6 +55,7 @@ class _Run:
     database: Database
     job: JobRow
     tuner: Tuner | None
+    counted_until: float = field(default_factory=time.monotonic)  # in the job's `gpu_seconds`
 
     @cached_property
     def request(self) -> JobRequest:
@@ -208,7 +196,7 @@ class _Run:
     def _anticipate(self, tuner: Tuner) -> None:
         """The cores have little to do from here on, so they start on the job that is likely to come next."""
         with self.database.transaction() as session:
-            following = store.next_in_line(session, self.job.arch)
+            following = session.scalar(queue.for_worker(self.job.arch, tuner.gpu.name).limit(1))
         if following:
             with suppress(GemmsmithError):  # that job's own run will report it
                 run = _Run(self.database, following, tuner)
@@ -271,8 +259,11 @@ class _Run:
     @contextmanager
     def _writing(self, lock: str | None = None, *, progress: bool = True) -> Iterator[Session]:
         """Holds the job's row, so that nothing is stored once it has been cancelled or has moved to another worker."""
+        since, self.counted_until = self.counted_until, time.monotonic()
+        used = JobRow.gpu_seconds + (self.counted_until - since if self.tuner else 0)
         with self.database.transaction(lock) as session:
-            if not store.change(session, self.job.id, self._ours, deaths=0 if progress else JobRow.deaths):
+            deaths = 0 if progress else JobRow.deaths
+            if not store.change(session, self.job.id, self._ours, deaths=deaths, gpu_seconds=used):
                 raise Cancelled("the job is no longer this worker's")
             yield session
 

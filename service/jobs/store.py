@@ -1,22 +1,22 @@
 """Jobs and their trials in the database."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import ColumnElement, func, select, tuple_, update
+from sqlalchemy import ColumnElement, delete, exists, func, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.jobs import intervals
+from gemmsmith.service.jobs import intervals, queue
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.database import insert, newest_rows
-from gemmsmith.service.store.tables import JobRow, Json, TrialRow, now
+from gemmsmith.service.store.tables import JobRow, Json, RequestRow, TrialRow, WorkerRow, now
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -28,13 +28,23 @@ MAX_DEATHS = 5  # with no trial finished between them
 log = logging.getLogger(__name__)
 
 
-def row_of(session: Session, job_id: str) -> JobRow:
-    if not (row := session.get(JobRow, job_id)):
+def row_of(session: Session, job_id: str, *, locked: bool = False) -> JobRow:
+    if not (row := session.get(JobRow, job_id, with_for_update=locked or None)):
         raise NotFound(f"no job has the id {job_id}")
     return row
 
 
 def present(session: Session, row: JobRow) -> Job:
+    return present_all(session, [row])[0]
+
+
+def present_all(session: Session, rows: Iterable[JobRow]) -> list[Job]:
+    """Much faster than `present` for each, since the queue is read once."""
+    positions = queue.positions(session, rows := list(rows))
+    return [_present(session, row, positions.get(row.id)) for row in rows]
+
+
+def _present(session: Session, row: JobRow, position: int | None) -> Job:
     request = _readable_part(row.request)
     m = request.workload.get("m")
     every: list[Any] = m if isinstance(m, list) else [m]
@@ -52,6 +62,8 @@ def present(session: Session, row: JobRow) -> Job:
         | {
             "progress": progress,
             "spans": [span for line in row.dispatch for span in line.get("spans", ())],
+            "requester": row.requester,
+            "position": position,
             "worker": row.worker_id,
             "waiting_for": _waiting_for(session, row),
             "kernel_id": row.dispatch[0]["kernel_id"] if len(row.dispatch) == 1 else None,
@@ -75,15 +87,16 @@ def _waiting_for(session: Session, row: JobRow) -> str | None:
     kind = "a worker that compiles drafts" if row.draft else f"a worker with a GPU of {row.gpu or row.arch}"
     if registry.serving(session, row):
         return f"its turn on {kind}"
-    if faulty := next((worker for worker in registry.alive(session) if registry.serves(worker, row)), None):
-        return f"{kind}, and none is running; {faulty.id} cannot work: {faulty.fault}"
+    if unable := next((worker for worker in registry.alive(session) if registry.serves(worker, row)), None):
+        why = f"cannot work: {unable.fault}" if unable.fault else "is draining"
+        return f"{kind}, and none is running; {unable.id} {why}"
     attached = sorted({f"{worker.gpu} ({worker.arch})" for worker in registry.alive(session) if worker.gpu})
     return f"{kind}, and none is running" + (f"; the workers have {', '.join(attached)}" if attached else "")
 
 
 def newest(session: Session, limit: int, after: str | None = None, **filters: object) -> list[Job]:
     rows = newest_rows(session, JobRow, limit, row_of(session, after) if after else None, **filters)
-    return [present(session, row) for row in rows]
+    return present_all(session, rows)
 
 
 def change(session: Session, job_id: str, *only_if: ColumnElement[bool], **values: object) -> bool:
@@ -92,8 +105,29 @@ def change(session: Session, job_id: str, *only_if: ColumnElement[bool], **value
     return session.scalar(statement.returning(JobRow.id)) is not None
 
 
+def claim(session: Session, worker: WorkerRow) -> JobRow | None:
+    """Starts the next job that the worker can run. One that was taken for dead gets none until it joins again."""
+    waiting = queue.for_worker(worker.arch, worker.gpu).where(exists().where(WorkerRow.id == worker.id))
+    first = waiting.with_only_columns(JobRow.id).limit(1).with_for_update(skip_locked=True, key_share=True)
+    while job_id := session.scalar(first):
+        if start(session, job_id, worker):  # on SQLite, which locks no rows, a peer may have been faster
+            return row_of(session, job_id)
+    return None
+
+
+def start(session: Session, job_id: str, worker: WorkerRow) -> bool:
+    values = {"worker_id": worker.id, "ran_on": worker.gpu, "started_at": func.coalesce(JobRow.started_at, now())}
+    return change(session, job_id, JobRow.state == "queued", state="running", **values)
+
+
+def queue_again(row: JobRow) -> None:
+    """Ahead of its equals. Whoever was running it can no longer write."""
+    row.state, row.worker_id, row.turn, row.attempt = "queued", None, queue.FIRST_TURN, row.attempt + 1
+
+
 def end(session: Session, job_id: str, state: State, *only_if: ColumnElement[bool], **values: object) -> None:
     if change(session, job_id, *only_if, state=state, open_key=None, finished_at=now(), **values):
+        session.execute(delete(RequestRow).filter_by(job_id=job_id))
         log.info("job %s", state, extra={"job": job_id, "error": values.get("error")})
 
 
@@ -122,11 +156,6 @@ def dispatch_with_spans(session: Session, manifests: Sequence[Manifest], gpu: st
         line | {"spans": [span.model_dump() for span in kernel_spans]}
         for line, kernel_spans in zip(lines, spans, strict=True)
     ]
-
-
-def next_in_line(session: Session, arch: str) -> JobRow | None:
-    query = select(JobRow).filter_by(state="queued", arch=arch, draft=False)
-    return session.scalar(query.order_by(JobRow.priority.desc(), JobRow.created_at).limit(1))
 
 
 def failed_schedules(session: Session, job_id: str) -> set[Schedule]:

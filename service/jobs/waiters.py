@@ -5,14 +5,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
-from sqlalchemy import delete, select
-from sqlalchemy.orm import Session
+from sqlalchemy import select
 
-from gemmsmith.service.jobs import store
-from gemmsmith.service.store.database import Database, insert
+from gemmsmith.service.jobs import queue, requesters
+from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.locks import file_lock
-from gemmsmith.service.store.queue import LOCK
-from gemmsmith.service.store.tables import WaiterRow
+from gemmsmith.service.store.tables import JobRow, RequestRow
 from gemmsmith.tuner.errors import GemmsmithError
 
 
@@ -29,23 +27,17 @@ def waiting(database: Database) -> Iterator[str]:
                 path.unlink(missing_ok=True)
 
 
-def join(session: Session, job_id: str, command: str | None) -> None:
-    """Under the queue's lock. A job that a server's caller has asked for, before or now, has no waiters."""
-    if not command:
-        session.execute(delete(WaiterRow).filter_by(job_id=job_id))
-    elif session.scalar(select(WaiterRow.command).filter_by(job_id=job_id).limit(1)):
-        insert(session, WaiterRow, job_id=job_id, command=command)
-
-
 def _leave(database: Database, command: str) -> None:
+    """Also withdraws the requests that killed commands left for the same jobs."""
+    own = select(RequestRow.job_id).filter_by(command=command)
     with database.transaction() as session:
-        if not session.scalar(select(WaiterRow.job_id).filter_by(command=command).limit(1)):
+        if not session.scalar(own.limit(1)):
             return
-    with database.transaction(LOCK) as session:
-        for job_id in session.scalars(delete(WaiterRow).filter_by(command=command).returning(WaiterRow.job_id)).all():
-            others = session.scalars(select(WaiterRow.command).filter_by(job_id=job_id)).all()
-            if all(_was_killed(database, other) for other in others):
-                store.end(session, job_id, "cancelled")
+    with database.transaction(queue.LOCK) as session:
+        others = session.scalars(select(RequestRow.command).where(RequestRow.job_id.in_(own)).distinct())
+        gone = [command, *(other for other in others if other and _was_killed(database, other))]
+        for job in session.scalars(select(JobRow).where(JobRow.id.in_(own)).with_for_update()).all():
+            requesters.withdraw(session, job, RequestRow.command.in_(gone))
 
 
 def _presence(database: Database, command: str) -> Path:

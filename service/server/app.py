@@ -1,11 +1,12 @@
 """The web application."""
 
+import anyio
 from fastapi import FastAPI, Request, Response
 
 from gemmsmith.service.bundles import blob_routes
 from gemmsmith.service.bundles import routes as bundle_routes
 from gemmsmith.service.dashboard import routes as dashboard
-from gemmsmith.service.http import access, limits, openapi, problems
+from gemmsmith.service.http import access, limits, openapi, problems, requester
 from gemmsmith.service.http.web import BareGet
 from gemmsmith.service.imports import routes as import_routes
 from gemmsmith.service.jobs import routes as job_routes
@@ -13,14 +14,14 @@ from gemmsmith.service.kernels import routes as kernel_routes
 from gemmsmith.service.models import routes as model_routes
 from gemmsmith.service.server import metrics, overview_routes
 from gemmsmith.service.store.database import Database
-from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.workers import damage
 
 
-def create_app(database: Database, policy: access.Policy | None = None, command: str | None = None) -> FastAPI:
+def create_app(database: Database, policy: access.Policy | None = None, command: str = "") -> FastAPI:
     """Expects a migrated database. `command` is the id of the one that it serves, if it runs inside one."""
     app = openapi.Application()
-    app.state.database, app.state.queue, app.state.command = database, Queue(database), command
+    app.state.database, app.state.command = database, command
+    app.state.queue_slots = anyio.Semaphore(requester.AT_ONCE)
     app.state.candidates = kernel_routes.candidate_reader(database)
     app.state.open_jobs = job_routes.openness_reader(database)
     app.state.stopping = lambda: False
@@ -44,5 +45,5 @@ def create_app(database: Database, policy: access.Policy | None = None, command:
 
 
 def _handle_damage(request: Request, error: Exception) -> Response:
-    damage.handle(request.app.state.database, request.app.state.queue, error)
+    damage.handle(request.app.state.database, error)
     return problems.response(error)

@@ -11,7 +11,6 @@ from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import rebuild, repair
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
-from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.store.tables import BlobRow, KernelRow
 from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -59,7 +58,7 @@ def _check_part(database: Database, digest: str) -> str | None:
     try:
         return _mend(database, digest)
     except blobs.Damaged:
-        revoked = DatabaseRecheckState(database, Queue(database)).retire(digest)
+        revoked = DatabaseRecheckState(database).retire(digest)
         return f"revoked {', '.join(revoked)}, to be tuned again" if revoked else None
 
 

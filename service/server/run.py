@@ -17,7 +17,7 @@ from gemmsmith.service.store import tokens
 from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
-DRAIN_S = 15
+SHUTDOWN_S = 15
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Server:
     def run(self) -> None:
         """Finishes the requests in progress before it returns."""
         config = uvicorn.Config(
-            self._app, http=_Protocol, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_S
+            self._app, http=_Protocol, log_config=None, access_log=False, timeout_graceful_shutdown=SHUTDOWN_S
         )
         server = uvicorn.Server(config)
         self._app.state.stopping = lambda: server.should_exit

@@ -1,21 +1,22 @@
 """The connection to the store."""
 
 import json
+import logging
 import sqlite3
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
-from dbos import DBOS
 from pydantic_core import from_json
 from sqlalchemy import ColumnElement, Connection, create_engine, event, exc, func, select, text, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.store import migration
+from gemmsmith.service.store import backup, migration
 from gemmsmith.service.store.locks import file_lock
 from gemmsmith.service.store.settings import URL_FORMS, Settings
 from gemmsmith.service.store.tables import Base, JobRow, KernelRow
@@ -28,6 +29,8 @@ _IDLE_LIMIT = text("SET LOCAL idle_in_transaction_session_timeout = '60s'")
 _READ_ONLY = "25006"  # the SQLSTATE of a write to a standby, or to a hosted database whose disk is full
 _LOST_STATEMENT = "26000", "42P05"  # a prepared statement is unknown, or its name is taken
 
+log = logging.getLogger(__name__)
+
 
 class Unavailable(GemmsmithError):
     """The database is out of reach, full, read-only or too busy. Trying again is safe."""
@@ -39,13 +42,14 @@ class Corrupt(ServiceError):
 
 
 class Database:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, ping: bool = True) -> None:
+        """`ping` tests a connection before each use, which costs a transaction. A caller that retries needs none."""
         self.settings = settings
         self._sqlite = settings.database_url.startswith("sqlite")
         options: dict[str, Any] = (
             {"json_deserializer": _stored_json}
             if self._sqlite
-            else {"json_deserializer": from_json, "pool_pre_ping": True, "connect_args": _POSTGRESQL}
+            else {"json_deserializer": from_json, "pool_pre_ping": ping, "connect_args": _POSTGRESQL}
         )
         try:
             self.engine = create_engine(settings.database_url, **options)
@@ -86,21 +90,31 @@ class Database:
                 if (verdict := connection.scalar(text("PRAGMA integrity_check(1)"))) != "ok":
                     raise Corrupt(" ".join(str(verdict).split()))
 
-    def migrate(self) -> None:
-        """Processes that start together take turns, so the first migrates and the rest find it done."""
-        with file_lock(self.settings.data_dir / "migration.lock"), _refusals():  # DBOS does not lock SQLite
-            with self.transaction() as session:
-                connection = session.connection()
-                if self._sqlite:
-                    connection.detach()  # so that the pool never lends it with foreign keys off
-                    connection.execute(text("PRAGMA foreign_keys = OFF"))  # which does nothing after a BEGIN
-                self._lock(session, "schema")
-                migration.upgrade(connection)
-            with explained():
-                DBOS.migrate(self.settings.database_url)
+    def migrate(self, *, explicit: bool = False) -> None:
+        """Creates the tables, or upgrades them. Processes that start together take turns, so one does the work.
+
+        Other hosts may be using a PostgreSQL database, so only an `explicit` migration upgrades one.
+        """
+
+        def before_upgrade(found: str, head: str) -> None:
             if self._sqlite:
-                with self.transaction("schema") as session:
-                    migration.make_portable(session.connection())
+                copy = backup.keep_copy(Path(str(self.engine.url.database)), f"schema-{found}")
+                log.warning(
+                    "Upgrading the store from schema %s to %s. A copy of the old one is at %s", found, head, copy
+                )
+            elif not explicit:
+                raise GemmsmithError(
+                    f"the database has schema {found}, and this release needs {head}. Older releases cannot use it "
+                    "after that, so back it up, stop their servers and workers, and run `gemmsmith migrate`"
+                )
+
+        with file_lock(self.settings.data_dir / "migration.lock"), _refusals(), self.transaction() as session:
+            connection = session.connection()
+            if self._sqlite:
+                connection.detach()  # so that the pool never lends it with foreign keys off
+                connection.execute(text("PRAGMA foreign_keys = OFF"))  # which does nothing after a BEGIN
+            self._lock(session, "schema")
+            migration.upgrade(connection, before_upgrade)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.database import Database, explained
-from gemmsmith.service.store.queue import Queue
+from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import BestRow, BlobRow, BundleRow, JobRow, KernelRow, TrialRow
 
 BATCH = 200  # jobs or kernels in a transaction, so that workers never wait long
@@ -33,8 +32,6 @@ def collect(database: Database, before: datetime) -> Collected:
 
     collected = Collected(in_batches(_old_trials), in_batches(_unused_kernels))
     in_batches(_temporary_bundles)
-    with explained():
-        Queue(database).forget(before)
     return collected
 
 

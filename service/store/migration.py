@@ -1,5 +1,7 @@
 """Brings gemmsmith's tables up to date, in a database that other applications may share."""
 
+from collections.abc import Callable
+
 from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
@@ -16,13 +18,12 @@ VERSION_TABLE = "gemmsmith_version"
 _SHARED = table("alembic_version", column("version_num"))
 _FIRST_TABLES = {"best", "blobs", "jobs", "kernels", "measurements", "switches", "tokens", "trials", "workers"}
 
-# DBOS gives its tables this default where SQLite is 3.42 or later. An older one evaluates it to NULL.
-_NEWER_CLOCK = "unixepoch('subsec') * 1000"
-_ANY_CLOCK = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
 
+def upgrade(connection: Connection, before_upgrade: Callable[[str, str], None]) -> None:
+    """In the caller's transaction. On SQLite foreign keys must be off, or rebuilding a table deletes its children.
 
-def upgrade(connection: Connection) -> None:
-    """In the caller's transaction. On SQLite foreign keys must be off, or rebuilding a table deletes its children."""
+    If the database has an older schema, `before_upgrade` gets that and the current one, and may refuse by raising.
+    """
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", SCRIPTS)
     scripts = ScriptDirectory.from_config(config)
@@ -35,21 +36,12 @@ def upgrade(connection: Connection) -> None:
         raise GemmsmithError(
             f"the database has schema {found}, newer than this release's {max(known)}; upgrade gemmsmith"
         )
-    if found != scripts.get_current_head():
+    if found != (head := str(scripts.get_current_head())):
+        if found:
+            before_upgrade(found, head)
         command.upgrade(config, "head")
         if connection.dialect.name == "sqlite":
             _check_foreign_keys(connection)
-
-
-def make_portable(connection: Connection) -> None:
-    """Lets any SQLite use a file that a newer one made, by the procedure that its manual gives to change a default."""
-    clocks = {"newer": _NEWER_CLOCK, "any": _ANY_CLOCK}
-    if connection.scalar(text("SELECT count(*) FROM sqlite_master WHERE instr(sql, :newer)"), clocks):
-        version = connection.scalar(text("PRAGMA schema_version"))
-        connection.execute(text("PRAGMA writable_schema = ON"))
-        connection.execute(text("UPDATE sqlite_master SET sql = replace(sql, :newer, :any)"), clocks)
-        connection.execute(text(f"PRAGMA schema_version = {version + 1}"))
-        connection.execute(text("PRAGMA writable_schema = RESET"))
 
 
 def _take_shared_revision(connection: Connection, known: set[str]) -> str | None:

@@ -42,7 +42,7 @@ def serves(worker: Worker | WorkerRow, job: JobRow) -> bool:
 
 
 def serving(session: Session, job: JobRow) -> list[Worker]:
-    return [worker for worker in alive(session) if serves(worker, job) and not worker.fault]
+    return [worker for worker in alive(session) if serves(worker, job) and not (worker.fault or worker.draining)]
 
 
 def resolve_arch(session: Session, arch: str | None, gpu: str | None, *, default: bool) -> Arch:

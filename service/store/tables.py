@@ -14,11 +14,12 @@ from sqlalchemy import (
     MetaData,
     String,
     TypeDecorator,
+    desc,
     false,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from gemmsmith.service.schemas import Scope
+from gemmsmith.service.schemas import MAX_PRIORITY, Scope
 
 Json = dict[str, Any]
 _SEARCHED = ("function_id", "m", "n", "k", "a_dtype", "b_dtype", "arch", "intrinsic", "generator", "revoked_at")
@@ -166,7 +167,11 @@ class TunedIntervalRow(Base):
 
 class JobRow(Base):
     __tablename__ = "jobs"
-    __table_args__ = (Index(None, "created_at", "id"),)
+    __table_args__ = (
+        Index(None, "created_at", "id"),
+        Index(None, "requester", "finished_at"),
+        Index("ix_jobs_queue", "state", "draft", desc("priority"), "turn", "created_at", "arch", "gpu"),
+    )
     id: Mapped[str] = mapped_column(primary_key=True)
     open_key: Mapped[str | None] = mapped_column(unique=True)  # the request's hash, until the job ends
     name: Mapped[str]
@@ -175,7 +180,11 @@ class JobRow(Base):
     arch: Mapped[str]
     gpu: Mapped[str | None]
     draft: Mapped[bool]
+    requester: Mapped[str | None]  # whose GPU time it uses; None if it is from before schema 0006
     priority: Mapped[int]
+    turn: Mapped[int] = mapped_column(default=0, server_default="0", index=True)  # see jobs/queue.py
+    expected_seconds: Mapped[float] = mapped_column(default=0, server_default="0")  # on a GPU
+    gpu_seconds: Mapped[float] = mapped_column(default=0, server_default="0")  # so far, over all its attempts
     state: Mapped[str] = mapped_column(index=True)
     worker_id: Mapped[str | None]
     ran_on: Mapped[str | None]  # the model of GPU that took it last
@@ -190,12 +199,17 @@ class JobRow(Base):
     finished_at: Mapped[datetime | None]
 
 
-class WaiterRow(Base):
-    """A command with no server that waits for a job. A job that has none outlives whoever asked for it."""
+class RequestRow(Base):
+    """That someone wants an open job, and where in the queue it would stand if nobody else did."""
 
-    __tablename__ = "waiters"
+    __tablename__ = "requests"
+    __table_args__ = (Index(None, "requester", "priority", "turn"),)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
-    command: Mapped[str] = mapped_column(primary_key=True)
+    requester: Mapped[str] = mapped_column(primary_key=True)  # empty if it is from before schema 0006
+    command: Mapped[str] = mapped_column(primary_key=True)  # the id of one with no server, which withdraws when it ends
+    priority: Mapped[int]
+    turn: Mapped[int]
+    created_at: Mapped[datetime] = mapped_column(default=now)
 
 
 class TrialRow(Base):
@@ -239,6 +253,7 @@ class WorkerRow(Base):
     arch: Mapped[str | None]
     heartbeat_at: Mapped[datetime]  # by the database's clock
     fault: Mapped[str | None]  # why it cannot work
+    draining: Mapped[bool] = mapped_column(server_default=false())
 
 
 class TokenRow(Base):
@@ -246,5 +261,8 @@ class TokenRow(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     sha256: Mapped[str] = mapped_column(unique=True)
     scope: Mapped[Scope] = mapped_column(String)
+    max_priority: Mapped[int] = mapped_column(server_default=str(MAX_PRIORITY))
+    gpu_hours: Mapped[float | None]  # that it may use in a day
     created_at: Mapped[datetime] = mapped_column(default=now)
+    expires_at: Mapped[datetime | None]
     revoked_at: Mapped[datetime | None]

@@ -26,7 +26,7 @@ from gemmsmith.tuner.search.tuning import Tuner
 RESTART_S = 1
 START_TRIES = 3  # since a kill or an outage can fall on a start too
 START_OUTAGE_S = 60
-DRAIN_S = 10  # and a worker is killed; its peers then find it silent
+STOP_S = 10  # and a worker is killed; its peers then find it silent
 
 MakeTuner = Callable[[Gpu], Tuner]
 
@@ -47,46 +47,82 @@ def _lock_path(settings: Settings, gpu: Gpu | None) -> Path:
     return settings.data_dir / f"{worker_id(gpu)}.lock"
 
 
+class Supervisor:
+    """Starts a process for each GPU, or for drafts (None), and starts it again when it dies."""
+
+    def __init__(self, database: Database, gpus: Sequence[Gpu | None], make_tuner: MakeTuner) -> None:
+        self._database, self._gpus, self._make_tuner = database, gpus, make_tuner
+        self._processes: dict[Gpu | None, BaseProcess] = {}
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._stop = threading.Event()
+        self._after_draining: Callable[[], None] | None = None
+
+    def start(self) -> None:
+        """Returns once all have reported, so that a job finds them."""
+        for gpu in self._gpus:
+            self._spawn(gpu)
+        for gpu in self._gpus:
+            tries = 1
+            while not _await_start(self._database, gpu, self._processes[gpu]):
+                if (tries := tries + 1) > START_TRIES:
+                    raise GemmsmithError(f"the worker {worker_id(gpu)} failed to start; `gemmsmith doctor` may say why")
+                self._spawn(gpu)
+        self._watcher.start()
+
+    def drain(self, then: Callable[[], None]) -> None:
+        """Each worker finishes its job and stops. Returns at once, so a signal handler may call it."""
+        self._after_draining = then
+
+    def stop(self) -> None:
+        """Running jobs go back to the queue."""
+        self._stop.set()
+        if self._watcher.is_alive():
+            self._watcher.join()
+        deadline = time.monotonic() + STOP_S
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+
+    def _spawn(self, gpu: Gpu | None, last_death: str = "stopped without warning") -> None:
+        arguments = self._database.settings, gpu, self._make_tuner, last_death, log.getEffectiveLevel()
+        process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
+        process.start()
+        self._processes[gpu] = process
+
+    def _watch(self) -> None:
+        while not self._stop.wait(RESTART_S):
+            if self._after_draining:
+                return self._drain(self._after_draining)
+            for gpu in self._gpus:
+                if (code := self._processes[gpu].exitcode) is not None:
+                    death = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                    log.warning("worker %s", death, extra={"worker": worker_id(gpu)})
+                    self._spawn(gpu, death)
+
+    def _drain(self, then: Callable[[], None]) -> None:
+        log.info("draining")
+        for process in self._processes.values():
+            if process.pid and process.is_alive():
+                os.kill(process.pid, signal.SIGUSR1)  # which ends one that has yet to start, and so has no job
+        while any(process.is_alive() for process in self._processes.values()):
+            if self._stop.wait(0.1):
+                return
+        then()
+
+
 @contextmanager
 def local_workers(
     database: Database, gpus: Sequence[Gpu | None] | None = None, make_tuner: MakeTuner = Tuner
-) -> Iterator[None]:
-    """By default one for each GPU, and one (None) for drafts. Enters once all have reported, so a job finds them."""
-    gpus = [*usable_gpus(), None] if gpus is None else gpus
-    processes: dict[Gpu | None, BaseProcess] = {}
-    stop = threading.Event()
-
-    def start(gpu: Gpu | None, last_death: str) -> None:
-        arguments = database.settings, gpu, make_tuner, last_death, log.getEffectiveLevel()
-        process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        process.start()
-        processes[gpu] = process
-
-    def restart_the_dead() -> None:
-        while not stop.wait(RESTART_S):
-            for gpu in gpus:
-                if (code := processes[gpu].exitcode) is not None:
-                    death = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-                    log.warning("worker %s", death, extra={"worker": worker_id(gpu)})
-                    start(gpu, death)
-
-    supervisor = threading.Thread(target=restart_the_dead, daemon=True)
+) -> Iterator[Supervisor]:
+    """By default one for each GPU, and one for drafts."""
+    supervisor = Supervisor(database, [*usable_gpus(), None] if gpus is None else gpus, make_tuner)
     try:
-        for gpu in gpus:
-            start(gpu, "stopped without warning")
-        for gpu in gpus:
-            tries = 1
-            while not _await_start(database, gpu, processes[gpu]):
-                if (tries := tries + 1) > START_TRIES:
-                    raise GemmsmithError(f"the worker {worker_id(gpu)} failed to start; `gemmsmith doctor` may say why")
-                start(gpu, "stopped without warning")
         supervisor.start()
-        yield
+        yield supervisor
     finally:
-        stop.set()
-        if supervisor.is_alive():
-            supervisor.join()
-        _drain(list(processes.values()))
+        supervisor.stop()
 
 
 def _await_start(database: Database, gpu: Gpu | None, process: BaseProcess) -> bool:
@@ -112,24 +148,16 @@ def _await_start(database: Database, gpu: Gpu | None, process: BaseProcess) -> b
         time.sleep(0.05)
 
 
-def _drain(processes: list[BaseProcess]) -> None:
-    deadline = time.monotonic() + DRAIN_S
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-        process.kill()
-
-
 def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death: str, log_level: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logs.configure(log_level)
-    status, stop, database = 1, threading.Event(), Database(settings)
+    status, stop, drain, database = 1, threading.Event(), threading.Event(), Database(settings, ping=False)
     with owning(settings, gpu):  # a second of this identity waits here, on standby
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())  # `set` is not reentrant
+        _set_on(signal.SIGTERM, stop)
+        _set_on(signal.SIGUSR1, drain)
         try:
-            Worker(database, make_tuner(gpu) if gpu else None, stop).run(last_death)
+            Worker(database, make_tuner(gpu) if gpu else None, stop, drain).run(last_death)
             status = 0
         except Exception as error:
             log.error("%s", error, exc_info=not isinstance(error, Unavailable), extra={"worker": worker_id(gpu)})
@@ -137,6 +165,10 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
                 report_fault(database, gpu, error)
         finally:
             os._exit(status)  # without joining the thread of a job; the GPU's child process follows
+
+
+def _set_on(number: signal.Signals, event: threading.Event) -> None:
+    signal.signal(number, lambda *_: threading.Thread(target=event.set).start())  # `set` is not reentrant
 
 
 def _stop_with_parent() -> None:

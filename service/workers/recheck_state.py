@@ -15,12 +15,13 @@ from gemmsmith.service.schemas import JobRequest, Worker
 from gemmsmith.service.store import registry
 from gemmsmith.service.store.blobs import Damaged
 from gemmsmith.service.store.database import Database
-from gemmsmith.service.store.queue import Queue
 from gemmsmith.service.store.tables import KernelRow, MeasurementRow
+from gemmsmith.service.store.tokens import Caller
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.kernel import Kernel
 
 RETUNE_PRIORITY = -1  # behind the jobs that someone is waiting for
+RETUNER = Caller("recheck", "tune")
 
 
 class RecheckState(Protocol):
@@ -44,8 +45,8 @@ class RecheckState(Protocol):
 
 
 class DatabaseRecheckState:
-    def __init__(self, database: Database, queue: Queue) -> None:
-        self._database, self._queue = database, queue
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     def older(self, **filters: str) -> list[str]:
         with self._database.transaction() as session:
@@ -95,7 +96,7 @@ class DatabaseRecheckState:
         with self._database.transaction() as session:
             timed_on = session.scalars(select(MeasurementRow.gpu).filter_by(kernel_id=manifest.id)).all()
             requests = retunes(manifest, timed_on, registry.alive(session))
-        return [submit(self._database, self._queue, request).id for request in requests]
+        return [submit(self._database, request, RETUNER).id for request in requests]
 
 
 def retunes(manifest: Manifest, timed_on: Iterable[str], workers: Iterable[Worker]) -> list[JobRequest]:

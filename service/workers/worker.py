@@ -1,4 +1,4 @@
-"""A worker: it takes jobs from its queue, one at a time, and watches over its peers, until it is told to stop."""
+"""A worker: it takes jobs from the queue, one at a time, and watches over its peers, until it is told to stop."""
 
 import logging
 import socket
@@ -6,14 +6,10 @@ import threading
 import time
 from contextlib import nullcontext, suppress
 
-from dbos import DBOS, DBOSPortableJSONSerializer
-from sqlalchemy import select
-
 from gemmsmith.service.errors import explanation
+from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.store import queue
 from gemmsmith.service.store.database import Database, Unavailable
-from gemmsmith.service.store.queue import Offer, Queue
 from gemmsmith.service.store.registry import HEARTBEAT_S, SILENT_FOR
 from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
@@ -23,7 +19,8 @@ from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.tuning import Tuner
 
-POLL_S = 0.1  # the longest that a GPU idles between two queued jobs
+# Between two looks at an empty queue, a worker waits for a tenth of the time that it has been idle, within these.
+SHORTEST_POLL_S, LONGEST_POLL_S = 0.05, 0.5
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +32,8 @@ def worker_id(gpu: Gpu | None) -> str:
 
 def report_fault(database: Database, gpu: Gpu | None, error: Exception) -> None:
     """For a worker that is about to exit because of `error`. The database may be what is at fault."""
-    with suppress(GemmsmithError), database.transaction(queue.LOCK) as session:
-        membership.fail(session, Queue(database), _row_of(gpu), explanation(error))
+    with suppress(GemmsmithError), database.transaction(membership.LOCK) as session:
+        membership.fail(session, _row_of(gpu), explanation(error))
 
 
 def _row_of(gpu: Gpu | None) -> WorkerRow:
@@ -46,104 +43,75 @@ def _row_of(gpu: Gpu | None) -> WorkerRow:
 class Worker:
     """One in a process, which must exit when `run` returns: a job in progress is fenced out, not joined."""
 
-    def __init__(self, database: Database, tuner: Tuner | None, stop: threading.Event) -> None:
-        """Without a tuner, compiles drafts."""
-        self._database, self._queue, self._tuner, self._stop = database, Queue(database), tuner, stop
+    def __init__(self, database: Database, tuner: Tuner | None, stop: threading.Event, drain: threading.Event) -> None:
+        """Without a tuner, compiles drafts. `stop` puts its job back in the queue, and `drain` lets it finish."""
+        self._database, self._tuner, self._stop, self._drain = database, tuner, stop, drain
         self._row = _row_of(tuner.gpu if tuner else None)
-        self._joined = threading.Event()
-        self._failure: Exception | None = None  # in the thread of a job, where DBOS would only record it
-        self._rechecks = tuner and IdleRechecks(DatabaseRecheckState(database, self._queue), tuner, self._row.id, stop)
+        self._claiming = threading.Lock()  # so that no job is claimed after the worker has left
+        self._unanswered_claim = False
+        self._failure: Exception | None = None  # in the thread of the jobs
+        self._rechecks = tuner and IdleRechecks(DatabaseRecheckState(database), tuner, self._row.id, stop)
 
     def run(self, last_death: str) -> None:
         """`last_death` says how the last process of this identity ended, should it have left a job behind."""
-        self._listen()  # first, so that a worker that is listed with no fault can take jobs
-        with self._database.transaction(queue.LOCK) as session:
-            membership.release(session, self._queue, self._row.id, last_death)
-            membership.join(session, self._queue, self._row)
-        self._joined.set()
+        with self._database.transaction(membership.LOCK) as session:
+            membership.release(session, self._row.id, last_death)
+            membership.join(session, self._row)
+        log.info("worker started", extra={"worker": self._row.id, "gpu": self._row.gpu})
+        threading.Thread(target=self._run_jobs, name="jobs", daemon=True).start()
         if self._rechecks:
             threading.Thread(target=self._rechecks.run, name="rechecks", daemon=True).start()
-        log.info("worker started", extra={"worker": self._row.id, "gpu": self._row.gpu})
         judge_from = 0.0
         while not self._stop.wait(HEARTBEAT_S):
             try:
-                self._beat()
-                if time.monotonic() > judge_from:
-                    self._take_over()
+                self._beat(judge_peers=time.monotonic() > judge_from)
             except Unavailable as error:
                 log.warning("%s", error, extra={"worker": self._row.id})
                 judge_from = time.monotonic() + SILENT_FOR.total_seconds()  # nobody else could beat either
         if self._failure:
             raise self._failure
-        with self._database.transaction(queue.LOCK) as session:
-            membership.leave(session, self._queue, self._row.id)
+        with self._claiming, self._database.transaction(membership.LOCK) as session:
+            membership.leave(session, self._row.id)
         log.info("worker stopped", extra={"worker": self._row.id})
 
-    def _listen(self) -> None:
-        @DBOS.step()
-        def step(job_id: str, attempt: int) -> None:
-            self._joined.wait()
-            with self._rechecks.paused() if self._rechecks else nullcontext():
-                if not self._stop.is_set():
-                    self._take(Offer(job_id, attempt))
-                if self._stop.is_set():
-                    threading.Event().wait()  # the offer stays pending, and is recovered once this process has gone
-
-        @DBOS.workflow(name=queue.WORKFLOW, max_recovery_attempts=None)  # deaths are counted for the job
-        def workflow(job_id: str, attempt: int) -> None:
-            step(job_id, attempt)
-
-        DBOS(
-            config={
-                "name": "gemmsmith",
-                "system_database_url": self._database.settings.database_url,
-                "application_version": queue.APPLICATION_VERSION,
-                "executor_id": self._row.id,
-                "serializer": DBOSPortableJSONSerializer(),
-                "run_migrations": False,
-                "use_listen_notify": False,
-                "sys_db_pool_size": 4,
-                "log_level": "ERROR",
-            }
-        )
-        DBOS.listen_queues([queue.name(self._row)])
-        DBOS.launch()
-        DBOS.register_queue(queue.name(self._row), worker_concurrency=1, polling_interval_sec=POLL_S)
-
-    def _take(self, offer: Offer) -> None:
+    def _run_jobs(self) -> None:
+        idle_since = time.monotonic()
         try:
-            if not run_job(self._database, offer, self._row.id, self._tuner):
-                with suppress(Unavailable):
-                    self._drop_void_offers()
-        except Exception as error:  # the job could not even be failed, so it would be held for ever
+            while not (self._stop.is_set() or self._drain.is_set()):
+                if job := self._claim():
+                    with self._rechecks.paused() if self._rechecks else nullcontext():
+                        run_job(self._database, job, self._tuner)
+                    idle_since = time.monotonic()
+                else:
+                    self._drain.wait(min(max(SHORTEST_POLL_S, (time.monotonic() - idle_since) / 10), LONGEST_POLL_S))
+        except Exception as error:  # perhaps a job could not even be failed, and would be held for ever
             self._failure = error
+        finally:
             self._stop.set()
 
-    def _beat(self) -> None:
-        with self._database.transaction() as session:
-            registered = membership.beat(session, self._row.id)
-        if not registered:
-            with self._database.transaction(queue.LOCK) as session:
-                membership.join(session, self._queue, self._row)
+    def _claim(self) -> JobRow | None:
+        with self._claiming, suppress(Unavailable):  # the heartbeat reports an outage
+            if self._stop.is_set():
+                return None
+            if self._unanswered_claim:  # the database may have stored it all the same
+                with self._database.transaction(membership.LOCK) as session:
+                    membership.release(session, self._row.id, death=None)
+                self._unanswered_claim = False
+            with self._database.transaction() as session:
+                job = store.claim(session, self._row)
+                self._unanswered_claim = job is not None
+            self._unanswered_claim = False
+            return job
+        return None
 
-    def _take_over(self) -> None:
-        """Frees the jobs that departed workers were running, and the offers that they had taken but not claimed."""
+    def _beat(self, *, judge_peers: bool) -> None:
+        """Also frees the jobs of the peers that have fallen silent."""
         with self._database.transaction() as session:
-            silent = membership.silent(session)
-        if silent:
-            with self._database.transaction(queue.LOCK) as session:
-                membership.remove_silent(session, self._queue)
-        with self._database.transaction() as session:  # which also turns an outage under DBOS into Unavailable
-            taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
-            working = session.scalars(select(WorkerRow.id).filter_by(fault=None))
-            departed = {workflow.executor_id for workflow in taken} - set(working)
-            DBOS.recover_workflows([executor for executor in departed if executor])
-
-    def _drop_void_offers(self) -> None:
-        """Jobs that were cancelled, or claimed on another queue, would otherwise cost a poll each."""
-        oldest = DBOS.list_workflows(queue_name=queue.name(self._row), status="ENQUEUED", limit=200, load_input=False)
-        offers = {workflow.workflow_id: Offer.of(workflow.workflow_id) for workflow in oldest}
-        query = select(JobRow.id, JobRow.attempt).where(JobRow.id.in_([offer.job_id for offer in offers.values()]))
-        with self._database.transaction() as session:
-            standing = set(map(Offer._make, session.execute(query.filter_by(state="queued"))))
-        DBOS.cancel_workflows([workflow_id for workflow_id, offer in offers.items() if offer not in standing])
+            registered = membership.beat(session, self._row.id, draining=self._drain.is_set())
+            any_silent = judge_peers and membership.silent(session)
+        if any_silent or not registered:
+            with self._database.transaction(membership.LOCK) as session:
+                if not registered:
+                    membership.join(session, self._row)
+                if any_silent:
+                    membership.remove_silent(session)

@@ -1,4 +1,4 @@
-"""The service in the test's own process, with the test in the place of the workers' queue."""
+"""The service in the test's own process, with the test in the place of the workers."""
 
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -13,11 +13,11 @@ from stand_in import stand_in_gpu, stand_in_tuner
 from typer.testing import CliRunner
 
 from gemmsmith.service.cli import app
+from gemmsmith.service.jobs import store
 from gemmsmith.service.jobs.run import run_job
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import tokens
 from gemmsmith.service.store.database import Database
-from gemmsmith.service.store.queue import LOCK, Offer
 from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.tuner.space.legal import build_space
@@ -55,22 +55,21 @@ class Api:
     database: Database
     tuners: Tuners
 
-    @property
-    def queue(self):
-        return self.http.app.state.queue
-
-    def submit(self, workload=SMALL, trials=1, **options):
+    def submit(self, workload=SMALL, trials=1, headers=None, **options):
         body = {"workload": workload, "arch": "sm_90", "budget": {"trials": trials}} | options
-        return self.http.post("/v1/jobs", json=body)
+        return self.http.post("/v1/jobs", json=body, headers=headers)
 
     def job(self, job_id):
         return self.http.get(f"/v1/jobs/{job_id}").json()
 
     def run(self, job_id, tuner=None, worker="worker"):
-        """Does what a worker does with the job's standing offer."""
+        """Does what a worker does, if the job is queued, wherever it stands in the queue."""
         with self.database.transaction() as session:
-            row = session.get(JobRow, job_id)
-        run_job(self.database, Offer(row.id, row.attempt), worker, None if row.draft else tuner or self.tuners.of())
+            tuner = None if session.get(JobRow, job_id).draft else tuner or self.tuners.of()
+            started = store.start(session, job_id, WorkerRow(id=worker, gpu=tuner and tuner.gpu.name))
+            row = store.row_of(session, job_id)
+        if started:
+            run_job(self.database, row, tuner)
         return self.job(job_id)
 
     def tune(self, workload=SMALL, tuner=None, **options):
@@ -84,8 +83,8 @@ class Api:
         return self.http.get("/v1/kernels/best", params=workload | parameters)
 
     def register(self, worker_id="worker", gpu=H100, arch="sm_90"):
-        with self.database.transaction(LOCK) as session:
-            membership.join(session, self.queue, WorkerRow(id=worker_id, host="test", gpu=gpu, arch=gpu and arch))
+        with self.database.transaction() as session:
+            membership.join(session, WorkerRow(id=worker_id, host="test", gpu=gpu, arch=gpu and arch))
 
     def token(self, scope, name=None):
         """The headers of a new one."""

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from importlib.resources import files
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from in_process import command, serving
-from postgres import program
+from postgres import execute, program
 from releases import SECOND, cut_to
 from sqlalchemy import inspect, text
 from stand_in import stand_in_gpu, stand_in_tuner
@@ -17,6 +20,7 @@ from stand_in import stand_in_gpu, stand_in_tuner
 import gemmsmith
 from gemmsmith.service.store import migration
 from gemmsmith.service.store.settings import Settings
+from gemmsmith.service.store.tables import JobRow
 from gemmsmith.service.workers.processes import local_workers
 
 
@@ -36,8 +40,7 @@ def recorded(release, kind):
 
 
 @pytest.fixture
-def upgraded(release, kind, recorded, request, tmp_path):
-    """Today's service on the release's store, called with the release's token."""
+def old_store(release, kind, request, tmp_path):
     if kind == "sqlite":
         url = ""
         (tmp_path / "gemmsmith.db").write_bytes(release.bytes("sqlite/gemmsmith.db"))
@@ -45,8 +48,14 @@ def upgraded(release, kind, recorded, request, tmp_path):
         url = request.getfixturevalue("postgres").database()
         restore = [program("psql"), "--no-psqlrc", "--set=ON_ERROR_STOP=1", "--single-transaction", "--file=-", url]
         subprocess.run(restore, input=release.bytes("postgresql/dump.sql"), check=True, stdout=subprocess.DEVNULL)
-    succeed(settings := Settings.of(tmp_path, url), "migrate")
-    with serving(settings) as api:
+    return Settings.of(tmp_path, url)
+
+
+@pytest.fixture
+def upgraded(old_store, recorded):
+    """The current service on the release's store, called with the release's token."""
+    succeed(old_store, "migrate")
+    with serving(old_store) as api:
         api.http.headers.update(recorded["headers"])
         yield api
 
@@ -65,6 +74,49 @@ def test_jobs_trials_kernels_and_tokens_are_as_the_release_left_them(upgraded, r
         for part, digest in (("binary", kernel["sha256"]), ("source", kernel["provenance"]["source_sha256"])):
             assert hashlib.sha256(upgraded.http.get(f"/v1/kernels/{kernel['id']}/{part}").content).hexdigest() == digest
     assert upgraded.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_other"}).status_code == 401
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_only_migrate_upgrades_a_shared_database(old_store):
+    def layout():
+        query = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'public'"
+        return sorted(execute(old_store.database_url, query))
+
+    before = layout()
+    for words in (["token", "list"], ["jobs"], ["gc"]):
+        with pytest.raises(gemmsmith.GemmsmithError, match=r"has schema 000[14], .* run `gemmsmith migrate`"):
+            command(old_store, *words)
+    assert layout() == before
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_sqlite_store_is_copied_before_it_is_upgraded(old_store, caplog, monkeypatch):
+    def dump(path):
+        with closing(sqlite3.connect(path)) as connection:
+            return list(connection.iterdump())
+
+    (store := old_store.data_dir / "gemmsmith.db").chmod(0o600)
+    before = dump(store)
+    with monkeypatch.context() as patch, pytest.raises(gemmsmith.GemmsmithError, match="was not upgraded"):
+        patch.setattr(shutil, "copymode", Mock(side_effect=OSError("No space left on device")))
+        command(old_store, "token", "list")
+    assert (dump(store), list(old_store.data_dir.glob("*schema*"))) == (before, [])
+
+    for _ in range(2):
+        succeed(old_store, "token", "list")
+    (copy,) = old_store.data_dir.glob("gemmsmith.db.schema-000[14]")
+    assert (dump(copy), copy.stat().st_mode & 0o777, caplog.text.count(str(copy))) == (before, 0o600, 1)
+    assert "workflow_status" not in "".join(dump(store))
+
+
+def test_a_job_that_was_open_is_not_lost_to_a_later_requester(upgraded):
+    (job,) = upgraded.http.get("/v1/jobs?state=queued").json()["items"]
+    with upgraded.database.transaction() as session:
+        request = session.get(JobRow, job["id"]).request
+    headers = upgraded.token("tune", "later")
+    assert upgraded.http.post("/v1/jobs", json=request, headers=headers).json()["id"] == job["id"]
+    left = upgraded.http.delete(f"/v1/jobs/{job['id']}", headers=headers).json()
+    assert (left["state"], left["position"], left["requester"]) == ("queued", 1, None)
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

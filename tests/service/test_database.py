@@ -20,19 +20,19 @@ from gemmsmith.service.logs import JsonFormatter
 from gemmsmith.service.server.run import Server
 from gemmsmith.service.store import tokens
 from gemmsmith.service.store.database import Database, Unavailable
+from gemmsmith.service.store.migration import VERSION_TABLE
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import Base, JobRow
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 
 def test_the_migrations_make_exactly_the_tables(api):
-    def ours(name, kind, _parents):
-        return kind != "table" or name in Base.metadata.tables  # on SQLite, DBOS's lie beside them
+    def comparable(_object, name, *_):
+        return (api.database.engine.name, name) != ("sqlite", "ix_jobs_queue")  # whose DESC is not reflected
 
+    options = {"version_table": VERSION_TABLE, "include_object": comparable}
     with api.database.reading() as connection:
-        assert (
-            compare_metadata(MigrationContext.configure(connection, opts={"include_name": ours}), Base.metadata) == []
-        )
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), Base.metadata) == []
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
@@ -118,7 +118,7 @@ def test_a_full_disk_gives_503_and_damages_nothing(api):
     api.database.engine.dispose()
     with api.database.reading() as connection:
         assert connection.scalar(text("PRAGMA integrity_check")) == "ok"
-        assert connection.scalar(text("SELECT count(*) FROM workflow_status")) == refused_m - 100
+        assert connection.scalar(text("SELECT count(*) FROM requests")) == refused_m - 100
     assert api.count(JobRow) == 1 + refused_m - 100
     assert api.submit(SMALL | {"m": refused_m}).status_code == 202
 

@@ -16,7 +16,6 @@ from fault_run import fault_run
 from fleet import Fleet, children
 from in_process import H100, H200, command, on_postgresql, serving
 from postgres import program
-from sqlalchemy import text
 from stand_in import stand_in_gpu, stand_in_tuner
 from support import COMMAND, environment, eventually
 
@@ -75,6 +74,27 @@ def test_a_job_outlives_its_workers_and_keeps_its_trials(api, fleet):
 
 
 @on_postgresql
+def test_a_worker_restarts_beside_a_backlog_and_drains_by_finishing_only_its_own_job(api, fleet):
+    def workers():
+        return api.http.get("/v1/workers").json()["items"]
+
+    first, *backlog = (api.submit(PLAIN | {"m": m}, trials=3).json()["id"] for m in range(64, 70))
+    api.register("peer")
+    host = fleet.add_gpu(seconds_a_trial=1.5)
+    eventually(lambda: api.job(first)["state"] == "running", 120)
+    assert host.terminate() == 0
+    assert api.job(first)["position"] == 1
+
+    host.start()
+    eventually(lambda: api.job(first)["state"] == "running", 120)
+    host.process.send_signal(signal.SIGUSR1)
+    assert host.process.wait(120) == 0
+    assert [api.job(job_id)["state"] for job_id in (first, *backlog)] == ["succeeded", *["queued"] * 5]
+    assert {worker["id"] for worker in workers()} <= {"peer"}
+    assert {json.loads(line)["level"] for line in host.log.read_text().splitlines()} <= {"info", "warning"}
+
+
+@on_postgresql
 def test_one_gpu_follows_priority_is_freed_by_a_cancel_and_gives_up_a_job_that_kills_it(api):
     def submit(m, **options):
         return api.submit(PLAIN | {"m": m}, **options).json()["id"]
@@ -95,9 +115,6 @@ def test_one_gpu_follows_priority_is_freed_by_a_cancel_and_gives_up_a_job_that_k
         jobs = [ended(api, queued[priority]) for priority in (2, 1, 0, -1)]
         assert [job["state"] for job in jobs] == ["succeeded"] * 4
         assert jobs == sorted(jobs, key=lambda job: job["started_at"])
-        with api.database.reading() as connection:
-            swept = connection.scalar(text("SELECT count(*) FROM dbos.workflow_status WHERE status = 'CANCELLED'"))
-        assert swept == 4  # by the first void offer
 
         assert re.fullmatch("died 5 times in a row; .* was killed by signal 9", ended(api, fatal)["error"])
         assert ended(api, next_in_line)["state"] == "succeeded"
@@ -130,7 +147,7 @@ def test_compose_needs_a_password_and_is_valid_with_one():
     assert accepted.returncode == 0, accepted.stderr
 
 
-def test_the_commands_of_compose_serve_a_draft_and_drain(postgres, tmp_path):
+def test_the_commands_of_compose_serve_a_draft_and_stop(postgres, tmp_path):
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     with Fleet(tmp_path, postgres.database()) as fleet:
         settings = Settings.of(tmp_path, fleet.database_url)

@@ -34,7 +34,7 @@ def test_earlier_damage_is_mended_revoked_or_left_to_a_recheck(api):
 
     assert [api.best(m=m).status_code for m in (61, 61, 63, 63, 64)] == [500, 200, 500, 404, 200]
     assert (api.best(m=61).json()["paths"], audit(api.database).manifests) == (paths, [])
-    recheck_state = DatabaseRecheckState(api.database, api.queue)
+    recheck_state = DatabaseRecheckState(api.database)
     assert set(recheck_state.older()) == {bundled, unbundled, whole}
     assert "recheck" in recheck_state.manifest(whole).notes[0]
     assert (

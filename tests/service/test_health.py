@@ -1,17 +1,13 @@
-"""Workers that cannot work, and stores that move between machines."""
+"""Workers that cannot work."""
 
-import sqlite3
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 import pytest
 from in_process import H100, on_sqlite
-from sqlalchemy import text
-from stand_in import stand_in_gpu, tuner_after_a_kill
+from stand_in import no_tuner, stand_in_gpu, tuner_after_a_kill
 
 from gemmsmith.service.jobs import store
-from gemmsmith.service.store.queue import LOCK
 from gemmsmith.service.store.tables import WorkerRow
 from gemmsmith.service.workers import membership, processes
 from gemmsmith.service.workers.processes import local_workers
@@ -21,9 +17,9 @@ from gemmsmith.tuner.errors import GemmsmithError
 def test_a_worker_that_cannot_work_shows_everywhere_until_it_can(api):
     api.register()
     job_id = api.submit().json()["id"]
-    with api.database.transaction(LOCK) as session:
+    with api.database.transaction() as session:
         store.change(session, job_id, state="running", worker_id="worker")
-        membership.fail(session, api.queue, WorkerRow(id="worker", host="test", gpu=H100, arch="sm_90"), "no room")
+        membership.fail(session, WorkerRow(id="worker", host="test", gpu=H100, arch="sm_90"), "no room")
     assert [worker["fault"] for worker in api.http.get("/v1/workers").json()["items"]] == ["no room"]
     assert api.http.get("/healthz").json() == {
         "status": "degraded",
@@ -39,9 +35,10 @@ def test_a_worker_that_cannot_work_shows_everywhere_until_it_can(api):
 
 @on_sqlite
 def test_a_worker_that_cannot_take_jobs_never_passes_for_idle(api):
-    with api.database.transaction() as session:
-        session.execute(text("DROP TABLE application_versions"))
-    with pytest.raises(GemmsmithError, match=r"cannot work: .*no such table"), local_workers(api.database, [None]):
+    with (
+        pytest.raises(GemmsmithError, match=r"cannot work: .*no room"),
+        local_workers(api.database, [stand_in_gpu()], no_tuner),
+    ):
         pass
     assert api.http.get("/healthz").json()["status"] == "degraded"
 
@@ -50,17 +47,6 @@ def test_a_worker_that_cannot_take_jobs_never_passes_for_idle(api):
 def test_a_worker_that_is_killed_while_it_starts_is_started_again(api, tmp_path):
     with local_workers(api.database, [stand_in_gpu()], partial(tuner_after_a_kill, tmp_path / "killed")):
         assert [worker["fault"] for worker in api.http.get("/v1/workers").json()["items"]] == [None]
-
-
-@on_sqlite
-def test_a_store_from_a_newer_sqlite_works_on_an_older_one(api):
-    with closing(sqlite3.connect(api.database.engine.url.database)) as newer:
-        newer.execute("CREATE TABLE made_there (at INTEGER NOT NULL DEFAULT (unixepoch('subsec') * 1000))")
-    api.database.migrate()
-    with api.database.transaction() as session:
-        assert not session.scalar(text("SELECT count(*) FROM sqlite_master WHERE sql LIKE '%subsec%'"))
-        stamp = session.scalar(text("INSERT INTO made_there DEFAULT VALUES RETURNING at"))
-        assert stamp == pytest.approx(1000 * int(session.scalar(text("SELECT strftime('%s')"))), abs=60_000)
 
 
 def test_a_gpu_that_nothing_is_built_for_works_as_the_nearest_architecture_that_runs_on_it(monkeypatch):

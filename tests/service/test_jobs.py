@@ -6,21 +6,10 @@ from dataclasses import replace
 
 import pytest
 from in_process import H100, H200, SLOW, SMALL, on_sqlite, problem, serving
-from sqlalchemy import text
 
 from gemmsmith.service.jobs import store
-from gemmsmith.service.jobs.run import run_job
-from gemmsmith.service.store.queue import LOCK, Offer
-from gemmsmith.service.store.tables import JobRow, KernelRow, SwitchRow
+from gemmsmith.service.store.tables import JobRow, KernelRow, RequestRow, SwitchRow
 from gemmsmith.service.workers import membership
-
-
-def offers(api):
-    """The queue and job of each, in the order of delivery."""
-    table = "workflow_status" if api.database.engine.name == "sqlite" else "dbos.workflow_status"
-    with api.database.transaction() as session:
-        rows = session.execute(text(f"SELECT queue_name, workflow_uuid FROM {table} ORDER BY 1, priority, created_at"))
-        return [(queue, Offer.of(workflow)) for queue, workflow in rows]
 
 
 class Interrupting:
@@ -83,7 +72,7 @@ def test_100_identical_submissions_at_once_make_one_job(api):
     assert {(response.status_code, response.json()["id"]) for response in responses} == {
         (202, responses[0].json()["id"])
     }
-    assert api.count(JobRow) == len(offers(api)) == 1
+    assert api.count(JobRow) == api.count(RequestRow) == 1
 
 
 def test_cancelling_is_final_and_frees_the_request(api):
@@ -138,21 +127,6 @@ def test_arch_may_be_left_out_while_the_workers_have_just_one(api):
     assert api.submit(arch=None, gpu="Stand-in A100").json()["arch"] == "sm_80"
 
 
-def test_jobs_are_offered_by_architecture_model_and_priority_even_to_a_worker_that_joins_later(api):
-    api.register("a", H100)
-    asked = [{"priority": -5}, {"gpu": H200}, {"priority": 9}, {"arch": "sm_80"}, {"draft": True}]
-    low, pinned, high, _, draft = (
-        Offer(api.submit(SMALL | {"m": m}, **o).json()["id"], 0) for m, o in enumerate(asked, 1)
-    )
-    api.register("b", H200)
-    api.register("c", None)
-    assert offers(api) == [
-        ("drafts", draft),
-        *((f"sm_90/{H100}", offer) for offer in (high, low)),
-        *((f"sm_90/{H200}", offer) for offer in (high, pinned, low)),
-    ]
-
-
 @pytest.mark.parametrize(("m", "tuned"), [([256, 1], [1, 256]), ("1..32", [8, 16, 32])])
 def test_several_values_of_m_give_a_dispatch_with_measured_switch_points(api, m, tuned):
     job = api.tune(SMALL | {"m": m})
@@ -178,13 +152,12 @@ def test_a_pinned_search_does_not_answer_for_an_open_one(api):
 
 def test_a_job_that_moves_keeps_its_trials_and_its_old_worker_is_fenced_out(api):
     def take_away():
-        with api.database.transaction(LOCK) as session:
-            membership.release(session, api.queue, "first", "vanished")
+        with api.database.transaction(membership.LOCK) as session:
+            membership.release(session, "first", "vanished")
 
     job_id = api.submit(trials=3).json()["id"]
     assert api.run(job_id, Interrupting(api.tuners.of(), 1, take_away), "first")["state"] == "queued"
     kept = api.http.get(f"/v1/jobs/{job_id}/trials").json()["items"]
-    assert not run_job(api.database, Offer(job_id, 0), "first", api.tuners.of())
 
     job = api.run(job_id, worker="second")
     trials = api.http.get(f"/v1/jobs/{job_id}/trials").json()["items"]
@@ -196,9 +169,9 @@ def test_only_deaths_count_against_a_job_and_not_orderly_restarts(api):
     job_id = api.submit().json()["id"]
 
     def start_and_lose(death):
-        with api.database.transaction(LOCK) as session:
+        with api.database.transaction(membership.LOCK) as session:
             store.change(session, job_id, state="running", worker_id="w")
-            membership.release(session, api.queue, "w", death)
+            membership.release(session, "w", death)
         return api.job(job_id)
 
     for death in [None] * 9 + ["was killed"] * 4:
@@ -275,4 +248,4 @@ def test_bad_requests_name_their_field_and_store_nothing(api):
     assert "8 MiB" in problem(post(b" " * (8 << 20) + b"{}"), 413)["detail"]
     assert "8 MiB" in problem(post(iter([b" " * (1 << 20)] * 9)), 413)["detail"]
     assert "no job" in problem(api.http.get("/v1/jobs/absent"), 404)["detail"]
-    assert (api.count(JobRow), offers(api)) == (0, [])
+    assert api.count(JobRow) == 0

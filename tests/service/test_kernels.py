@@ -218,7 +218,6 @@ def test_the_runner_up_replaces_a_revoked_best_kernel_until_a_new_search(api):
         for undoing in (
             "DELETE FROM best",
             "DROP TABLE bundles",
-            "DROP TABLE waiters",
             "ALTER TABLE workers DROP fault",
         ):
             session.execute(text(undoing))

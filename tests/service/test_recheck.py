@@ -58,7 +58,7 @@ def failing(*manifests):
 
 
 def recheck_state(api):
-    return DatabaseRecheckState(api.database, api.queue)
+    return DatabaseRecheckState(api.database)
 
 
 def now(api, manifest):

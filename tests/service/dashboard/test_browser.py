@@ -30,7 +30,6 @@ from gemmsmith.service.jobs import finals
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import registry, tokens
-from gemmsmith.service.store.queue import LOCK
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import JobRow, KernelRow, WorkerRow, now
 from gemmsmith.service.workers import membership
@@ -466,8 +465,8 @@ def test_the_new_fields_are_in_the_descriptions_the_form_and_the_search(api, vis
 
 
 def test_the_first_command_works_with_no_gpu_that_can_work(api, visit):
-    with api.database.transaction(LOCK) as session:
-        membership.fail(session, api.queue, WorkerRow(id="w", host="h", gpu=H100, arch="sm_90"), "no <b>driver</b>")
+    with api.database.transaction() as session:
+        membership.fail(session, WorkerRow(id="w", host="h", gpu=H100, arch="sm_90"), "no <b>driver</b>")
     page = visit("/")
     says(page, "#activity", f"No GPU is working.* {H100} .* no <b>driver</b> cannot work")
     _, *arguments = shlex.split(page.locator(".snippet code").inner_text())

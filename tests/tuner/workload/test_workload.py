@@ -124,7 +124,7 @@ def test_bad_values_of_m(m):
 def test_importing_the_package_loads_neither_cuda_nor_the_server():
     script = "import gemmsmith, sys; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not loaded & {"cuda", "cupy", "fastapi", "sqlalchemy", "dbos", "optuna", "torch"}
+    assert not loaded & {"cuda", "cupy", "fastapi", "sqlalchemy", "optuna", "torch"}
 
 
 def test_the_roofline_counts_each_expert_that_one_token_takes():
