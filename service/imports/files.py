@@ -18,13 +18,13 @@ from gemmsmith.service.imports import (
     deepbench,
     folders,
     foreign,
-    merging,
     profiler,
     tunableop,
     workload_csv,
     workload_json,
 )
 from gemmsmith.service.imports.contents import MAX_BYTES, MAX_UPLOADED_BYTES, START, text_of
+from gemmsmith.service.imports.specs import gathered, specs_of
 from gemmsmith.service.imports.table import Table
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
@@ -80,11 +80,11 @@ def _imported(content: Checkpoint | tuple[Format, Iterable[Item]], options: Opti
     if isinstance(content, Checkpoint):
         kind: Format = "huggingface" if content.tensors is None else "safetensors"
         overrides = {key: value for key, value in given.items() if key not in TYPE_FIELDS}
-        items = merging.gathered(reader.read(content, replace(options, fields=given)), overrides)
+        items = gathered(reader.read(content, replace(options, fields=given)), overrides)
     else:
         options.check_unused()
-        kind, items = content[0], merging.gathered(content[1], given)
-    specs, left_out, notes = merging.specs_of(items, given)
+        kind, items = content[0], gathered(content[1], given)
+    specs, left_out, notes = specs_of(items, given)
     if not specs and not left_out:
         raise InvalidInput("file", "has no workloads")
     counts = {row.fields["name"]: row.calls for row in items if isinstance(row, Row) and row.calls}

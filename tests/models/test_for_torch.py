@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 from model_configs import BLOCK_FP8, LLAMA, imported, options  # noqa: E402
-from quantised_checkpoints import CASES, check_logits, nvfp4, write  # noqa: E402
+from quantised_checkpoints import CASES, check_logits, edit_tensors, nvfp4, write  # noqa: E402
 from quantised_fixtures import NARROW, gpu, mock  # noqa: E402, F401
 from quantised_gpu import function_for  # noqa: E402
 from tiny_models import CONFIGS, tiny  # noqa: E402
@@ -94,6 +94,14 @@ def test_such_a_bundle_serves_the_checkpoint_whatever_its_weights(gpu, tmp_path,
     from_pretrained(tmp_path, m=8)
     exact = "experts" in case.layers  # the others have functions for layers that are fused, and for those that are not
     assert identities(gpu.tuned) == identities(workloads) if exact else identities(gpu.tuned) < identities(workloads)
+
+
+def test_such_a_bundle_serves_awq_that_scales_an_activation(gpu, tmp_path):
+    case = replace(CASES["awq"], family="gpt_neox", layers=r".*dense\w*", sizes=NARROW)
+    stock, scales = write(case, tmp_path), {"gpt_neox.layers.0.mlp.act.scales": torch.ones(128).half()}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
+    bundle = {w.default_name: function_for(w) for w in for_torch(tmp_path)}
+    check_logits(from_pretrained(tmp_path, bundle=bundle), stock, case)
 
 
 def test_functions_are_named_for_their_layers_and_what_stays_pytorchs_is_listed():

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -102,7 +102,13 @@ class _CuPy(Library):
 
 
 class _Torch(Library):
-    """Calls what torch.compile's own guards and code call: each public equivalent takes microseconds longer."""
+    """It imports PyTorch's internals only once it is given a tensor."""
+
+    @cached_property
+    def _internals(self) -> Any:
+        from gemmsmith.tuner.runtime import torch_internals
+
+        return torch_internals
 
     @cached_property
     def address(self) -> Callable[[Any], int]:  # type: ignore[override]
@@ -134,17 +140,15 @@ class _Torch(Library):
         )
 
     def _guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        guards = sys.modules["torch"]._C._dynamo.guards
-        return guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+        return self._internals.tensor_guard(arrays)  # type: ignore[no-any-return]
 
     def streams(self, name: str, array: Any) -> Callable[[], int]:
-        device = self.device(name, array)
-        return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
+        return self._internals.current_stream(self.device(name, array))  # type: ignore[no-any-return]
 
     def allocator(self, shape: Ints, strides: Ints, dtype: str, device: int) -> Callable[[], Any]:
         torch = sys.modules["torch"]
-        kind, current_device = getattr(torch, dtype), torch._C._cuda_getDevice
-        on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+        kind, current_device = getattr(torch, dtype), self._internals.current_device()
+        on_current_device = self._internals.empty_strided_cuda()
 
         def allocate() -> Any:
             if current_device() == device:

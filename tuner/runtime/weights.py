@@ -1,6 +1,5 @@
 """Weights in the form that `Function.pack` takes: quantised, read from a checkpoint, or pruned. NumPy in and out."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.runtime.packed_integers import values_and_zeros
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.rules import GROUP_SIZES
@@ -17,7 +17,6 @@ from gemmsmith.tuner.workload.rules import GROUP_SIZES
 Array = NDArray[Any]
 
 _FLOATS: dict[str, Any] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
-AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds its even columns first, and then its odd ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,13 +92,8 @@ def unpack_gptq(
         raise InvalidInput("bits", f"{bits} is not supported; kernels take 4 or 8")
     if checkpoint_format not in ("gptq", "gptq_v2"):
         raise InvalidInput("checkpoint_format", f"should be gptq or gptq_v2, not {checkpoint_format!r}")
-    order = range(32 // bits)
-    q = _split(_words("qweight", qweight).T, bits, order).T
-    zero_words = _words("qzeros", qzeros)
-    if checkpoint_format == "gptq":
-        # Each zero is stored less one. GPTQModel subtracts from whole words, so a zero of 0 borrows from the next.
-        zero_words = zero_words + np.uint32(sum(1 << bits * field for field in order))
-    return _from_checkpoint(q, _split(zero_words, bits, order), scales, g_idx, bits, group_size, a_dtype)
+    q, zeros = values_and_zeros(np, checkpoint_format, bits, _words("qweight", qweight), _words("qzeros", qzeros))
+    return _from_checkpoint(q, zeros, scales, g_idx, bits, group_size, a_dtype)
 
 
 def unpack_awq(
@@ -112,8 +106,7 @@ def unpack_awq(
     g_idx: ArrayLike | None = None,
 ) -> Quantised:
     """Reads one layer of a 4-bit AWQ checkpoint whose `version` is GEMM. `g_idx` vouches for a short last group."""
-    q = _split(_words("qweight", qweight), 4, AWQ_NIBBLES)
-    zeros = _split(_words("qzeros", qzeros), 4, AWQ_NIBBLES)
+    q, zeros = values_and_zeros(np, "awq", 4, _words("qweight", qweight), _words("qzeros", qzeros))
     return _from_checkpoint(q, zeros, scales, g_idx, 4, group_size, a_dtype)
 
 
@@ -180,12 +173,6 @@ def _words(name: str, value: ArrayLike) -> NDArray[np.uint32]:
     if array.dtype not in (np.int32, np.uint32):
         raise InvalidInput(name, f"has type {array.dtype}, but this layout packs into int32")
     return array.view(np.uint32)
-
-
-def _split(words: NDArray[np.uint32], bits: int, order: Iterable[int]) -> NDArray[np.uint8]:
-    """Replaces each word of a row by its fields, which `order` counts from the low end."""
-    fields = [((words >> bits * field) & (2**bits - 1)).astype(np.uint8) for field in order]
-    return np.stack(fields, axis=-1).reshape(len(words), -1)
 
 
 def _checkpoint_group(group_size: int, k: int) -> int:

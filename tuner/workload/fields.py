@@ -130,6 +130,10 @@ class Workload(BaseModel):
             workload = workload.replace(widths=None)
         return workload._with_normal_strides()
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A quantised model that an earlier release pickled has workloads without the fields that came later."""
+        super().__setstate__(self.model_construct(state["__pydantic_fields_set__"], **state["__dict__"]).__getstate__())
+
     def replace(self, **changes: Any) -> "Workload":
         """A copy with other values, unchecked."""
         return self.model_construct(**{name: getattr(self, name) for name in type(self).model_fields} | changes)

@@ -7,11 +7,11 @@ from math import hypot
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from gemmsmith.torch.operators.launch_cache import counting_calls
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.report import Example, Placement
+from gemmsmith.tuner.runtime.torch_internals import tree_leaves
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 3, 100  # for which each side is timed
 _CHUNK = 1 << 22  # numbers that are compared at once

@@ -8,11 +8,11 @@ import torch
 from transformers.core_model_loading import build_glob_alternation
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.models.description import describe
+from gemmsmith.models.description import Description, describe
 from gemmsmith.models.for_torch import ANSWER, QUESTION, Answer, Question
 from gemmsmith.models.formats import NVFP4, Format
-from gemmsmith.models.layers import Module
-from gemmsmith.models.names import Named, named
+from gemmsmith.models.layers import Layer, Module
+from gemmsmith.models.names import EXPERT, Named, named
 from gemmsmith.models.needs import Need
 from gemmsmith.models.sources import builder, quantisation
 from gemmsmith.models.sources.builder_process import harmless
@@ -30,8 +30,7 @@ from gemmsmith.torch.pretrained.matrix import QuantisedMatrix
 from gemmsmith.torch.pretrained.sources import fields_of
 
 _EITHER_WAY = (
-    "only the weights show whether layers share their act-order or global scale, and so can be fused; "
-    "the functions for both cases are listed"
+    "only the weights show whether some quantised layers can be fused, so the functions for both cases are listed"
 )
 
 
@@ -48,8 +47,7 @@ def answer(question: Question) -> Answer:
     _keep_in_f32(model.eval(), dtype)
     if question.stored is None:
         description = describe(checkpoint, read)
-        formats = {layer.path: layer.format for layer in description.layers if layer.format}
-        notes = description.notes
+        formats, notes = dict(_by_layers_paths(description, read.layers)), description.notes
     else:
         formats, notes = dict(_by_models_paths(model, question.stored)), read.notes
     layers = {layer.path: replace(named(layer), format=formats.get(layer.path)) for _, layer in layers_of(model)}
@@ -57,13 +55,9 @@ def answer(question: Question) -> Answer:
 
     sites = sites_of(model)
     found = wanted(model, sites)
-    if unsure := [site.module for site in sites if _fuses_by_values(site, formats.get(site.path))]:
-        for module in unsure:
-            module.common = object()
-        found += (site for site in wanted(model, sites) if any(member.module in unsure for member in site.members))
-        notes = [*notes, _EITHER_WAY]
-    distinct = {(tuple(member.path for member in site.members), site.workload.function_id): site for site in found}
-    return Answer([_need(site, layers) for site in distinct.values()], list(_left_alone(sites, layers)), notes)
+    if unfused := _perhaps_unfused(model, sites, found, formats, awq=bool(declared and declared.layout == "awq")):
+        found, notes = found + unfused, [*notes, _EITHER_WAY]
+    return Answer([_need(site, layers) for site in found], list(_left_alone(sites, layers)), notes)
 
 
 def _keep_in_f32(model: Module, dtype: torch.dtype) -> None:
@@ -73,6 +67,15 @@ def _keep_in_f32(model: Module, dtype: torch.dtype) -> None:
         for name, parameter in model.named_parameters():
             if pattern.search(name):
                 parameter.data = parameter.data.float()
+
+
+def _by_layers_paths(description: Description, layers: list[Layer]) -> Iterator[tuple[str, Format]]:
+    """A description has one layer for all of a block's experts, where a model may have modules for each."""
+    formats = {layer.path: layer.format for layer in description.layers}
+    for layer in layers:
+        expert = EXPERT.fullmatch(layer.path)
+        if found := formats.get(layer.path) or (formats.get(expert[1]) if expert else None):
+            yield layer.path, found
 
 
 def _by_models_paths(model: Module, stored: Mapping[str, Format]) -> Iterator[tuple[str, Format]]:
@@ -97,8 +100,22 @@ def _quantise(model: Module, layers: Mapping[str, Named], dtype: torch.dtype) ->
             model.set_submodule(layer.path, QuantisedLinear(_NoWeights(), fields_of(layer, stored, dtype), dtype, None))
 
 
-def _fuses_by_values(site: Site, stored: Format | None) -> bool:
-    return isinstance(site.module, QuantisedLinear) and stored is not None and (stored.act_order or stored == NVFP4)
+def _perhaps_unfused(
+    model: Module, sites: list[Site], found: list[Site], formats: Mapping[str, Format], *, awq: bool
+) -> list[Site]:
+    """What is wanted in the place of some fusions if the checkpoint's tensors turn out to forbid them."""
+    for site in sites:
+        if isinstance(site.module, QuantisedLinear) and (formats[site.path].act_order or formats[site.path] == NVFP4):
+            site.module.common = object()
+    others = wanted(model, sites)
+    if awq:  # which may divide the result of an activation
+        others += (site.members[0] for site in found if len(site.members) == 1 and site.members[0].path in formats)
+    known = set(map(_identity, found))
+    return list({_identity(site): site for site in others if _identity(site) not in known}.values())
+
+
+def _identity(site: Site) -> tuple[str, str]:
+    return site.members[0].path, site.workload.function_id
 
 
 def _need(site: Site, layers: Mapping[str, Named]) -> Need:

@@ -73,11 +73,11 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
         for member in site.members:
             tried.setdefault(member, []).append(Placement(member, site, function, reason, refused.get(member)))
     connect([site for site in fusions if site in installed])
-    return [max(tried[site], key=_standing) for site in sites]
+    return [max(tried[site], key=_priority) for site in sites]
 
 
-def _standing(placement: Placement) -> tuple[bool, bool, bool]:
-    """A layer's fusion speaks for it, unless the layer did better alone or the bundle has nothing for either."""
+def _priority(placement: Placement) -> tuple[bool, bool, bool]:
+    """A layer is reported with its fusion, unless the layer did better alone or the bundle has nothing for either."""
     served, known = placement.function is not None, not placement.reason.startswith(_NO_KERNEL)
     return served, known, known == (placement.site is not placement.layer)
 

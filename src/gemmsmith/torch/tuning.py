@@ -11,7 +11,7 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.models.sources.modules import layers_of
 from gemmsmith.torch.example import ExampleRunner
-from gemmsmith.torch.layers.discovery import sites_of, strays_of
+from gemmsmith.torch.layers.discovery import sites_of, unknown_modules
 from gemmsmith.torch.layers.linear import LinearSite
 from gemmsmith.torch.placement import place, wanted
 from gemmsmith.torch.report import Placement, Report, report_of
@@ -59,8 +59,8 @@ def tune(
     placements = place(model, functions, failures)
     seen = runner.compared(before, placements) if runner and before else None
     layers = [placement.layer for placement in placements]
-    strays = [Placement(stray, stray, None, str(stray.obstacle)) for stray in strays_of(model, layers)]
-    report = report_of(placements + strays, seen)
+    others = [Placement(site, site, None, str(site.obstacle)) for site in unknown_modules(model, layers)]
+    report = report_of(placements + others, seen)
     print(report)
     return report
 

@@ -38,10 +38,10 @@ def built(values: Mapping[str, Any], **options: Any) -> tuple[Module, Model]:
     notes = []
     if config.model_type not in transformers.CONFIG_MAPPING:
         problem = f"model_type {config.model_type!r} is unknown to {version}, and a repository's own code is never run"
-        if not (twin := _BY_ARCHITECTURE.get(config.architecture)):
+        if not (known_type := _BY_ARCHITECTURE.get(config.architecture)):
             raise InvalidInput("file", f"{problem}; upgrade transformers, or {_INSTEAD}")
         notes.append(f"{problem}, so it is assumed to have the layers of transformers' {config.architecture}")
-        config = Config({**values, "model_type": twin})
+        config = Config({**values, "model_type": known_type})
     try:
         settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(config.values)))
         with torch.device("meta"):

@@ -60,10 +60,10 @@ def _gating(module: Module, gated: bool) -> tuple[str, str]:
     """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
     gates = ("halves", "interleaved") if gated else ("none",)
     found = None
-    with replica(module, set()) as twin:
-        if gated and hasattr(twin, "_apply_gate"):
-            found = form_of(twin._apply_gate, gates)
-        elif hasattr(twin, "act_fn") and (form := form_of(twin.act_fn)):
+    with replica(module, set()) as copied:
+        if gated and hasattr(copied, "_apply_gate"):
+            found = form_of(copied._apply_gate, gates)
+        elif hasattr(copied, "act_fn") and (form := form_of(copied.act_fn)):
             found = gates[0], form[1]
     return found or (gates[0], UNKNOWN_ACTIVATION)
 

@@ -54,20 +54,20 @@ def has_own_forward(module: Module) -> bool:
 
 
 def _copy(module: Module, path: Path, reads: set[Path], stand_ins: Mapping[str, object]) -> Module:
-    twin: Module = object.__new__(_recording(type(module)))  # type: ignore[arg-type]
+    copied: Module = object.__new__(_recording(type(module)))  # type: ignore[arg-type]
     state = {name: copy.copy(value) if type(value) in PLAIN_VALUES else value for name, value in vars(module).items()}
     if not has_own_forward(module):
         state.pop("forward", None)
     for name, value in state.items():
         if isinstance(value, MethodType) and value.__self__ is module:
-            state[name] = MethodType(value.__func__, twin)
+            state[name] = MethodType(value.__func__, copied)
     children = state["_modules"] = dict(module._modules)
     for name, child in children.items():
         if child is not None:
             children[name] = stand_ins[name] if name in stand_ins else _copy(child, (*path, name), reads, {})
     added = {name: value for name, value in stand_ins.items() if name not in children}
-    twin.__dict__.update(state, __watch__=(path, reads, added))
-    return twin
+    copied.__dict__.update(state, __watch__=(path, reads, added))
+    return copied
 
 
 @cache

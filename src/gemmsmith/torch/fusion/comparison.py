@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from gemmsmith.models.sources.replica import Path, replica
 from gemmsmith.torch.fusion.source import Edits, Source
@@ -19,6 +18,7 @@ from gemmsmith.torch.layers.comparison import sample, worst_row
 from gemmsmith.torch.layers.site import Site
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.epilogue.pytorch import activated
+from gemmsmith.tuner.runtime.torch_internals import tree_leaves
 from gemmsmith.tuner.workload.fields import Workload
 
 

@@ -81,9 +81,9 @@ def fused_class(stock: Any, fused: Forward) -> type:
         return ours(self, *args, **kwargs)
 
     def __deepcopy__(self: Module, memo: dict[int, Any]) -> Module:
-        memo[id(self)] = twin = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        memo[id(self)] = copied = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
     def __reduce_ex__(self: Module, protocol: int) -> tuple[Any, ...]:
         """A pickle has the stock module, since this class exists in no other process."""

@@ -26,9 +26,16 @@ from gemmsmith.torch.layers.site import Product, Site
 from gemmsmith.torch.operators.policy import ALWAYS, FUSED, Policy
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.runtime.torch_internals import BUILT_IN_FUNCTIONS
 
 # Only their functions are tried as activations. Others might count their calls, or act otherwise in training.
-_STATELESS = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.modules.activation", "transformers.activations")
+_STATELESS = (
+    "torch",
+    BUILT_IN_FUNCTIONS,
+    "torch.nn.functional",
+    "torch.nn.modules.activation",
+    "transformers.activations",
+)
 
 
 class Activation(NamedTuple):
@@ -177,8 +184,8 @@ def _activation(function: Any, attribute: str | None, /, **options: Any) -> Acti
         return None
     else:
         reads: set[Path] = set()
-        with replica(function, reads) as twin:
-            form = form_of(partial(twin, **options))
+        with replica(function, reads) as copied:
+            form = form_of(partial(copied, **options))
         settings = Settings.of(function, reads)
     function = partial(function, **options) if options else function
     return Activation(form[1], function, attribute, settings) if form else None

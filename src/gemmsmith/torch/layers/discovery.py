@@ -43,7 +43,7 @@ def checked(site: Site) -> Site:
     return site
 
 
-def strays_of(model: Module, sites: list[Site]) -> Iterator[Site]:
+def unknown_modules(model: Module, sites: list[Site]) -> Iterator[Site]:
     """The other modules that hold matrices, so that a report accounts for all. An embedding multiplies nothing."""
     known = {module for site in sites for module in site.module.modules()}
     for path, module in model.named_modules():

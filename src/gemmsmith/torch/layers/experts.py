@@ -50,9 +50,9 @@ class TunedConfig:
         return {"stock": self.stock}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TunedConfig":
-        memo[id(self)] = twin = object.__new__(TunedConfig)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        memo[id(self)] = copied = object.__new__(TunedConfig)
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
 
 def _forward(module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ class ExpertsSite(Site):
 
 
 def _comparable(module: Module) -> Callable[..., Tensor]:
-    """What the stock module runs. Its own code speaks for the GPU libraries that transformers can hand it to."""
+    """What the stock module runs. Its own code is taken for the GPU libraries that transformers can hand it to."""
     config = module.config.stock if isinstance(module.config, TunedConfig) else module.config
     forward = ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation)
     home = getattr(forward, "__module__", "")

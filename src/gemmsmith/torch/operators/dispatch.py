@@ -7,7 +7,6 @@ from math import prod
 
 import torch
 from torch import is_grad_enabled
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from gemmsmith.torch.operators.call_counts import Route
@@ -19,6 +18,7 @@ from gemmsmith.torch.operators.registry import Tensor, choose, loaded, workload_
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH, View
 from gemmsmith.tuner.runtime.function import calls_of
+from gemmsmith.tuner.runtime.torch_internals import is_functorch_wrapped_tensor
 from gemmsmith.tuner.workload.arguments import packed_strides, projection_names
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -57,7 +57,7 @@ def mismatch(w: Workload, weights: torch.dtype, autocast: torch.dtype | None) ->
         return AUTOCAST
     if w.a_dtype == "tf32" and not allows_tf32():
         return TF32
-    # Full precision is within what TF32 allows, but it was raced against a slower rival.
+    # Full precision is within what TF32 allows, but it was raced against a slower baseline.
     return TF32 if w.a_dtype == "f32" and not w.batch_invariant and allows_tf32() else ""
 
 

@@ -1,11 +1,12 @@
 """Has Inductor's code call an operator's function itself. A trip through the dispatcher takes as long as a launch."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
 import torch
+
+from gemmsmith.tuner.runtime.torch_internals import redirect_in_inductor
 
 
 def called_directly(real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,14 +26,4 @@ def called_directly(real: Callable[..., Any], fake: Callable[..., Any]) -> Calla
 
 @cache
 def _announce(name: str) -> None:
-    with suppress(ImportError):  # before PyTorch 2.11
-        from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.gemmsmith.{name}.default"] = CustomCodegen(python=_write)
-
-
-def _write(node: Any, writeline: object) -> None:
-    from torch._inductor.virtualized import V
-
-    node.python_kernel_name += ".direct"
-    V.graph.wrapper_code.generate_fallback_kernel(node)
+    redirect_in_inductor(f"torch.ops.gemmsmith.{name}.default", "direct")

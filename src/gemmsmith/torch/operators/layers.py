@@ -16,25 +16,25 @@ from gemmsmith.tuner.epilogue.pytorch import activated, gated
 
 def recorded_linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """As `launched`, for a tracer. So are the next two."""
-    x = _admitted(key, x, [weight] if bias is None else [weight, bias])
+    x = _kernel_input(key, x, [weight] if bias is None else [weight, bias])
     return None if x is None else torch.ops.gemmsmith.linear.default(key, x, weight, bias)
 
 
 def recorded_fused(key: str, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor | None:
-    x = _admitted(key, x, weights + biases)
+    x = _kernel_input(key, x, weights + biases)
     return None if x is None else unlisted(torch.ops.gemmsmith.fused.default(key, x, weights, biases))
 
 
 def recorded_experts(key: str, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor | None:
-    if _admitted(key, x, list(parameters), weights) is None:
+    if _kernel_input(key, x, list(parameters), weights) is None:
         return None
     return torch.ops.gemmsmith.experts.default(key, x, ids, weights, list(parameters))
 
 
-def _admitted(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None = None) -> Tensor | None:
-    from gemmsmith.torch.operators.trace_guards import admitted
+def _kernel_input(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None = None) -> Tensor | None:
+    from gemmsmith.torch.operators.trace_guards import kernel_input
 
-    return admitted(key, x, parameters, routing)
+    return kernel_input(key, x, parameters, routing)
 
 
 def linear(key: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from gemmsmith.torch.operators.inductor import called_directly
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.runtime.torch_internals import dispatch_modes, is_jit_tracing
 
 # torch.library.custom_op would put several Python wrappers around every call that a compiled graph makes.
 _library = torch.library.Library("gemmsmith", "DEF")
@@ -28,7 +28,7 @@ def define(
 
 def traced() -> bool:
     """Whether something is recording operators. It would miss a kernel that was launched directly."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()  # type: ignore[no-any-return]
+    return is_compiling() or dispatch_modes() > 0 or is_jit_tracing()  # type: ignore[no-any-return]
 
 
 def listed(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:

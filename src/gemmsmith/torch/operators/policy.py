@@ -25,7 +25,7 @@ class Race(NamedTuple):
 @dataclass(frozen=True)
 class Policy:
     floor: float  # the least speedup that pays
-    open_from: float = inf  # a last span that reaches this M speaks for all above it
+    open_from: float = inf  # a last span that reaches this M also decides all above it
 
     def accepts(self, race: Race) -> bool:
         return race.speedup is None or race.speedup >= self.floor

@@ -10,7 +10,7 @@ from gemmsmith.torch.operators.policy import archs_of
 from gemmsmith.torch.operators.registry import Tensor, loaded, workload_of
 
 
-def admitted(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None) -> Tensor | None:
+def kernel_input(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None) -> Tensor | None:
     """The input as the kernel takes it, unless the call is PyTorch's. Experts have `routing`, and cast nothing."""
     autocast, dtype, m = autocast_type(x), parameters[0].dtype, x.numel() // x.shape[-1]
     if reason := GRADIENTS if wants_gradients(x, routing, *parameters) else _mismatch(key, dtype, autocast):

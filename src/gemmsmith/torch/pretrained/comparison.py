@@ -27,10 +27,10 @@ def is_linear(module: Module, layer: Layer, dtype: torch.dtype, comparisons: Com
         return False
 
     def trial(reads: set[Path]) -> float:
-        with replica(module, reads) as twin:
-            x, b = sample(layer.k)[None], twin.weight if transposed else twin.weight.T
-            distance = worst_row(x @ b + (twin.bias if layer.bias else 0), twin(x))
-            twin.weight, twin.bias = twin.weight.to(dtype), twin.bias.to(dtype) if layer.bias else None
-            return distance if twin(x[:, :1].to(dtype)).dtype == dtype else float("inf")
+        with replica(module, reads) as copied:
+            x, b = sample(layer.k)[None], copied.weight if transposed else copied.weight.T
+            distance = worst_row(x @ b + (copied.bias if layer.bias else 0), copied(x))
+            copied.weight, copied.bias = copied.weight.to(dtype), copied.bias.to(dtype) if layer.bias else None
+            return distance if copied(x[:, :1].to(dtype)).dtype == dtype else float("inf")
 
     return type(module) is torch.nn.Linear or not comparisons.verdict(module, (layer.n, layer.k), trial).obstacle

@@ -34,7 +34,7 @@ def from_pretrained(
     `model_class` is by default the one that the config names, and `options` go to its `from_pretrained`.
     """
     try:
-        from gemmsmith.torch.pretrained.stock_model import opened
+        from gemmsmith.torch.pretrained.stock_model import load_model
     except ModuleNotFoundError as error:
         raise GemmsmithError(f"from_pretrained needs {error.name}; install gemmsmith[models]") from None
 
@@ -43,7 +43,7 @@ def from_pretrained(
         raise InvalidInput("bundle", "leaves nothing to tune, so out, server, trials and seconds do not apply")
     if "device_map" in options:
         raise InvalidInput("device_map", "does not apply, as the model is loaded onto one GPU; name that with device=")
-    model = opened(str(name_or_folder), dtype, _gpu(device), model_class, options)
+    model = load_model(str(name_or_folder), dtype, _gpu(device), model_class, options)
     if bundle is None:
         outcomes = tune(model, m, out=out, server=server, trials=trials, seconds=seconds).outcomes
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.tuner.runtime.packed_integers import nibbles
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
 
@@ -62,7 +63,7 @@ class QuantisedMatrix:
         values = self.arrays["values"]
         if self.b_dtype == "e2m1":
             table = torch.tensor([*_E2M1, *[-value for value in _E2M1]], dtype=torch.float32, device=values.device)
-            return table[nibbles(values).int()]
+            return table[nibbles(torch, values).int()]
         return (values.view(_FP8[self.b_dtype]) if self.b_dtype in _FP8 else values).float()
 
     def _scales(self) -> Tensor:
@@ -77,11 +78,6 @@ def joined(matrices: Sequence[QuantisedMatrix], join: Callable[[list[Tensor]], T
     first = matrices[0]
     arrays = {name: join([matrix.arrays[name] for matrix in matrices]) for name in first.arrays}
     return QuantisedMatrix(first.b_dtype, first.group_size, arrays, first.order)
-
-
-def nibbles(data: Tensor) -> Tensor:
-    """Each byte of a row becomes two, its low half first."""
-    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
 
 
 def from_e8m0(data: Tensor) -> Tensor:

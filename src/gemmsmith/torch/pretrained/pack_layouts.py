@@ -6,7 +6,7 @@ import torch
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.torch.operators.registry import Tensor
-from gemmsmith.torch.pretrained.matrix import nibbles
+from gemmsmith.tuner.runtime.packed_integers import nibbles
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes, packing_of
@@ -53,7 +53,7 @@ def layout_of(w: Workload) -> Layout | None:
 
 
 def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | None]:
-    """The arrays and the order of a `Matrix`."""
+    """The arrays and the order of a `QuantisedMatrix`."""
     units = data[: layout.size].view(-1, layout.units, layout.unit_bytes)
     value_bytes = UNIT_ROWS * layout.unit_k * layout.bits // 8
     values = _values(units[..., :value_bytes], layout)[: layout.n, : layout.k]
@@ -78,7 +78,7 @@ def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | 
 def _values(data: Tensor, layout: Layout) -> Tensor:
     """One to a byte, with the padding."""
     blocks, planes = len(data), layout.bits // 4
-    fields = _e2m1(data) if layout.scale_dtype else nibbles(data)
+    fields = _e2m1(data) if layout.scale_dtype else nibbles(torch, data)
     # [block, unit, strip, step / 4, plane, lane / 4, lane % 4, step % 4, k % 2, k / 8 % 2, half of the strip]
     fields = fields.reshape(blocks, layout.units, 4, 2, planes, 8, 4, 4, 2, 2, 2)
     fields = fields.permute(4, 0, 2, 10, 5, 1, 3, 7, 9, 6, 8).reshape(planes, blocks * UNIT_ROWS, -1)

@@ -4,10 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.runtime.torch_internals import (
+    arguments_of,
+    is_alias_of,
+    make_wrapper_subclass,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 def refuse_edit(name: str) -> NoReturn:
@@ -24,7 +30,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     def __new__(cls, inner: Tensor) -> Any:
         layout = inner.shape, inner.stride(), inner.storage_offset()
-        return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=inner.device)
+        return make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=inner.device)
 
     def __init__(self, inner: Tensor) -> None:
         self.inner = inner
@@ -33,7 +39,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(
         cls, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        arguments = operator._schema.arguments
+        arguments = arguments_of(operator)
         given = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs or {})
         if _among([given.get(argument.name) for argument in arguments if argument.is_write]):
             refuse_edit("weight or bias")
@@ -41,7 +47,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
         def guarded(result: Tensor) -> Tensor:
             for source in sources:
-                if torch._C._is_alias_of(result, source.inner):
+                if is_alias_of(result, source.inner):
                     with torch.inference_mode(source.is_inference()):  # as PyTorch requires of a view
                         return ReadOnly(result)
             return result

@@ -23,7 +23,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 _SIXTEEN_BITS = ("auto", "float16", "half", "bfloat16", torch.float16, torch.bfloat16)
 
 
-def opened(name: str, dtype: Any, device: torch.device, model_class: Any, options: Mapping[str, Any]) -> Module:
+def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, options: Mapping[str, Any]) -> Module:
     if "quantization_config" in options:
         raise InvalidInput("quantization_config", "does not apply, as the checkpoint's own says how it is quantised")
     options = {"dtype": dtype} | dict(options)

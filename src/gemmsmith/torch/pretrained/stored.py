@@ -12,9 +12,10 @@ from gemmsmith.models.formats import ALL_OF_K, NVFP4, Format
 from gemmsmith.models.sources.safetensors import Tensors
 from gemmsmith.torch.layers.linear import TYPES
 from gemmsmith.torch.operators.registry import Tensor
-from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, from_e8m0, nibbles
+from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, from_e8m0
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.runtime.weights import AWQ_NIBBLES, order_of
+from gemmsmith.tuner.runtime.packed_integers import fields_of, values_and_zeros
+from gemmsmith.tuner.runtime.weights import order_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.operand import ceil_div
 
@@ -166,30 +167,18 @@ class Stored:
         return shapes | ({"bias": (n,)} if self.bias else {})
 
     def _integers(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """As `unpack_gptq` and `unpack_awq` do, but on the GPU, which a large model cannot do without."""
         values, scales, zeros, n, k = own["values"], own["scales"], own.get("zeros"), self.n, self.k
-        if self.layout == "awq":
-            values, zeros = (
-                self._split(words).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for words in (values, zeros)
-            )
-            return {"values": values.T[:n], "scales": scales.T, "zeros": zeros.T[:n]}
         if self.layout:
-            if self.layout == "gptq":  # each zero is stored less one, and one of 0 has borrowed from its neighbour
-                zeros = own["zeros"] + sum(1 << place for place in range(0, 32, self._bits))
-            return {"values": self._split(values.T)[:, :k], "scales": scales.T, "zeros": self._split(zeros).T[:n]}
+            values, zeros = values_and_zeros(torch, self.layout, self._bits, values, zeros)
+            return {"values": values.T[:n, :k], "scales": scales.T, "zeros": zeros.T[:n]}
         arrays = {"values": self._signed(values)[:, :k], "scales": scales}
         return arrays if zeros is None else arrays | {"zeros": self._signed(zeros.T).T[:n]}
-
-    def _split(self, words: Tensor) -> Tensor:
-        """Each word of a row becomes its fields, from the low end."""
-        data = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return nibbles(data) if self._bits == 4 else data
 
     def _signed(self, tensor: Tensor) -> Tensor:
         """compressed-tensors adds half the range to what it packs."""
         if tensor.dtype != torch.int32:
             return tensor
-        return (self._split(tensor) - 2 ** (self._bits - 1)).view(torch.int8)
+        return (fields_of(torch, tensor, self._bits) - 2 ** (self._bits - 1)).view(torch.int8)
 
     def _scaled(self, values: Tensor, scales: Tensor) -> dict[str, Tensor]:
         factors = from_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
