@@ -5,6 +5,7 @@ import random
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
 from gemmsmith.tuner.codegen.target import Target
+from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.space.applicability import swaps, why_not
 from gemmsmith.tuner.space.candidates import Candidates
@@ -79,7 +80,7 @@ def _fields(draw, a, b, experts):
         "batch": sometimes(0.2, 2, 3, 7),
         "bias": sometimes(0.4, True),
         "add_c": sometimes(0.25, True),
-        "activation": sometimes(0.4, "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"),
+        "activation": sometimes(0.4, *(name for name in ACTIVATIONS if name != "none")),
         "scale": sometimes(0.5, "tensor", "row", "block"),
         "a_from": sometimes(0.4, "f16", "bf16"),
         "scale_dtype": draw.choice(["e8m0", "e4m3"]) if b == "e2m1" else None,
