@@ -48,7 +48,9 @@ def test_the_example_header_declares_exactly_what_is_generated():
     example, sources = kernel_file("generated_constants.cuh"), "".join(map(generate, panel()))
     generated = re.findall(r"^// generated_constants\.cuh\n(.*?)^// \w+\.cuh$", sources, re.MULTILINE | re.DOTALL)
     assert declared("".join(generated)) == declared(example)
-    assert [struct.declaration for struct in STRUCTS if struct.declaration not in example] == []
+    for struct in STRUCTS:  # the example may lack members that only a generated epilogue reads
+        first, *members = struct.declaration.splitlines()
+        assert set(example.split(f"{first}\n")[1].split("\n};")[0].splitlines()) <= set(members)
 
 
 def test_a_kernels_source_includes_nothing_and_has_no_example():

@@ -196,7 +196,8 @@ struct Combined {
   static constexpr u32 RUN = 8; // outputs in each store
 };
 
-// The kernels' arguments, from `parameters.py`. `workload/arguments.py` says what each array of a call holds.
+// The kernels' arguments, from `parameters.py`. `workload/arguments.py` says what each array of a call holds. `Call`
+// also gets a member for each tensor that an activation loads.
 
 struct Call {
   i64 m;
