@@ -71,7 +71,7 @@ class Anatomy:
     def __init__(self, manifest: Manifest) -> None:
         self._resources = manifest.resources
         self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule).main
-        self._member = self._plan.TEAMMATE
+        self._member = self._plan.WARP_NOUN
 
     def levels(self) -> list[Level]:
         plan, s = self._plan, self._plan.schedule

@@ -1,4 +1,4 @@
-"""Today's certification of stored cubins, on a real GPU."""
+"""Certifying stored cubins again, on a real GPU."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Each release's bundle still multiplies, and weights that it packed serve today's kernels."""
+"""Each release's bundle still multiplies, and weights that it packed serve new kernels."""
 
 import numpy as np
 import pytest

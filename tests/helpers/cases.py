@@ -204,7 +204,7 @@ def failing_in_company(kernel):
 
 
 def varied_schedules(case, count, arch="sm_90", only=lambda schedule: True):
-    """The model's favourite, and then each time the schedule with the most choices not yet seen."""
+    """The draft's schedule, and then each time the schedule with the most choices not yet seen."""
     workload, pins = parse(case)
     schedules = list(filter(only, build_space(workload, Target.typical(ARCHS[arch]), pins)))
     chosen, rest = schedules[:1], random.Random(case).sample(schedules, min(300, len(schedules)))

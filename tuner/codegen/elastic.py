@@ -29,7 +29,7 @@ class Elastic(NamedTuple):
         busiest = ceil_div(steps * ((waves - 1) * pieces + 1), parts * pieces)
         return Cut(whole + left * pieces, busiest * self.step / waves)
 
-    def telling_calls(self) -> list[tuple[int, int]]:
+    def edge_case_calls(self) -> list[tuple[int, int]]:
         """Each an M and a grid. Together they run every main loop, and cut a tile into pieces.
 
         A whole GPU could take very many rows to get there. A wave of two strips has a height for each, and a wave that

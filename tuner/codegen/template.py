@@ -46,7 +46,7 @@ GROUP_BYTES = 12  # of `Group`, in kernels/routing.cuh
 class KernelTemplate(ABC):
     FILE: ClassVar[str]  # in `kernels/`, which defines the function `gemm`
     TILE_ALIGNMENT: ClassVar[int]  # in shared memory, in bytes
-    TEAMMATE: ClassVar[str]  # what people call the threads that run one instruction together
+    WARP_NOUN: ClassVar[str]  # what people call the threads that run one instruction together
 
     def __init__(self, workload: Workload, arch: Arch, schedule: Schedule, role: Role = ALONE) -> None:
         self.workload, self.arch, self.schedule, self.role = workload, arch, schedule, role
@@ -197,7 +197,7 @@ class KernelTemplate(ABC):
         return self.a.block
 
     @property
-    def telling_calls(self) -> list[tuple[int, int]]:
+    def edge_case_calls(self) -> list[tuple[int, int]]:
         """Each an M and the size of a persistent grid, which reach code that most calls leave out."""
         return []
 

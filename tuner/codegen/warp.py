@@ -38,7 +38,7 @@ IDLE_SCHEDULERS = 3  # the penalty, as a share, for fewer warps than a multiproc
 class Warp(KernelTemplate):
     FILE = "gemm_warp.cuh"
     TILE_ALIGNMENT = 128
-    TEAMMATE = "warp"
+    WARP_NOUN = "warp"
 
     # The schedules that it allows.
 

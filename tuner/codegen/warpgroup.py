@@ -55,7 +55,7 @@ _SWIZZLES: dict[int, Literal[32, 64, 128]] = {32: 32, 64: 64, 128: 128}
 class Warpgroup(KernelTemplate):
     FILE = "gemm_warpgroup.cuh"
     TILE_ALIGNMENT = 1024  # a swizzled tile's pattern starts at such an address
-    TEAMMATE = "warpgroup"
+    WARP_NOUN = "warpgroup"
 
     # The schedules that it allows.
 
@@ -329,8 +329,8 @@ class Warpgroup(KernelTemplate):
         return self._row_step if self.schedule.elastic else self.a.block
 
     @property
-    def telling_calls(self) -> list[tuple[int, int]]:
-        return self._elastic.telling_calls() if self.schedule.elastic else []
+    def edge_case_calls(self) -> list[tuple[int, int]]:
+        return self._elastic.edge_case_calls() if self.schedule.elastic else []
 
     @property
     def _elastic(self) -> Elastic:

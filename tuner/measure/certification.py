@@ -33,8 +33,8 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
     most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * (w.top_k or 1) * max(w.b_columns, w.k))))
     full = WAVES * harness.gpu.multiprocessors * _resident(manifest, harness.gpu.index)
     odd_rows = sorted({min(m, most) for m in _odd_rows(manifest, w.m)})
-    telling = Plan(w, ARCHS[manifest.arch], manifest.schedule).main.telling_calls
-    regridded = ((launcher.following(_on_grid(manifest, blocks)), min(m, most)) for m, blocks in telling)
+    edge_cases = Plan(w, ARCHS[manifest.arch], manifest.schedule).main.edge_case_calls
+    regridded = ((launcher.following(_on_grid(manifest, blocks)), min(m, most)) for m, blocks in edge_cases)
     full_rows = _on_each_path(manifest, min(most, _rows_for(manifest, full)))
 
     def cases(rows: list[int]) -> Iterator[Case]:
@@ -55,7 +55,7 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
         f"{kinds} inputs, with poisoned surroundings, at the least promised alignment",
         f"M = {', '.join(map(str, odd_rows))}",
         f"the same bits on a full GPU and beside busy streams, at M = {', '.join(map(str, full_rows))}",
-        *["each height of an elastic tile, on small grids"] * bool(telling),
+        *["each height of an elastic tile, on small grids"] * bool(edge_cases),
         *["C as D, and beta = 0"] * w.add_c,
         *["even and skewed routing, all to one group, empty groups, and indices out of range"] * (w.groups > 1),
         *["the same bits as the function's standard kernel"] * bool(standard),

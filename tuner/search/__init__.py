@@ -1,1 +1,1 @@
-"""Finds the best kernels: Optuna for each M, and the survey between them."""
+"""Finds the best kernels: an Optuna search at each tuned M, and a sweep over the values between them."""

@@ -105,13 +105,13 @@ class Tuner:
         """Chooses the winner, and races it against `previous_best`. Raises GemmsmithError if none can be verified."""
         began, workload = time.monotonic() - searched.seconds, searched.task.workload
         winner, checks = self._choose(searched)
-        rivals = (
-            [winner, previous_best] if previous_best and previous_best.manifest.id != winner.manifest.id else [winner]
-        )
+        if previous_best and previous_best.manifest.id == winner.manifest.id:
+            previous_best = None
+        rivals = [winner, previous_best] if previous_best else [winner]
         race = self._race_for_figures(workload, rivals)
         measurement = self._measurement(race, checks, len(searched.trials), began)
         kernel = self._measured(winner, race.times_us[0], race, measurement)
-        if not previous_best or len(rivals) == 1:
+        if not previous_best:
             return Result(kernel, None, is_better=True)
         ours, theirs = self.race(workload, rivals, affordable(RACE_ROUNDS, workload), spacing="alternately").times_us
         earlier = previous_best.manifest.measurement or measurement

@@ -17,8 +17,8 @@ from gemmsmith.tuner.space.candidates import Candidates
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.workload.fields import Workload
 
-FAVOURITES = 48  # outlines whose variants are listed from the start
-FAVOURITES_OF_A_TILE = 4
+MOST_OPENED = 48  # of the best estimated outlines, whose variants are listed from the start
+MOST_OPENED_OF_A_TILE = 4
 
 
 class Space(dict[Schedule, float]):
@@ -69,7 +69,7 @@ class Space(dict[Schedule, float]):
 
 
 def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = ()) -> Space:
-    """With the model's favourite first. `intrinsics` are globs, of which each schedule must use a match."""
+    """With the best estimate first. `intrinsics` are globs, of which each schedule must use a match."""
     multiplies, moves = _pinned(workload, target.arch, intrinsics)
     legal = [
         plan
@@ -86,7 +86,7 @@ def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = 
     of_tile: Counter[tuple[object, ...]] = Counter()  # the model is rough, so no one tile may crowd out the others
     for s in sorted(space, key=space.__getitem__):
         tile = s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong, s.elastic
-        if of_tile[tile] < FAVOURITES_OF_A_TILE and of_tile.total() < FAVOURITES:
+        if of_tile[tile] < MOST_OPENED_OF_A_TILE and of_tile.total() < MOST_OPENED:
             of_tile[tile] += 1
             space.open(s)
     space.sort()

@@ -60,7 +60,7 @@ def test_a_last_wave_that_is_nearly_empty_costs_less():
 @pytest.mark.parametrize(("block", "cluster", "across"), list(product((176, 192), (1, 2), (1, 3, 32, 1002))))
 def test_certification_runs_every_main_loop_and_cuts_a_tile_into_pieces(block, cluster, across):
     heights, in_pieces = set(), False
-    for m, blocks in Elastic(16, block, cluster, across, 132 // cluster).telling_calls():
+    for m, blocks in Elastic(16, block, cluster, across, 132 // cluster).edge_case_calls():
         strips, left = divmod(Elastic(16, block, cluster, across, blocks // cluster).cut(m).tiles, across)
         if blocks < across * cluster:
             in_pieces = (strips, left) != (1, 0)
