@@ -17,7 +17,7 @@ from gemmsmith.tuner.workload.spec import Spec
 @dataclass(frozen=True)
 class ModelOptions:
     engine: Annotated[
-        str | None, Option("--for", metavar="|".join(ENGINES), help="The very functions that this asks for")
+        str | None, Option("--for", metavar="|".join(ENGINES), help="A model's functions, as this engine calls them")
     ] = None
     tp: Annotated[int, Option(min=1, help="Divide a model's layers among this many GPUs")] = 1
     fuse: Annotated[bool, Option("--fuse", help="Join a model's q, k and v, and its gate and up")] = False

@@ -132,6 +132,14 @@ def test_what_gemmsmith_torch_would_not_ask_for_is_refused(changes, given, messa
         imported(SMALL | changes, **{"engine": "torch"} | given)
 
 
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_the_api_takes_the_engine(api):
+    answer = api.http.post("/v1/imports?m=8&for=torch", content=json.dumps(SMALL)).json()
+    assert answer["workloads"][0].items() >= {"name": "qkv", "widths": "512,256,256"}.items()
+    refusal = api.http.post("/v1/imports?for=torch", content="m,n,k\n8,8,8")
+    assert refusal.is_client_error and "applies only to a model" in refusal.text
+
+
 def test_a_lock_remembers_the_engine(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(SMALL))
     targets = [str(config)]

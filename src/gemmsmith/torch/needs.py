@@ -40,6 +40,7 @@ class _NoWeights(Source):
 
 
 def answer(question: Question) -> Answer:
+    """It raises InvalidInput where `from_pretrained` would refuse the config."""
     checkpoint, dtype = question.checkpoint, getattr(torch, DTYPES[question.dtype].array)  # type: ignore[index]
     if declared := quantisation.read(Config(checkpoint.config), checkpoint.quantiser):
         check_config("the checkpoint", declared)
