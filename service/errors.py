@@ -33,4 +33,9 @@ def explanation(error: Exception) -> str:
     text = str(error)
     if not isinstance(error, GemmsmithError):
         text = f"{type(error).__name__}: {text}".splitlines()[0].removesuffix(": ")
-    return text.replace("\0", "").encode(errors="backslashreplace").decode()
+    return encodable(text.replace("\0", ""))
+
+
+def encodable(text: str) -> str:
+    """JSON can carry half of a surrogate pair in, but UTF-8 cannot carry it out."""
+    return text.encode(errors="backslashreplace").decode()

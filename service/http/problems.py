@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from gemmsmith.service.errors import ServiceError
+from gemmsmith.service.errors import ServiceError, encodable
 from gemmsmith.service.schemas import Problem
 from gemmsmith.service.store.database import Unavailable
 from gemmsmith.tuner.errors import Busy, InvalidInput
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def problem(status: int, detail: str, field: str | None = None, headers: Mapping[str, str] | None = None) -> Response:
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=_encodable(detail))
-    body.field = field and _encodable(field)
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=encodable(detail))
+    body.field = field and encodable(field)
     return Response(body.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
@@ -60,8 +60,3 @@ def install(app: FastAPI) -> None:
 
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, handle)
-
-
-def _encodable(text: str) -> str:
-    """JSON can carry half of a surrogate pair in, but UTF-8 cannot carry it out."""
-    return text.encode(errors="backslashreplace").decode()

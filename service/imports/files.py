@@ -23,6 +23,7 @@ from gemmsmith.service.imports import (
     workload_csv,
     workload_json,
 )
+from gemmsmith.service.imports.concurrency import reading_slot
 from gemmsmith.service.imports.contents import MAX_BYTES, MAX_UPLOADED_BYTES, START, text_of
 from gemmsmith.service.imports.specs import gathered, specs_of
 from gemmsmith.service.imports.table import Table
@@ -50,8 +51,9 @@ class Imported:
 
 
 def read_file(data: bytes, options: Options) -> Imported:
-    """Tells the format by the content. Raises InvalidInput for a fault of the whole file, or of the options."""
-    return read_stream(io.BytesIO(data), options, limit=MAX_UPLOADED_BYTES)
+    """For an upload, in any format. Raises InvalidInput for a fault of the whole file, or of the options."""
+    with reading_slot():
+        return read_stream(io.BytesIO(data), options, limit=MAX_UPLOADED_BYTES)
 
 
 def read_path(path: Path, options: Options) -> Imported:

@@ -14,6 +14,8 @@ from gemmsmith.models.rows import Fields, Item, LeftOut, Note, Row
 from gemmsmith.service.imports.blas import BlasMatrix, gemm
 from gemmsmith.tuner.errors import InvalidInput
 
+MAX_SHAPES = 100_000  # different inputs of GEMMs, each of which is held until the trace ends
+
 # The place of A among each operator's inputs. B follows it, and what is added stands before it.
 _OPERATORS = {"mm": 0, "bmm": 0, "_int_mm": 0, "_scaled_mm": 0, "_addmm_activation": 1}
 _OPERATORS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_"), 1)
@@ -98,6 +100,8 @@ def _calls(text: str) -> tuple[list[_Call], dict[str, float]]:
             call = _Call(
                 line, name.removeprefix("aten::"), start, duration, call_id, inputs_seen.setdefault(inputs, inputs)
             )
+            if len(inputs_seen) > MAX_SHAPES:
+                raise InvalidInput("file", f"has more than the limit of {MAX_SHAPES:,} shapes; record fewer steps")
             threads[f"{event.get('pid')} {event.get('tid')}"].append(call)
         elif call_id:
             on_gpu[call_id] += duration

@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from gemmsmith.models.rows import Item, LeftOut, Note, Row, whole
+from gemmsmith.service.errors import encodable
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import MAX_VALUES_OF_M, Spec, merge
 
 MAX_WORKLOADS = 20_000
+MAX_REPEATS = 1000
 
 _CROWDED = Note(f"where a function has more than {MAX_VALUES_OF_M} values of M, they became a range")
 
@@ -16,26 +18,34 @@ _CROWDED = Note(f"where a function has more than {MAX_VALUES_OF_M} values of M, 
 def gathered(items: Iterable[Item], overrides: Mapping[str, Any]) -> list[Item]:
     """Counts the workloads as they come, so that a huge file is refused before any is checked.
 
-    The rows of a function with too many values of M all get the range of those values.
+    It holds one row of each function, whatever the size of the file. One with too many values of M gets their range.
     """
-    found: list[tuple[str, Item]] = []
-    values: dict[str, set[int]] = defaultdict(set)
+    firsts: dict[str, Item] = {}
+    lines: dict[str, dict[int, int]] = defaultdict(dict)  # of each function: where each of its values of M first is
+    repeats: list[tuple[str, Row]] = []  # only so that their lines are named, if they are left out
     for item in items:
         if isinstance(item, Row):
             item = _overridden(item, overrides)
             m = whole(item.fields.get("m"))
             function = repr(item.fields | {"m": ...} if m else item.fields)
+            if m in lines[function] and len(repeats) < MAX_REPEATS:
+                repeats.append((function, item))
+            lines[function].setdefault(m, item.line)
         else:
-            function, m = repr(item), 0
-        values[function].add(m)
-        _check_count(len(values))
-        found.append((function, item))
-    ranges = {function: f"{min(ms)}..{max(ms)}" for function, ms in values.items() if len(ms) > MAX_VALUES_OF_M}
-    _check_count(sum(len(ms) for function, ms in values.items() if function not in ranges))
-    return [
-        _overridden(item, {"m": ranges[function]}) if isinstance(item, Row) and function in ranges else item
-        for function, item in found
-    ] + [_CROWDED] * bool(ranges)
+            function = repr(item)
+        firsts.setdefault(function, item)
+        _check_count(len(firsts))
+    ranges = {function: f"{min(ms)}..{max(ms)}" for function, ms in lines.items() if len(ms) > MAX_VALUES_OF_M}
+    _check_count(sum(len(ms) for function, ms in lines.items() if function not in ranges))
+    found: list[Item] = []
+    for function, first in firsts.items():
+        if isinstance(first, Row) and function in ranges:
+            found.append(_overridden(first, {"m": ranges[function]}))
+        elif isinstance(first, Row) and len(lines[function]) > 1:
+            found += (_overridden(first, {"m": m})._replace(line=line) for m, line in lines[function].items())
+        else:
+            found.append(first)
+    return [*found, *(row for function, row in repeats if function not in ranges), *[_CROWDED] * bool(ranges)]
 
 
 def specs_of(items: list[Item], options: Collection[str]) -> tuple[list[Spec], list[LeftOut], list[str]]:
@@ -61,7 +71,8 @@ def specs_of(items: list[Item], options: Collection[str]) -> tuple[list[Spec], l
         notes.append(Note(f"{where} no type, so f16 is assumed; --dtype sets it"))
     if (tunable := [spec.thinned() for spec in specs]) != specs:
         notes.append(_CROWDED)
-    return tunable, list(dict.fromkeys(left_out)), list(dict.fromkeys(map(str, notes)))
+    reasons = (LeftOut(row.line, encodable(row.reason)) for row in sorted(left_out, key=lambda row: row.line))
+    return tunable, list(dict.fromkeys(reasons)), list(dict.fromkeys(map(encodable, notes)))
 
 
 def _checked(rows: Iterable[Row]) -> dict[str, Spec | InvalidInput]:

@@ -1,11 +1,10 @@
 """A CSV file as people and spreadsheets save it."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, zip_longest
 
 from gemmsmith.models.rows import Fields, LeftOut, Row, attempt
@@ -18,6 +17,7 @@ REMARKS = {"comment", "comments", "description", "note", "notes", "remark", "rem
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_COLUMNS = 500
+_LINE = re.compile(r".*\n|.+")  # StringIO would copy the text, at four bytes a character
 _ERROR_CELL = re.compile(r"#+#|#N/?[AVD]|#[^\sa-z]+[!?]")
 
 
@@ -31,12 +31,12 @@ class Table:
     @classmethod
     def find(cls, text: str) -> "Table | None":
         """The header is the first line that names the columns n and k. What lies above it is a title."""
-        stream = io.StringIO(text)
-        for number, line in enumerate(islice(stream, _HEADER_WITHIN_LINES), 1):
+        for number, match in enumerate(islice(_LINE.finditer(text), _HEADER_WITHIN_LINES), 1):
             for delimiter in _DELIMITERS:
-                columns = [_column(cell) for cell in line.rstrip(f"{delimiter} \n").split(delimiter)[:_MAX_COLUMNS]]
+                cells = match[0].rstrip(f"{delimiter} \n").split(delimiter, _MAX_COLUMNS)[:_MAX_COLUMNS]
+                columns = list(map(_column, cells))
                 if {"n", "k"} <= set(columns):
-                    return cls(columns, delimiter, number, stream.read())
+                    return cls(columns, delimiter, number, text[match.end() :])
         return None
 
     def rows(self, convert: Callable[[Cells], Fields]) -> Iterator[Row | LeftOut]:
@@ -45,14 +45,24 @@ class Table:
         if len(set(named)) < len(named):
             repeated = next(column for column in named if named.count(column) > 1)
             raise InvalidInput("file", f"line {self.header_line}: the column {repeated} appears twice; remove one")
-        reader = csv.reader(io.StringIO(self.body), delimiter=self.delimiter, skipinitialspace=True)
+        lines = (match[0] for match in _LINE.finditer(self.body))
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+
+        @lru_cache(1024)  # a log has the same few rows many times
+        def converted(*raw: str) -> Row | LeftOut | None:
+            cells = [cell.strip() for cell in raw]
+            filled = [cell for cell in cells if cell]
+            if filled and not self._is_comment(cells) and [_column(cell) for cell in filled] != named:
+                return attempt(0, partial(self._convert, convert), cells)
+            return None
+
         line = self.header_line + 1
         try:
             for raw in reader:
-                cells = [cell.strip() for cell in raw]
-                filled = [cell for cell in cells if cell]
-                if filled and not self._is_comment(cells) and [_column(cell) for cell in filled] != named:
-                    yield attempt(line, partial(self._convert, convert), cells)
+                if any(raw[_MAX_COLUMNS:]):
+                    raise InvalidInput("file", f"line {line}: has more than the limit of {_MAX_COLUMNS} columns")
+                if row := converted(*raw[:_MAX_COLUMNS]):
+                    yield Row(line, row.fields) if isinstance(row, Row) else LeftOut(line, row.reason)
                 line = self.header_line + reader.line_num + 1
         except csv.Error as error:
             raise InvalidInput("file", f"line {line}: {error}; is a quote left open?") from None

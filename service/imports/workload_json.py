@@ -3,16 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from gemmsmith.models.rows import LeftOut, Row
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import FIELDS
 
+MAX_OBJECTS = 500_000
+
 _SPACE = re.compile(r"\s*")
 
 
 class JsonObject(dict[str, Any]):
+    __slots__ = ("line",)
     line: int
 
 
@@ -29,11 +33,13 @@ def check_preamble(text: str) -> None:
 
 def parse(text: str) -> list[Any]:
     """The values in `text`, whose objects know their lines."""
-    lines = _object_lines(text)
+    lines = islice(_object_lines(text), MAX_OBJECTS)
 
     def located(pairs: list[tuple[str, Any]]) -> JsonObject:
         value = JsonObject()
-        value.line = next(lines)
+        if not (line := next(lines, None)):
+            raise InvalidInput("file", f"has more than the limit of {MAX_OBJECTS:,} JSON objects; divide it")
+        value.line = line
         for key, member in pairs:
             if key in value and value[key] != member:
                 raise InvalidInput("file", f"line {value.line}: the key {key!r} appears twice; remove one")
@@ -55,7 +61,7 @@ def parse(text: str) -> list[Any]:
 def _object_lines(text: str) -> Iterator[int]:
     """The line on which each object opens, in the order in which they close."""
     line, opened = 1, []
-    for token in re.finditer(r'"(?:\\.|[^"\\])*"|[{}\n]', text):
+    for token in re.finditer(r'"(?:\\.|[^"\\]++)*+"|[{}\n]', text):
         match token[0]:
             case "\n":
                 line += 1
