@@ -22,14 +22,15 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec, merge
 
 
-def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Entry]]:
+def functions_of(session: Session, request: BundleRequest, *, allow_revoked: bool = False) -> dict[str, list[Entry]]:
     if bool(request.kernels) == bool(request.workloads):
         raise InvalidInput("kernels", "give either kernels or workloads")
     if request.kernels and request.arch:
         raise InvalidInput("arch", "goes with workloads; a kernel's id already settles its architecture")
 
     wanted = request.kernels or list(_best(session, request))
-    kernels = {kernel_id: _load(session, kernel_id) for kernel_id in sorted({request.id for request in wanted})}
+    load = _load_as_bundled if allow_revoked else _load
+    kernels = {kernel_id: load(session, kernel_id) for kernel_id in sorted({line.id for line in wanted})}
     dispatches: dict[tuple[str, str], list[tuple[Kernel, int | None]]] = defaultdict(list)
     for line in wanted:
         dispatches[line.name, kernels[line.id].manifest.arch].append((kernels[line.id], line.max_m))
@@ -41,11 +42,8 @@ def functions_of(session: Session, request: BundleRequest) -> dict[str, list[Ent
 
 def functions_in(session: Session, index: Index) -> dict[str, list[Entry]]:
     """Those of a bundle that was made before, whose kernels may have been revoked since."""
-    kernels = {}
-    for kernel_id in sorted({line.kernel_id for lines in index.functions.values() for line in lines}):
-        manifest = store.manifest_of(session, store.row_of(session, kernel_id))
-        unrevoked = manifest.model_copy(update={"status": "verified" if manifest.measurement else "draft"})
-        kernels[kernel_id] = store.load(session, frozen(session, unrevoked))
+    ids = sorted({line.kernel_id for lines in index.functions.values() for line in lines})
+    kernels = {kernel_id: _load_as_bundled(session, kernel_id) for kernel_id in ids}
     return {
         name: [Entry(kernels[line.kernel_id], line.max_m) for line in lines] for name, lines in index.functions.items()
     }
@@ -66,6 +64,13 @@ def _load(session: Session, kernel_id: str) -> Kernel:
     if is_suspect(manifest):
         raise ServiceError(409, f"{kernel_id} cannot be bundled: it {FAULT}. Tune again, or run `lock --update`")
     return store.load(session, frozen(session, manifest))
+
+
+def _load_as_bundled(session: Session, kernel_id: str) -> Kernel:
+    """With the status that it had before any revocation."""
+    manifest = store.manifest_of(session, store.row_of(session, kernel_id))
+    unrevoked = manifest.model_copy(update={"status": "verified" if manifest.measurement else "draft"})
+    return store.load(session, frozen(session, unrevoked))
 
 
 def _entries(session: Session, lines: Sequence[tuple[Kernel, int | None]]) -> Iterator[Entry]:

@@ -11,6 +11,7 @@ from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.workload.operand import MAX_SIZE
 
 MAX_KERNELS = 2000
+SHA256 = r"^[0-9a-f]{64}$"
 
 
 class NamedKernel(Request):
@@ -35,4 +36,4 @@ class Bundle(BaseModel):
     url: str = Field(description="Of the archive, relative to the server")
     bytes: int
     functions: dict[str, list[Line]]
-    temporary: bool = Field(False, description="Only callers with no token have made it, so download it now")
+    temporary: bool = Field(False, description="It is not kept for good, so download it now")

@@ -8,7 +8,21 @@ from typing import Annotated
 
 import typer
 
-from gemmsmith.service.cli import bench, bundles, doctor, gc, imports, intrinsics, queue, recheck, serve, token, tune
+from gemmsmith.service.cli import (
+    bench,
+    bundles,
+    copy,
+    doctor,
+    fetch,
+    gc,
+    imports,
+    intrinsics,
+    queue,
+    recheck,
+    serve,
+    token,
+    tune,
+)
 from gemmsmith.service.cli.output import write_utf8
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
@@ -22,7 +36,8 @@ app.command()(serve.serve)
 app.command()(tune.tune)
 app.command("import")(imports.import_)
 app.command()(bundles.lock)
-app.command()(bundles.fetch)
+app.command()(fetch.fetch)
+app.command()(fetch.push)
 app.command()(queue.jobs)
 app.command()(intrinsics.intrinsics)
 app.command()(bench.bench)
@@ -31,6 +46,7 @@ app.command()(doctor.doctor)
 app.command()(serve.worker)
 app.add_typer(token.app, name="token")
 app.command()(gc.gc)
+app.command()(copy.copy)
 app.command()(serve.migrate)
 
 

@@ -1,11 +1,10 @@
-"""gemmsmith lock, gemmsmith fetch"""
+"""gemmsmith lock"""
 
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from platformdirs import user_cache_path
 from typer import Argument, Option
 
 from gemmsmith.service.bundles.limits import check_bundle
@@ -14,18 +13,13 @@ from gemmsmith.service.cli.jobs import JobOptions, Timeout, attached, check_succ
 from gemmsmith.service.cli.lock_options import given_source, read_with_options, refuse_forgotten_options
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.spans import name_losses
-from gemmsmith.service.client.cache import Cache
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
+from gemmsmith.service.client.pinned_bundle import LostBundle, MissingKernel, restore, warn_if_temporary
 from gemmsmith.service.client.pinning import Pinning
 from gemmsmith.service.console import errors
-from gemmsmith.service.errors import ServiceError
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.verify import read_archive
-from gemmsmith.tuner.bundle.write import check_destination, write_bundle
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
-
-if TYPE_CHECKING:
-    from gemmsmith.service.client.rest import Client
 
 LockPath = Annotated[Path, Option("--lock", help="The lock file")]
 Prefix = Annotated[str | None, Option(help="Of the bundle's C names and files", show_default=DEFAULT_PREFIX)]
@@ -59,6 +53,7 @@ def lock(
     check_bundle(specs, len(places), prefix)
     pinning = Pinning(specs, places, None if update else earlier)
     edited = bool(earlier and not update and _was_edited(earlier, connection))
+    current = bool(earlier and earlier.prefix == prefix and not edited and pinning.is_current())
 
     if check:
         if edited:
@@ -68,12 +63,12 @@ def lock(
         if uncovered := pinning.uncovered():
             raise GemmsmithError(f"{path} does not cover {', '.join(uncovered)}; run `gemmsmith lock` without --check")
         locked = earlier
-    elif earlier and earlier.prefix == prefix and not edited and pinning.is_current():
+    elif earlier and current and not _bundle_is_lost(earlier, connection):
         locked = earlier
     else:
         if earlier and (changed := earlier.changed_by(specs)):
             errors.print(f"These now stand for other workloads than they did in the lock: {', '.join(changed)}")
-        if earlier and not update and earlier.checksum != earlier.actual_checksum():
+        if earlier and not update and (current or earlier.checksum != earlier.actual_checksum()):
             with connection.open(workers=False) as client:
                 pinning.drop_false_pins(client)
         work, local = list(pinning.work()), not connection.server
@@ -95,7 +90,7 @@ def lock(
         name for name, function in locked.functions.items() if not function.spans and name not in locked.drafts()
     ]:
         errors.print(f"These have no spans, which `gemmsmith lock --update` adds: {', '.join(bare)}")
-    _report(locked, path, as_json)
+    report(locked, path, as_json)
 
 
 def _was_edited(locked: Lock, connection: Connection) -> bool:
@@ -108,52 +103,22 @@ def _was_edited(locked: Lock, connection: Connection) -> bool:
     return False
 
 
-@option_groups(connection=Connection)
-def fetch(
-    connection: Connection,
-    path: LockPath = DEFAULT_PATH,
-    out: Annotated[Path, Option(help="A folder, or a file named *.tar.gz")] = Path("kernels"),
-    cache_dir: Annotated[Path | None, Option(envvar="GEMMSMITH_CACHE_DIR", help="Default: your cache folder")] = None,
-    offline: Annotated[bool, Option("--offline", help="Use the cache alone, which knows of no revocation")] = False,
-    allow_revoked: Annotated[bool, Option("--allow-revoked", help="Only warn of a revoked pin")] = False,
-    as_json: Json = False,
-) -> None:
-    """Get exactly the bundle that the lock file pins."""
-    check_destination(out)
-    locked, cache = Lock.read(path), Cache(cache_dir or user_cache_path("gemmsmith"))
-    archive = cache.get(locked.sha256)
-    if not offline:
+def _bundle_is_lost(locked: Lock, connection: Connection) -> bool:
+    """Has the store keep it, and make it again if need be. A lock that needs no work needs no server either."""
+    try:
         with connection.open(workers=False) as client:
-            try:
-                archive = archive or client.blob(locked.sha256)
-                _check_revocations(client, locked, allow_revoked)
-            except ServiceError as error:
-                if error.status != 404 or connection.server:
-                    raise
-                fault = f"or GEMMSMITH_SERVER is needed, since this machine's own store lacks what {path} pins"
-                raise InvalidInput("--server", fault) from None
-        try:
-            cache.put(archive)
-        except GemmsmithError as error:
-            errors.print(f"The bundle is not cached: {error}")
-    elif not archive:
-        raise GemmsmithError(f"{cache.folder} has no whole copy of {locked.sha256}; fetch once without --offline")
-    if not locked.matches(read_archive(locked.sha256, archive)):
-        raise InvalidInput(str(path), "its pins are not those of its bundle; restore it, or run `gemmsmith lock FILE`")
-    write_bundle(archive, out)
-    _report(locked, out, as_json)
+            warn_if_temporary(restore(client, locked))
+    except LostBundle:
+        errors.print("The store has lost the lock's bundle, so the lock gets a new one of the same kernels.")
+        return True
+    except GemmsmithError as error:
+        if connection.server and isinstance(error, MissingKernel):
+            raise
+        errors.print(f"Could not make sure that the lock's bundle is stored: {error}")
+    return False
 
 
-def _check_revocations(client: "Client", locked: Lock, allowed: bool) -> None:
-    names = {pin.kernel_id: name for name, function in locked.functions.items() for pin in function.dispatch}
-    revoked = [manifest for manifest in map(client.manifest, names) if manifest.status == "revoked"]
-    for manifest in revoked:
-        errors.print(f"{names[manifest.id]} pins {manifest.id}. {manifest.notes[0]}")
-    if revoked and not allowed:
-        raise GemmsmithError("a pin is revoked; replace it with `gemmsmith lock --update`, or add --allow-revoked")
-
-
-def _report(locked: Lock, path: Path, as_json: bool) -> None:
+def report(locked: Lock, path: Path, as_json: bool) -> None:
     if drafts := locked.drafts():
         errors.print(f"These have drafts, which were compiled but never run: {', '.join(drafts)}")
     if as_json:

@@ -87,7 +87,7 @@ def _write(client: "Client", ended: Submitted, out: Path, prefix: str) -> None:
     kernels = [line for spec, job in ended if spec.name not in missing for line in lines_of_job(spec, job)]
     written = kernels and not (missing and holds_bundle(out))
     if written:
-        write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix).sha256), out)
+        write_bundle(client.blob(client.bundle(kernels=kernels, prefix=prefix, temporary=True).sha256), out)
     if missing:
         outcome = "lacks" if written else "was left as it is, since a new bundle would lack"
         errors.print(f"{out} {outcome} {', '.join(missing)}. What was finished is stored, and is not tuned again.")

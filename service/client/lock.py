@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, StringConstraints, ValidationError
 
+from gemmsmith.service.bundles.schemas import SHA256
 from gemmsmith.tuner.bundle.index import INDEX, Index, Line, kernel_paths
 from gemmsmith.tuner.bundle.verify import check_format
 from gemmsmith.tuner.bundle.write import write_file
@@ -80,7 +81,7 @@ class Source(BaseModel):
 
 class Lock(BaseModel):
     format: int
-    sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+    sha256: Annotated[str, StringConstraints(pattern=SHA256)]
     checksum: str | None = None  # of all but `source`. A lock from before 0.3.0 has none
     prefix: str
     source: Source | None = None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith.service.bundles.lines import lines_of_spans
 from gemmsmith.service.client.lock import Lock, LockedFunction, Pin
+from gemmsmith.service.client.pinned_bundle import warn_if_temporary
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import Line
 from gemmsmith.tuner.errors import InvalidInput
@@ -38,7 +39,7 @@ class Pinning:
                     self._switches |= {(low.kernel_id, high.kernel_id): low.max_m for low, high in pairwise(pins)}
 
     def drop_false_pins(self, client: "Client") -> None:
-        """Those whose kernels are for another workload or architecture than an edited lock says."""
+        """Those whose kernels are for another workload or architecture than the lock says, or are only drafts."""
         for workload in (workload for spec in self._specs for workload in spec.workloads):
             pins = self._pins.get(workload.id, {}).values()
             self._pins[workload.id] = {
@@ -85,6 +86,7 @@ class Pinning:
         """Has the server make the bundle, and records its dispatch."""
         kernels = [line for spec in self._specs for pins in self._pins_of(spec) for line in self._lines(spec, pins)]
         bundle, functions = client.bundle(kernels=kernels, prefix=prefix), {}
+        warn_if_temporary(bundle)
         for spec in sorted(self._specs, key=lambda spec: spec.name):
             by_arch = sorted(self._pins_of(spec), key=lambda pins: pins[0].arch)
             pins = [pin for arch_pins in by_arch for pin in arch_pins]

@@ -148,10 +148,16 @@ class Client:
         arch: Sequence[str] = (),
         allow_draft: bool = False,
         prefix: str = DEFAULT_PREFIX,
+        temporary: bool = False,
+        pinned: str | None = None,
     ) -> Bundle:
-        """Of `kernels`, each a `name` and `id`, or of the best for `workloads`. `blob` downloads it."""
+        """Of `kernels`, each a `name` and `id`, or of the best for `workloads`. `blob` downloads it.
+
+        The server need not keep one that is `temporary`. With `pinned`, it gives the bundle of that hash or none.
+        """
         body = {"kernels": list(map(dict, kernels)), "workloads": list(map(dict, workloads)), "arch": list(arch)}
-        return self._ask(Bundle, "POST", "/v1/bundles", json=body | {"allow_draft": allow_draft, "prefix": prefix})
+        options, query = {"allow_draft": allow_draft, "prefix": prefix}, {"temporary": temporary, "pinned": pinned}
+        return self._ask(Bundle, "POST", "/v1/bundles", json=body | options, params=_query(query))
 
     def blob(self, sha256: str) -> bytes:
         """Checked against its hash."""

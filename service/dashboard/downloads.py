@@ -44,7 +44,7 @@ class Download:
     def lock(self, database: Database, specs: Sequence[Spec], gpu: str | None) -> Lock:
         """Keeps the archive for good, since `gemmsmith fetch` will ask for it by its hash."""
         functions = {spec.name: self._locked(spec, gpu) for spec in sorted(specs, key=lambda spec: spec.name)}
-        bundles.save(database, self.archive, self.index, anonymous=False)
+        bundles.save(database, self.archive, self.index, temporary=False)
         return Lock.of(sha256=sha256(self.archive), prefix=self.index.prefix, functions=functions)
 
     def _locked(self, spec: Spec, gpu: str | None) -> LockedFunction:

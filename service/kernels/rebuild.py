@@ -4,24 +4,20 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.kernels import manifests
 from gemmsmith.service.store import blobs
-from gemmsmith.service.store.blobs import Damaged
+from gemmsmith.service.store.blobs import IS_ARCHIVE, Damaged
 from gemmsmith.service.store.tables import BlobRow, KernelRow
 from gemmsmith.tuner.bundle.index import sha256
 from gemmsmith.tuner.bundle.verify import unpack
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
-
-IS_ARCHIVE = ~exists().where(KernelRow.cubin_sha256 == BlobRow.sha256) & ~exists().where(
-    KernelRow.source_sha256 == BlobRow.sha256
-)
 
 log = logging.getLogger(__name__)
 

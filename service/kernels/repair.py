@@ -46,8 +46,7 @@ def repair(database: Database, kernel_id: str) -> bool:
             session.execute(row.values(manifest=copy))
             log.warning("damaged manifest made again", extra={"kernel": kernel_id})
             return True
-    reason = "its manifest is damaged in the store, and cannot be made again"
-    revocation.withdraw(database, kernel_id, revocation.ITSELF, reason)
+    revocation.withdraw(database, kernel_id, revocation.ITSELF, f"its manifest {revocation.DAMAGED}")
     with database.transaction() as session:
         session.execute(row.values(manifest={"damaged": text}, manifest_sha256=None))
     log.warning("damaged manifest lost", extra={"kernel": kernel_id})

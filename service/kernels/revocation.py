@@ -13,6 +13,8 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 
 ITSELF = "gemmsmith"  # who revokes, where no person or recheck does
+DAMAGED = "is damaged in the store, and cannot be made again"  # how the reason ends, after the part that is
+FOR_DAMAGE = (KernelRow.revoked_by == ITSELF) & KernelRow.revoked_reason.endswith(DAMAGED)
 
 
 def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
@@ -51,7 +53,7 @@ def revoke_owners(database: Database, damaged_sha256: str) -> list[Manifest]:
         owners = [store.manifest_of(session, row) for row in rows]
     for owner in owners:
         part = "cubin" if owner.sha256 == damaged_sha256 else "source"
-        withdraw(database, owner.id, ITSELF, f"its {part} is damaged in the store, and cannot be made again")
+        withdraw(database, owner.id, ITSELF, f"its {part} {DAMAGED}")
     return owners
 
 

@@ -45,8 +45,7 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
         raise GemmsmithError(f"{row.id} is already stored with other bytes")
     if not row.manifest_sha256:  # it was lost
         row.manifest, row.manifest_sha256 = stored, manifests.hash_of(stored)
-    if not row.revoked_at and (revoked := session.get(RevokedCubinRow, manifest.sha256)):
-        row.revoked_at, row.revoked_by, row.revoked_reason = now(), revoked.revoked_by, revoked.reason
+    inherit_revocation(session, row)
     if (measurement := manifest.measurement) and not (measurement.contended and cleanly_timed(session, manifest)):
         details = measurement.model_dump(mode="json")
         for earlier in session.scalars(select(MeasurementRow.details).filter_by(kernel_id=manifest.id)).all():
@@ -55,6 +54,12 @@ def save(session: Session, kernel: Kernel) -> KernelRow:
         values = manifest.model_dump(include=set(manifests.TIMING)) | {"details": details}
         insert(session, MeasurementRow, replace=True, kernel_id=manifest.id, **values, measured_at=now())
     return row
+
+
+def inherit_revocation(session: Session, row: KernelRow) -> None:
+    """Revokes a kernel that has just been stored, if its cubin is revoked. The transaction shares the blobs' lock."""
+    if not row.revoked_at and (revoked := session.get(RevokedCubinRow, row.cubin_sha256)):
+        row.revoked_at, row.revoked_by, row.revoked_reason = now(), revoked.revoked_by, revoked.reason
 
 
 def certification_of(details: Json) -> int:

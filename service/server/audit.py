@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from gemmsmith.service.bundles import store as bundles
 from gemmsmith.service.errors import NotFound
-from gemmsmith.service.kernels import rebuild, repair
+from gemmsmith.service.kernels import repair
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import BlobRow, KernelRow
@@ -17,7 +17,6 @@ from gemmsmith.tuner.bundle.verify import read_archive
 from gemmsmith.tuner.errors import InvalidInput
 
 PAGE = 1000  # manifests in a transaction
-GZIP = b"\x1f\x8b"
 
 
 @dataclass
@@ -32,7 +31,7 @@ def audit(database: Database) -> Audit:
     database.check_file()
     found = Audit(manifests=list(_check_manifests(database)))
     with database.transaction() as session:
-        archives = session.scalars(select(BlobRow.sha256).where(rebuild.IS_ARCHIVE)).all()
+        archives = session.scalars(select(BlobRow.sha256).where(blobs.IS_ARCHIVE)).all()
         parts = session.scalars(select(KernelRow.cubin_sha256).union(select(KernelRow.source_sha256))).all()
     found.blobs = len(parts) + len(archives)
     found.damaged += filter(None, (_check_part(database, part) for part in parts))
@@ -77,6 +76,6 @@ def _mend(database: Database, digest: str) -> str | None:
         except (blobs.Damaged, NotFound):
             bundles.read(session, digest)
             return f"made {digest} again"
-        if data.startswith(GZIP):
+        if data.startswith(blobs.GZIP):
             read_archive(digest, data)  # it may have been made of a damaged cubin
     return None

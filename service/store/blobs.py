@@ -3,14 +3,18 @@
 import hashlib
 
 from fastapi import Request, Response
-from sqlalchemy import LargeBinary, cast, select, update
+from sqlalchemy import LargeBinary, cast, exists, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound, ServiceError
 from gemmsmith.service.store.database import insert, share
-from gemmsmith.service.store.tables import BlobRow
+from gemmsmith.service.store.tables import BlobRow, KernelRow
 
 LOCK = "blobs"  # `gc` holds it while it deletes kernels and blobs; whoever stores either, or refers to one, shares it
+IS_ARCHIVE = ~exists().where(KernelRow.cubin_sha256 == BlobRow.sha256) & ~exists().where(
+    KernelRow.source_sha256 == BlobRow.sha256
+)
+GZIP = b"\x1f\x8b"  # how an archive starts
 
 
 class Damaged(ServiceError):

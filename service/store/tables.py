@@ -69,7 +69,7 @@ class BundleRow(Base):
     __tablename__ = "bundles"
     sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256", ondelete="CASCADE"), primary_key=True)
     contents: Mapped[Json]  # its bundle.json
-    borrowed_at: Mapped[datetime | None] = mapped_column(index=True)  # set while only anonymous callers have made it
+    borrowed_at: Mapped[datetime | None] = mapped_column(index=True)  # set while it is temporary
 
 
 class KernelRow(Base):

@@ -215,9 +215,9 @@ def test_gc_waits_for_a_kernel_that_is_being_saved(api):
         assert api.http.get(f"/v1/kernels/{saved.manifest.id}/binary").content == saved.cubin
 
 
-def test_anonymous_callers_share_a_quota_for_their_bundles(store_settings, monkeypatch):
+def test_callers_that_may_only_read_share_a_quota_for_their_bundles(store_settings, monkeypatch):
     with serving(store_settings, policy=Policy(anonymous_reads=True)) as api:
-        kernel_id, member = api.tune(draft=True)["kernel_id"], api.token("read")
+        kernel_id, member, reader = api.tune(draft=True)["kernel_id"], api.token("tune"), api.token("read")
 
         def stored(*bundles):
             return [api.http.head(bundle["url"]).status_code == 200 for bundle in bundles]
@@ -228,12 +228,15 @@ def test_anonymous_callers_share_a_quota_for_their_bundles(store_settings, monke
         adopted = bundle(api, kernel_id, "adopted").json()
         assert bundle(api, kernel_id, "kept").json() == kept
         bundle(api, kernel_id, "adopted", headers=member)
-        assert stored(kept, adopted, temporary) == [True, True, True]
+        read = bundle(api, kernel_id, "read", headers=reader).json()
+        declined = bundle(api, kernel_id, "declined", headers=member, params={"temporary": True}).json()
+        assert stored(kept, adopted, temporary, read, declined) == [True] * 5
         gc.collect(api.database, now())
-        assert stored(kept, adopted, temporary) == [True, True, False]
+        assert stored(kept, adopted, temporary, read, declined) == [True, True, False, False, False]
         assert (kept["temporary"], temporary["temporary"]) == (False, True)
 
         monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_TEMPORARY_BYTES", 2.5 * temporary["bytes"])
         assert stored(*[bundle(api, kernel_id, name).json() for name in "abc"], kept) == [False, True, True, True]
         monkeypatch.setattr("gemmsmith.service.bundles.store.MAX_TEMPORARY_BYTES", 1)
         assert "token" in problem(bundle(api, kernel_id, "d"), 401)["detail"]
+        assert stored(bundle(api, kernel_id, "d", headers=member, params={"temporary": True}).json()) == [True]

@@ -1,19 +1,15 @@
 """Spans of M, from the sweep over M through `tune` and `lock` to the bundle, with a stand-in for the GPU."""
 
 import json
-import shlex
-from contextlib import nullcontext
 from itertools import pairwise
 from unittest.mock import ANY
 
 import pytest
+from commands import command as command
 from in_process import on_sqlite, problem
-from typer.testing import CliRunner
 
-from gemmsmith import Client, GemmsmithError, load
+from gemmsmith import GemmsmithError, load
 from gemmsmith.intrins.arch import ARCHS
-from gemmsmith.service.cli import app
-from gemmsmith.service.cli.options import Connection
 from gemmsmith.service.store.gc import collect
 from gemmsmith.service.store.tables import TunedIntervalRow, now
 from gemmsmith.tuner.bundle.verify import read_archive
@@ -24,28 +20,6 @@ from gemmsmith.tuner.space.legal import build_space
 from gemmsmith.tuner.workload.fields import Workload
 
 WIDE = {"n": 2048, "k": 256, "dtype": "s8"}
-
-
-@pytest.fixture
-def command(api, tmp_path, monkeypatch):
-    """Runs a command against `api`, whose jobs run as they are submitted."""
-    client = Client("http://localhost", transport=api.http._transport)
-    submit, runner = client.submit, {}
-
-    def submit_and_run(*arguments, **options):
-        return client.job(api.run(submit(*arguments, **options).id, api.tuners.of(**runner))["id"])
-
-    def run(line, **runner_options):
-        runner.update(runner_options)
-        result = CliRunner().invoke(app, [*shlex.split(line), "--server", "http://localhost"], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(client, "submit", submit_and_run)
-    monkeypatch.setattr(Connection, "open", lambda self, workers: nullcontext(client))
-    return run
 
 
 def fillers(job):

@@ -113,7 +113,7 @@ def _download(client: Client, work: Work, jobs: list[Job], out: str | PathLike[s
     kernels = [line for spec, job in ended if spec.name not in failures for line in lines_of_job(spec, job)]
     if not kernels:
         raise GemmsmithError(next(iter(failures.values())))
-    archive = client.blob(client.bundle(kernels=kernels).sha256)
+    archive = client.blob(client.bundle(kernels=kernels, temporary=True).sha256)
     if out is not None:
         _keep(archive, Path(out), failures)
     with TemporaryDirectory(prefix="gemmsmith-") as folder:

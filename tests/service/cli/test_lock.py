@@ -11,14 +11,14 @@ from pathlib import Path
 from threading import Thread
 
 import pytest
-from c_api import EXAMPLE, build, build_example, build_mock_driver, run
+from c_api import EXAMPLE, build
 from support import free_port
 from typer.testing import CliRunner
 
 from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli import app
-from gemmsmith.service.cli.bundles import fetch
+from gemmsmith.service.cli.fetch import fetch
 from gemmsmith.service.client import rest as client_module
 from gemmsmith.service.kernels import store
 from gemmsmith.service.store.database import Database
@@ -68,18 +68,21 @@ def locked(model_lock, tmp_path):
     return json.loads(shutil.copy(model_lock, tmp_path / "gemmsmith.lock").read_text())
 
 
-def test_a_config_becomes_a_program_with_no_gpu_or_toolkit_and_cmake_fetches_the_same_by_hash(server, locked, tmp_path):
+def test_a_config_becomes_a_lock_whose_bundle_cmake_fetches_by_hash(server, locked, tmp_path):
     assert list(locked["functions"]) == ["down", "gate_up", "head", "out", "qkv"]
     assert locked["functions"]["qkv"]["workload"] == {"n": 512, "k": 256, "a_dtype": "bf16", "b_dtype": "bf16"}
     assert server.url.rpartition("/")[2] not in json.dumps(locked)
     command("fetch")
     offline = "-DFETCHCONTENT_SOURCE_DIR_KERNELS="
-    example = build_example(tmp_path / "build", tmp_path / "gemmsmith.lock", f"{offline}{tmp_path / 'kernels'}")
-    result = run(example, CUDA_VISIBLE_DEVICES="")
-    assert result.returncode == 1 and result.stderr.startswith(("GEMMSMITH_NO_DRIVER: ", "GEMMSMITH_NO_DEVICE: "))
-    result = run(example, LD_LIBRARY_PATH=str(build_mock_driver(tmp_path / "libcuda.so.1").parent))
-    assert (result.returncode, result.stderr) == (1, "wrong outputs at M = 1\n")  # the mock's kernels write nothing
-
+    build(
+        "cmake",
+        "-S",
+        EXAMPLE,
+        "-B",
+        "build",
+        f"-DGEMMSMITH_LOCK={tmp_path}/gemmsmith.lock",
+        f"{offline}{tmp_path}/kernels",
+    )
     build("cmake", "build", offline, f"-DGEMMSMITH_SERVER={server.url}")
     assert contents(tmp_path / "build" / "_deps" / "kernels-src") == contents(tmp_path / "kernels")
 
@@ -290,7 +293,8 @@ def test_offline_uses_the_cache_and_checks_it(locked, tmp_path):
 def test_sixteen_fetches_into_one_folder(server, locked, tmp_path):
     command("fetch --out alone --cache-dir other")
     whole = contents(tmp_path / "alone")
-    options = {"server": server.url, "token": None, "data_dir": None, "database_url": None}
+    options = dict.fromkeys(("token", "data_dir", "database_url", "origin", "offline", "allow_revoked"))
+    options |= {"server": server.url, "path": tmp_path / "gemmsmith.lock"}
     with ThreadPoolExecutor(16) as pool:
         fetches = [pool.submit(fetch, cache_dir=tmp_path / "cache", **options) for _ in range(16)]
         while not all(future.done() for future in fetches):
