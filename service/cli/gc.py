@@ -16,9 +16,16 @@ def gc(
     days: Annotated[int, Option(min=0, max=36500, help="Keep whatever is younger than this")] = 30,
     as_json: Json = False,
 ) -> None:
-    """Delete old trials, and kernels that lost their race. Never one that was served or bundled."""
+    """Delete old trials, jobs and temporary bundles, and kernels that were never used. Print the store's size."""
     from gemmsmith.service.store.gc import collect
+    from gemmsmith.service.store.size import Size
 
-    collected = collect(migrated(storage.settings()), datetime.now(UTC) - timedelta(days))
-    summary = f"Deleted {collected.trials} trials and {collected.kernels} kernels."
-    print(json.dumps(collected._asdict()) if as_json else summary)
+    database = migrated(storage.settings())
+    collected = collect(database, datetime.now(UTC) - timedelta(days))
+    with database.transaction() as session:
+        size = Size.of(session)
+    if as_json:
+        print(json.dumps(collected._asdict() | size._asdict()))
+    else:
+        trials, kernels, jobs, bundles = collected
+        print(f"Deleted {trials} trials, {kernels} kernels, {jobs} jobs and {bundles} temporary bundles.\n{size}")

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemmsmith.service.kernels import certification
 from gemmsmith.service.schemas import State, Worker
-from gemmsmith.service.store import registry
+from gemmsmith.service.store import registry, size
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import JobRow, KernelRow, now
 
@@ -76,6 +76,7 @@ class _Installation(Collector):
             states = dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all())
             oldest = session.scalar(select(func.min(JobRow.created_at)).where(JobRow.state == "queued"))
             kernels = session.execute(select(KernelRow.arch, func.count()).group_by(KernelRow.arch)).all()
+            store_bytes = size.total_bytes(session)
             older = certification.older_by_arch(session)
             workers = Counter((w.gpu or "none", _state(w)) for w in registry.alive(session))
         yield _gauge("jobs", "Jobs", ["state"], {(state,): states.get(state, 0) for state in get_args(State)})
@@ -83,6 +84,7 @@ class _Installation(Collector):
         due: dict[tuple[str, ...], float] = {(arch,): older.get(arch, 0) for arch, _ in kernels}
         yield _gauge("kernels_to_recheck", "Kernels that have only passed an older certification", ["arch"], due)
         yield _gauge("workers", "Live workers", ["gpu", "state"], dict(workers.items()))
+        yield _gauge("store_bytes", "Size of the database", [], {(): store_bytes})
         age = (now() - oldest).total_seconds() if oldest else 0
         yield _gauge("oldest_queued_seconds", "Age of the oldest queued job", [], {(): age})
 

@@ -1,15 +1,25 @@
-"""Deletes what nobody can be relying on: old trials, and kernels that lost a race and were never given out."""
+"""Deletes what nobody can be relying on: old trials and jobs, temporary bundles, and kernels that were never used."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, select
+from sqlalchemy import Text, cast, delete, exists, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store import blobs
 from gemmsmith.service.store.database import Database
-from gemmsmith.service.store.tables import BestRow, BlobRow, BundleRow, JobRow, KernelRow, TrialRow
+from gemmsmith.service.store.tables import (
+    BestRow,
+    BlobRow,
+    BundleRow,
+    JobRow,
+    KernelRow,
+    LayerRow,
+    RequestRow,
+    TrialRow,
+    now,
+)
 
 BATCH = 200  # jobs or kernels in a transaction, so that workers never wait long
 
@@ -17,10 +27,12 @@ BATCH = 200  # jobs or kernels in a transaction, so that workers never wait long
 class Collected(NamedTuple):
     trials: int
     kernels: int
+    jobs: int
+    bundles: int
 
 
 def collect(database: Database, before: datetime) -> Collected:
-    """Safe beside running servers and workers. Jobs themselves are kept, and so are the bundles of known callers."""
+    """Safe beside running servers and workers."""
 
     def in_batches(remove: Callable[[Session, datetime], int]) -> int:
         total = 0
@@ -30,9 +42,34 @@ def collect(database: Database, before: datetime) -> Collected:
                     return total
             total += removed
 
-    collected = Collected(in_batches(_old_trials), in_batches(_unused_kernels))
-    in_batches(_temporary_bundles)
-    return collected
+    return Collected(
+        trials=in_batches(_old_trials),
+        kernels=in_batches(_unused_kernels),
+        jobs=_old_jobs(database, before),
+        bundles=in_batches(_temporary_bundles),
+    )
+
+
+def _old_jobs(database: Database, before: datetime) -> int:
+    """Keeps a model's jobs, and the first to give each result under each name: the dashboard's pages need them."""
+    result = JobRow.state, JobRow.function_id, JobRow.name, JobRow.arch, JobRow.gpu, cast(JobRow.kernel_ids, Text)
+    number = func.row_number().over(partition_by=result, order_by=(JobRow.created_at, JobRow.id)).label("number")
+    old = select(JobRow.id, JobRow.state, number).where(JobRow.finished_at < before).subquery()
+    counts_as_gpu_time = (JobRow.gpu_seconds > 0) & (JobRow.finished_at > now() - timedelta(days=1))
+    unwanted = ~counts_as_gpu_time, ~exists().where(LayerRow.job_id == JobRow.id)
+    with database.transaction() as session:
+        candidates = session.scalars(select(old.c.id).where((old.c.state != "succeeded") | (old.c.number > 1))).all()
+    total = 0
+    for start in range(0, len(candidates), BATCH):
+        with database.transaction(lock="gc") as session:
+            batch = select(JobRow.id).where(JobRow.id.in_(candidates[start : start + BATCH]), *unwanted)
+            ids = session.scalars(batch.with_for_update(skip_locked=True)).all()  # a model may be taking one
+            for table in (TrialRow, RequestRow):
+                session.execute(delete(table).where(table.job_id.in_(ids)))
+            total += len(
+                session.scalars(delete(JobRow).where(JobRow.id.in_(ids), *unwanted).returning(JobRow.id)).all()
+            )
+    return total
 
 
 def _old_trials(session: Session, before: datetime) -> int:

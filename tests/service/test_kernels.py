@@ -240,8 +240,8 @@ def test_gc_takes_old_trials_and_losers_but_nothing_that_was_given_out(api):
     api.http.get(f"/v1/blobs/{downloaded['sha256']}")
     bundle = api.http.post("/v1/bundles", json={"kernels": [{"name": "f", "id": bundled["id"]}]}).json()
 
-    assert gc.collect(api.database, now() - timedelta(hours=1)) == (0, 0)
-    assert gc.collect(api.database, now()) == (8, 1)
+    assert gc.collect(api.database, now() - timedelta(hours=1)) == (0, 0, 0, 0)
+    assert gc.collect(api.database, now()) == (8, 1, 0, 0)
     assert (api.count(TrialRow), api.count(KernelRow)) == (0, 7)
     problem(api.http.get(f"/v1/kernels/{forgotten['id']}"), 404)
     problem(api.http.get(f"/v1/blobs/{forgotten['sha256']}"), 404)
