@@ -36,7 +36,7 @@ from gemmsmith.tuner.workload.fields import Workload
 
 LIMIT_MS, LIMIT_BYTES = 500, 1_000_000
 REPEATS = 5
-LAYERS = 20
+MODELS = {"small": 20, "large": 2000}  # by id, their numbers of layers
 ARCH, GPU = ARCHS["sm_90"], "NVIDIA H100 80GB HBM3"
 MODEL = Workload.parse({"m": 512, "n": 4096, "k": 4096, "dtype": "bf16"})
 VALUES_OF_M = [1 << power for power in range(10)]
@@ -89,10 +89,11 @@ def fill(database, kernels, trials):
                 ended = {"outcome": "compile_error", "time_us": None, "detail": "error " * 166}
             place = {"job_id": job["id"], "m": 1, "number": number, "elapsed_s": number / 10}
             rows[TrialRow].append(place | ended | {"schedule": asdict(schedule)})
-        rows[ModelRow].append({"id": "model", "name": "model", "left_out": [], "created_at": began})
-        for position, job_row in enumerate(rows[JobRow][-LAYERS:]):
-            layer = {"name": job_row["name"], "count": 32, "job_id": job_row["id"], "joined": False}
-            rows[LayerRow].append({"model_id": "model", "position": position} | layer)
+        for model_id, layers in MODELS.items():
+            rows[ModelRow].append({"id": model_id, "name": model_id, "left_out": [], "created_at": began})
+            for position, job_row in enumerate(rows[JobRow][-layers:]):
+                layer = {"name": job_row["name"], "count": 32, "job_id": job_row["id"], "joined": False}
+                rows[LayerRow].append({"model_id": model_id, "position": position} | layer)
         for table, values in rows.items():
             session.execute(insert(table), values)
     return job, rows[KernelRow][PAGE_SIZE]
@@ -108,7 +109,8 @@ def paths(job, kernel):
     queries = [f"show={show}&{condition}".rstrip("&") for condition in filters for show in ("newest", "losses")]
     return [
         *("/", "/submit?m=512&n=4096&k=4096&dtype=e4m3", "/submit/file", "/jobs", "/docs", "/sign-in"),
-        *("/models", "/models/model", "/functions", "/functions?q=layer_17", "/functions?q=fp8"),
+        *("/models", "/models/small", "/models/large", "/models/large?tokens=100&sort=-share"),
+        *("/functions", "/functions?q=layer_17", "/functions?q=fp8"),
         f"/functions/{kernel['function_id']}",
         *(f"/jobs/{job['id']}{query}" for query in ("", "?sort=outcome")),
         *(f"/kernels?{query}" for query in queries),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from gemmsmith.intrins.arch import ARCHS, Arch, compatible_archs, parse_arch
@@ -17,12 +18,6 @@ from gemmsmith.tuner.space.legal import explain
 from gemmsmith.tuner.workload.fields import Workload
 
 DEFAULT_ARCH = "sm_90"
-
-_FAMILIES = {
-    name: f"{'int' if element_type.integer else 'fp'}{element_type.bits}"
-    for name, element_type in DTYPES.items()
-    if element_type.bits <= 8
-}
 
 
 def checked_arch(text: str) -> Arch:
@@ -41,11 +36,26 @@ def checked_device(text: str) -> Arch:
 
 
 def types_named(word: str) -> set[str]:
-    """In any spelling. `int4` and `fp8` are each a family, of every narrow type of that kind and width."""
-    named: set[str] = {name for name, family in _FAMILIES.items() if family == word.lower()}
+    """In any spelling. `int4`, `fp8` and `4-bit` are each a family, of every such narrow type."""
+    named: set[str] = set()
+    for name, dtype in DTYPES.items():
+        families = f"{'int' if dtype.integer else 'fp'}{dtype.bits}" * (dtype.bits <= 8), f"{dtype.bits}bit"
+        if word.lower().replace("-bit", "bit") in filter(None, families):
+            named.add(name)
     with suppress(ValueError):
         named.add(parse_type(word))
     return named
+
+
+def described_by(word: str, among: Sequence[IntrinsicEntry]) -> list[IntrinsicEntry]:
+    """A word is an input type, a shape such as 16x8x16, or a glob for part of the name or of the PTX instruction."""
+    if named := types_named(word):
+        only_inputs = "bit" in word.lower()  # or every multiply would be of 32 bits
+        return [entry for entry in among if named.intersection(entry.types[:2] if only_inputs else entry.types)]
+    pattern = f"*{word.lower().rstrip(';')}*"
+    if shape := re.fullmatch(r"(\d+)x(\d+)x(\d+)", word):
+        pattern = "*_m{}n{}k{}_*".format(*shape.groups())
+    return [entry for entry in among if fnmatchcase(entry.name, pattern) or fnmatchcase(entry.ptx, pattern)]
 
 
 def entries(fields: Mapping[str, Any], arch: str | None = None, globs: Sequence[str] = ()) -> list[IntrinsicEntry]:

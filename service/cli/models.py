@@ -11,16 +11,20 @@ from gemmsmith.service.console import errors
 from gemmsmith.service.imports.files import Imported
 from gemmsmith.service.imports.folders import CONFIG
 from gemmsmith.service.imports.targets import as_text
+from gemmsmith.service.models.schemas import Engine
 
 if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
 
 
-def add_pages(client: "Client", server: str | None, files: Mapping[str, Imported], submitted: Submitted) -> None:
+def add_pages(
+    client: "Client", server: str | None, files: Mapping[str, Imported], engine: Engine | None, submitted: Submitted
+) -> None:
     """One for each file in each place."""
     for target, imported in files.items():
         layers = [LayerOutline(spec.name, spec.name, imported.counts.get(spec.name)) for spec in imported.specs]
-        for path in models.add_pages(client, ModelOutline(_title(target), layers, imported.reasons), submitted):
+        outline = ModelOutline(_title(target), layers, imported.reasons, engine)
+        for path in models.add_pages(client, outline, submitted):
             errors.print(f"{target}: its page is {models.whereabouts(path, server)}")
 
 

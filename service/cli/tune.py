@@ -22,6 +22,7 @@ from gemmsmith.service.cli.spans import name_losses, print_spans, verdict
 from gemmsmith.service.client.progress import TimedOut
 from gemmsmith.service.console import errors
 from gemmsmith.service.imports.files import Imported
+from gemmsmith.service.models.schemas import Engine
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
 from gemmsmith.tuner.bundle.write import check_destination, holds_bundle, write_bundle
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
@@ -62,7 +63,7 @@ def tune(
 
         def note(jobs: Submitted) -> None:
             submitted.extend(jobs)
-            add_pages(client, connection.server, files, jobs)
+            add_pages(client, connection.server, files, Engine.of(model.engine, model.tp, model.ep), jobs)
 
         def finish(ended: Submitted) -> None:
             _print(ended, client.manifest, as_json)

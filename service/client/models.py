@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from gemmsmith.service.models.schemas import Layer, ModelRequest
+from gemmsmith.service.models.schemas import Engine, Layer, ModelRequest
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.workload.spec import Spec
 
@@ -24,6 +24,7 @@ class ModelOutline:
     name: str
     layers: Sequence[LayerOutline]
     left_out: Sequence[str] = ()  # what else it has, and why that is not tuned
+    engine: Engine | None = None
 
     def job_fields(self, spec: Spec) -> dict[str, object]:
         """The spec's fields, under the name of the first layer that has it."""
@@ -39,7 +40,8 @@ def add_pages(client: "Client", model: ModelOutline, submitted: Iterable[tuple[S
     paths = []
     for job_ids in by_place.values():
         layers = [Layer(name=name, job_id=job_ids[function], count=calls) for name, function, calls in model.layers]
-        paths.append(client.add_model(**ModelRequest.of(model.name, layers, model.left_out).model_dump()))
+        request = ModelRequest.of(model.name, layers, model.left_out, model.engine)
+        paths.append(client.add_model(**request.model_dump()))
     return paths
 
 

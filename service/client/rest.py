@@ -100,9 +100,12 @@ class Client:
         """Withdraws this token's request. The job goes on if others want it, unless the token is an admin's."""
         return self._ask(Job, "DELETE", _path("jobs", job_id))
 
-    def add_model(self, name: str, layers: Sequence[Fields], left_out: Sequence[str] = ()) -> str:
+    def add_model(
+        self, name: str, layers: Sequence[Fields], left_out: Sequence[str] = (), engine: Fields | None = None
+    ) -> str:
         """Each layer has a `name`, a `job_id` and perhaps a `count`. Returns the path of the model's page."""
-        body = {"name": name, "layers": list(map(dict, layers)), "left_out": list(left_out)}
+        body: dict[str, object] = {"name": name, "layers": list(map(dict, layers)), "left_out": list(left_out)}
+        body |= {"engine": dict(engine)} if engine else {}
         return self._ask(Model, "POST", "/v1/models", json=body).url
 
     def workers(self) -> list[Worker]:

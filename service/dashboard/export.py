@@ -10,12 +10,13 @@ from gemmsmith.service.store.database import Database
 from gemmsmith.tuner.workload.fields import Workload
 
 _FIGURES = ("id", "arch", "gpu", "status", "stale", "best", "time_us", "baseline", "baseline_us", "speedup")
+_MARKS = ("contended", "revoked_reason")
 _CHUNK = 500
 
 
 def lines(database: Database, keys: Sequence[Sequence[Any]]) -> Iterator[str]:
     """Holds no transaction while it waits for a slow reader."""
-    yield _encoded([["name", *Workload.model_fields, *_FIGURES, "faster", "intrinsic", "schedule", "contended"]])
+    yield _encoded([["name", *Workload.model_fields, *_FIGURES, "faster", "intrinsic", "schedule", *_MARKS]])
     for start in range(0, len(keys), _CHUNK):
         with database.transaction() as session:
             chunk = results.load(session, keys[start : start + _CHUNK])
@@ -24,9 +25,9 @@ def lines(database: Database, keys: Sequence[Sequence[Any]]) -> Iterator[str]:
 
 def _row(result: results.Result) -> list[object]:
     faster = result.speedup and (result.baseline if result.speedup < 1 else "gemmsmith")
-    figures = [getattr(result, name) for name in _FIGURES]
+    figures, marks = ([getattr(result, name) for name in names] for names in (_FIGURES, _MARKS))
     schedule = [result.schedule.intrinsic, result.schedule.describe()]
-    return [result.name, *result.workload.model_dump().values(), *figures, faster, *schedule, result.contended]
+    return [result.name, *result.workload.model_dump().values(), *figures, faster, *schedule, *marks]
 
 
 def _encoded(rows: Iterable[Sequence[object]]) -> str:

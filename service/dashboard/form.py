@@ -7,16 +7,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service.dashboard.pages import address, problem_of
 from gemmsmith.service.glossary import Field, workload_fields
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.search.task import DEFAULT_TRIALS
 from gemmsmith.tuner.workload.fields import FIELDS
+from gemmsmith.tuner.workload.spec import Spec
 
 MAIN = ("m", "n", "k", "dtype", "name")
+EXPERT_PARALLEL = Field("expert_parallel", "These groups are one GPU's share of the experts", checkbox=True)
 # A field goes in the first group that matches its name, so a new one needs no line here.
 _GROUPS = {
-    "Gates and experts": "gate|widths|groups|top_k",
+    "Gates and experts": "gate|widths|groups|top_k|expert_parallel",
     "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|act_order|sparse",
     "Types and layouts": ".*_dtype|accumulate|batch_invariant|.*_layout",
     "Epilogue": "activation|bias|add_c",
@@ -36,7 +39,7 @@ def other_fields() -> list[Field]:
 
 def folded_fields() -> dict[str, list[Field]]:
     groups: dict[str, list[Field]] = {}
-    for field in other_fields():
+    for field in (*other_fields(), EXPERT_PARALLEL):
         title = next(title for title, pattern in _GROUPS.items() if re.fullmatch(pattern, field.name))
         groups.setdefault(title, []).append(field)
     return groups
@@ -67,6 +70,26 @@ def workload_of(values: Mapping[str, str]) -> dict[str, str]:
     return {name: values[name] for name in FIELDS if name in values}
 
 
+def check_top_k(spec: Spec, values: Mapping[str, str]) -> None:
+    """One GPU's share of a layer may have fewer groups than top_k. Typed by hand, that is seldom meant."""
+    workload = spec.workloads[0]
+    if (workload.top_k or 0) > workload.groups and EXPERT_PARALLEL.name not in values:
+        remedy = f"tick {EXPERT_PARALLEL.name} if other GPUs hold the other experts"
+        raise InvalidInput("top_k", f"should be at most groups, {workload.groups}; {remedy}")
+
+
+def address_of(fields: Mapping[str, Any], arch: str, gpu: str | None) -> str:
+    """Of the form, filled in with a workload that has been tuned before."""
+    share = {EXPERT_PARALLEL.name: True} if fields.get("top_k", 0) > fields.get("groups", 1) else {}
+    return address("/submit", **fields, **share, arch=arch, gpu=gpu)
+
+
+def as_typed(error: InvalidInput, values: Mapping[str, str]) -> InvalidInput:
+    """A fault of A's or B's type is one of `dtype`, if that is where the type was given."""
+    from_dtype = error.field in ("a_dtype", "b_dtype") and error.field not in values and "dtype" in values
+    return InvalidInput("dtype", error.problem) if from_dtype else error
+
+
 def request_of(values: Mapping[str, str], workload: Mapping[str, Any]) -> JobRequest:
     """An error names a field of the form."""
 
@@ -83,4 +106,4 @@ def request_of(values: Mapping[str, str], workload: Mapping[str, Any]) -> JobReq
     except ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][-1] if first["loc"][0] == "budget" else first["loc"][0]
-        raise InvalidInput(str(name), first["msg"].removeprefix("Input ")) from None
+        raise InvalidInput(str(name), problem_of(first)) from None

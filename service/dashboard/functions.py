@@ -6,10 +6,10 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from sqlalchemy.orm import Session
 
-from gemmsmith.service.dashboard import calls, plots, snippets
+from gemmsmith.service.dashboard import calls, form, plots, snippets
 from gemmsmith.service.dashboard.dispatch import Dispatch
 from gemmsmith.service.dashboard.downloads import Download
-from gemmsmith.service.dashboard.pages import PAGE_SIZE, Paged, PageNumber, PageRoute, address, render
+from gemmsmith.service.dashboard.pages import PAGE_SIZE, Paged, PageNumber, PageRoute, render
 from gemmsmith.service.errors import NotFound, ServiceError
 from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import outcomes, queries
@@ -44,7 +44,8 @@ class Function:
         place = places.pick(tuned_on, gpu, arch, tuned_on[0] if tuned_on else Place(latest[0].arch, None))
         values = places.tuned_values_of_m(session, function_id, place)
         workloads = [asked.workloads[0].replace(m=m) for m in values] or asked.workloads
-        spec = Spec.of(name or snippets.bundled_name(asked.name, asked.workloads[0]), workloads)
+        name = name or snippets.bundled_name(results.function_names(session, [function_id])[function_id], workloads[0])
+        spec = Spec.of(name, workloads)
         kernels = places.serving(session, spec.workloads, place, pins=())
         return cls(spec, tuned_on, place, kernels, Dispatch.of(session, spec, place, kernels) if kernels else None)
 
@@ -53,10 +54,10 @@ class Function:
         return {workload.m: self.kernels.get(workload.id) for workload in self.spec.workloads}
 
     @property
-    def form(self) -> str:
+    def tuning_form(self) -> str:
         """The address of a job that would tune and race whatever it lacks."""
         fields = self.spec.fields() | {"m": ", ".join(map(str, self.by_m))}
-        return address("/submit", **fields, arch=self.place.arch, gpu=self.place.gpu)
+        return form.address_of(fields, *self.place)
 
 
 @router.get("")
@@ -64,8 +65,11 @@ def functions_page(request: Request, database: Db, q: Filter = "", page: PageNum
     with database.transaction() as session:
         paged = Paged.fetch(page, partial(queries.function_ids, session, q))
         latest = {function_id: queries.newest(session, 0, 1, function_id=function_id)[0] for function_id in paged.rows}
+        names = results.function_names(session, paged.rows)
         ranges, unserved = statistics.speedup_ranges(session, paged.rows), results.unserved_of(session, paged.rows)
-    return render(request, "functions.html", paged=paged, q=q, latest=latest, ranges=ranges, unserved=unserved)
+    return render(
+        request, "functions.html", paged=paged, q=q, latest=latest, names=names, ranges=ranges, unserved=unserved
+    )
 
 
 @router.get("/{function_id}")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,6 +13,7 @@ from gemmsmith.intrins.ptx import opcode
 from gemmsmith.service import catalogue
 from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, render
 from gemmsmith.service.errors import NotFound
+from gemmsmith.service.kernels import search_terms
 from gemmsmith.service.schemas import Filter, Text
 
 router = APIRouter(prefix="/intrinsics", route_class=PageRoute)
@@ -38,11 +38,8 @@ def catalogue_page(
     request: Request, q: Filter = "", family: Filter = "", arch: Filter = "", dtype: Filter = "", page: PageNumber = 1
 ) -> Response:
     entries = catalogue.entries({"dtype": dtype} if dtype else {}, arch, ["*"])
-    for word in q.lower().split():
-        named = catalogue.types_named(word)
-        entries = [
-            entry for entry in entries if named.intersection(entry.types) or fnmatchcase(entry.name, f"*{word}*")
-        ]
+    for word in search_terms.split(q):
+        entries = catalogue.described_by(word, entries)
     return render(
         request,
         "intrinsics.html",

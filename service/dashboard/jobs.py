@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from math import inf
-from typing import Any, Literal
+from typing import Any, get_args
 
 from fastapi import APIRouter, Request, Response
 
-from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, redirect, render
+from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, check_sort, redirect, render
 from gemmsmith.service.dashboard.trials import Study
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.http.requester import Requester
@@ -14,7 +14,7 @@ from gemmsmith.service.http.web import Db
 from gemmsmith.service.jobs import finals, outcomes, queries, requesters, store
 from gemmsmith.service.jobs.submit import submit
 from gemmsmith.service.kernels import results
-from gemmsmith.service.schemas import OPEN_STATES, JobRequest, JobTrial, State, Text
+from gemmsmith.service.schemas import OPEN_STATES, Filter, JobRequest, JobTrial, State, Text
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -33,7 +33,9 @@ TRIAL_ORDERS: dict[str, Callable[[JobTrial], Any]] = {
 
 
 @router.get("")
-def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", page: PageNumber = 1) -> Response:
+def jobs_page(request: Request, database: Db, state: Filter = "", page: PageNumber = 1) -> Response:
+    if state not in ("", *get_args(State)):
+        raise InvalidInput("state", f"should be one of {', '.join(get_args(State))}")
     filters = {"state": state} if state else {}
     with database.transaction() as session:
         paged = Paged.fetch(
@@ -46,8 +48,7 @@ def jobs_page(request: Request, database: Db, state: State | Literal[""] = "", p
 def job_page(
     request: Request, database: Db, job_id: Text, m: int | None = None, sort: Text = "time", page: PageNumber = 1
 ) -> Response:
-    if not (order := TRIAL_ORDERS.get(sort.removeprefix("-"))):
-        raise InvalidInput("sort", f"should be one of {', '.join(TRIAL_ORDERS)}")
+    check_sort(sort, TRIAL_ORDERS)
     with database.transaction() as session:
         row = store.row_of(session, job_id)
         job, gpu = store.present(session, row), outcomes.gpu_of(row)
@@ -84,14 +85,14 @@ def job_page(
         history=study.timed and study.history(raced),
         raced=raced,
         sort=sort,
-        paged=Paged.cut(page, sorted(trials, key=order, reverse=sort.startswith("-"))),
+        paged=Paged.cut(page, sorted(trials, key=TRIAL_ORDERS[sort.removeprefix("-")], reverse=sort.startswith("-"))),
     )
 
 
 @router.post("/{job_id}/cancel")
 def cancel(request: Request, database: Db, job_id: Text, caller: Requester) -> Response:
-    requesters.cancel(database, job_id, caller)
-    return redirect(request, f"/jobs/{job_id}")
+    goes_on = requesters.cancel(database, job_id, caller).state in OPEN_STATES
+    return redirect(request, f"/jobs/{job_id}" + "?withdrawn=true" * goes_on)
 
 
 @router.post("/{job_id}/retune")

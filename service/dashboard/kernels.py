@@ -21,7 +21,7 @@ def kernels_page(request: Request, database: Db, selection: Annotated[Selection,
     with database.transaction() as session:
         keys = selection.keys(session, PAGE_SIZE + 1)
         rows = results.load(session, keys[:PAGE_SIZE])
-        gpus = sorted(statistics.gpus(session))
+        gpus = statistics.gpus(session)
     return render(
         request,
         "kernels.html",

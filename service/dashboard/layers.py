@@ -1,117 +1,129 @@
-"""A model's layers, and what they add up to: the time of its GEMMs, and of the tuning that is left."""
+"""The table of a model's layers, and the time that their GEMMs add up to."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from gemmsmith.service.jobs.effort import share_done
-from gemmsmith.service.kernels.results import Result, baseline_of
-from gemmsmith.service.schemas import OPEN_STATES, Job
-from gemmsmith.service.store.tables import LayerRow
-from gemmsmith.tuner.workload.spec import Spec
+from sqlalchemy.orm import Session
 
+from gemmsmith.service.jobs import queries
+from gemmsmith.service.kernels import results
+from gemmsmith.service.kernels.inventory import Stored
+from gemmsmith.service.models.coverage import LayerCoverage
+from gemmsmith.tuner.manifest.span import Span
 
-@dataclass(frozen=True)
-class LayerView:
-    spec: Spec  # under the layer's name, which may not be its job's
-    count: int | None  # of its calls in one pass, if the file says
-    job: Job
-    joined: bool
-
-    @classmethod
-    def of(cls, row: LayerRow, job: Job) -> "LayerView":
-        return cls(Spec.parse(job.workload | {"name": row.name}), row.count, job, row.joined)
-
-    @property
-    def calls(self) -> int:
-        return self.count or 1
-
-    @property
-    def function_id(self) -> str:
-        return self.spec.workloads[0].function_id
-
-    def kernels(self, serving: Mapping[str, Result]) -> dict[int, Result]:
-        """By M."""
-        return {workload.m: serving[workload.id] for workload in self.spec.workloads if workload.id in serving}
+MAX_CHOICES = 48  # of a number of tokens; a trace can have thousands
 
 
-@dataclass(frozen=True)
+@dataclass
 class Total:
-    """One pass through those layers that were raced at this many tokens. No time is estimated for the others."""
+    """One pass through the layers that were raced at this many tokens. No time is estimated for the others."""
 
     tokens: int
-    counted: list[tuple[LayerView, Result]]
+    time_us: float = 0
+    baseline_us: float = 0
+    kernels: list[Stored] = field(default_factory=list)
+    unserved: bool = False  # some layer needs this M, has no kernel for it, and is not being tuned
 
     @property
-    def time_us(self) -> float:
-        return sum(layer.calls * (result.time_us or 0) for layer, result in self.counted)
-
-    @property
-    def baseline_us(self) -> float:
-        return sum(layer.calls * (result.baseline_us or 0) for layer, result in self.counted)
-
-    @property
-    def speedup(self) -> float:
-        return self.baseline_us / self.time_us
+    def speedup(self) -> float | None:
+        return self.baseline_us / self.time_us if self.kernels else None
 
     @property
     def baseline(self) -> str:
-        return baseline_of(result for _, result in self.counted)
+        return results.baseline_of(kernel.baseline for kernel in self.kernels)
 
     @property
     def contended(self) -> bool:
-        return any(result.contended for _, result in self.counted)
+        return any(kernel.contended for kernel in self.kernels)
 
 
-def countable(layers: Sequence[LayerView]) -> Sequence[LayerView]:
-    """Beside layers with counts, one with none has no fair share."""
-    return [layer for layer in layers if layer.count] or layers
+class LayerAtM(NamedTuple):
+    """A row of the table."""
+
+    layer: LayerCoverage
+    kernel: Stored | None  # if it was tuned at this M
+    share: float | None  # of the total time
 
 
-def totals(layers: Sequence[LayerView], serving: Mapping[str, Result]) -> dict[int, Total]:
-    """By rising number of tokens."""
-    found: dict[int, Total] = {}
-    for layer in countable(layers):
-        for m, result in layer.kernels(serving).items():
-            if result.speedup:
-                found.setdefault(m, Total(m, [])).counted.append((layer, result))
-    return dict(sorted(found.items()))
+ORDERS: dict[str, Callable[[LayerAtM], Any]] = {
+    "name": lambda row: row.layer.name,
+    "calls": lambda row: row.layer.stored.calls,
+    "speedup": lambda row: row.kernel and row.kernel.speedup,
+    "time": lambda row: row.kernel and row.kernel.time_us,
+    "share": lambda row: row.share,
+}
 
 
-@dataclass(frozen=True)
-class Progress:
-    jobs: Sequence[Job]  # each once
+class Times:
+    """At `tokens`, or else the fewest that the most layers need. So a revocation never moves the page to another M."""
 
-    @classmethod
-    def of(cls, layers: Sequence[LayerView]) -> "Progress":
-        return cls(list({layer.job.id: layer.job for layer in layers}.values()))
+    def __init__(self, layers: Sequence[LayerCoverage], tokens: int | None) -> None:
+        self._layers = layers
+        self._has_calls = any(layer.stored.calls for layer in layers)
+        self.counted = [layer for layer in layers if self._calls(layer)]
+        needed = Counter(m for layer in self.counted for m in layer.stored.job.values_of_m)
+        commonest = sorted(needed, key=lambda m: (-needed[m], m))[:MAX_CHOICES]
+        self._totals = self._sum()
+        self.choices = [self._totals[m] for m in sorted(commonest)]
+        self.total = self._totals.get(tokens or commonest[0]) or Total(tokens or 0)
 
     @property
-    def open(self) -> list[Job]:
-        return [job for job in self.jobs if job.state in OPEN_STATES]
+    def any_raced(self) -> bool:
+        return any(total.kernels for total in self._totals.values())
 
     @property
-    def workloads(self) -> int:
-        return sum(job.progress.workloads for job in self.jobs)
+    def whole(self) -> list[Total]:
+        """Those that every counted layer is in, by rising number of tokens."""
+        return [total for _, total in sorted(self._totals.items()) if len(total.kernels) == len(self.counted)]
 
-    @property
-    def done(self) -> float:
-        return sum(map(_done, self.jobs))
+    @cached_property
+    def uncounted(self) -> list[str]:
+        return [layer.name for layer in self._layers if not self._calls(layer)]
 
-    def seconds_left(self, now: datetime) -> float | None:
-        """At the pace of these jobs so far, on as many GPUs as run them now. None until there is a pace."""
-        started = [(job, job.started_at) for job in self.jobs if job.started_at and job.state in _PACED]
-        done = sum(_done(job) for job, _ in started)
-        running = sum(job.state == "running" and not job.waiting_for for job in self.jobs)
-        if not (done and running):
-            return None
-        spent = sum(((job.finished_at or now) - began).total_seconds() for job, began in started)
-        return spent / done * sum(job.progress.workloads - _done(job) for job in self.open) / running
+    @cached_property
+    def unraced(self) -> list[str]:
+        return [row.layer.name for row in self.rows() if row.share is None and self._calls(row.layer)]
+
+    def rows(self, sort: str = "") -> list[LayerAtM]:
+        """In the model's order, or by one of ORDERS with "-" for falling. Rows that have no such figure come last."""
+        rows = []
+        for layer in self._layers:
+            kernel, calls = layer.kernels.get(self.total.tokens), self._calls(layer)
+            time_us = calls * kernel.time_us if kernel and kernel.time_us and kernel.speedup else None
+            rows.append(LayerAtM(layer, kernel, time_us / self.total.time_us if time_us else None))
+        if not (key := ORDERS.get(sort.removeprefix("-"))):
+            return rows
+        return sorted(filter(key, rows), key=key, reverse=sort.startswith("-")) + [row for row in rows if not key(row)]
+
+    def _calls(self, layer: LayerCoverage) -> int:
+        """Beside layers that say how often they are called, one that does not has no fair share."""
+        return layer.stored.calls or int(not self._has_calls)
+
+    def _sum(self) -> dict[int, Total]:
+        totals = {m: Total(m) for m in {m for layer in self._layers for m in layer.stored.job.values_of_m}}
+        for layer in self._layers:
+            calls = self._calls(layer)
+            for m in () if layer.tuning else layer.unserved:
+                totals[m].unserved = True
+            for m, kernel in layer.kernels.items():
+                if calls and kernel.time_us and kernel.baseline_us:
+                    total = totals[m]
+                    total.time_us += calls * kernel.time_us
+                    total.baseline_us += calls * kernel.baseline_us
+                    total.kernels.append(kernel)
+        return totals
 
 
-_PACED = ("running", "succeeded")  # any other has stood still for some of the time since it started
-
-
-def _done(job: Job) -> float:
-    """In values of M."""
-    return job.progress.workloads * share_done(job) if job.state in _PACED else job.progress.workloads_done
+def spans_at(session: Session, layers: Sequence[LayerCoverage], gpu: str, m: int) -> dict[str, Span]:
+    """By layer, the raced span that holds an M at which it was not tuned."""
+    ends = {}
+    for layer in layers:
+        tuned = sorted(layer.kernels)
+        if m not in layer.kernels and (above := bisect_left(tuned, m)) < len(tuned):
+            ends[layer.name] = layer.kernels[tuned[max(0, above - 1)]].id, layer.kernels[tuned[above]].id
+    raced = queries.spans_between(session, set(ends.values()), gpu)
+    return {name: span for name, pair in ends.items() for span in raced.get(pair, ()) if span.min_m <= m <= span.max_m}

@@ -10,7 +10,7 @@ from gemmsmith.service.jobs import outcomes, queries
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.kernels import results, statistics
 from gemmsmith.service.kernels.selection import Selection
-from gemmsmith.service.models import store as models
+from gemmsmith.service.models import coverage
 from gemmsmith.service.schemas import Filter
 from gemmsmith.service.store import registry
 
@@ -22,7 +22,7 @@ SHOWN_JOBS, SHOWN_KERNELS = 4, 6
 @router.get("/")
 def overview_page(request: Request, database: Db, gpu: Filter = "") -> Response:
     with database.transaction() as session:
-        if request.headers.get("HX-Target") == "activity":  # polled often, so it leaves the kernels alone
+        if request.headers.get("HX-Target") == "activity":  # polled often, so it leaves the speedups alone
             return render(request, "activity.html", **_activity(session))
         values = _activity(session) | _speedups(session, gpu)
     return render(request, "overview.html", server=snippets.server(request), **values)
@@ -38,18 +38,18 @@ def _activity(session: Session) -> dict[str, object]:
         "queue": jobs.present_all(session, queries.queued(session, SHOWN_JOBS)),
         "queued": queries.count_queued(session),
         "latest": outcomes.listed(session, queries.newest(session, 0, SHOWN_JOBS)),
-        "models": models.newest(session, 0, SHOWN_JOBS),
+        "models": coverage.newest(session, 0, SHOWN_JOBS),
     }
 
 
 def _speedups(session: Session, gpu: str) -> dict[str, object]:
     """On one model of GPU: by default, the one with the most kernels."""
     gpus = statistics.gpus(session)
-    gpu = gpu or next(iter(gpus), "")
+    gpu = gpu or max(gpus, key=lambda name: len(gpus) == 1 or statistics.count_on(session, name), default="")
     wins, losses = (Selection(status="unpinned", gpu=gpu, show=show) for show in ("wins", "losses"))
     return {
         "gpu": gpu,
-        "gpus": sorted(gpus),
+        "gpus": gpus,
         "histogram": statistics.histogram(session, gpu),
         "pinned": statistics.count_pinned(session, gpu),
         "contended": statistics.count_contended(session, gpu),

@@ -1,6 +1,7 @@
 """What pages have in common: templates, protective headers, and errors that a person can read."""
 
-from collections.abc import Callable, Coroutine, Sequence
+import re
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
@@ -8,6 +9,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
@@ -16,6 +18,8 @@ from gemmsmith.service.errors import Forbidden, Unauthenticated
 from gemmsmith.service.http import access, problems
 from gemmsmith.service.schemas import Problem, Scope
 from gemmsmith.service.workers import damage
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
+from gemmsmith.tuner.errors import InvalidInput
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -80,7 +84,16 @@ async def _ask_to_sign_in(request: Request, error: Unauthenticated) -> Response:
     return redirect(request, address("/sign-in", next=address(came_from.path, **typed)))
 
 
+def problem_of(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as the rest of a sentence about its field. Every pattern here bars only such text."""
+    if fault["type"] == "string_pattern_mismatch":
+        return "should have no line break or other control character"
+    return re.sub("^(Input|String|List) ", "", fault["msg"])
+
+
 def error_page(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError) and len((first := error.errors()[0])["loc"]) > 1:
+        error = InvalidInput(str(first["loc"][1]), problem_of(first))
     problem = Problem.model_validate_json(bytes(problems.response(error).body))
     page = render(request, "error.html", problem.status, problem=problem)
     page.headers.update(HEADERS)
@@ -112,6 +125,11 @@ def redirect(request: Request, url: str) -> Response:
     return RedirectResponse(url, 303)
 
 
+def check_sort(sort: str, orders: Collection[str]) -> None:
+    if sort and sort.removeprefix("-") not in orders:
+        raise InvalidInput("sort", f"should be one of {', '.join(orders)}")
+
+
 def address(path: str, /, **parameters: object) -> str:
     """Leaves out those that are None or empty."""
     query = urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
@@ -141,6 +159,13 @@ class Paged(Generic[Item]):
     @classmethod
     def cut(cls, number: int, rows: Sequence[Item]) -> "Paged[Item]":
         return cls.fetch(number, lambda offset, limit: rows[offset : offset + limit])
+
+
+def warm_up() -> None:
+    """Does what would otherwise make a server's first page take a second."""
+    codegen_fingerprint()
+    for template in ("base.html", "parts.html", "overview.html", "activity.html"):
+        _templates().get_template(template)
 
 
 @cache

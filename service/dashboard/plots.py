@@ -26,7 +26,7 @@ def function_against_m(results: Collection[Result], spans: Sequence[Span]) -> Ch
         "M (rows)",
         "tuned M",
         points,
-        baseline_of(results),
+        baseline_of(result.baseline for result in results),
         Series(label="worst in a span", style="bars", tone="win", points=bars[False]),
         Series(label="worst in a span that lost", style="bars", tone="loss", points=bars[True]),
     )
@@ -38,8 +38,8 @@ def model_against_tokens(totals: Sequence[Total], label: str) -> Chart | None:
     points = []
     for total in totals:
         times = f"{figures.long_time(total.time_us)}, {figures.ratio(total.speedup)}" + ", contended" * total.contended
-        points.append(Point(total.tokens, total.speedup, f"{figures.counted(total.tokens, 'token')}\n{times}"))
-    return _speedups("Tokens", label, points, baseline_of(r for total in totals for _, r in total.counted))
+        points.append(Point(total.tokens, total.speedup or 1, f"{figures.counted(total.tokens, 'token')}\n{times}"))
+    return _speedups("Tokens", label, points, baseline_of(total.baseline for total in totals))
 
 
 def _speedups(across: str, label: str, points: Sequence[Point], baseline: str, *others: Series) -> Chart:

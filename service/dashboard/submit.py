@@ -46,9 +46,10 @@ def submit_page(request: Request, database: Db) -> Response:
 def submit_form(request: Request, database: Db, values: Posted, caller: Requester) -> Response:
     began = now()
     try:
-        job = submit(database, form.request_of(values, form.workload_of(values)), caller)
+        form.check_top_k(Spec.parse(workload := form.workload_of(values)), values)
+        job = submit(database, form.request_of(values, workload), caller)
     except InvalidInput as error:
-        return _page(request, database, values, error, 422)
+        return _page(request, database, values, form.as_typed(error, values), 422)
     except ServiceError as error:
         return _page(request, database, values, InvalidInput("queue", str(error)), error.status)
     return redirect(request, f"/jobs/{job.id}" + "?joined=true" * (job.created_at < began))
@@ -85,12 +86,11 @@ def _applicable(database: Database, values: Mapping[str, str]) -> dict[str, obje
         with database.transaction() as session:
             arch = registry.resolve_arch(session, values.get("arch"), values.get("gpu"), default=True)
     except InvalidInput as error:
-        return {"families": {}, "obstacle": str(error)}
+        return {"families": {}, "obstacle": str(form.as_typed(error, values))}
     reasons, families = explain(workload, arch), {}
     for family, group in groupby(reversed(MULTIPLIES), lambda intrinsic: intrinsic.family):
         members = list(group)[::-1]
-        nearest = max(
-            members, key=lambda intrinsic: bool(swaps(intrinsic, workload))
-        )  # a mismatch of types tells least
+        # A mismatch of types tells least.
+        nearest = max(members, key=lambda intrinsic: bool(swaps(intrinsic, workload)))
         families[family] = [member for member in members if not reasons[member.name]] or reasons[nearest.name]
     return {"families": families, "obstacle": None, "arch": arch.name}

@@ -50,10 +50,15 @@ class Imported:
         return [row.reason if self.format in MODELS else str(row) for row in self.left_out]
 
 
-def read_file(data: bytes, options: Options) -> Imported:
-    """For an upload, in any format. Raises InvalidInput for a fault of the whole file, or of the options."""
+def read_file(data: bytes, options: Options, quantiser: bytes | None = None) -> Imported:
+    """For an upload, in any format. Raises InvalidInput for a fault of the whole file, or of the options.
+
+    `quantiser` is the file that `read_path` would find beside a config.
+    """
     with reading_slot():
-        return read_stream(io.BytesIO(data), options, limit=MAX_UPLOADED_BYTES)
+        if quantiser is None:
+            return read_stream(io.BytesIO(data), options, limit=MAX_UPLOADED_BYTES)
+        return _imported(_with_quantiser(io.BytesIO(data), io.BytesIO(quantiser)), options)
 
 
 def read_path(path: Path, options: Options) -> Imported:
@@ -75,6 +80,15 @@ def read_stream(file: BinaryIO, options: Options, path: Path | None = None, limi
             imported.notes.append("this is one shard of a checkpoint; give its folder for all the layers")
         return imported
     return _imported(_content(text_of(file, start, limit), path), options)
+
+
+def _with_quantiser(file: BinaryIO, quantiser: BinaryIO) -> Checkpoint:
+    if not isinstance(content := _content(text_of(file, file.read(START), MAX_UPLOADED_BYTES), None), Checkpoint):
+        raise InvalidInput("quantiser", "goes only with a model's config.json")
+    try:
+        return replace(content, quantiser=folders.json_object(quantiser, MAX_UPLOADED_BYTES))
+    except InvalidInput as error:
+        raise InvalidInput("quantiser", error.problem) from None
 
 
 def _imported(content: Checkpoint | tuple[Format, Iterable[Item]], options: Options) -> Imported:

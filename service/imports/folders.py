@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.sources import safetensors
 from gemmsmith.models.sources.safetensors import Tensors
 from gemmsmith.service.imports import foreign, workload_json
-from gemmsmith.service.imports.contents import START, text_of
+from gemmsmith.service.imports.contents import MAX_BYTES, START, text_of
 from gemmsmith.tuner.errors import InvalidInput
 
 CONFIG = "config.json"
@@ -66,10 +66,14 @@ def _shards(folder: Path, index: Path | None) -> list[Path]:
 
 def _json(path: Path) -> dict[str, Any]:
     with _about(path), path.open("rb") as file:
-        match workload_json.parse(text_of(file, file.read(START))):
-            case [dict(value)]:
-                return value
-        raise InvalidInput("file", "should be one JSON object")
+        return json_object(file)
+
+
+def json_object(file: BinaryIO, limit: int = MAX_BYTES) -> dict[str, Any]:
+    match workload_json.parse(text_of(file, file.read(START), limit)):
+        case [dict(value)]:
+            return value
+    raise InvalidInput("file", "should be one JSON object")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ _BY_START = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a spreadsheet or a zip archive; save it as CSV UTF-8, or unpack it",
     rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "is compressed, and not with gzip alone; decompress it",
     rb".{257}ustar(\x0000|  \x00)": "is a tar archive; unpack it, and give a file or folder from it",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|%PDF-": "is a picture or a PDF; give its table as a CSV file",
     rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull`, or give the model's config.json",
 }
 _DIFFUSERS = f"is a diffusers config; give the folder of one part with its safetensors files, such as unet, {_TRACE}"
@@ -23,7 +24,7 @@ _BY_KEY = {
     "_class_name": _DIFFUSERS,
     "peft_type": "is a PEFT adapter's config; give the config.json of its base model",
     "weight_map": "is the index of a checkpoint's shards; give its folder",
-    "quantization": "describes only a checkpoint's quantisation; give the folder, or the config.json beside it",
+    "quantization": "describes only a checkpoint's quantisation; give the config.json too, with this beside it",
     "tokenizer_class": "is a tokenizer's config; give the model's config.json",
     "transformers_version": "is a generation config, or another with no model_type; give the model's config.json",
     "nodes": "is an execution trace or a graph; give the trace that the profiler's export_chrome_trace writes",

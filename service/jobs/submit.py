@@ -1,10 +1,12 @@
 """Accepts a request: it is answered from the store, joins an open job, or is queued."""
 
+from collections.abc import Sequence
 from uuid import uuid4
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from gemmsmith.intrins.arch import Arch
 from gemmsmith.service.jobs import effort, intervals, limits, queue, requesters, store
 from gemmsmith.service.kernels import best, certification
 from gemmsmith.service.kernels.store import mark_served
@@ -24,8 +26,7 @@ def submit(database: Database, request: JobRequest, caller: Caller, command: str
     spec = Spec.parse(request.workload)
     with database.transaction() as session:
         arch = registry.resolve_arch(session, request.arch, request.gpu, default=request.draft)
-    for workload in {spec.workloads[0], spec.workloads[-1]}:
-        check_pins(workload, arch, request.intrinsics)
+    check_tunable(spec, arch, request.intrinsics)
     normal = {"workload": spec.fields(), "arch": arch.name, "intrinsics": sorted(set(request.intrinsics))}
     request = request.model_copy(update=normal | {"priority": min(request.priority, caller.max_priority)})
     row = JobRow(
@@ -56,6 +57,11 @@ def submit(database: Database, request: JobRequest, caller: Caller, command: str
             requesters.add(session, row, caller.name, command, request.priority)
     with database.transaction() as session:  # without the lock, since finding its position may read the whole queue
         return store.present(session, row)
+
+
+def check_tunable(spec: Spec, arch: Arch, intrinsics: Sequence[str]) -> None:
+    for workload in {spec.workloads[0], spec.workloads[-1]}:
+        check_pins(workload, arch, intrinsics)
 
 
 def _already_tuned(session: Session, spec: Spec, request: JobRequest, job: JobRow) -> list[Manifest]:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
-from sqlalchemy import ColumnElement, Select, and_, exists, func, select, tuple_
+from sqlalchemy import ColumnElement, Select, and_, case, exists, func, select, tuple_
 from sqlalchemy.orm import Session, aliased
 
 from gemmsmith.service.kernels import manifests
@@ -56,6 +56,7 @@ class Result:
     schedule: Schedule
     arch: str
     status: Status
+    revoked_reason: str | None
     stale: bool
     best: bool
     created_at: datetime
@@ -95,14 +96,14 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
     k, m = KernelRow, MeasurementRow
     query = (
         keys()
-        .add_columns(k.function_id, k.arch, k.generator, k.created_at, k.revoked_at)
+        .add_columns(k.function_id, k.arch, k.generator, k.created_at, k.revoked_at, k.revoked_reason)
         .add_columns(m.time_us, m.baseline_us, m.speedup, m.details["baseline"].label("baseline"))
         .add_columns(k.manifest["workload"].label("workload"), k.manifest["schedule"].label("schedule"))
         .add_columns(IS_BEST.label("best"), IS_CONTENDED.label("contended"))
         .where(k.id.in_({kernel_id for kernel_id, _ in order}), manifests.NOT_LOST)
     )
     rows = {(row.id, row.gpu): row for row in session.execute(query)}
-    named = _names(session, {row.function_id for row in rows.values()})
+    named = function_names(session, {row.function_id for row in rows.values()})
     copied = ("id", "arch", "best", "created_at", "gpu", "time_us", "baseline", "baseline_us", "speedup")
     return [
         Result(
@@ -110,6 +111,7 @@ def load(session: Session, wanted: Iterable[Sequence[Any]]) -> list[Result]:
             name=named.get(row.function_id) or workload.default_name,
             schedule=_SCHEDULES.validate_python(row.schedule),
             status="revoked" if row.revoked_at else "verified" if row.gpu else "draft",
+            revoked_reason=row.revoked_reason,
             contended=bool(row.contended),
             stale=row.generator != codegen_fingerprint(),
             **{name: getattr(row, name) for name in copied},
@@ -160,18 +162,16 @@ def _unserved(session: Session, condition: ColumnElement[bool]) -> list[Result]:
     return load(session, reversed(last.values()))
 
 
-def baseline_of(results: Iterable[Result]) -> str:
-    """Its name, if they all raced the same."""
-    names = {result.baseline for result in results if result.baseline}
+def baseline_of(baselines: Iterable[str | None]) -> str:
+    """Its name, if every race had the same."""
+    names = set(filter(None, baselines))
     return names.pop() if len(names) == 1 else "the baseline"
 
 
-def _names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:
-    """A kernel has no name of its own, so it borrows that of the latest job for its function."""
-    query = (
-        select(JobRow.function_id, JobRow.name)
-        .where(JobRow.function_id.in_(function_ids))
-        .group_by(JobRow.function_id, JobRow.name)
-        .order_by(func.max(JobRow.created_at))
-    )
-    return dict(session.execute(query).all())
+def function_names(session: Session, function_ids: Iterable[str]) -> dict[str, str]:
+    """A function keeps the name of the first job that tuned it. Until one has, it has that of the first to ask."""
+    tuned_at = case((JobRow.state == "succeeded", JobRow.finished_at))
+    order = JobRow.state != "succeeded", tuned_at, JobRow.created_at, JobRow.id
+    rank = func.row_number().over(partition_by=JobRow.function_id, order_by=order).label("rank")
+    jobs = select(JobRow.function_id, JobRow.name, rank).where(JobRow.function_id.in_(function_ids)).subquery()
+    return dict(session.execute(select(jobs.c.function_id, jobs.c.name).where(jobs.c.rank == 1)).all())

@@ -17,6 +17,7 @@ _FORMATS = {"mxfp4": "scale_dtype=e8m0", "nvfp4": "scale_dtype=e4m3"}
 
 
 def split(search: str) -> list[str]:
+    search = re.sub(r"(?<=\d)\s+bits?\b", "-bit", search, flags=re.IGNORECASE)
     return re.sub(r"(?<=\d)\s*[xX×]\s*(?=\d)", "x", search).split()
 
 

@@ -42,10 +42,13 @@ class SpeedupRange(NamedTuple):
     contended: int
 
 
-def gpus(session: Session) -> Sequence[str]:
-    """The models that have measured a kernel, from the one with the most."""
-    gpu = MeasurementRow.gpu
-    return session.scalars(select(gpu).group_by(gpu).order_by(func.count().desc(), gpu)).all()
+def gpus(session: Session) -> list[str]:
+    """The models that have measured a kernel."""
+    return sorted(session.scalars(select(MeasurementRow.gpu).distinct()))
+
+
+def count_on(session: Session, gpu: str) -> int:
+    return session.scalars(select(func.count()).where(MeasurementRow.gpu == gpu)).one()
 
 
 def histogram(session: Session, gpu: str) -> Histogram | None:

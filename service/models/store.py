@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import NamedTuple
 
-from sqlalchemy import Row, func, select, update
+from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.jobs import store as jobs
+from gemmsmith.service.jobs.queries import SUMMARY, JobSummary
 from gemmsmith.service.models.schemas import Model, ModelRequest
 from gemmsmith.service.schemas import OPEN_STATES
 from gemmsmith.service.store.database import insert
@@ -20,8 +21,25 @@ from gemmsmith.tuner.workload.fields import digest
 _WORK = ("arch", "gpu", "intrinsics", "draft")  # of a request: what it asks for, and not how hard to look
 
 
+class StoredLayer(NamedTuple):
+    name: str
+    calls: int | None  # in one pass, if the file says
+    joined: bool
+    job: JobSummary  # which has its workloads
+
+
+class ModelSummary(NamedTuple):
+    id: str
+    name: str
+    created_at: datetime
+    place: str  # the GPU or architecture that it asked for
+    layers: int
+    open: int  # layers whose own jobs are
+    left_out: int
+
+
 def record(session: Session, request: ModelRequest, began: datetime | None = None) -> Model:
-    """The same layers under the same name are one model, which then follows their latest jobs.
+    """The same layers under the same name are one model, which then has their latest jobs.
 
     A job was joined if it is older than `began`, or has the name of no layer.
     """
@@ -32,7 +50,7 @@ def record(session: Session, request: ModelRequest, began: datetime | None = Non
         raise InvalidInput("layers", f"the name {odd[0]!r} should be printable, with no space at either end")
     layers = [(layer, jobs.row_of(session, layer.job_id)) for layer in request.layers]
     model_id = digest([request.name, *([layer.name, layer.count, _work(job)] for layer, job in layers)])[:32]
-    insert(session, ModelRow, replace=True, id=model_id, name=request.name, left_out=request.left_out, created_at=now())
+    insert(session, ModelRow, replace=True, id=model_id, created_at=now(), **request.model_dump(exclude={"layers"}))
     for position, (layer, job) in enumerate(layers):
         joined = job.name not in names or bool(began and job.created_at < began)
         insert(
@@ -51,25 +69,25 @@ def row_of(session: Session, model_id: str) -> ModelRow:
     return row
 
 
-def layers(session: Session, model_id: str) -> Sequence[tuple[LayerRow, JobRow]]:
-    query = select(LayerRow, JobRow).join(JobRow).where(LayerRow.model_id == model_id).order_by(LayerRow.position)
-    return [(layer, job) for layer, job in session.execute(query)]
+def layers(session: Session, model_id: str) -> list[StoredLayer]:
+    query = select(LayerRow.name, LayerRow.count, LayerRow.joined, *SUMMARY).join_from(LayerRow, JobRow)
+    rows = session.connection().execute(query.where(LayerRow.model_id == model_id).order_by(LayerRow.position))
+    return [StoredLayer(name, calls, joined, JobSummary(*job)) for name, calls, joined, *job in rows]
 
 
-def newest(session: Session, offset: int, limit: int) -> list[Row[Any]]:
-    """Each with a count of its layers, and of those whose jobs are open or did not succeed."""
-    page = select(ModelRow.id).order_by(ModelRow.created_at.desc(), ModelRow.id).offset(offset).limit(limit)
+def newest(session: Session, offset: int, limit: int) -> list[ModelSummary]:
+    order = ModelRow.created_at.desc(), ModelRow.id
+    page = select(ModelRow.id).order_by(*order).offset(offset).limit(limit)
     query = (
-        select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.count().label("layers"))
-        .add_columns(func.count().filter(JobRow.state.in_(OPEN_STATES)).label("open"))
-        .add_columns(func.count().filter(JobRow.state.in_(("failed", "cancelled"))).label("stopped"))
-        .add_columns(func.min(func.coalesce(JobRow.gpu, JobRow.arch)).label("place"))
+        select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.min(func.coalesce(JobRow.gpu, JobRow.arch)))
+        .add_columns(func.count(), func.count().filter(JobRow.state.in_(OPEN_STATES)))
+        .add_columns(func.json_array_length(ModelRow.left_out))
         .join_from(ModelRow, LayerRow)
         .join(JobRow)
         .where(ModelRow.id.in_(page))
         .group_by(ModelRow.id)
     )
-    return list(session.execute(query.order_by(ModelRow.created_at.desc(), ModelRow.id)))
+    return list(map(ModelSummary._make, session.execute(query.order_by(*order))))
 
 
 def layers_with(session: Session, function_id: str, limit: int) -> Sequence[Row[str, str, str]]:
@@ -77,8 +95,3 @@ def layers_with(session: Session, function_id: str, limit: int) -> Sequence[Row[
     query = select(ModelRow.id, ModelRow.name, LayerRow.name).join(LayerRow).join(JobRow)
     query = query.where(JobRow.function_id == function_id).order_by(ModelRow.created_at.desc(), LayerRow.position)
     return session.execute(query.limit(limit)).all()
-
-
-def follow(session: Session, model_id: str, name: str, job_id: str) -> None:
-    """Gives a layer a new job."""
-    session.execute(update(LayerRow).filter_by(model_id=model_id, name=name).values(job_id=job_id, joined=False))

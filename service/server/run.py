@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gemmsmith.service.dashboard import pages
 from gemmsmith.service.http.access import Policy
 from gemmsmith.service.http.accounts import Peer
 from gemmsmith.service.server.app import create_app
@@ -46,6 +47,7 @@ class Server:
         server = uvicorn.Server(config)
         self._app.state.stopping = lambda: server.should_exit
         host, port = self._listener.getsockname()[:2]
+        pages.warm_up()
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # or each full collection would walk every imported module while requests wait
         server.run([self._listener])

@@ -82,11 +82,12 @@ class KernelRow(Base):
         Index(None, "arch", "created_at", "id"),
         Index(None, "a_dtype", "created_at", "id"),
         Index(None, "b_dtype", "created_at", "id"),
+        Index("ix_kernels_inventory", "function_id", "m", "id", "arch", "a_dtype", "revoked_at"),
         Index("ix_kernels_search", "created_at", "id", *_SEARCHED),  # so that a search reads no manifest
     )
     id: Mapped[str] = mapped_column(primary_key=True)
     workload_id: Mapped[str]
-    function_id: Mapped[str] = mapped_column(index=True)
+    function_id: Mapped[str]
     arch: Mapped[str]
     m: Mapped[int]
     n: Mapped[int]
@@ -230,6 +231,7 @@ class ModelRow(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
     left_out: Mapped[list[str]] = mapped_column(JSON)
+    engine: Mapped[Json | None]  # what its functions were chosen for
     created_at: Mapped[datetime]
 
 

@@ -11,7 +11,7 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.kernels import store
 from gemmsmith.service.schemas import JobRequest
 from gemmsmith.service.store.database import insert
-from gemmsmith.service.store.tables import BestRow, JobRow
+from gemmsmith.service.store.tables import BestRow, JobRow, TunedIntervalRow, now
 from gemmsmith.tuner.bundle.index import sha256
 from gemmsmith.tuner.manifest.format import Measurement
 from gemmsmith.tuner.space.draft import draft
@@ -41,6 +41,14 @@ def put(api, kernel_id, speedup=None, gpu=H100, best=True, pinned=False, raced=N
             insert(session, BestRow, kernel_id=kernel_id, **place)
 
 
+def add_spans(api, low_id, high_id, spans):
+    """Takes a kernel's id, the first and last M and the speedup of each span between two kernels."""
+    fields = ("kernel_id", "min_m", "max_m", "speedup")
+    stored = [dict(zip(fields, span, strict=True), arch="sm_90") for span in spans]
+    with api.database.transaction() as session:
+        session.add(TunedIntervalRow(low_id=low_id, high_id=high_id, gpu=H100, spans=stored, raced_at=now()))
+
+
 def add_job(api, job_id, **fields):
     """One that has ended, whether or not today's generator has a kernel for it."""
     w = Workload.parse(SMALL | fields)
@@ -66,10 +74,11 @@ def function_page(**fields):
     return f"/functions/{Workload.parse(SMALL | fields).function_id}"
 
 
-def add_model(api, counts, name="model", left_out=(), **options):
+def add_model(api, counts, name="model", left_out=(), engine=None, **options):
     """Takes the count and the fields of each layer, by name. Returns the address of its page."""
     layers = [
         {"name": layer, "count": count, "job_id": api.submit(SMALL | fields | {"name": layer}, **options).json()["id"]}
         for layer, (count, fields) in counts.items()
     ]
-    return api.http.post("/v1/models", json={"name": name, "layers": layers, "left_out": left_out}).json()["url"]
+    model = {"name": name, "layers": layers, "left_out": left_out, "engine": engine}
+    return api.http.post("/v1/models", json=model).json()["url"]

@@ -68,7 +68,7 @@ def _values_of_m(fields: Mapping[str, Any]) -> list[object]:
     values: list[object] = []
     for item in items:
         if isinstance(item, str) and ".." in item:
-            low, high = (Workload.parse({**fields, "m": end}).m for end in item.split("..", 1))
+            low, high = (Workload.parse({**fields, "m": end}).m for end in _ends(item))
             if low > high:
                 raise InvalidInput("m", f"the range {item.strip()} runs backward; write {high}..{low}")
             values += _points(low, high)
@@ -77,6 +77,13 @@ def _values_of_m(fields: Mapping[str, Any]) -> list[object]:
         if len(values) > MAX_VALUES_OF_M:
             raise InvalidInput("m", f"has more than the limit of {MAX_VALUES_OF_M} values; use one range")
     return values
+
+
+def _ends(text: str) -> list[str]:
+    ends = text.split("..", 1)
+    if not all(re.fullmatch(r"\s*[+-]?\d[\d_]*(\.0+)?\s*", end) for end in ends):
+        raise InvalidInput("m", f"the range {text.strip()!r:.50} needs a whole number at each end, as in 1..8192")
+    return ends
 
 
 def _points(low: int, high: int) -> list[int]:

@@ -33,7 +33,8 @@ const places = new Map();
 on("htmx:beforeSwap", ({ target, detail }) => {
   if (!polls(target)) return;
   const selection = getSelection();
-  if (pressing || (!selection.isCollapsed && target.contains(selection.anchorNode))) detail.shouldSwap = false;
+  const typing = target.contains(document.activeElement) && document.activeElement.matches("input");
+  if (pressing || typing || (!selection.isCollapsed && target.contains(selection.anchorNode))) detail.shouldSwap = false;
   places.set(target.id, {
     focus: target.contains(document.activeElement) && identity(document.activeElement),
     scrolls: new Map([...target.querySelectorAll(".scroll")].map((box) => [identity(box), box.scrollLeft])),
@@ -45,18 +46,6 @@ on("htmx:afterSwap", ({ target }) => {
   for (const element of place ? target.querySelectorAll(FOCUSABLE) : []) {
     element.scrollLeft = place.scrolls.get(identity(element)) ?? 0;
     if (identity(element) === place.focus && !target.contains(document.activeElement)) element.focus({ preventScroll: true });
-  }
-});
-
-// A preview replaces the fields' notes, but not the fields, where someone may be typing.
-on("htmx:afterSwap", ({ target }) => {
-  if (target.id !== "preview") return;
-  document.getElementById("tune").disabled = !document.getElementById("previewed");
-  for (const field of target.closest("form").querySelectorAll("[aria-describedby]")) {
-    const note = document.getElementById(field.getAttribute("aria-describedby"));
-    field.ariaInvalid = note.matches(".error") ? "true" : null;
-    if (field.ariaInvalid) field.closest("details")?.toggleAttribute("open", true);
-    if (field.ariaInvalid && !document.activeElement.matches("input")) note.scrollIntoView({ block: "nearest" });
   }
 });
 

@@ -6,6 +6,7 @@ from itertools import count
 
 from gemmsmith.models.layers import Module
 from gemmsmith.service.client.models import LayerOutline, ModelOutline
+from gemmsmith.service.models.schemas import Engine
 from gemmsmith.torch.layers.site import Site
 from gemmsmith.tuner.workload.spec import MAX_NAME_LENGTH
 
@@ -24,7 +25,7 @@ def outline_of(model: Module, sites: Sequence[Site], wanted: Sequence[Site], *, 
         layers[name] = LayerOutline(name, function, times or None)
     left_out = dict.fromkeys(f"{site.label}: {site.obstacle}" for site in sites if site.obstacle)
     title = getattr(model, "name_or_path", None) or type(model).__name__
-    return ModelOutline(str(title), list(layers.values()), list(left_out))
+    return ModelOutline(str(title), list(layers.values()), list(left_out), Engine(name="torch"))
 
 
 def _printable(label: str) -> str:

@@ -1,170 +1,37 @@
-"""The dashboard in Chromium. One tab and one server show each test's own store, with a stand-in for the GPU."""
+"""Jobs, functions, kernels and signing in, in a browser."""
 
 import csv
 import hashlib
 import json
 import re
 import shlex
-import shutil
-import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
-import uvicorn
+from browser import PATIENCE_MS, command, download, fill, follow, open_jobs, press, refresh, says, secret, sign_in
 from dashboard_store import add_job, add_model, compiled, function_page, put
-from in_process import H100, H200, SMALL
-from playwright.sync_api import expect, sync_playwright
+from in_process import H100, H200, SMALL, on_sqlite
+from playwright.sync_api import expect
 from support import eventually
-from typer.testing import CliRunner
 
 import gemmsmith
-from gemmsmith.service import cli
 from gemmsmith.service.http.access import Policy
 from gemmsmith.service.jobs import finals
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import registry, tokens
-from gemmsmith.service.store.settings import Settings
-from gemmsmith.service.store.tables import JobRow, KernelRow, WorkerRow, now
+from gemmsmith.service.store.tables import JobRow, KernelRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.tuner.measure.trial import Trial
 
-PATIENCE_MS = 60_000
+pytestmark = on_sqlite
+
 NAME = "=<img src=x onerror=alert(1)> 'q\"kv'"
-ABORTED = "htmx:afterRequest", "htmx:sendAbort"  # logged when leaving a page cuts its refresh short
-LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024}
-LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 12, "torch_dtype": "float16"}
-
-# Lets `refresh` run at once the timers by which a page polls.
-TIMERS = """{
-  const start = setTimeout, waiting = new Map();
-  window.setTimeout = (run, delay) => {
-    const id = start(() => (waiting.delete(id), run()), delay);
-    if (delay >= 1000) waiting.set(id, run);
-    return id;
-  };
-  window.hurry = () => [...waiting].forEach(([id, run]) => (clearTimeout(id), waiting.delete(id), run()));
-}"""
-
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def tab():
-    chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # the first takes far less CPU
-    assert chromium, "these tests need `chromium-headless-shell` or `chromium` on the PATH"
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium)
-        context = launched.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.add_init_script(TIMERS)
-        context.set_default_timeout(PATIENCE_MS)
-        yield context.new_page()
-
-
-@pytest.fixture(scope="module")
-def site():
-    async def serve(scope, receive, send):
-        await site.app(scope, receive, send)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        site = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
-        server = uvicorn.Server(uvicorn.Config(serve, lifespan="off", log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield site
-        server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture
-def store_settings(blank_sqlite, tmp_path):
-    shutil.copy(blank_sqlite, tmp_path)
-    return Settings.of(tmp_path)
-
-
-@pytest.fixture
-def visit(tab, site, api):
-    """Opens a path. The test fails on any error in the console, any dialog, and any request elsewhere."""
-    site.app, faults, allowed = create_app(api.database), [], []
-
-    def logged(message):
-        if message.type not in ("error", "warning") or message.text.startswith(ABORTED):
-            return
-        if not (allowed and f"status of {allowed.pop(0)}" in message.text):
-            faults.append(message.text)
-
-    def requested(request):
-        if not request.url.startswith(f"{site.url}/"):
-            faults.append(request.url)
-
-    def open_page(path, *refusals):
-        """Chromium logs each answer with a 4xx, so a test names those that it is about to ask for."""
-        allowed.extend(refusals)
-        tab.goto(site.url + path)
-        return tab
-
-    listeners = {"console": logged, "request": requested}
-    listeners |= dict.fromkeys(("pageerror", "dialog"), lambda fault: faults.append(fault))
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.set_viewport_size({"width": 1280, "height": 720})
-    tab.emulate_media(color_scheme="light")
-    yield open_page
-    tab.goto("about:blank")
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    tab.context.clear_cookies()
-    assert faults == []
-
-
-def fill(page, **fields):
-    for name, value in fields.items():
-        page.get_by_label(name, exact=True).fill(str(value))
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).first.click()
-
-
-def says(page, selector, pattern):
-    """`pattern` is a regular expression in which a space stands for any white space."""
-    expect(page.locator(selector)).to_contain_text(re.compile(pattern.replace(" ", r"\s*"), re.S))
-
-
-def refresh(page):
-    """As if each part of the page that refreshes itself had waited for its turn."""
-    page.evaluate("hurry()")
-    return page
-
-
-def download(page, link):
-    with page.expect_download() as started:
-        follow(page, link)
-    return started.value.path()
-
-
-def choose_file(page, name, content):
-    page.get_by_label("File", exact=True).set_input_files({"name": name, "mimeType": "", "buffer": content.encode()})
-
-
-def command(*arguments):
-    result = CliRunner().invoke(cli.app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
-
-
-def open_jobs(api):
-    return api.http.get("/v1/jobs", params={"state": "queued"}).json()["items"][::-1]
 
 
 def served_by_hand(api, *arguments):
@@ -281,7 +148,7 @@ def test_a_revoked_kernel_is_unserved_until_a_retune_and_then_has_a_runner_up(ap
     says(visit("/"), "#speedups", "2 workloads unserved .* 64 × 64 × 256 .* ▲ 1 .* unserved, and not counted 2")
     says(visit(function_page()), "main", "M = 32.*64 is unserved")
     page = visit(f"/jobs/{job['id']}")
-    says(page, "#job", "The kernel for M = 64 was revoked. Nothing has taken its place")
+    says(page, "#job", r"The kernel for M = 64 was revoked \(wrong\). Nothing has taken its place")
     expect(page.locator("#job")).not_to_contain_text("serves")
 
     says(visit(model), "#model", "has no bundle .* still needs kernels for up")
@@ -297,7 +164,7 @@ def test_a_revoked_kernel_is_unserved_until_a_retune_and_then_has_a_runner_up(ap
     revoke(second)
     says(visit("/"), "#speedups", "▲ 2 the baseline is faster ▼ 1 .* ▼ 0.70×")
     says(visit(function_page()), "#tuned", "64 ▼ 0.70×")
-    says(visit(f"/jobs/{job['id']}"), "#job", "was revoked. Another serves in its place: ▼ 0.70×")
+    says(visit(f"/jobs/{job['id']}"), "#job", r"was revoked \(wrong\). Another serves in its place: ▼ 0.70×")
 
 
 def test_a_contended_timing_is_marked_wherever_it_shows(api, visit):
@@ -326,76 +193,6 @@ def test_the_final_race_explains_a_winner_with_a_slower_sample(api, visit):
     says(visit(f"/jobs/{job}"), "#finals", "1 9.50 µs 18.00 µs ★ first .* a stored kernel, which stayed the best")
 
 
-def test_an_upload_becomes_a_model_with_every_name_a_bundle_and_a_lock(api, site, visit, tmp_path):
-    rows = "name,m,n,k,dtype\nk,32,64,256,s8\nv,32,64,256,s8\nout,64,64,256,s8\n"
-    api.submit(SMALL | {"name": "theirs"})
-    page = visit("/submit/file")
-    choose_file(page, "tiny.csv", rows + "broken,1,0,1,s8\n")
-    says(page, "#preview", "1 row left out line 5.* 3 layers in 2 jobs, with 2 workloads.* v shares the job of k")
-    page.get_by_label("arch").select_option("sm_90")
-    fill(page, trials=0)
-    press(page, "Tune them all")
-    expect(page.locator("#trials[aria-invalid=true] + [role=alert]")).to_contain_text("trials: should be greater")
-    fill(page, trials=1)
-    press(page, "Tune them all")
-    says(
-        page,
-        "#model",
-        "tiny.csv 3 layers in 2 jobs .* 0 of 2 workloads tuned .* under way for out, so this model joined",
-    )
-    says(page, "#layers", "k 32 .* v 32 .* shared with k out 64 .* shared with theirs")
-    says(page, "#left-out", "line 5: n:")
-
-    for job in open_jobs(api):
-        api.run(job["id"])
-    says(refresh(page), "#total", "GEMM time for 32 tokens .* ▲ 1.10× .* counts 2 of 3 layers")
-    follow(page, "64")
-    says(page, "#total", "GEMM time for 64 tokens .* counts 1 of 3 layers")
-    lock, bundle = download(page, "Lock file"), download(page, "Download the bundle")
-    assert sorted(gemmsmith.load(bundle)) == ["k", "out", "v"]
-    (tmp_path / "tiny.csv").write_text(rows)
-    fetched, ours = tmp_path / "fetched.tar.gz", tmp_path / "ours.lock"
-    command("fetch", "--lock", lock, "--server", site.url, "--out", fetched, "--cache-dir", tmp_path / "cache")
-    assert fetched.read_bytes() == bundle.read_bytes()
-    command("lock", tmp_path / "tiny.csv", "--lock", ours, "--server", site.url, "--gpu", H100, "--arch", "sm_90")
-    assert ours.read_text() == lock.read_text()
-
-
-def test_a_model_tells_the_time_left_at_its_own_pace(api, visit):
-    api.register()
-    model = add_model(api, {"up": (1, {}), "down": (1, {"n": 128})}, trials=10)
-    says(visit(model), "#progress", "0 of 2 workloads tuned It waits for")
-    with api.database.transaction() as session:
-        began = now() - timedelta(minutes=10)
-        jobs.change(
-            session, open_jobs(api)[0]["id"], state="running", worker_id="worker", started_at=began, trials_done=10
-        )
-    api.register()
-    says(visit(model), "#progress", "about 30 min left")
-
-
-def test_a_held_click_tunes_and_enter_only_previews(api, visit):
-    page = visit("/submit/file")
-    page.get_by_label("arch").select_option("sm_80")
-    choose_file(page, "a.csv", "m,n,k\n1,64,64\n")
-    says(page, "#preview", "1 × 64 × 64")
-    fill(page, m="16,384")
-    page.keyboard.press("Enter")
-    expect(page.locator("#m")).to_have_accessible_description(re.compile("one number or several; write 16384 or"))
-    expect(page.get_by_role("button", name="Tune them all")).to_be_disabled()
-    fill(page, m="16, 384")
-    page.keyboard.press("Enter")
-    says(page, "#preview", "{16, 384} × 64")
-    assert api.count(JobRow) == 0
-    fill(page, m=7)
-    page.get_by_role("button", name="Tune them all").hover()
-    page.mouse.down()
-    says(page, "#preview", "7 × 64")  # the preview is replaced while the button is held
-    page.mouse.up()
-    expect(page).to_have_url(re.compile("/models/"))
-    assert [job["workload"]["m"] for job in open_jobs(api)] == [7]
-
-
 def test_joining_a_job_is_said_and_a_double_click_on_cancel_does_not_retune(api, visit):
     api.submit(SMALL | {"name": "theirs"})
     press(page := visit("/submit?m=64&n=64&k=256&dtype=s8&name=mine&arch=sm_90&trials=1"), "Tune")
@@ -411,37 +208,6 @@ def test_joining_a_job_is_said_and_a_double_click_on_cancel_does_not_retune(api,
     assert api.count(JobRow) == 1
     press(page, "Retune")
     expect(page.locator("h1")).to_have_text("theirs queued")
-
-
-def test_a_quantised_config_is_tuned_in_its_own_types_or_in_those_given(api, visit):
-    page = visit("/submit/file")
-    fill(page, m=16)
-    page.get_by_label("arch").select_option("sm_90")
-    choose_file(page, "config.json", json.dumps(LLAMA | {"quantization_config": {"quant_method": "other"}}))
-    says(page, "#preview", "7 rows left out .* dtype f16 gives it in 16 bits")
-    expect(page.locator("#upload")).not_to_contain_text("--")
-    page.get_by_text("Quantised types").click()
-    page.get_by_label("b_dtype").select_option("u4")
-    fill(page, group_size=128)
-    says(page, "#previewed", "q 12 16 × 256 × 256 f16 × u4, group_size=128 .* head 1 16 × 1024 × 256 f16 $")
-
-    fill(page, group_size="", model="tiny-awq")
-    page.get_by_label("b_dtype").select_option("")
-    awq = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
-    choose_file(page, "config.json", json.dumps(LLAMA | {"quantization_config": awq}))
-    says(page, "#previewed", "f16 × u4, group_size=64, zero_point")
-    press(page, "Tune them all")
-    says(page, "#model", "tiny-awq 8 layers in 5 jobs")
-
-
-def test_a_file_that_the_command_tunes_gets_its_page(api, site, visit, tmp_path):
-    (folder := tmp_path / "tiny-llama").mkdir()
-    (folder / "config.json").write_text(json.dumps(LLAMA))
-    options = "--m=16", "--arch=sm_90", "--server", site.url, "--timeout=0"
-    result = CliRunner().invoke(cli.app, ["tune", str(folder / "config.json"), *options])
-    page = visit(re.search(rf"its page is {site.url}(\S+)", result.output)[1])
-    says(page, "#model", "tiny-llama 8 layers in 5 jobs")
-    says(page, "#layers", "v 16 × 128 × 256 · f16 12 queued shared with k .* head .* 1 queued")
 
 
 def test_the_new_fields_are_in_the_descriptions_the_form_and_the_search(api, visit):
@@ -462,6 +228,69 @@ def test_the_new_fields_are_in_the_descriptions_the_form_and_the_search(api, vis
         expect(page).to_have_url(re.compile(f"q={words.split()[0]}"))
         expect(page.locator("tbody tr")).to_have_text([re.compile(found)])
     says(visit("/intrinsics?q=mma m16n8k16 int8"), "tbody", "mma_m16n8k16_s8_s8_s32")
+
+
+def test_a_function_keeps_the_name_of_the_first_job_that_tuned_it(api, visit):
+    api.http.delete(f"/v1/jobs/{api.submit(SMALL | {'name': 'typo'}).json()['id']}")
+    put(api, "aa", 1.5)
+    api.submit(SMALL | {"name": "up"})
+    api.submit(SMALL | {"name": "later"})
+    api.http.delete(f"/v1/jobs/{api.submit(SMALL | {'name': 'cancelled', 'm': 1}).json()['id']}")
+    for path, name in {"/functions": ".name", "/kernels": ".name", function_page(): "h1"}.items():
+        expect(visit(path).locator(name)).to_have_text("up")
+    assert list(gemmsmith.load(download(visit(function_page()), "Download the bundle"))) == ["up"]
+
+
+def test_a_revoked_kernel_gives_its_reason_everywhere_and_leads_to_what_serves(api, visit):
+    put(api, "aa", 1.5)
+    job = api.submit().json()["id"]
+    api.http.post("/v1/kernels/aa/revoke", json={"reason": "=<b>wrong</b> sums"})
+    for path in ("/", f"/jobs/{job}", function_page(), "/kernels"):
+        says(page := visit(path), "main", "=<b>wrong</b> sums")
+    with download(page, "Export as CSV").open(newline="") as file:
+        assert [row["revoked_reason"] for row in csv.DictReader(file)] == ["'=<b>wrong</b> sums"]
+    visit("/kernels/aa").locator(".primary").click()
+    says(page, "main", "M = 64 is unserved")
+
+
+def test_a_mistake_is_named_in_the_words_of_the_form(api, visit):
+    form = "/submit?m=1&n=64&k=64&arch=sm_90&"
+    for query, field, problem in [
+        ("m=1..x", "m", "needs a whole number at each end"),
+        ("dtype=s32", "dtype", "^dtype: s32 is an output type"),
+        ("groups=2&top_k=4", "top_k", "at most groups, 2"),
+    ]:
+        press(page := visit(form + query, 422), "Tune")
+        expect(page.locator(f"#{field}[aria-invalid]")).to_have_accessible_description(re.compile(problem))
+    page.get_by_label("expert_parallel").check()
+    press(page, "Tune")
+    follow(page, "Open the function")
+    follow(page, "Tune more")
+    expect(page.get_by_label("expert_parallel")).to_be_checked()
+    expect(visit("/jobs?state=x", 422).locator("#problem")).to_contain_text("state: should be one of queued, running")
+    expect(visit("/kernels?q=a%0Ab", 422).locator("#problem")).to_contain_text("q: should have no line break")
+
+
+def test_an_intrinsic_is_found_as_its_manual_spells_it(visit):
+    for search, found, others in [
+        ("4-bit mma", "mma_m16n8k64_s4_s4_s32", "_[su]4_"),
+        ("16 x 8 x 16", "mma_m16n8k16_f16_f16_f32", "m16n8k16"),
+        ("mma.sync.aligned.m16n8k16", "mma_m16n8k16_f16_f16_f32", "^mma_m16n8k16"),
+    ]:
+        names = visit(f"/intrinsics?q={search}").locator("tbody code").all_text_contents()
+        assert found in names and all(re.search(others, name) for name in names), search
+
+
+def test_a_job_says_who_asked_and_its_place_and_a_cancel_withdraws_only_that_request(api, visit):
+    ana, ben = ({"Authorization": f"Bearer {secret(api, name, 'tune')}"} for name in ("ana", "ben"))
+    for m, headers in ((1, ana), (2, ana), (2, ben)):
+        job = api.http.post("/v1/jobs", json={"workload": SMALL | {"m": m}, "arch": "sm_90"}, headers=headers).json()
+    sign_in(page := visit("/jobs"), ana["Authorization"].split()[1])
+    says(page, "#jobs", "2 × 64 .* queued number 2 .* by ana .* 1 × 64 .* queued number 1")
+    says(visit("/"), "#activity", "Asked for by ana. Waits for .* number 1 in the queue")
+    says(visit(f"/jobs/{job['id']}"), "#job", "asked for by ana .* number 2 in the queue")
+    press(page, "Cancel")
+    says(page, "#job", "queued .* asked for by ben .* Your request is withdrawn")
 
 
 def test_the_first_command_works_with_no_gpu_that_can_work(api, visit):
@@ -512,7 +341,10 @@ def test_every_page_fits_a_narrow_dark_window(api, visit):
         assert page.evaluate("document.documentElement.scrollWidth") <= 320, path
         if path in lists:  # which need no scrolling sideways at all
             assert page.evaluate("[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth)")
-    page.locator("[data-thread='5']").first.hover()
+    page.get_by_role("rowheader").first.scroll_into_view_if_needed()
+    assert page.locator(".scroll").first.evaluate("box => (box.scrollLeft = 150, box.scrollLeft)")
+    expect(page.get_by_role("rowheader").first).to_be_in_viewport(ratio=1)
+    page.locator("[data-thread='5']").last.hover()
     expect(page.locator(".held")).to_have_count(8 + 4 + 4)
 
 
@@ -527,16 +359,6 @@ def test_an_unknown_address_gets_a_page_and_the_reference_has_an_index(visit):
     assert (
         page.request.get(page.url.replace("/docs", "/v1/no"), headers={"Accept": "text/html"}).json()["status"] == 404
     )
-
-
-def secret(api, name, scope):
-    with api.database.transaction() as session:
-        return tokens.create(session, name, scope)
-
-
-def sign_in(page, token):
-    fill(page, Token=token)
-    page.keyboard.press("Enter")
 
 
 def test_signing_in_and_out(api, site, visit):

@@ -151,7 +151,7 @@ def test_a_running_job_shows_its_trials_and_why_they_failed(api):
         ({"seconds": "nan"}, "seconds", "should be"),
         ({"intrinsics": "mma, wgmmma"}, "intrinsics", "did you mean wgmma"),
         ({"arch": ""}, "arch", "is required"),
-        ({"gpu": "A\x00"}, "gpu", "pattern"),
+        ({"gpu": "A\x00"}, "gpu", "control character"),
     ],
 )
 @on_sqlite
@@ -319,7 +319,7 @@ def test_the_forms_and_the_reference_have_every_field_and_choice_of_a_workload(a
         choices = {choice for kind in schema.get("anyOf", [schema]) for choice in kind.get("enum", ())}
         for page in (submit, upload) if name not in "nk" else (submit,):
             field = re.search(f'id="{name}" name=.*?<small', page, re.S)[0]
-            assert set(re.findall(r"<option[^>]*>(\w+)<", field)) - {"automatic"} == choices, name
+            assert set(re.findall(r"<option[^>]*>(\w+)<", field)) - {"automatic", "true", "false"} == choices, name
 
 
 @on_sqlite
@@ -347,7 +347,7 @@ def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
     assert "speedup over cuBLASLt ▲ 1.98× these kernels 650.0 µs cuBLASLt 1.28 ms The sum" in one
     assert "▲ 2.00× these kernels 640.0 µs cuBLASLt 1.28 ms This counts 2 of 3 layers" in two
     assert "No kernel that serves was raced at this M for head." in two
-    assert "No layer was raced at this M" in three
+    assert "No layer has a time at exactly this M" in three
     experts = add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100)
     assert re.search("▲ 2.00× .* counts 1 of 2 layers. The work of expert_up does not", text(api.http.get(experts)))
     assert "still needs kernels for head" in text(api.http.get(f"{model}/bundle.tar.gz"), 409)
@@ -359,7 +359,7 @@ def test_a_model_that_wins_at_one_number_of_tokens_shows_where_it_loses(api):
     put(api, "q2", 0.5, m=2)
     both = {"m": [1, 2]}
     response = api.http.get(add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100))
-    assert re.search("▲ 2.00× .* Tokens ▼ where the baseline is faster 1 2 ▼ Speedup against tokens", text(response))
+    assert re.search("▲ 2.00× .* Tokens ▼ where the baseline is faster 1 2 ▼ .* Speedup against tokens", text(response))
     assert "the counted layers" in response.text
 
 
