@@ -112,7 +112,7 @@ def test_a_row_that_cannot_be_served_is_listed(text, reason):
         (b"GGUF\x03\x00\x00\x00\xff", "is a GGUF model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b'{"_class_name": "UNet2DConditionModel", "hidden_size": 8}', "is a diffusers config; give"),
-        (b'{"producer": {}, "quantization": {"quant_algo": "FP8"}}', "give the folder, or the config.json"),
+        (b'{"producer": {}, "quantization": {"quant_algo": "FP8"}}', "give the config.json too"),
         pytest.param(gzip.compress(CLEAN.encode())[:-9], "gzip file that is damaged", id="cut gzip"),
         pytest.param(gzip.compress(bytes(9 << 20), 1), "expands past the limit of 8 MiB", id="gzip bomb"),
         (b"m,n,k,N\n8,8,8,9", "n appears twice"),
