@@ -86,14 +86,15 @@ class Times:
 
     @cached_property
     def unraced(self) -> list[str]:
-        return [row.layer.name for row in self.rows() if row.share is None and self._calls(row.layer)]
+        kernels = ((layer, layer.kernels.get(self.total.tokens)) for layer in self.counted)
+        return [layer.name for layer, kernel in kernels if not (kernel and kernel.baseline_us)]
 
     def rows(self, sort: str = "") -> list[LayerAtM]:
         """In the model's order, or by one of ORDERS with "-" for falling. Rows that have no such figure come last."""
         rows = []
         for layer in self._layers:
             kernel, calls = layer.kernels.get(self.total.tokens), self._calls(layer)
-            time_us = calls * kernel.time_us if kernel and kernel.time_us and kernel.speedup else None
+            time_us = calls * kernel.time_us if kernel and kernel.time_us and kernel.baseline_us else None
             rows.append(LayerAtM(layer, kernel, time_us / self.total.time_us if time_us else None))
         if not (key := ORDERS.get(sort.removeprefix("-"))):
             return rows

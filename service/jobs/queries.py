@@ -43,7 +43,8 @@ class JobSummary(NamedTuple):
         return self.arch == place.arch and (not place.gpu if self.draft else self.gpu in (None, place.gpu))
 
 
-SUMMARY = (*(getattr(JobRow, name) for name in JobSummary._fields[:-1]), func.coalesce(JobRow.gpu, JobRow.ran_on))
+GPU = func.coalesce(JobRow.gpu, JobRow.ran_on)
+SUMMARY = (*(getattr(JobRow, name) for name in JobSummary._fields[:-1]), GPU)
 
 
 def newest(session: Session, offset: int, limit: int, **filters: object) -> Sequence[JobRow]:

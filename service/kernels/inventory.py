@@ -4,13 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import or_, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, exists, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.kernels import places, results
 from gemmsmith.service.kernels.places import Place
-from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow
-from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.service.store.tables import BestRow, Json, KernelRow, MeasurementRow
 from gemmsmith.tuner.workload.spec import Spec
 
 _REVOKED = KernelRow.revoked_at.is_not(None)
@@ -30,7 +29,6 @@ class Stored(NamedTuple):
     speedup: float | None
     baseline: str | None
     contended: bool | None
-    best: bool
     revoked: bool
     may_be_suspect: bool
 
@@ -42,7 +40,7 @@ class Inventory:
     def __init__(self, session: Session, function_ids: Collection[str]) -> None:
         k, m = KernelRow, MeasurementRow
         query = select(k.function_id, k.m, k.id, k.arch, m.gpu, m.time_us, m.baseline_us, m.speedup).outerjoin(m)
-        query = query.add_columns(m.details["baseline"].as_string(), results.IS_CONTENDED, results.IS_BEST)
+        query = query.add_columns(m.details["baseline"].as_string(), results.IS_CONTENDED)
         query = query.add_columns(_REVOKED, _MAY_BE_SUSPECT).where(k.function_id.in_(function_ids))
         self._session, self._kernels = session, list(map(Stored._make, session.connection().execute(query).all()))
 
@@ -53,22 +51,31 @@ class Inventory:
 
     def serving(self, place: Place, fields: Mapping[str, Json], pins: Sequence[str]) -> ByFunction:
         """The kernels that `places.serving` would give. `fields` has each function's workload, with any M."""
-        usable: dict[tuple[str, int], list[Stored]] = defaultdict(list)
-        for kernel in self._at(place):
-            if not kernel.revoked:
-                usable[kernel.function_id, kernel.m].append(kernel)
-        chosen: list[Stored] = []
-        undecided: list[Workload] = []
-        for (function_id, m), kernels in usable.items():
-            obvious = kernels if len(kernels) == 1 else [kernel for kernel in kernels if kernel.best]
-            if len(obvious) == 1 and not (pins or obvious[0].may_be_suspect):
-                chosen += obvious
-            else:
-                undecided += Spec.parse(fields[function_id] | {"m": m}).workloads
-        for result in places.serving(self._session, undecided, place, pins).values() if undecided else ():
-            kernels = usable[result.workload.function_id, result.workload.m]
-            chosen += (kernel for kernel in kernels if (kernel.id, kernel.gpu) == (result.id, result.gpu))
-        return _by_function(chosen)
+        usable = [kernel for kernel in self._at(place) if not kernel.revoked]
+        found = _by_function(usable)
+        rivals = [kernel for kernel in usable if found[kernel.function_id][kernel.m] is not kernel]
+        doubtful = usable if pins else [kernel for kernel in usable if kernel.may_be_suspect]
+        if not (rivals or doubtful):
+            return found
+        unsure = {(kernel.function_id, kernel.m) for kernel in doubtful}
+        undecided = unsure | {(kernel.function_id, kernel.m) for kernel in rivals}
+        for function_id, m in undecided:
+            del found[function_id][m]
+        chosen = self._recorded_best(place, undecided - unsure)
+        rest = [Spec.parse(fields[function_id] | {"m": m}).workloads[0] for function_id, m in undecided - chosen.keys()]
+        for result in places.serving(self._session, rest, place, pins).values():
+            chosen[result.workload.function_id, result.workload.m] = result.id, result.gpu
+        for kernel in usable:
+            if chosen.get((kernel.function_id, kernel.m)) == (kernel.id, kernel.gpu):
+                found[kernel.function_id][kernel.m] = kernel
+        return found
+
+    def _recorded_best(self, place: Place, among: Collection[tuple[str, int]]) -> dict[tuple[str, int], results.Key]:
+        """By function and M. Only a pin or a known fault makes another kernel serve in its place."""
+        k = KernelRow
+        query = select(k.function_id, k.m, k.id).join(BestRow).where(k.arch == place.arch, BestRow.gpu == place.gpu)
+        rows = self._session.execute(query.where(k.function_id.in_({function_id for function_id, _ in among})))
+        return {(function_id, m): (best, place.gpu) for function_id, m, best in rows if (function_id, m) in among}
 
     def revoked(self, place: Place) -> ByFunction:
         """One for each M that has any."""
@@ -79,10 +86,8 @@ class Inventory:
         return [kernel for kernel in self._kernels if kernel.arch == arch and gpu in (None, kernel.gpu)]
 
 
-def functions_in_doubt(session: Session, function_ids: Collection[str]) -> set[str]:
-    """Those that may have lost a kernel since it was tuned."""
-    query = select(KernelRow.function_id).where(KernelRow.function_id.in_(function_ids))
-    return set(session.scalars(query.where(or_(_REVOKED, _MAY_BE_SUSPECT)).distinct()))
+def may_have_lost_a_kernel(function_id: SQLColumnExpression[str]) -> ColumnElement[bool]:
+    return exists().where(KernelRow.function_id == function_id, _REVOKED | _MAY_BE_SUSPECT)
 
 
 def _by_function(kernels: Sequence[Stored]) -> ByFunction:

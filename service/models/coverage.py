@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.jobs import queries
 from gemmsmith.service.jobs.queries import JobSummary
-from gemmsmith.service.kernels import inventory, places, statistics
+from gemmsmith.service.kernels import places, statistics
 from gemmsmith.service.kernels.inventory import Inventory, Stored
 from gemmsmith.service.kernels.places import Place
 from gemmsmith.service.models import store
@@ -67,7 +67,8 @@ class Coverage:
 
         def covered(layer: StoredLayer) -> LayerCoverage:
             function_id, values = layer.job.function_id, layer.job.values_of_m
-            kernels = {m: serving[function_id][m] for m in values if m in serving[function_id]}
+            by_m = serving[function_id]
+            kernels = {m: by_m[m] for m in values if m in by_m}
             unserved = {m: revoked[function_id].get(m) for m in values if m not in kernels}
             job = _job_for(layer, place, unfinished[function_id], served=not unserved)
             return LayerCoverage(layer, kernels, unserved, job)
@@ -116,7 +117,7 @@ class Status(NamedTuple):
 
 def newest(session: Session, offset: int, limit: int) -> list[Status]:
     models = store.newest(session, offset, limit)
-    one_gpu = bool(models) and len(statistics.gpus(session)) == 1
+    one_gpu = all(model.one_gpu for model in models) or len(statistics.gpus(session)) == 1
     return [_status(session, model, one_gpu=one_gpu) for model in models]
 
 
@@ -124,12 +125,7 @@ def _status(session: Session, model: ModelSummary, *, one_gpu: bool) -> Status:
     """Looks at the kernels only of layers that may lack one, since a list is polled and a model may have thousands."""
     if model.open:
         return Status(model, model.open, 0, drafts=False)
-    layers = store.layers(session, model.id)
-    gpus = {layer.job.gpu for layer in layers}
-    if not layers[0].job.draft and (one_gpu or (len(gpus) == 1 and None not in gpus)):
-        doubtful = inventory.functions_in_doubt(session, {layer.job.function_id for layer in layers})
-        layers = [layer for layer in layers if layer.job.state != "succeeded" or layer.job.function_id in doubtful]
-    if not layers:
+    if not (layers := store.layers(session, model.id, only_in_doubt=one_gpu or model.one_gpu)):
         return Status(model, 0, 0, drafts=False)
     coverage = Coverage.of(session, layers)
     tuning = sum(layer.tuning for layer in coverage.layers)

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.jobs.queries import SUMMARY, JobSummary
+from gemmsmith.service.jobs.queries import GPU, SUMMARY, JobSummary
+from gemmsmith.service.kernels.inventory import may_have_lost_a_kernel
 from gemmsmith.service.models.schemas import Model, ModelRequest
 from gemmsmith.service.schemas import OPEN_STATES
 from gemmsmith.service.store.database import insert
@@ -36,6 +37,7 @@ class ModelSummary(NamedTuple):
     layers: int
     open: int  # layers whose own jobs are
     left_out: int
+    one_gpu: bool  # all its jobs ran on the same model
 
 
 def record(session: Session, request: ModelRequest, began: datetime | None = None) -> Model:
@@ -69,19 +71,23 @@ def row_of(session: Session, model_id: str) -> ModelRow:
     return row
 
 
-def layers(session: Session, model_id: str) -> list[StoredLayer]:
+def layers(session: Session, model_id: str, *, only_in_doubt: bool = False) -> list[StoredLayer]:
+    """A layer is in doubt unless its job succeeded, and every kernel that its function has had is still good."""
     query = select(LayerRow.name, LayerRow.count, LayerRow.joined, *SUMMARY).join_from(LayerRow, JobRow)
+    if only_in_doubt:
+        query = query.where((JobRow.state != "succeeded") | JobRow.draft | may_have_lost_a_kernel(JobRow.function_id))
     rows = session.connection().execute(query.where(LayerRow.model_id == model_id).order_by(LayerRow.position))
     return [StoredLayer(name, calls, joined, JobSummary(*job)) for name, calls, joined, *job in rows]
 
 
 def newest(session: Session, offset: int, limit: int) -> list[ModelSummary]:
     order = ModelRow.created_at.desc(), ModelRow.id
+    one_gpu = (func.count(GPU) == func.count()) & (func.min(GPU) == func.max(GPU))
     page = select(ModelRow.id).order_by(*order).offset(offset).limit(limit)
     query = (
         select(ModelRow.id, ModelRow.name, ModelRow.created_at, func.min(func.coalesce(JobRow.gpu, JobRow.arch)))
         .add_columns(func.count(), func.count().filter(JobRow.state.in_(OPEN_STATES)))
-        .add_columns(func.json_array_length(ModelRow.left_out))
+        .add_columns(func.json_array_length(ModelRow.left_out), one_gpu)
         .join_from(ModelRow, LayerRow)
         .join(JobRow)
         .where(ModelRow.id.in_(page))

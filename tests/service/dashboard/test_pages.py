@@ -6,6 +6,7 @@ import io
 import json
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from dashboard_store import OWN, add_job, add_model, compiled, function_page, put, snippets, text
@@ -17,10 +18,12 @@ from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.http import access
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.kernels import best
+from gemmsmith.service.kernels import best, places
+from gemmsmith.service.kernels.inventory import Inventory
 from gemmsmith.service.store.tables import JobRow, KernelRow
 from gemmsmith.tuner.measure.trial import Trial
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.spec import Spec
 
 
 def listed(api, **query):
@@ -351,6 +354,38 @@ def test_a_model_s_time_weighs_each_layer_by_its_calls_and_estimates_none(api):
     experts = add_model(api, {"q": (32, both), "expert_up": (None, both | {"n": 128})}, gpu=H100)
     assert re.search("▲ 2.00× .* counts 1 of 2 layers. The work of expert_up does not", text(api.http.get(experts)))
     assert "still needs kernels for head" in text(api.http.get(f"{model}/bundle.tar.gz"), 409)
+
+
+def test_a_models_page_and_its_bundle_choose_the_same_kernels(api):
+    put(api, "displaced", 9.0, best=False, m=1)
+    put(api, "best", 1.5, m=1)
+    put(api, "displaced-later", 9.0, best=False, m=1)
+    put(api, "revoked", 9.0, m=2)
+    put(api, "busy", 9.0, best=False, raced={"contended": True}, m=2)
+    put(api, "runner-up", 1.2, best=False, m=2)
+    put(api, "draft", m=2)
+    put(api, "elsewhere", 9.0, H200, m=2)
+    for kernel_id, contended in (("busy-filler", True), ("filler", False)):
+        put(api, kernel_id, 1.1, best=False, raced={"contended": contended}, m=3)
+    api.http.post("/v1/kernels/revoked/revoke", json={"reason": "wrong"})
+    spec = Spec.parse(SMALL | {"m": [1, 2, 3]})
+    function_id = spec.workloads[0].function_id
+    with api.database.transaction() as session:
+        stock = Inventory(session, [function_id])
+        for place, pins in product(stock.places(), ([], ["mma"], SLOW)):
+            quick = stock.serving(place, {function_id: spec.fields()}, pins)[function_id]
+            exact = places.serving(session, spec.workloads, place, pins).values()
+            assert {m: kernel.id for m, kernel in quick.items()} == {kernel.workload.m: kernel.id for kernel in exact}
+            if place.gpu == H100 and not pins:
+                assert [quick[m].id for m in (1, 2, 3)] == ["best", "runner-up", "filler"]
+
+
+def test_a_list_marks_a_model_whose_layers_were_tuned_on_different_gpus(api):
+    put(api, "up", 1.5)
+    put(api, "down", 1.5, H200, n=128)
+    add_model(api, {"up": (1, {}), "down": (1, {"n": 128})}, name="mixed", left_out=["head"])
+    add_model(api, {"up": (1, {})}, name="whole", gpu=H100)
+    assert re.search("whole .* tuned mixed .* 1 layer unserved 1 left out", text(api.http.get("/models")))
 
 
 @on_sqlite
