@@ -35,7 +35,7 @@ def made(database: Database, request: BundleRequest, *, allow_revoked: bool = Fa
 
 def restored(database: Database, request: BundleRequest, digest: str) -> tuple[bytes, Index]:
     """The archive that a lock pins: the stored one, or else one that its kernels make with the same hash."""
-    with suppress(NotFound, blobs.Damaged), database.transaction() as session:
+    with suppress(NotFound, blobs.Damaged, InvalidInput), database.transaction() as session:
         archive = blobs.get(session, digest)
         return archive, index_of(archive)
     archive, index = made(database, request, allow_revoked=True)

@@ -14,7 +14,13 @@ from gemmsmith.service.cli.lock_options import given_source, read_with_options, 
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.spans import name_losses
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock
-from gemmsmith.service.client.pinned_bundle import LostBundle, MissingKernel, restore, warn_if_temporary
+from gemmsmith.service.client.pinned_bundle import (
+    LostBundle,
+    MissingKernel,
+    restore,
+    warn_if_temporary,
+    warn_of_unusable_pins,
+)
 from gemmsmith.service.client.pinning import Pinning
 from gemmsmith.service.console import errors
 from gemmsmith.tuner.bundle.names import DEFAULT_PREFIX
@@ -107,7 +113,9 @@ def _bundle_is_lost(locked: Lock, connection: Connection) -> bool:
     """Has the store keep it, and make it again if need be. A lock that needs no work needs no server either."""
     try:
         with connection.open(workers=False) as client:
+            client.keep_trying(0)
             warn_if_temporary(restore(client, locked))
+            warn_of_unusable_pins(client, locked)
     except LostBundle:
         errors.print("The store has lost the lock's bundle, so the lock gets a new one of the same kernels.")
         return True

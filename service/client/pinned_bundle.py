@@ -8,6 +8,8 @@ from gemmsmith.service.client.lock import Lock
 from gemmsmith.service.console import errors
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.tuner.errors import GemmsmithError
+from gemmsmith.tuner.manifest.faults import is_suspect
+from gemmsmith.tuner.manifest.format import Manifest
 
 if TYPE_CHECKING:
     from gemmsmith.service.client.rest import Client
@@ -51,13 +53,26 @@ def warn_if_temporary(bundle: Bundle) -> None:
 
 
 def revoked_pins(client: "Client", locked: Lock) -> Iterator[str]:
-    """Says of each why it was revoked. A kernel that the store lacks is raised last, so that it hides none."""
+    """Says of each why it was revoked."""
+    for name, manifest in _manifests(client, locked):
+        if manifest.status == "revoked":
+            yield f"{name} pins {manifest.id}. {manifest.notes[0]}"
+
+
+def warn_of_unusable_pins(client: "Client", locked: Lock) -> None:
+    """Those that `fetch` will refuse."""
+    for name, manifest in _manifests(client, locked):
+        if manifest.status == "revoked" or is_suspect(manifest):
+            errors.print(f"{name} pins {manifest.id}, which `gemmsmith lock --update` replaces. {manifest.notes[0]}")
+
+
+def _manifests(client: "Client", locked: Lock) -> Iterator[tuple[str, Manifest]]:
+    """Each with its function's name. MissingKernel comes last, so that it hides no revocation."""
     names = {pin.kernel_id: name for name, function in locked.functions.items() for pin in function.dispatch}
     missing = None
     for kernel_id, name in names.items():
         try:
-            if (manifest := client.manifest(kernel_id)).status == "revoked":
-                yield f"{name} pins {kernel_id}. {manifest.notes[0]}"
+            yield name, client.manifest(kernel_id)
         except ServiceError as error:
             if error.status != 404:
                 raise

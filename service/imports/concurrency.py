@@ -8,7 +8,7 @@ from gemmsmith.tuner.errors import Busy
 
 MAX_READING = 2  # so that one slow model holds up no other file
 MAX_WAITING = 8  # each holds its body, and one of the 40 threads that all requests share
-MAX_WAIT_S = 15  # with the longest that a model may take, less than the client waits
+MAX_WAIT_S = 60  # half of what the client waits
 
 _admitted, _reading = BoundedSemaphore(MAX_READING + MAX_WAITING), BoundedSemaphore(MAX_READING)
 

@@ -44,6 +44,7 @@ def test_fetch_and_lock_make_the_same_bundle_again(api, command):
 
     kernel_id = before["functions"]["f"]["dispatch"][0]["kernel_id"]
     api.http.post(f"/v1/kernels/{kernel_id}/revoke", json={"reason": "wrong"}).raise_for_status()
+    assert f"f pins {kernel_id}, which `gemmsmith lock --update` replaces" in command(LOCK).stderr
     restore_backup(api)
     with pytest.raises(GemmsmithError, match="a pin is revoked"):
         command("fetch --cache-dir empty")
