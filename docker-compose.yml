@@ -16,7 +16,7 @@ x-long-running: &long-running
 services:
   postgres:
     image: postgres:17
-    command: [postgres, -c, max_connections=200] # its default of 100 is too few for a host with 8 GPUs
+    command: [postgres, -c, max_connections=200] # docs/operations.md says how many each process needs
     restart: unless-stopped
     environment:
       POSTGRES_USER: gemmsmith
