@@ -7,6 +7,8 @@ from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.names import Named
 from gemmsmith.models.rows import Fields, LeftOut, Note, Options
 
+DEFAULT_M = "1..8192"  # the numbers of tokens that an engine is tuned for
+
 
 @dataclass(frozen=True)
 class Need:

@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gemmsmith.models import for_any, for_torch
+from gemmsmith.models import for_any, for_torch, for_vllm
 from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION
 from gemmsmith.models.names import Named
-from gemmsmith.models.needs import Engine, Need
+from gemmsmith.models.needs import DEFAULT_M, Engine, Need
 from gemmsmith.models.rows import Item, LeftOut, Options, Row
 from gemmsmith.tuner.errors import InvalidInput
 
-ENGINES: dict[str, Engine] = {"torch": for_torch.needs}  # the values of --for
+ENGINES: dict[str, Engine] = {"torch": for_torch.needs, "vllm": for_vllm.needs}  # the values of --for
 
 _Kind = tuple[Named, tuple[tuple[str, object], ...]]  # a need, whichever block it is in
 
@@ -22,7 +22,7 @@ def read(checkpoint: Checkpoint, options: Options) -> Iterator[Item]:
     """The rows have the options' types already, since those go to some layers only."""
     if options.engine not in (None, *ENGINES):
         raise InvalidInput("for", f"should be {' or '.join(ENGINES)}, not {options.engine!r:.50}")
-    if "m" not in options.fields:
+    if "m" not in options.fields and not options.engine:
         raise InvalidInput("m", "a model has no number of tokens; give some, such as --m 1,16,512 or --m 1..4096")
     for name in ("fuse", "experts"):
         if options.engine and getattr(options, name):
@@ -53,7 +53,7 @@ def _distinct(needs: Iterable[Need]) -> Iterator[tuple[str, _Kind, int]]:
 
 
 def _row(name: str, need: Need, count: int, options: Options) -> Row | LeftOut:
-    layer, fields = need.layer, {"name": name} | need.fields
+    layer, fields = need.layer, {"name": name, "m": DEFAULT_M} | need.fields
     calls = None if layer.kind == "expert_" or layer.tower else count  # these depend on the routing, or on the images
     what = f"{name} ({f'{layer.groups} experts, ' * (layer.role == 'experts')}n={layer.n}, k={layer.k})"
     remedy = "" if options.engine else "; leave out --experts"

@@ -65,7 +65,7 @@ def obtain(
     work: Work = [(spec, arch) for spec in specs for arch in archs]
 
     with ExitStack() as stack:
-        opened = Client(server, _variable("TOKEN")) if server else embedded(_local_settings(), workers=False)
+        opened = Client(server, _variable("TOKEN")) if server else embedded(local_settings(), workers=False)
         client = stack.enter_context(opened)
         client.keep_trying(on_wait=lambda failure: errors.print(f"Waiting for the server: {failure}"))
         fields_of = model.job_fields if model else Spec.fields
@@ -73,7 +73,7 @@ def obtain(
         jobs = [client.submit(fields_of(spec), arch=arch, budget=budget) for spec, arch in work]
         if not server and not all(job.spans for job in jobs):
             torch.cuda.empty_cache()  # the workers need room beside the model
-            stack.enter_context(subprocess_workers(_local_settings(), gpus))
+            stack.enter_context(subprocess_workers(local_settings(), gpus))
             # With no worker alive, the store answers with kernels whose spans were never raced.
             jobs = [client.submit(fields_of(spec), arch=arch, budget=budget) for spec, arch in work]
         if model:
@@ -87,7 +87,7 @@ def _variable(name: str) -> str | None:
     return os.environ.get(f"GEMMSMITH_{name}") or None
 
 
-def _local_settings() -> Settings:
+def local_settings() -> Settings:
     data_dir = _variable("DATA_DIR")
     return Settings.of(Path(data_dir) if data_dir else None, _variable("DATABASE_URL"))
 

@@ -106,7 +106,7 @@ class Operands(torch.nn.Module):  # type: ignore[misc]
 def _given(function: Function, operand: str, matrix: QuantisedMatrix) -> dict[str, Tensor]:
     """A matrix, or a stack of them, by the names of the function's arguments."""
     w, arrays = calls_of(function).workload, matrix.arrays
-    given = {operand: _packed(function, operand, matrix) if w.group_size else arrays["values"]}
+    given = {operand: packed(function, operand, matrix) if w.group_size else arrays["values"]}
     if w.scale == "block":
         given[f"{operand}_scale"] = arrays["factors"][..., ::SCALE_BLOCK, :]
     elif w.scale != "none":
@@ -116,7 +116,7 @@ def _given(function: Function, operand: str, matrix: QuantisedMatrix) -> dict[st
     return given
 
 
-def _packed(function: Function, operand: str, matrix: QuantisedMatrix) -> Tensor:
+def packed(function: Function, operand: str, matrix: QuantisedMatrix) -> Tensor:
     arrays = matrix.arrays
     if matrix.b_dtype == "e2m1":
         tables = {"scales": arrays["scales"].contiguous().mT}

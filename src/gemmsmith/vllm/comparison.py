@@ -1,0 +1,42 @@
+"""Runs a layer through vLLM's method and through its function, with its real weights."""
+
+import torch
+
+from gemmsmith.models.layers import Module
+from gemmsmith.torch.layers.comparison import worst_row
+from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.vllm.formats import Unsupported
+from gemmsmith.vllm.site import Site
+
+ROWS = 16
+TOLERANCE = 0.015  # rounding to bf16 gives a third of it
+# FP8 experts quantise between their GEMMs. vLLM may round those scales to powers of two, and then the two sides'
+# errors are independent, and 0.027 each.
+TOLERANCE_OF_FP8_EXPERTS = 0.07
+_SCALES = (1 / 16, 1, 4, 16)  # of an input's rows: small ones show a bias, and large ones a clamp
+_FP8_MAX, _FP8_BLOCK = 448, 128
+
+
+def compare(site: Site, our_layer: Module) -> None:
+    """Raises Unsupported unless they agree."""
+    w, random = site.workload, torch.Generator(site.device).manual_seed(0)
+    x = _sample(site, random)
+    inputs = site.inputs(x, random)
+    found = site.ours(our_layer, *inputs)
+    expected = site.stock(site.layer, x.clone(), *inputs[1:])  # which may write over x
+    if not expected.isfinite().all() or not expected.any():
+        raise Unsupported("its weights give vLLM only zeros, or no finite result, so it cannot be checked")
+    distance = worst_row(found, expected)
+    if not distance <= (TOLERANCE_OF_FP8_EXPERTS if w.top_k and w.a_from != "none" else TOLERANCE):
+        raise Unsupported(f"vLLM computes something else: on a test input the results differ by {distance:.2g}")
+
+
+def _sample(site: Site, random: torch.Generator) -> Tensor:
+    """If the kernel quantises x, it is one that loses nothing by that, whichever way a scale is rounded."""
+    x = torch.randn(ROWS, site.workload.k, generator=random, device=site.device, dtype=torch.float32)
+    if site.workload.a_from != "none":
+        x = (x * 128).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float()
+        x[:, ::_FP8_BLOCK] = _FP8_MAX
+        x /= 128
+    scales = x.new_tensor(_SCALES).repeat(ROWS // len(_SCALES))
+    return (x * scales[:, None]).to(site.layer.params_dtype)

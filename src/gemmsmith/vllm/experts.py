@@ -1,0 +1,70 @@
+"""A layer of experts as a site. vLLM routes the tokens, and runs this inside an operator of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemmsmith.models.layers import Layer, Module
+from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.vllm.formats import Unsupported
+from gemmsmith.vllm.site import Inputs, Site
+from gemmsmith.vllm.verdicts import Verdict
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # which vLLM calls the same
+_UNGATED = "_no_mul"
+_SETTINGS = ("apply_router_weight_on_input", "swiglu_limit", "swiglu_alpha", "swiglu_beta")  # that no kernel has
+
+
+@dataclass(eq=False)
+class ExpertsSite(Site):
+    def stock(self, layer: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return type(layer).forward_modular(layer, x=x, topk_weights=weights, topk_ids=ids)
+
+    def ours(self, layer: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Another rank's expert has the id -1, and so adds nothing."""
+        own_ids = ids if layer.expert_map is None else layer.expert_map[ids]
+        return self.launch((x, own_ids, weights), self.weights.operands(layer))
+
+    def inputs(self, x: Tensor, random: torch.Generator) -> Inputs:
+        """Some experts are likelier than others, as in a trained model."""
+        layer, options = self.layer, {"generator": random, "device": x.device, "dtype": torch.float32}
+        logits = torch.randn(len(x), layer.global_num_experts, **options)
+        logits += torch.randn(layer.global_num_experts, **options) / 2
+        best, ids = logits.topk(layer.top_k)
+        return x, ids.to(layer.quant_method.topk_indices_dtype or torch.int32), best.softmax(-1)
+
+    def rival(self) -> list[Any]:
+        method = self.layer.quant_method
+        return [method, getattr(method.moe_kernel, "fused_experts", None)]
+
+    def install(self, verdict: Verdict) -> None:
+        self.verdict, self.layer.forward_modular = verdict, self.forward_modular
+
+    def forward_modular(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **named: Any) -> Tensor:
+        """Shared experts are run by vLLM, before this or beside it."""
+        layer = self.layer
+        if self.verdict.takes(len(x)):
+            return self.ours(layer, x, topk_ids, topk_weights)
+        return type(layer).forward_modular(layer, x, topk_weights, topk_ids, *shared, **named)
+
+
+def experts_of(path: str, layer: Module) -> Layer:
+    """This rank's share."""
+    parallel, name = layer.moe_config.moe_parallel_config, layer.activation.value
+    if layer.quant_method.is_monolithic:
+        raise Unsupported("vLLM's kernel does the routing too")
+    if parallel.dp_size > 1 or parallel.use_all2all_kernels or getattr(parallel, "pcp_size", 1) > 1:
+        raise Unsupported("its tokens are exchanged between ranks")
+    if parallel.enable_eplb:
+        raise Unsupported("vLLM moves its experts between ranks")
+    if setting := next((setting for setting in _SETTINGS if getattr(layer, setting)), None):
+        raise Unsupported(f"no kernel has its {setting}")
+    if name == "swigluoai":
+        gate, activation = "interleaved", "swiglu_oai"
+    elif name.removesuffix(_UNGATED) in _ACTIVATIONS:
+        gate, activation = "none" if name.endswith(_UNGATED) else "halves", name.removesuffix(_UNGATED)
+    else:
+        raise Unsupported(f"no kernel has its activation, {name}")
+    n, k, bias = layer.intermediate_size_per_partition, layer.hidden_size, layer.moe_config.has_bias
+    return Layer(path, n, k, bias, "col", layer.local_num_experts, layer.top_k, gate, activation)

@@ -1,0 +1,89 @@
+"""From a loaded model to one whose layers call tuned kernels, with a line in the log for each kind of layer."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import vllm
+
+from gemmsmith.models.layers import Module
+from gemmsmith.tuner.bundle.load import load
+from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.workload.fields import digest
+from gemmsmith.vllm import OPTIONS_KEY, log
+from gemmsmith.vllm.options import Options
+
+RELEASES = ("0.26", "0.36")  # of vLLM, which .ci/run tests
+_RACES = "vllm-races"
+_LAYERS_KEY = "gemmsmith_layers"  # in additional_config, which is part of the key of vLLM's compile cache
+
+
+def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) -> None:
+    """`config` is vLLM's, and `process_weights` its next step."""
+    began, options = time.monotonic(), Options.parse(config.additional_config[OPTIONS_KEY])
+    if reason := _obstacle(config):
+        log.warning("gemmsmith leaves every layer to vLLM: %s", reason)
+        process_weights()
+        return
+    from gemmsmith.vllm.discovery import Left, sites_of  # which need a release that is known
+    from gemmsmith.vllm.takeover import Takeover
+
+    found = list(sites_of(model, config.parallel_config.tensor_parallel_size))
+    sites = [site for site in found if not isinstance(site, Left)]
+    functions, failures, races = _functions(sites, options)
+    takeover = Takeover(config, races, left=[site for site in found if isinstance(site, Left)])
+    for site in sites:
+        if function := functions.get(site.workload.function_id):
+            takeover.offer(site, function)
+        else:
+            name = site.workload.default_name
+            takeover.left.append(Left(site.path, failures.get(name, f"the bundle has no {name}")))
+    process_weights()
+
+    layers = [config.additional_config.get(_LAYERS_KEY), *((site.path, site.key) for site in takeover.taken)]
+    config.additional_config = config.additional_config | {_LAYERS_KEY: digest(layers)}
+    _log_lines("gemmsmith runs %s at %s", ((site.path, str(site.verdict)) for site in takeover.taken))
+    _log_lines("gemmsmith leaves %s to vLLM: %s", takeover.left)
+    log.info("gemmsmith took %d of %d layers in %.1f s", len(takeover.taken), len(found), time.monotonic() - began)
+
+
+def _obstacle(config: Any) -> str | None:
+    offload = config.offload_config
+    if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
+        return f"it knows vLLM {' and '.join(RELEASES)}, not {vllm.__version__}"
+    if config.lora_config:
+        return "LoRA is on"
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        return "weights are offloaded to the CPU"
+    if getattr(config, "model_share_config", None):
+        return "the weights are shared with other engines"
+    return None
+
+
+def _functions(sites: Sequence[Any], options: Options) -> tuple[Mapping[str, Function], Mapping[str, str], Path]:
+    """By their ids; why others are missing, by their names; and the folder for their races."""
+    failures: Mapping[str, str] = {}
+    if options.bundle:
+        bundle = options.bundle.expanduser().absolute()
+        functions, races = load(bundle), bundle.with_name(f"{bundle.name}.{_RACES}")
+    else:
+        from gemmsmith.torch import tuning_client  # which loads the service
+        from gemmsmith.torch.tuning import specs_of
+
+        specs = specs_of((site.workload.fields() for site in sites), options.m)
+        log.info("gemmsmith needs %d functions. Tuning those that the store lacks takes some minutes", len(specs))
+        functions, failures = tuning_client.obtain(specs, {site.gpu for site in sites}, trials=options.trials)
+        races = tuning_client.local_settings().data_dir / _RACES
+    return {calls_of(function).workload.function_id: function for function in functions.values()}, failures, races
+
+
+def _log_lines(message: str, outcomes: Iterable[tuple[str, str]]) -> None:
+    """One for the same layer of every block that has the same outcome."""
+    paths = defaultdict(list)
+    for path, outcome in outcomes:
+        paths[re.sub(r"\.\d+\.", ".*.", path), outcome].append(path)
+    for (pattern, outcome), alike in paths.items():
+        log.info(message, f"{pattern} ({len(alike)})" if len(alike) > 1 else alike[0], outcome)

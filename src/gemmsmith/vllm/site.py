@@ -1,0 +1,71 @@
+"""A site: one of vLLM's layers, with the function that may stand in for its own method."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gemmsmith.models.layers import Module
+from gemmsmith.torch.operators.quantised import constants_of, multiply
+from gemmsmith.torch.operators.registry import Tensor, register
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.vllm.formats import Weights
+from gemmsmith.vllm.verdicts import Verdict
+
+Inputs = tuple[Tensor, ...]  # x and, for experts, their ids and weights
+Method = Callable[..., Tensor]  # of a layer and its inputs
+
+
+@dataclass(eq=False)
+class Site:
+    path: str
+    layer: Module
+    weights: Weights
+    workload: Workload  # at any M
+    verdict: Verdict = field(init=False)  # once it is installed
+    key: str = field(init=False)  # of its function
+    _constants: tuple[str, ...] = field(init=False)
+
+    def bind(self, function: Function) -> None:
+        self.key, self._constants = register(function), constants_of(self.workload)
+
+    def stock(self, layer: Module, *inputs: Tensor) -> Tensor:
+        """vLLM's result. The `layer` is this site's or a twin of it, here and in `ours`."""
+        raise NotImplementedError
+
+    def ours(self, layer: Module, *inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def inputs(self, x: Tensor, random: torch.Generator) -> Inputs:
+        """Those of a call with this x."""
+        return (x,)
+
+    def rival(self) -> list[Any]:
+        """The objects through which vLLM would multiply. Their classes tell one rival from another."""
+        raise NotImplementedError
+
+    def install(self, verdict: Verdict) -> None:
+        """Sends the layer's calls to `ours`, at the values of M that the verdict takes."""
+        raise NotImplementedError
+
+    def launch(self, inputs: Inputs, operands: Mapping[str, Tensor]) -> Tensor:
+        return multiply(self.key, (*inputs, *map(operands.__getitem__, self._constants)))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.layer.parameters()).device
+
+    @property
+    def gpu(self) -> int:
+        return TORCH.device("weight", next(self.layer.parameters()))
+
+
+def twin(layer: Module, parameters: Mapping[str, Tensor]) -> Module:
+    """The layer with some other parameters. It shares all else."""
+    other = copy.copy(layer)
+    other._parameters = layer._parameters | dict(parameters)
+    return other

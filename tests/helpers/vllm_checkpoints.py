@@ -1,0 +1,73 @@
+"""Tiny checkpoints in each format that the plug-in takes, as vLLM accepts them."""
+
+from functools import partial
+
+from quantised_checkpoints import (
+    A8,
+    CASES,
+    F16,
+    FP8,
+    GPTQ,
+    W4,
+    Case,
+    compressed,
+    eight_bits,
+    integers,
+    packed,
+    scattered,
+    words,
+)
+from quantised_checkpoints import write as write_checkpoint
+
+
+def symmetric_gptq(n, k, act_order=False):
+    q, scales, zeros, g_idx, weight = integers(
+        n, k, 4, 128, symmetric=True, g_idx=scattered(k, 128) if act_order else None
+    )
+    return {
+        "qweight": words(q, 4).T,
+        "qzeros": words(zeros.T - 1, 4),
+        "scales": scales.T.half(),
+        "g_idx": g_idx,
+    }, weight
+
+
+def stored_as(format, config):
+    return config | {"format": format}
+
+
+ROUTED = {"family": "qwen3_moe", "sizes": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}}
+SYMMETRIC = GPTQ | {"sym": True, "desc_act": False}
+BY_ROW = stored_as("float-quantized", compressed(FP8, num_bits=8, type="float", strategy="channel"))
+BY_ROW["ignore"] = ["lm_head", "re:.*mlp.gate$"]
+CHECKPOINTS = {
+    "bf16": Case(None, None, layers="", sizes={"attention_bias": True, "mlp_bias": True}),
+    "f16_tied": Case(None, None, "qwen2", layers="", sizes={"tie_word_embeddings": True}, **F16),
+    "fp8_block": Case(CASES["fp8_block"].write, CASES["fp8_block"].config, "qwen3", **A8),
+    "fp8_row": Case(eight_bits, BY_ROW, **A8),
+    "fp8_tensor": Case(
+        partial(eight_bits, per="tensor"), {"quant_method": "fp8", "activation_scheme": "dynamic"}, **A8
+    ),
+    "fp8_static": CASES["fp8_tensor"],
+    "gptq": Case(symmetric_gptq, SYMMETRIC, "qwen2", **F16),
+    "gptq_act_order": Case(partial(symmetric_gptq, act_order=True), SYMMETRIC | {"desc_act": True}, **F16),
+    "awq": Case(CASES["awq"].write, CASES["awq"].config | {"zero_point": True}, **F16),
+    "w4a16": Case(packed, stored_as("pack-quantized", compressed(**W4))),
+    "w4a16_zeros": Case(
+        partial(packed, symmetric=False), stored_as("pack-quantized", compressed(**W4, symmetric=False))
+    ),
+    "mxfp4": Case(CASES["mxfp4"].write, stored_as("mxfp4-pack-quantized", CASES["mxfp4"].config)),
+    "experts": Case(None, None, layers="", **ROUTED),
+    "experts_fp8_block": Case(
+        CASES["fp8_block"].write,
+        CASES["fp8_block"].config | {"modules_to_not_convert": ["model.layers.0.mlp.gate"]},
+        **A8,
+        **ROUTED,
+    ),
+    "experts_fp8_row": Case(eight_bits, BY_ROW, **A8, **ROUTED),
+}
+
+
+def write(name, folder):
+    """Returns the transformers model that it stands for, in f32."""
+    return write_checkpoint(CHECKPOINTS[name], folder)

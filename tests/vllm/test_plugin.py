@@ -1,0 +1,269 @@
+"""The plug-in inside the real vLLM's loader and layers, on a mock GPU that computes. .ci/run installs each release."""
+
+import json
+import logging
+import multiprocessing
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+if not find_spec("vllm"):
+    pytest.skip("needs vLLM", allow_module_level=True)
+
+import torch
+import vllm_host as host
+from quantised_checkpoints import edit_tensors
+from quantised_fixtures import gpu, mock  # noqa: F401
+from quantised_gpu import function_for
+from tiny_models import distance
+from vllm_checkpoints import CHECKPOINTS, write
+
+import gemmsmith.vllm
+from gemmsmith.models.rows import Options
+from gemmsmith.service.imports.files import read_path
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.packing import packed_bytes
+
+DENSE = [name for name in CHECKPOINTS if "experts" not in name and (host.IS_OLDEST or "act_order" not in name)]
+BLOCK = "model.layers.0"
+
+
+@pytest.fixture(autouse=True)
+def engine(gpu, tmp_path, monkeypatch, caplog):  # noqa: F811
+    """Loads models. Each race gives `speedup(site, m)`."""
+    gemmsmith.vllm.register()
+    gemmsmith.vllm.register()
+    monkeypatch.setenv("GEMMSMITH_DATA_DIR", str(tmp_path / "store"))
+    monkeypatch.setattr(gemmsmith.vllm.log, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, gemmsmith.vllm.log.name)
+    starts = count()
+
+    def race(site, our_layer, sizes):
+        engine.races.append(site.path)
+        return {m: engine.speedup(site, m) for m in sizes}
+
+    @contextmanager
+    def start(options={}, rank=0, **parallel):  # noqa: B006
+        engine.config = host.engine_config(tmp_path, options, **parallel)
+        with host.loaded(engine.config, tmp_path / f"rendezvous{next(starts)}", rank) as model:
+            gpu.launches.clear()
+            yield model
+
+    engine = SimpleNamespace(start=start, gpu=gpu, races=[], speedup=lambda site, m: 1.2)
+    monkeypatch.setattr("gemmsmith.vllm.race.speedups", race)
+    with host.stand_in_kernels():
+        yield engine
+
+
+def outputs(model, rows=5):
+    """What every GEMM of a block, and the head, gives. It takes vLLM's model or transformers'."""
+    block, is_vllm = model.model.layers[0], hasattr(model, "compute_logits")
+    attention, dtype = block.self_attn, model.model.norm.weight.dtype
+    x = torch.randn(rows, 256, generator=torch.Generator().manual_seed(rows)).bfloat16().to(dtype)
+    if not is_vllm:
+        qkv = torch.cat([attention.q_proj(x), attention.k_proj(x), attention.v_proj(x)], 1)
+        return [qkv, attention.o_proj(x), block.mlp(x[None])[0], model.lm_head(x)]
+    own_x = x.chunk(attention.o_proj.tp_size, 1)[attention.o_proj.tp_rank]
+    results = [attention.qkv_proj(x), attention.o_proj(own_x), block.mlp(x), model.compute_logits(x)]
+    return [result[0] if isinstance(result, tuple) else result for result in results]
+
+
+def off(found, expected):
+    return max(distance(*pair) for pair in zip(found, expected, strict=True))
+
+
+def locked(folder, **options):
+    specs = read_path(folder / "config.json", Options(engine="vllm", **options)).specs
+    return {spec.workloads[0].id for spec in specs}
+
+
+def routed(model, stock):
+    """The result of vLLM's experts, for this rank's share of them, and of transformers'."""
+    x, weights = torch.randn(5, 256).bfloat16(), torch.rand(5, 4)
+    ids = torch.rand(5, 4).argsort().int()
+    found = model.model.layers[0].mlp.experts.routed_experts.forward_modular(x=x, topk_weights=weights, topk_ids=ids)
+    return found, stock.model.layers[0].mlp.experts(x.float(), ids.long(), weights)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_every_layer_is_ours_and_right_and_is_what_a_lock_pins(engine, name, tmp_path, caplog):
+    stock = write(name, tmp_path)
+    with engine.start() as model:
+        assert "took 5 of 5 layers" in caplog.text
+        assert off(outputs(model), outputs(stock)) < CHECKPOINTS[name].rounding
+    assert [w.gate for w in engine.gpu.launches] == ["none", "none", "halves", "none", "none"]
+    assert {w.id for w in engine.gpu.tuned} == locked(tmp_path)
+
+
+@pytest.mark.parametrize("reorders", [False, True])
+def test_experts_are_ours_even_where_vllm_reorders_them(engine, reorders, tmp_path, monkeypatch):
+    stock = write("experts", tmp_path)
+    monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", reorders)
+    with engine.start() as model:
+        assert distance(*routed(model, stock)) < 0.01
+        assert model.model.layers[0].mlp.experts.routed_experts.w13_weight.ndim == (1 if reorders else 3)
+    assert [w.top_k for w in engine.gpu.launches] == [4]
+    assert {w.id for w in engine.gpu.tuned} <= locked(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "ep"), [("bf16", None), ("gptq", None), ("experts", None), ("experts", 2)])
+def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep, tmp_path):
+    stock, fork = write(name, tmp_path), multiprocessing.get_context("fork")
+    results = fork.SimpleQueue()
+
+    def rank(index):
+        with engine.start(rank=index, tensor_parallel_size=2, enable_expert_parallel=bool(ep)) as model:
+            if name == "experts":
+                found, expected = routed(model, stock)
+                error = distance(host.distributed.tensor_model_parallel_all_reduce(found.float()), expected)
+            else:
+                found, expected = outputs(model)[1:], outputs(stock)[1:]
+                error = off(found[: 3 - index], expected[: 3 - index])  # only the first has the logits
+        results.put((error, len(engine.gpu.launches), {w.id for w in engine.gpu.tuned}))
+
+    ranks = [fork.Process(target=rank, args=(index,), daemon=True) for index in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(40)
+        assert process.exitcode == 0
+        error, launches, tuned = results.get()
+        assert error < 0.02
+        assert launches == (1 if name == "experts" else 5)
+        assert tuned == locked(tmp_path, tp=2, ep=ep)
+
+
+def test_it_does_nothing_until_it_is_asked_for(engine, tmp_path, caplog):
+    write("bf16", tmp_path)
+    with engine.start(None) as model:
+        outputs(model)
+    assert (engine.gpu.tuned, engine.gpu.launches, caplog.text.count("gemmsmith")) == ([], [], 0)
+
+
+def test_vllm_keeps_each_m_that_it_wins_in_one_compiled_graph(engine, tmp_path):
+    stock = write("bf16", tmp_path)
+    engine.speedup = lambda site, m: 1.2 if m <= 16 else 0.9
+    with engine.start() as model:
+        mlp = torch.compile(model.model.layers[0].mlp, fullgraph=True, dynamic=True, backend="aot_eager")
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            for m, launches in ((16, 2), (17, 0), (3, 2), (64, 0), (65, 0)):
+                engine.gpu.launches.clear()
+                x = torch.randn(m, 256).bfloat16()
+                assert distance(mlp(x), stock.model.layers[0].mlp(x.float())) < 0.01
+                assert len(engine.gpu.launches) == launches
+
+
+@pytest.mark.parametrize(("at_large_m", "launches"), [(1.0, 5), (0.5, 0)])
+def test_repacked_weights_are_taken_at_every_m_or_none(engine, at_large_m, launches, tmp_path):
+    stock = write("gptq", tmp_path)
+    engine.speedup = lambda site, m: 1.2 if m < 16 and (launches or "head" not in site.path) else at_large_m
+    with engine.start() as model:
+        assert off(outputs(model, 40), outputs(stock, 40)) < 0.005
+        qkv = next(w for w in engine.gpu.tuned if w.bias)
+        weights = model.model.layers[0].self_attn.qkv_proj.state_dict().values()
+        assert sum(tensor.nbytes for tensor in weights) < 1.2 * packed_bytes(qkv), "a second copy is kept"
+    assert len([w for w in engine.gpu.launches if w.group_size]) == launches * 4 // 5
+
+
+def test_a_later_start_races_nothing_and_other_kernels_get_another_compile_cache(engine, tmp_path, monkeypatch):
+    write("bf16", tmp_path)
+    keys = []
+    for _ in range(2):
+        with engine.start():
+            keys.append(json.dumps(engine.config.additional_config))
+    assert len(engine.races) == len(set(engine.races)) <= 5
+    functions = {str(w.id): function_for(w.replace(m=2)) for w in engine.gpu.tuned}
+    engine.gpu.tuned.clear()
+    monkeypatch.setattr("gemmsmith.vllm.plugin.load", lambda path: functions)
+    for missing in (None, min(functions)):
+        functions.pop(missing, None)
+        with engine.start({"bundle": str(tmp_path / "kernels")}):
+            keys.append(json.dumps(engine.config.additional_config))
+    assert keys[0] == keys[1] and keys[2] != keys[3]
+    assert engine.gpu.tuned == [], "a start with a bundle has tuned"
+    assert list((tmp_path / "kernels.vllm-races").glob("*.json"))
+
+
+def test_a_layer_that_vllm_computes_otherwise_is_left_to_it(engine, tmp_path, monkeypatch, caplog):
+    write("gptq", tmp_path)
+    plain = host.IntegerKernel.apply_weights
+    monkeypatch.setattr(host.IntegerKernel, "apply_weights", lambda *arguments: plain(*arguments).clamp(max=8))
+    with engine.start() as model:
+        found = outputs(model)
+    assert len(engine.gpu.launches) == 1
+    assert f"leaves {BLOCK}.mlp.down_proj to vLLM: vLLM computes something else" in caplog.text
+    with engine.start(None) as model:
+        assert off(found, outputs(model)) < 0.001
+
+
+def test_an_mlp_that_touches_its_gate_is_not_fused(engine, tmp_path, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_up_proj(x)[0] * 2))[0]
+
+    write("fp8_block", tmp_path)
+    monkeypatch.setattr("vllm.model_executor.models.qwen3.Qwen3MLP.forward", forward)
+    with engine.start() as model:
+        found = outputs(model)
+    assert [w.gate for w in engine.gpu.launches] == ["none"] * 5
+    with engine.start(None) as model:
+        assert off(found, outputs(model)) < 0.1
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8_tensor", "w4a16", "awq", "experts"])
+def test_weights_are_reloaded_where_graphs_read_them(engine, name, tmp_path, monkeypatch):
+    stock = write(name, tmp_path)
+    original = (tmp_path / "model.safetensors").read_bytes()
+    edit_tensors(tmp_path, lambda tensors: tensors.update({k: v.flip(0) for k, v in tensors.items() if v.ndim == 2}))
+    monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", True)
+
+    def error():
+        return distance(*routed(model, stock)) if name == "experts" else off(outputs(model), outputs(stock))
+
+    with engine.start() as model:
+        before = {path: tensor.data_ptr() for path, tensor in model.named_parameters() if "scale" not in path}
+        assert error() > 0.5
+        (tmp_path / "model.safetensors").unlink()
+        (tmp_path / "model.safetensors").write_bytes(original)
+        host.reload_weights(model, engine.config, tmp_path)
+        engine.gpu.launches.clear()
+        assert error() < CHECKPOINTS[name].rounding
+        assert len(engine.gpu.launches) == (1 if name == "experts" else 5)
+        assert before.items() <= {path: tensor.data_ptr() for path, tensor in model.named_parameters()}.items()
+
+
+def test_batch_invariance_takes_a_layer_at_every_m_or_none(engine, tmp_path, monkeypatch):
+    write("bf16", tmp_path)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    engine.speedup = lambda site, m: 0.95 if m == 8 else 1.2
+    with engine.start() as model:
+        outputs(model, 8)
+    assert [w.batch_invariant for w in engine.gpu.launches] == [True] * 5
+
+
+def test_an_unknown_release_keeps_every_layer(engine, tmp_path, monkeypatch, caplog):
+    write("bf16", tmp_path)
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    with engine.start() as model:
+        outputs(model)
+    assert engine.gpu.tuned == engine.gpu.launches == []
+    assert "leaves every layer to vLLM: it knows vLLM 0.26 and 0.36, not 0.99.0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (True, "should be a JSON object"),
+        ({"bundel": "kernels"}, "has no option 'bundel'"),
+        ({"bundle": "kernels", "m": 16}, "m does not apply"),
+        ({"bundle": "absent"}, "absent"),
+        ({"m": "1..x"}, "^m: "),
+        ({"trials": 0}, "^trials: "),
+    ],
+)
+def test_a_wrong_option_stops_the_start(engine, options, message, tmp_path):
+    write("bf16", tmp_path)
+    with pytest.raises(InvalidInput, match=message), engine.start(options):
+        pass
