@@ -100,7 +100,7 @@ def _registry(folder, auth):
     def answers():
         assert process.poll() is None, (folder / "log").read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://{host}/v2/", verify=False)
+            return httpx.get(f"http://{host}/v2/")
 
     with (
         (folder / "log").open("w") as log,
