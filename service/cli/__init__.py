@@ -10,13 +10,13 @@ import typer
 
 from gemmsmith.service.cli import (
     bench,
-    bundles,
     copy,
     doctor,
     fetch,
     gc,
     imports,
     intrinsics,
+    lock,
     queue,
     recheck,
     serve,
@@ -35,7 +35,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(tune.tune)
 app.command("import")(imports.import_)
-app.command()(bundles.lock)
+app.command()(lock.lock)
 app.command()(fetch.fetch)
 app.command()(fetch.push)
 app.command()(queue.jobs)

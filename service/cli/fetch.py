@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from platformdirs import user_cache_path
 from typer import Argument, Option
 
-from gemmsmith.service.cli.bundles import LockPath, report
+from gemmsmith.service.cli.lock import LockPath, report
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.client.cache import Cache
 from gemmsmith.service.client.lock import DEFAULT_PATH, Lock

@@ -12,9 +12,9 @@ from typer import Argument, Option
 
 from gemmsmith.service.bundles.limits import check_bundle
 from gemmsmith.service.bundles.lines import lines_of_job
-from gemmsmith.service.cli.bundles import Prefix
 from gemmsmith.service.cli.imports import ModelOptions
 from gemmsmith.service.cli.jobs import JobOptions, Submitted, Timeout, attached, check_succeeded
+from gemmsmith.service.cli.lock import Prefix
 from gemmsmith.service.cli.models import add_pages
 from gemmsmith.service.cli.options import Connection, Json, option_groups, workload_fields
 from gemmsmith.service.cli.output import figure, print_table
