@@ -57,7 +57,6 @@ def _pytorch(folder: str) -> str:
 def _vllm(engine: Engine, folder: str) -> str:
     words = ["--additional-config", json.dumps({"gemmsmith": {"bundle": folder}})]
     words += ["--tensor-parallel-size", str(engine.tp)] * (engine.tp > 1)
-    words += ["--data-parallel-size", str(engine.ep // engine.tp)] * (engine.ep > engine.tp)
     words += ["--enable-expert-parallel"] * (engine.ep > 1)
     return f'vllm serve "$MODEL" {join(words)}'
 

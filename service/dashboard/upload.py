@@ -58,7 +58,7 @@ Uploaded = Annotated[Upload, Depends(_upload)]
 
 @dataclass(frozen=True)
 class Plan:
-    """What tuning a file would do. The preview shows the very plan that the button follows."""
+    """What tuning a file would do, which the preview shows and the button follows."""
 
     imported: Imported
     engine: Engine | None
@@ -73,18 +73,20 @@ class Plan:
         return cls(imported, Engine.of(engine, tp, ep), imported.specs, imported.reasons)
 
     def checked(self, database: Database, job: JobRequest) -> "Plan":
-        """Without the layers that the job's architecture or intrinsics cannot serve."""
+        """Without the layers that the job's architecture or intrinsics cannot serve. A check takes milliseconds,
+        so those that the preview does not list get theirs when they are submitted.
+        """
         with database.transaction() as session:
             arch = registry.resolve_arch(session, job.arch, job.gpu, default=job.draft)
         specs, refusals = [], []
-        for spec in self.specs:
+        for spec in self.specs[:SHOWN]:
             try:
                 check_tunable(spec, arch, job.intrinsics)
             except InvalidInput as error:
                 refusals.append(f"{spec.name}: {error}")
             else:
                 specs.append(spec)
-        return replace(self, specs=specs, left_out=[*self.left_out, *refusals])
+        return replace(self, specs=specs + self.specs[SHOWN:], left_out=[*self.left_out, *refusals])
 
 
 @router.get("")
