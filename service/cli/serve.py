@@ -1,9 +1,9 @@
 """gemmsmith serve, worker and migrate"""
 
 import logging
-import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +16,6 @@ from gemmsmith.service.store.settings import MAX_QUEUED, Settings
 
 if TYPE_CHECKING:
     from gemmsmith.service.store.database import Database
-    from gemmsmith.service.workers.processes import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +33,20 @@ def serve(
     from gemmsmith.service.server.run import Server
     from gemmsmith.service.workers.processes import local_workers
 
-    become_a_service()
+    drain = become_a_service()
     database = awaited(replace(storage.settings(), max_queued=max_queued))
     server = Server(database, host, port, anonymous_reads=anonymous_reads)
-    with local_workers(database, [] if no_workers else None) as workers:
-        drain_on_signal(workers)
+    with local_workers(database, [] if no_workers else None, drain=drain):
         server.run()
 
 
 @option_groups(storage=Storage)
 def worker(storage: Storage) -> None:
-    """Join a fleet: run jobs on each GPU in CUDA_VISIBLE_DEVICES, and compile drafts."""
+    """Join a fleet: run jobs on each GPU in CUDA_VISIBLE_DEVICES, and compile drafts. SIGUSR1 drains it."""
     from gemmsmith.service.workers.processes import local_workers
 
-    become_a_service()
-    with local_workers(awaited(storage.settings())) as workers:
-        drain_on_signal(workers)
+    drain = become_a_service()
+    with local_workers(awaited(storage.settings()), drain=drain):
         while True:
             signal.pause()
 
@@ -86,13 +83,12 @@ def awaited(settings: Settings) -> "Database":
             time.sleep(RESTART_S)
 
 
-def become_a_service() -> None:
-    """Logs as JSON, and takes a signal to stop as a good end, which unwinds and so stops the workers."""
+def become_a_service() -> threading.Event:
+    """Logs as JSON, and takes a signal to stop as a good end. Gives the event by which SIGUSR1 drains the workers."""
+    from gemmsmith.service.workers.processes import set_on
+
     logs.configure()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda *_: sys.exit(0))
-
-
-def drain_on_signal(workers: "Supervisor") -> None:
-    """From now on, SIGUSR1 lets the workers finish their jobs, and then stops this process."""
-    signal.signal(signal.SIGUSR1, lambda *_: workers.drain(then=lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))  # which unwinds, and so stops the workers
+    set_on(signal.SIGUSR1, drain := threading.Event())
+    return drain

@@ -45,13 +45,15 @@ def positions(session: Session, jobs: Iterable[JobRow]) -> dict[str, int]:
             groups[_arch(job), _models(session, job), job.priority].append(job)
     found: dict[str, int] = {}
     for (arch, models, priority), group in groups.items():
-        rivals = _runnable(arch, models)
-        higher = session.scalars(select(func.count()).where(rivals, JobRow.priority > priority)).one()
+        rivals, turns = _runnable(arch, models), [job.turn for job in group]
+        counted = select(func.count()).where(rivals)  # twice, since the index serves each condition but not their OR
+        ahead = session.scalars(counted.where(JobRow.priority > priority)).one()
+        ahead += session.scalars(counted.where(JobRow.priority == priority, JobRow.turn < min(turns))).one()
         number = func.row_number().over(order_by=(JobRow.turn, JobRow.created_at)).label("number")
-        not_later = JobRow.priority == priority, JobRow.turn <= max(job.turn for job in group)
-        equals = select(JobRow.id, number).where(rivals, *not_later).subquery()
-        wanted = select(equals).where(equals.c.id.in_([job.id for job in group]))
-        found |= {job_id: higher + number for job_id, number in session.execute(wanted)}
+        same_rounds = JobRow.priority == priority, JobRow.turn.between(min(turns), max(turns))
+        numbered = select(JobRow.id, number).where(rivals, *same_rounds).subquery()
+        wanted = select(numbered).where(numbered.c.id.in_([job.id for job in group]))
+        found |= {job_id: ahead + number for job_id, number in session.execute(wanted)}
     return found
 
 

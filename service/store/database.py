@@ -7,6 +7,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.store import backup, migration
+from gemmsmith.service.store import backup, migration, registry
 from gemmsmith.service.store.locks import file_lock
 from gemmsmith.service.store.settings import URL_FORMS, Settings
 from gemmsmith.service.store.tables import Base, JobRow, KernelRow
@@ -93,28 +94,25 @@ class Database:
     def migrate(self, *, explicit: bool = False) -> None:
         """Creates the tables, or upgrades them. Processes that start together take turns, so one does the work.
 
-        Other hosts may be using a PostgreSQL database, so only an `explicit` migration upgrades one.
+        Only an `explicit` migration upgrades a database that an older release may be using.
         """
-
-        def before_upgrade(found: str, head: str) -> None:
-            if self._sqlite:
-                copy = backup.keep_copy(Path(str(self.engine.url.database)), f"schema-{found}")
-                log.warning(
-                    "Upgrading the store from schema %s to %s. A copy of the old one is at %s", found, head, copy
-                )
-            elif not explicit:
-                raise GemmsmithError(
-                    f"the database has schema {found}, and this release needs {head}. Older releases cannot use it "
-                    "after that, so back it up, stop their servers and workers, and run `gemmsmith migrate`"
-                )
-
         with file_lock(self.settings.data_dir / "migration.lock"), _refusals(), self.transaction() as session:
             connection = session.connection()
             if self._sqlite:
                 connection.detach()  # so that the pool never lends it with foreign keys off
                 connection.execute(text("PRAGMA foreign_keys = OFF"))  # which does nothing after a BEGIN
             self._lock(session, "schema")
-            migration.upgrade(connection, before_upgrade)
+            migration.upgrade(connection, partial(self._before_upgrade, session, explicit))
+
+    def _before_upgrade(self, session: Session, explicit: bool, found: str, head: str) -> None:
+        if not explicit and (not self._sqlite or registry.any_beating(session)):
+            raise GemmsmithError(
+                f"the database has schema {found}, and this release needs {head}, which older releases cannot use; "
+                "back it up, stop their servers and workers, and run `gemmsmith migrate`"
+            )
+        if self._sqlite:
+            copy = backup.keep_copy(Path(str(self.engine.url.database)), f"schema-{found}")
+            log.warning("Upgrading the store from schema %s to %s. A copy of the old one is at %s", found, head, copy)
 
 
 @contextmanager

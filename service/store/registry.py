@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, func, select, type_coerce
+from sqlalchemy import ColumnElement, exists, func, select, type_coerce
 from sqlalchemy.orm import Session
 
 from gemmsmith.intrins.arch import Arch
@@ -24,6 +24,14 @@ def clock(session: Session) -> datetime:
 def heard_from(session: Session) -> ColumnElement[bool]:
     now, beat = clock(session), WorkerRow.heartbeat_at
     return (beat > now - SILENT_FOR) | (WorkerRow.fault.is_not(None) & (beat > now - FAULT_SHOWN_FOR))
+
+
+def any_beating(session: Session) -> bool:
+    """Works on every schema. A beat from the future was copied from a host with another clock."""
+    now = clock(session)
+    return session.scalars(
+        select(exists().where(WorkerRow.heartbeat_at.between(now - SILENT_FOR, now + SILENT_FOR)))
+    ).one()
 
 
 def alive(session: Session) -> list[Worker]:

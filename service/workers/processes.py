@@ -47,15 +47,16 @@ def _lock_path(settings: Settings, gpu: Gpu | None) -> Path:
     return settings.data_dir / f"{worker_id(gpu)}.lock"
 
 
-class Supervisor:
+class _Supervisor:
     """Starts a process for each GPU, or for drafts (None), and starts it again when it dies."""
 
-    def __init__(self, database: Database, gpus: Sequence[Gpu | None], make_tuner: MakeTuner) -> None:
-        self._database, self._gpus, self._make_tuner = database, gpus, make_tuner
+    def __init__(
+        self, database: Database, gpus: Sequence[Gpu | None], make_tuner: MakeTuner, drain: threading.Event
+    ) -> None:
+        self._database, self._gpus, self._make_tuner, self._drain = database, gpus, make_tuner, drain
         self._processes: dict[Gpu | None, BaseProcess] = {}
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._stop = threading.Event()
-        self._after_draining: Callable[[], None] | None = None
 
     def start(self) -> None:
         """Returns once all have reported, so that a job finds them."""
@@ -68,10 +69,6 @@ class Supervisor:
                     raise GemmsmithError(f"the worker {worker_id(gpu)} failed to start; `gemmsmith doctor` may say why")
                 self._spawn(gpu)
         self._watcher.start()
-
-    def drain(self, then: Callable[[], None]) -> None:
-        """Each worker finishes its job and stops. Returns at once, so a signal handler may call it."""
-        self._after_draining = then
 
     def stop(self) -> None:
         """Running jobs go back to the queue."""
@@ -93,15 +90,15 @@ class Supervisor:
 
     def _watch(self) -> None:
         while not self._stop.wait(RESTART_S):
-            if self._after_draining:
-                return self._drain(self._after_draining)
+            if self._drain.is_set():
+                return self._finish_jobs_and_exit()
             for gpu in self._gpus:
                 if (code := self._processes[gpu].exitcode) is not None:
                     death = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
                     log.warning("worker %s", death, extra={"worker": worker_id(gpu)})
                     self._spawn(gpu, death)
 
-    def _drain(self, then: Callable[[], None]) -> None:
+    def _finish_jobs_and_exit(self) -> None:
         log.info("draining")
         for process in self._processes.values():
             if process.pid and process.is_alive():
@@ -109,18 +106,25 @@ class Supervisor:
         while any(process.is_alive() for process in self._processes.values()):
             if self._stop.wait(0.1):
                 return
-        then()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 @contextmanager
 def local_workers(
-    database: Database, gpus: Sequence[Gpu | None] | None = None, make_tuner: MakeTuner = Tuner
-) -> Iterator[Supervisor]:
-    """By default one for each GPU, and one for drafts."""
-    supervisor = Supervisor(database, [*usable_gpus(), None] if gpus is None else gpus, make_tuner)
+    database: Database,
+    gpus: Sequence[Gpu | None] | None = None,
+    make_tuner: MakeTuner = Tuner,
+    drain: threading.Event | None = None,
+) -> Iterator[None]:
+    """By default one for each GPU, and one for drafts.
+
+    Once `drain` is set, each finishes its job and stops, and then this process gets SIGTERM.
+    """
+    gpus = [*usable_gpus(), None] if gpus is None else gpus
+    supervisor = _Supervisor(database, gpus, make_tuner, drain or threading.Event())
     try:
         supervisor.start()
-        yield supervisor
+        yield
     finally:
         supervisor.stop()
 
@@ -154,8 +158,8 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
     logs.configure(log_level)
     status, stop, drain, database = 1, threading.Event(), threading.Event(), Database(settings, ping=False)
     with owning(settings, gpu):  # a second of this identity waits here, on standby
-        _set_on(signal.SIGTERM, stop)
-        _set_on(signal.SIGUSR1, drain)
+        set_on(signal.SIGTERM, stop)
+        set_on(signal.SIGUSR1, drain)
         try:
             Worker(database, make_tuner(gpu) if gpu else None, stop, drain).run(last_death)
             status = 0
@@ -167,7 +171,7 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
             os._exit(status)  # without joining the thread of a job; the GPU's child process follows
 
 
-def _set_on(number: signal.Signals, event: threading.Event) -> None:
+def set_on(number: signal.Signals, event: threading.Event) -> None:
     signal.signal(number, lambda *_: threading.Thread(target=event.set).start())  # `set` is not reentrant
 
 

@@ -99,15 +99,14 @@ def no_tuner(gpu):
 
 
 def _work(name, index, runner_options):
-    from gemmsmith.service.cli.serve import awaited, become_a_service, drain_on_signal
+    from gemmsmith.service.cli.serve import awaited, become_a_service
     from gemmsmith.service.store.settings import Settings
     from gemmsmith.service.workers.processes import local_workers
 
-    become_a_service()
+    drain = become_a_service()
     database = awaited(Settings.of(Path(os.environ["GEMMSMITH_DATA_DIR"]), os.environ["GEMMSMITH_DATABASE_URL"]))
     make_tuner = partial(stand_in_tuner, **json.loads(runner_options))
-    with local_workers(database, [stand_in_gpu(name, int(index))], make_tuner) as workers:
-        drain_on_signal(workers)
+    with local_workers(database, [stand_in_gpu(name, int(index))], make_tuner, drain):
         while True:
             signal.pause()
 

@@ -12,13 +12,14 @@ from unittest.mock import Mock
 import httpx
 import pytest
 from in_process import command, serving
-from postgres import execute, program
+from postgres import program
 from releases import SECOND, cut_to
 from sqlalchemy import inspect, text
 from stand_in import stand_in_gpu, stand_in_tuner
 
 import gemmsmith
 from gemmsmith.service.store import migration
+from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import JobRow
 from gemmsmith.service.workers.processes import local_workers
@@ -76,17 +77,26 @@ def test_jobs_trials_kernels_and_tokens_are_as_the_release_left_them(upgraded, r
     assert upgraded.http.get("/v1/jobs", headers={"Authorization": "Bearer gms_other"}).status_code == 401
 
 
-@pytest.mark.parametrize("kind", ["postgresql"])
-def test_only_migrate_upgrades_a_shared_database(old_store):
+def test_only_migrate_upgrades_a_database_that_an_older_release_may_be_using(old_store, kind):
     def layout():
-        query = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'public'"
-        return sorted(execute(old_store.database_url, query))
+        return {table: len(columns) for table, columns in inspect(database.engine).get_multi_columns().items()}
 
+    def beat():
+        with database.transaction() as session:
+            session.execute(text("DELETE FROM workers"))
+            session.execute(text("INSERT INTO workers (id, host, heartbeat_at) VALUES ('old', 'h', CURRENT_TIMESTAMP)"))
+
+    database = Database(old_store)
     before = layout()
     for words in (["token", "list"], ["jobs"], ["gc"]):
+        if kind == "sqlite":
+            beat()
         with pytest.raises(gemmsmith.GemmsmithError, match=r"has schema 000[14], .* run `gemmsmith migrate`"):
             command(old_store, *words)
     assert layout() == before
+    succeed(old_store, "migrate")
+    assert layout() != before
+    database.engine.dispose()
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
