@@ -25,7 +25,7 @@ from gemmsmith.service.store import tokens
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import BestRow, KernelRow, MeasurementRow
-from gemmsmith.tuner.manifest.format import Measurement
+from gemmsmith.tuner.manifest.format import CERTIFICATION, Measurement
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -55,7 +55,8 @@ end
 def fill(database, size):
     """Returns a token."""
     workload = Workload.parse({"m": size + 1, "n": 4096, "k": 4096, "dtype": "bf16"})
-    details = Measurement(baseline=None, checks=(), driver="none", trials=0, tuning_seconds=0).model_dump(mode="json")
+    measurement = Measurement(baseline=None, checks=(), driver="none", trials=0, tuning_seconds=0)
+    details = measurement.model_dump(mode="json") | {"certification": CERTIFICATION}
     with database.transaction() as session:
         row = store.save(session, draft(workload, ARCHS["sm_90"]))
         model = {column.name: getattr(row, column.name) for column in KernelRow.__table__.columns} | {"served": True}
