@@ -9,5 +9,5 @@ down_revision = "0006"
 
 def upgrade() -> None:
     op.add_column("models", sa.Column("engine", sa.JSON(), nullable=True))
-    op.create_index("ix_kernels_inventory", "kernels", ["function_id", "m", "id", "arch", "a_dtype", "revoked_at"])
+    op.create_index("ix_kernels_inventory", "kernels", ["function_id", "arch", "m", "id", "a_dtype", "revoked_at"])
     op.drop_index("ix_kernels_function_id", "kernels")

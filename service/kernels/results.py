@@ -138,8 +138,9 @@ def of_workload(session: Session, workload_id: str, limit: int) -> list[Result]:
 
 def history(session: Session, function_id: str, arch: str, gpu: str | None, limit: int) -> list[Result]:
     """A function's kernels on one model of GPU, or else its drafts, newest first."""
-    query = keys().where(KernelRow.function_id == function_id, KernelRow.arch == arch, MeasurementRow.gpu == gpu)
-    return load(session, session.execute(query.order_by(KernelRow.created_at.desc()).limit(limit)))
+    query = keys().where(KernelRow.function_id == function_id, MeasurementRow.gpu == gpu)
+    newest = load(session, session.execute(query.order_by(KernelRow.created_at.desc()).limit(limit)))
+    return [result for result in newest if result.arch == arch]  # in the query, SQLite would walk all of that arch
 
 
 def best_of(session: Session, workload: Workload, arch: str, gpu: str | None) -> Result | None:

@@ -82,7 +82,7 @@ class KernelRow(Base):
         Index(None, "arch", "created_at", "id"),
         Index(None, "a_dtype", "created_at", "id"),
         Index(None, "b_dtype", "created_at", "id"),
-        Index("ix_kernels_inventory", "function_id", "m", "id", "arch", "a_dtype", "revoked_at"),
+        Index("ix_kernels_inventory", "function_id", "arch", "m", "id", "a_dtype", "revoked_at"),
         Index("ix_kernels_search", "created_at", "id", *_SEARCHED),  # so that a search reads no manifest
     )
     id: Mapped[str] = mapped_column(primary_key=True)

@@ -18,7 +18,7 @@ from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard import kernels as kernels_page
 from gemmsmith.service.http import access
 from gemmsmith.service.jobs import store as jobs
-from gemmsmith.service.kernels import best, places
+from gemmsmith.service.kernels import best, places, results, store
 from gemmsmith.service.kernels.inventory import Inventory
 from gemmsmith.service.store.tables import JobRow, KernelRow
 from gemmsmith.tuner.measure.trial import Trial
@@ -411,6 +411,21 @@ def test_the_kernels_of_a_large_model_are_found_without_reading_all_others(api):
         best.candidates(connection, list(map(str, range(500))))
         plan = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {sent[0][0]}", sent[0][1]).all()
     assert "SEARCH kernels USING INDEX ix_kernels_workload_id" in plan[0].detail
+
+
+@on_sqlite
+def test_the_kernels_of_one_function_are_found_without_reading_all_others(api):
+    sent, workload = [], Workload.parse(SMALL)
+    with api.database.transaction() as session:
+        connection = session.connection()
+        event.listen(connection, "before_cursor_execute", lambda _, __, *statement: sent.append(statement[:2]))
+        store.of_function(session, workload, "sm_90")
+        results.history(session, workload.function_id, "sm_90", H100, 50)
+        for statement, values in sent[:2]:
+            assert (
+                "(function_id=?"
+                in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values).all()[0].detail
+            )
 
 
 def test_the_same_layers_are_one_model_and_bad_ones_are_refused(api):
