@@ -222,6 +222,7 @@ def main():
             ).cubin_sha256
             fleet.headers = {"Authorization": f"Bearer {tokens.create(session, 'benchmark', 'tune')}"}
         fleet.add_api(["serve", "--no-workers", f"--max-queued={2 * JOBS}"])
+        fleet.get("/healthz")
         stack.callback((workers := Workers(database.settings)).stop)
 
         times, statuses = measure(fleet, blob, workers, stack.enter_context(ProcessPoolExecutor(2, FORKS)))
