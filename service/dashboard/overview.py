@@ -50,9 +50,7 @@ def _speedups(session: Session, gpu: str) -> dict[str, object]:
     return {
         "gpu": gpu,
         "gpus": gpus,
-        "histogram": statistics.histogram(session, gpu),
-        "pinned": statistics.count_pinned(session, gpu),
-        "contended": statistics.count_contended(session, gpu),
+        **statistics.summary(session, gpu)._asdict(),
         "unserved": results.unserved_on(session, gpu),
         "edges": statistics.EDGES,
         "wins": results.load(session, wins.keys(session, SHOWN_KERNELS)),

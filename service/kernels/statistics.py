@@ -31,6 +31,14 @@ class Histogram:
         return sum(self.bins) - self.losses
 
 
+class Summary(NamedTuple):
+    """Of the best kernels on one GPU. The winners of pinned searches are only counted."""
+
+    histogram: Histogram | None
+    contended: int
+    pinned: int
+
+
 class SpeedupRange(NamedTuple):
     """Of one function's best kernels."""
 
@@ -43,33 +51,27 @@ class SpeedupRange(NamedTuple):
 
 
 def gpus(session: Session) -> list[str]:
-    """The models that have measured a kernel."""
-    return sorted(session.scalars(select(MeasurementRow.gpu).distinct()))
+    """The models that have measured a kernel. Read once in a session."""
+    if "gpus" not in session.info:
+        session.info["gpus"] = sorted(session.scalars(select(MeasurementRow.gpu).distinct()))
+    return list(session.info["gpus"])
 
 
 def count_on(session: Session, gpu: str) -> int:
     return session.scalars(select(func.count()).where(MeasurementRow.gpu == gpu)).one()
 
 
-def histogram(session: Session, gpu: str) -> Histogram | None:
-    """Leaves out the winners of pinned searches."""
+def summary(session: Session, gpu: str) -> Summary:
     speedup = MeasurementRow.speedup
     below = (func.count().filter(speedup < edge) for edge in EDGES)
-    query = select(func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
+    query = select(func.count(), func.coalesce(func.sum(func.ln(speedup)), 0.0), *below, func.count(speedup))
     query = query.where(MeasurementRow.gpu == gpu)
     # All less the pinned few, since the index of best kernels cannot tell them apart, and the table is twice as slow.
     every, pinned = (session.execute(query.where(condition)).one() for condition in (IS_BEST, IS_PINNED))
-    log_sum, *totals = map(sub, every, pinned)
+    _, log_sum, *totals = map(sub, every, pinned)
     bins = [high - low for low, high in pairwise([0, *totals])]
-    return Histogram(exp(log_sum / totals[-1]), bins) if totals[-1] > 0 else None
-
-
-def count_pinned(session: Session, gpu: str) -> int:
-    return session.scalars(select(func.count()).where(MeasurementRow.gpu == gpu, IS_PINNED)).one()
-
-
-def count_contended(session: Session, gpu: str) -> int:
-    return session.scalars(select(func.count()).where(MeasurementRow.gpu == gpu, IS_CONTENDED, IS_UNPINNED)).one()
+    contended = session.scalars(select(func.count()).where(MeasurementRow.gpu == gpu, IS_CONTENDED, IS_UNPINNED)).one()
+    return Summary(Histogram(exp(log_sum / totals[-1]), bins) if totals[-1] > 0 else None, contended, pinned[0])
 
 
 def speedup_ranges(session: Session, function_ids: Collection[str]) -> dict[str, list[SpeedupRange]]:

@@ -54,9 +54,8 @@ class Coverage:
     def of(cls, session: Session, layers: Sequence[StoredLayer], gpu: str = "", arch: str = "") -> "Coverage":
         """With no `gpu` or `arch`, where its jobs ran."""
         fields = {layer.job.function_id: layer.job.request["workload"] for layer in layers}
-        others = queries.unfinished(
-            session, fields
-        )  # before the kernels, or a job that ends now would seem to have none
+        # Jobs are read before kernels, or one that ends in between would seem to have left none.
+        others = queries.unfinished(session, fields)
         stock, pins = Inventory(session, fields), layers[0].job.request["intrinsics"]
         tuned_on = stock.places()
         place = places.pick(tuned_on, gpu, arch, _home(layers, tuned_on))
