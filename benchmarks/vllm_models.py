@@ -1,10 +1,11 @@
 """Races vLLM's engine with and without the plug-in, on random weights.
 
-python benchmarks/vllm_models.py [llama] [qwen3] [fp8] [gptq] [--m 1..2048] [--profile decode=16,prefill=2048]
+python benchmarks/vllm_models.py [llama] [qwen3] [fp8] [gptq] [--m 1..2048] [--layers 8] [--profile]
 
 Every engine has a process of its own, and all stay on the GPU, which takes about 70 GB. The two of a model have the
 same weights and take shuffled turns. A time is the median of the wall clock: for a step of decoding, or for a request
-with one new token. Kernels are tuned first, by `gemmsmith tune --for vllm`, and stay in the local store.
+with one new token. With few layers a step may wait for the host, so the GPU's own time follows, from the profiler.
+Kernels are tuned first, by `gemmsmith tune --for vllm`, and stay in the local store.
 """
 
 import argparse
@@ -18,24 +19,34 @@ import sys
 import time
 import traceback
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from functools import partial
+from math import inf
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import numpy as np
 from filelock import FileLock
 
 # Without these, vLLM looks for its own address through a socket aimed at a public one, and reports usage.
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # as vLLM gives its own workers
 
-ROUNDS, CONTEXT, STEPS, UNTIMED_STEPS, PREFILLS = 15, 128, 40, 8, 3
+ROUNDS, CONTEXT, STEPS, UNTIMED_STEPS, PREFILLS = 9, 128, 32, 8, 3
+LAUNCH_GAP_US = 5  # a longer pause between two kernels is a wait for the host
 KERNELS_SHOWN = 14
 SPREAD = 0.02  # of weights
 SHARED = {"num_attention_heads": 32, "head_dim": 128, "hidden_act": "silu", "dtype": "bfloat16"}
 LLAMA = SHARED | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
 LLAMA |= {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+GPTQ["modules_in_block_to_quantize"] = [  # which vLLM would otherwise learn from the checkpoint's files
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"],
+    ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
+]
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CONFIGS = {
     "llama": LLAMA,  # Llama-3-8B
@@ -111,28 +122,39 @@ class Engine:
             additional_config={} if options is None else {"gemmsmith": options},
         )
 
-    def steps(self, mode, size, new_tokens, **sampling):
-        """When each ended."""
-        from vllm import SamplingParams
+    def submit(self, mode, size, new_tokens, **sampling):
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        engine, ends = self.llm.llm_engine, []
         prompts = np.random.default_rng(size).integers(100_000, size=(size, CONTEXT) if mode == "decode" else (1, size))
-        settings = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **sampling)
-        prompts = prompts.tolist()
-        began = time.perf_counter()
-        for index, prompt in enumerate(prompts):
-            engine.add_request(f"{began}-{index}", {"prompt_token_ids": prompt}, settings)
-        while engine.has_unfinished_requests():
+        sampling |= {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}  # as `generate` asks
+        settings = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, **sampling)
+        for prompt in prompts.tolist():
+            self.llm.llm_engine.add_request(uuid4().hex, {"prompt_token_ids": prompt}, settings)
+
+    def advance(self, steps=inf):
+        engine = self.llm.llm_engine
+        while steps > 0 and engine.has_unfinished_requests():
             engine.step()
-            ends.append(time.perf_counter() - began)
-        return ends
+            steps -= 1
+
+    def watched(self, mode, size, watch):
+        """Runs the steps that count inside the context `watch`, and returns how many they are.
+
+        Requests start and end at different steps, so the first and the last steps of decoding do not count.
+        """
+        decoding = mode == "decode"
+        self.submit(mode, size, STEPS + 2 * UNTIMED_STEPS if decoding else 1)
+        self.advance(UNTIMED_STEPS * decoding)
+        with watch:
+            self.advance(STEPS if decoding else inf)
+        self.advance()
+        return STEPS if decoding else 1
 
     def seconds(self, mode, size):
-        """Requests start and end at different steps, so the first and the last steps are not timed."""
-        if mode == "prefill":
-            return median(self.steps(mode, size, 1)[-1] for _ in range(PREFILLS))
-        ends = self.steps(mode, size, STEPS + 2 * UNTIMED_STEPS)
-        return (ends[UNTIMED_STEPS + STEPS] - ends[UNTIMED_STEPS]) / STEPS
+        times = []
+        for _ in range(PREFILLS if mode == "prefill" else 1):
+            steps = self.watched(mode, size, stopwatch(times))
+        return median(times) / steps
 
     def logits(self, mode, size):
         """Those of a step with the whole batch, after the same tokens on both sides."""
@@ -142,28 +164,31 @@ class Engine:
             return model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].float().cpu()))
 
         (hook,) = self.llm.apply_model(watch)
-        self.steps(mode, size, 2 * UNTIMED_STEPS if mode == "decode" else 1, allowed_token_ids=[7])
+        self.submit(mode, size, 2 * UNTIMED_STEPS if mode == "decode" else 1, allowed_token_ids=[7])
+        self.advance()
         hook.remove()
         return seen[UNTIMED_STEPS if mode == "decode" else 0].numpy()
 
-    def profile(self, mode, size):
-        """For each step. A kernel that starts early, by dependent launch, counts its wait for the one before."""
-        import torch
+    def kernels(self, mode, size):
+        """The start, end and name of each, and how many steps they make up."""
+        from torch.profiler import ProfilerActivity, profile
 
-        steps = STEPS if mode == "decode" else 1
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            self.steps(mode, size, steps)
-        kernels = defaultdict(list)
-        for event in profiler.events():
-            if event.device_type.name == "CUDA":
-                kernels[event.name].append(event.time_range.elapsed_us())
-        usual = {name: times for name, times in kernels.items() if len(times) >= steps * 0.8}
-        rows = sorted(((sum(times) / steps, len(times) / steps, name) for name, times in usual.items()), reverse=True)
-        lines = [f"{sum(row[0] for row in rows):.0f} µs in {sum(row[1] for row in rows):.0f} kernels"]
-        lines += [
-            f"  {us:8.1f} µs {count:5.1f} ×  {re.sub('void |at::native::', '', name)[:110]}" for us, count, name in rows
-        ]
-        return "\n".join(lines[: 1 + KERNELS_SHOWN])
+        steps = self.watched(mode, size, profiler := profile(activities=[ProfilerActivity.CUDA]))
+        events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+        found = sorted((event.time_range.start, event.time_range.end, event.name) for event in events)
+        if mode == "decode":  # the host runs ahead of the GPU, so cut at a kernel that each step has once
+            counts = Counter(name for *_, name in found)
+            marker = min(counts, key=lambda name: abs(counts[name] - steps))
+            places = [index for index, kernel in enumerate(found) if kernel[2] == marker]
+            found, steps = found[places[1] : places[-2]], len(places) - 3
+        return found, steps
+
+
+@contextmanager
+def stopwatch(times):
+    began = time.perf_counter()
+    yield
+    times.append(time.perf_counter() - began)
 
 
 def serve(connection, log, *arguments):
@@ -210,10 +235,27 @@ def measure(name, sides, mode, size):
     return agree
 
 
-def profile(name, sides, mode, size):
-    for label, side in sides.items():
-        print(f"{name} {mode} {size}, {label}: {side('profile', mode, size)}")
+def profile(name, sides, mode, size, listed):
+    """The GPU's own time for a step. In a list, a kernel that starts early counts its wait for the one before."""
+    profiles = {label: side("kernels", mode, size) for label, side in sides.items()}
+    before, after = (busy_us(kernels) / steps / 1000 for kernels, steps in profiles.values())
+    print(f"{name} {mode} {size}, on the GPU: {before / after:.3f}×; stock {before:.3f} ms, tuned {after:.3f} ms")
+    for label, (kernels, steps) in profiles.items() if listed else ():
+        times = defaultdict(list)
+        for start, end, kernel in kernels:
+            times[re.sub("void |at::native::", "", kernel)[:110]].append(end - start)
+        print(f"  {label}: {len(kernels) / steps:.0f} kernels")
+        for kernel, durations in sorted(times.items(), key=lambda named: -sum(named[1]))[:KERNELS_SHOWN]:
+            print(f"  {sum(durations) / steps:8.1f} µs {len(durations) / steps:4.0f} ×  {kernel}")
     return True
+
+
+def busy_us(kernels):
+    busy, reached = 0, -inf
+    for start, end, _ in kernels:
+        busy += max(0, end - (reached if start - reached < LAUNCH_GAP_US else start))
+        reached = max(reached, end)
+    return busy
 
 
 def plug_ins_log(name, sides):
@@ -241,18 +283,23 @@ def work_of(text):
     return [(match[1], int(match[2])) for match in found]
 
 
+def tune(config, tuning):
+    """Before any engine is on the GPU."""
+    command, began = [sys.executable, "-m", "gemmsmith", "tune", config, "--for", "vllm"], time.perf_counter()
+    subprocess.run(
+        [*command, *(f"--{key}={value}" for key, value in tuning.items())], check=True, stdout=subprocess.DEVNULL
+    )
+    print(f"{config.parent.name}: tune took {time.perf_counter() - began:.0f} s")
+
+
 def run(options, scratch):
     logs, tuning = options.logs or scratch, {"m": options.m} | ({"trials": options.trials} if options.trials else {})
     for name in options.models:
         (scratch / name).mkdir()
         config = CONFIGS[name] | {"num_hidden_layers": options.layers, "max_position_embeddings": 8192}
         (scratch / name / "config.json").write_text(json.dumps(config))
-        command = [sys.executable, "-m", "gemmsmith", "tune", scratch / name / "config.json", "--for", "vllm"]
-        began = time.perf_counter()
-        subprocess.run(
-            [*command, *(f"--{key}={value}" for key, value in tuning.items())], check=True, stdout=subprocess.DEVNULL
-        )
-        print(f"{name}: tune took {time.perf_counter() - began:.0f} s")
+        if not options.tuned:
+            tune(scratch / name / "config.json", tuning)
     models = {
         name: {
             label: Side(scratch / name, given, logs / f"{name}-{label}.log")
@@ -264,9 +311,9 @@ def run(options, scratch):
         started = {name: sides for name, sides in models.items() if isolated(plug_ins_log, name, sides)}
         results = [
             isolated(action, name, sides, *work)
-            for action, chosen in ((measure, options.only), (profile, options.profile))  # which slows later launches
+            for action in (measure, partial(profile, listed=options.profile))  # the profiler slows later launches
             for name, sides in started.items()
-            for work in chosen
+            for work in options.only
         ]
     finally:
         for sides in models.values():
@@ -279,10 +326,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="|".join(CONFIGS))
     parser.add_argument("--only", type=work_of, default=WORK, help="default: %(default)s")
-    parser.add_argument("--profile", type=work_of, default="", help="afterwards, list the longest kernels of these")
+    parser.add_argument("--profile", action="store_true", help="list the longest kernels of each side")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--m", default="1..2048")
     parser.add_argument("--trials", type=int, help="candidates for each M")
+    parser.add_argument("--tuned", action="store_true", help="the store already has the kernels")
     parser.add_argument("--logs", type=Path, help="keep the engines' logs in this folder")
     options = parser.parse_args()
     if unknown := set(options.models) - set(CONFIGS):
