@@ -47,7 +47,7 @@ from gemmsmith.service.workers import processes, worker
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
-JOBS, TOKENS, WORKERS, KERNELS = 21_000, 50, 16, 5_000  # so that over 20,000 stay queued
+JOBS, TOKENS, WORKERS, KERNELS = 21_500, 50, 16, 5_000  # so that over 20,000 stay queued
 ROUNDS, SECONDS = 5, 8
 READERS, READS_A_SECOND = 4, 50
 SUBMISSIONS_A_SECOND = 4
