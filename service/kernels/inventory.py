@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, SQLColumnExpression, exists, select
@@ -42,16 +43,18 @@ class Inventory:
         query = select(k.function_id, k.m, k.id, k.arch, m.gpu, m.time_us, m.baseline_us, m.speedup).outerjoin(m)
         query = query.add_columns(m.details["baseline"].as_string(), results.IS_CONTENDED)
         query = query.add_columns(_REVOKED, _MAY_BE_SUSPECT).where(k.function_id.in_(function_ids))
-        self._session, self._kernels = session, list(map(Stored._make, session.connection().execute(query).all()))
+        self._session, kernels = session, list(map(Stored._make, session.connection().execute(query).all()))
+        self._usable = [kernel for kernel in kernels if not kernel.revoked]
+        self._revoked = [kernel for kernel in kernels if kernel.revoked]
 
     def places(self) -> list[Place]:
         """GPUs before drafts, and then those with the most kernels."""
-        counts = Counter((kernel.arch, kernel.gpu) for kernel in self._kernels)
+        counts = Counter(map(attrgetter("arch", "gpu"), self._usable + self._revoked))
         return sorted(map(Place._make, counts), key=lambda place: (not place.gpu, -counts[place], place.label))
 
     def serving(self, place: Place, fields: Mapping[str, Json], pins: Sequence[str]) -> ByFunction:
         """The kernels that `places.serving` would give. `fields` has each function's workload, with any M."""
-        usable = [kernel for kernel in self._at(place) if not kernel.revoked]
+        usable = _at(place, self._usable)
         found = _by_function(usable)
         rivals = [kernel for kernel in usable if found[kernel.function_id][kernel.m] is not kernel]
         doubtful = usable if pins else [kernel for kernel in usable if kernel.may_be_suspect]
@@ -79,15 +82,16 @@ class Inventory:
 
     def revoked(self, place: Place) -> ByFunction:
         """One for each M that has any."""
-        return _by_function([kernel for kernel in self._at(place) if kernel.revoked])
-
-    def _at(self, place: Place) -> list[Stored]:
-        arch, gpu = place
-        return [kernel for kernel in self._kernels if kernel.arch == arch and gpu in (None, kernel.gpu)]
+        return _by_function(_at(place, self._revoked))
 
 
 def may_have_lost_a_kernel(function_id: SQLColumnExpression[str]) -> ColumnElement[bool]:
     return exists().where(KernelRow.function_id == function_id, _REVOKED | _MAY_BE_SUSPECT)
+
+
+def _at(place: Place, kernels: Sequence[Stored]) -> list[Stored]:
+    arch, gpu = place
+    return [kernel for kernel in kernels if kernel.arch == arch and gpu in (None, kernel.gpu)]
 
 
 def _by_function(kernels: Sequence[Stored]) -> ByFunction:

@@ -50,6 +50,7 @@ class Server:
         pages.warm_up()
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # or each full collection would walk every imported module while requests wait
+        gc.set_threshold(50_000)  # a page may read that many rows, which the default would walk again and again
         server.run([self._listener])
 
 
