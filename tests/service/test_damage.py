@@ -129,7 +129,7 @@ def test_doctor_finds_a_bundle_that_was_made_of_a_damaged_cubin(api, monkeypatch
 def test_a_damaged_sqlite_file_is_named_with_its_remedy(api, monkeypatch):
     api.submit()
     with api.database.reading() as connection:
-        query = "SELECT rootpage FROM sqlite_master WHERE tbl_name IN ('tokens', 'workflow_status') AND rootpage"
+        query = "SELECT rootpage FROM sqlite_master WHERE tbl_name IN ('tokens', 'jobs') AND rootpage"
         pages = connection.scalars(text(query)).all()
         size = connection.scalar(text("PRAGMA page_size"))
         connection.execute(text("PRAGMA wal_checkpoint(TRUNCATE)"))
