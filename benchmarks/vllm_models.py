@@ -116,7 +116,7 @@ class Engine:
             max_num_seqs=64,
             max_num_batched_tokens=2048,
             gpu_memory_utilization=0.05,
-            kv_cache_memory_bytes=1 << 30,
+            kv_cache_memory_bytes=json.loads((folder / "config.json").read_text())["num_hidden_layers"] << 26,
             attention_backend="TRITON_ATTN",
             compilation_config={"cudagraph_capture_sizes": [1, 16, 64]},
             additional_config={} if options is None else {"gemmsmith": options},

@@ -93,9 +93,9 @@ def test_a_layer_takes_any_strides_and_alignment(model):
 def test_pytorch_keeps_the_values_of_m_where_cublaslt_was_faster(kernels, monkeypatch):
     entries = [Entry(kernels["up"].labelled(speedup=1.1), 16), Entry(kernels["up"].labelled(speedup=0.9), 64)]
     calls, stock = [], torch.nn.functional.linear
-    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: calls.append(len(x)) or stock(x, *rest))
     layer = linear(K, LONG_K, bias=True)
-    swap(layer, {"mixed": Function("mixed", entries)})
+    swap(layer, {"mixed": Function("mixed", entries)})  # which itself runs the stock layer, to compare
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: calls.append(len(x)) or stock(x, *rest))
     for x in (integers(16, K), integers(17, K)):
         assert torch.equal(layer(x), reference([layer], x))
     assert calls == [17]
