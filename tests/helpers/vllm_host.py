@@ -1,5 +1,6 @@
 """The real vLLM's models, layers and loader on a CPU, with plain PyTorch in the place of its GPU kernels."""
 
+import gc
 import os
 from contextlib import contextmanager
 from importlib import import_module
@@ -54,6 +55,7 @@ for name in (
     "Qwen3MoeForCausalLM",
 ):  # or else each is inspected in a subprocess
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+gc.freeze()  # vLLM collects garbage whenever it loads a model
 
 
 def engine_config(folder, options=None, **parallel):
@@ -81,6 +83,10 @@ def loaded(config, rendezvous, rank=0):
             torch.set_default_dtype(torch.float32)  # which vLLM leaves changed if loading fails
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
+
+
+def compile_key(config):
+    return config.compute_hash() if IS_OLDEST else repr(config.compile_factors())
 
 
 def reload_weights(model, config, folder):

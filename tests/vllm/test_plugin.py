@@ -1,6 +1,5 @@
 """The plug-in inside the real vLLM's loader and layers, on a mock GPU that computes. .ci/run installs each release."""
 
-import json
 import logging
 import multiprocessing
 from contextlib import contextmanager
@@ -173,15 +172,15 @@ def test_a_later_start_races_nothing_and_other_kernels_get_another_compile_cache
     keys = []
     for _ in range(2):
         with engine.start():
-            keys.append(json.dumps(engine.config.additional_config))
+            keys.append(host.compile_key(engine.config))
     assert len(engine.races) == len(set(engine.races)) <= 5
     functions = {str(w.id): function_for(w.replace(m=2)) for w in engine.gpu.tuned}
     engine.gpu.tuned.clear()
-    monkeypatch.setattr("gemmsmith.vllm.plugin.load", lambda path: functions)
+    monkeypatch.setattr("gemmsmith.vllm.functions.load", lambda path: functions)
     for missing in (None, min(functions)):
         functions.pop(missing, None)
         with engine.start({"bundle": str(tmp_path / "kernels")}):
-            keys.append(json.dumps(engine.config.additional_config))
+            keys.append(host.compile_key(engine.config))
     assert keys[0] == keys[1] and keys[2] != keys[3]
     assert engine.gpu.tuned == [], "a start with a bundle has tuned"
     assert list((tmp_path / "kernels.vllm-races").glob("*.json"))
@@ -212,7 +211,7 @@ def test_an_mlp_that_touches_its_gate_is_not_fused(engine, tmp_path, monkeypatch
         assert off(found, outputs(model)) < 0.1
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp8_tensor", "w4a16", "awq", "experts"])
+@pytest.mark.parametrize("name", ["bf16", "fp8_tensor", "w4a16", "awq", "mxfp4", "experts"])
 def test_weights_are_reloaded_where_graphs_read_them(engine, name, tmp_path, monkeypatch):
     stock = write(name, tmp_path)
     original = (tmp_path / "model.safetensors").read_bytes()
@@ -250,6 +249,15 @@ def test_an_unknown_release_keeps_every_layer(engine, tmp_path, monkeypatch, cap
         outputs(model)
     assert engine.gpu.tuned == engine.gpu.launches == []
     assert "leaves every layer to vLLM: it knows vLLM 0.26 and 0.36, not 0.99.0" in caplog.text
+
+
+def test_lora_keeps_every_layer(engine, tmp_path, caplog):
+    write("bf16", tmp_path)
+    config = host.engine_config(tmp_path, {})
+    config.lora_config = host.configs.LoRAConfig()
+    with host.loaded(config, tmp_path / "rendezvous"):
+        assert engine.gpu.tuned == []
+    assert "leaves every layer to vLLM: LoRA is on" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A model as its page in the dashboard lists it. Only tuning imports this."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 
 from gemmsmith.models.layers import Module
@@ -17,15 +17,21 @@ def outline_of(model: Module, sites: Sequence[Site], wanted: Sequence[Site], *, 
     calls: Counter[tuple[str, str]] = Counter()
     for site in wanted:
         function = site.workload.replace(batch_invariant=batch_invariant).default_name
-        calls[_printable(site.label), function] += site not in fused  # a pass calls its fusion in its place
+        calls[site.label, function] += site not in fused  # a pass calls its fusion in its place
+    left_out = dict.fromkeys(f"{site.label}: {site.obstacle}" for site in sites if site.obstacle)
+    title = getattr(model, "name_or_path", None) or type(model).__name__
+    return ModelOutline(str(title), layer_outlines(calls), list(left_out), Engine(name="torch"))
+
+
+def layer_outlines(calls: Mapping[tuple[str, str], int]) -> list[LayerOutline]:
+    """From the calls in a pass, by a layer's label and its function's name. Namesakes are numbered."""
     layers: dict[str, LayerOutline] = {}
-    for (label, function), times in calls.items():
+    for (given, function), times in calls.items():
+        label = _printable(given)
         numbered = (f"{label} ({number})" for number in count(2))
         name = next(name for name in numbered if name not in layers) if label in layers else label
         layers[name] = LayerOutline(name, function, times or None)
-    left_out = dict.fromkeys(f"{site.label}: {site.obstacle}" for site in sites if site.obstacle)
-    title = getattr(model, "name_or_path", None) or type(model).__name__
-    return ModelOutline(str(title), list(layers.values()), list(left_out), Engine(name="torch"))
+    return list(layers.values())
 
 
 def _printable(label: str) -> str:

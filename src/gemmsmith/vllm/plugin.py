@@ -3,21 +3,17 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import vllm
 
 from gemmsmith.models.layers import Module
-from gemmsmith.tuner.bundle.load import load
-from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.fields import digest
 from gemmsmith.vllm import OPTIONS_KEY, log
 from gemmsmith.vllm.options import Options
 
 RELEASES = ("0.26", "0.36")  # of vLLM, which .ci/run tests
-_RACES = "vllm-races"
 _LAYERS_KEY = "gemmsmith_layers"  # in additional_config, which is part of the key of vLLM's compile cache
 
 
@@ -29,12 +25,14 @@ def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) 
         process_weights()
         return
     from gemmsmith.vllm.discovery import Left, sites_of  # which need a release that is known
+    from gemmsmith.vllm.functions import functions_for
     from gemmsmith.vllm.takeover import Takeover
 
     found = list(sites_of(model, config.parallel_config.tensor_parallel_size))
     sites = [site for site in found if not isinstance(site, Left)]
-    functions, failures, races = _functions(sites, options)
-    takeover = Takeover(config, races, left=[site for site in found if isinstance(site, Left)])
+    left = [site for site in found if isinstance(site, Left)]
+    functions, failures, races = functions_for(sites, left, options, config)
+    takeover = Takeover(config, races, left=left)
     for site in sites:
         if function := functions.get(site.workload.function_id):
             takeover.offer(site, function)
@@ -61,23 +59,6 @@ def _obstacle(config: Any) -> str | None:
     if getattr(config, "model_share_config", None):
         return "the weights are shared with other engines"
     return None
-
-
-def _functions(sites: Sequence[Any], options: Options) -> tuple[Mapping[str, Function], Mapping[str, str], Path]:
-    """By their ids; why others are missing, by their names; and the folder for their races."""
-    failures: Mapping[str, str] = {}
-    if options.bundle:
-        bundle = options.bundle.expanduser().absolute()
-        functions, races = load(bundle), bundle.with_name(f"{bundle.name}.{_RACES}")
-    else:
-        from gemmsmith.torch import tuning_client  # which loads the service
-        from gemmsmith.torch.tuning import specs_of
-
-        specs = specs_of((site.workload.fields() for site in sites), options.m)
-        log.info("gemmsmith needs %d functions. Tuning those that the store lacks takes some minutes", len(specs))
-        functions, failures = tuning_client.obtain(specs, {site.gpu for site in sites}, trials=options.trials)
-        races = tuning_client.local_settings().data_dir / _RACES
-    return {calls_of(function).workload.function_id: function for function in functions.values()}, failures, races
 
 
 def _log_lines(message: str, outcomes: Iterable[tuple[str, str]]) -> None:

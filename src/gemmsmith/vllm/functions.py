@@ -1,0 +1,55 @@
+"""Where the plug-in gets its functions: from a bundle, or else from the store, which tunes what it lacks."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemmsmith.tuner.bundle.load import load
+from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.vllm import log
+from gemmsmith.vllm.discovery import Left
+from gemmsmith.vllm.options import Options
+from gemmsmith.vllm.site import Site
+
+_RACES = "vllm-races"
+
+
+class Functions(NamedTuple):
+    by_id: dict[str, Function]
+    failures: Mapping[str, str]  # why others are missing, by their names
+    races: Path  # the folder that keeps theirs
+
+
+def functions_for(sites: Sequence[Site], left: Sequence[Left], options: Options, config: Any) -> Functions:
+    if options.bundle:
+        bundle = options.bundle.expanduser().absolute()
+        return Functions(_by_id(load(bundle)), {}, bundle.with_name(f"{bundle.name}.{_RACES}"))
+    # These load the service, which a bundle does not need.
+    from gemmsmith.service.client.models import ModelOutline
+    from gemmsmith.service.models.schemas import Engine
+    from gemmsmith.torch import tuning_client
+    from gemmsmith.torch.outline import layer_outlines
+    from gemmsmith.torch.tuning import specs_of
+
+    ranks = config.parallel_config.tensor_parallel_size
+    page = ModelOutline(
+        config.model_config.model,
+        layer_outlines(Counter((_label(site.path), site.workload.default_name) for site in sites)),
+        list(dict.fromkeys(f"{_label(path)}: {reason}" for path, reason in left)),
+        Engine.of("vllm", ranks, ranks if config.parallel_config.enable_expert_parallel else None),
+    )
+    specs = specs_of((site.workload.fields() for site in sites), options.m)
+    log.info("gemmsmith needs %d functions. Tuning those that the store lacks takes some minutes", len(specs))
+    functions, failures = tuning_client.obtain(specs, {site.gpu for site in sites}, trials=options.trials, model=page)
+    return Functions(_by_id(functions), failures, tuning_client.local_settings().data_dir / _RACES)
+
+
+def _by_id(functions: Mapping[str, Function]) -> dict[str, Function]:
+    return {calls_of(function).workload.function_id: function for function in functions.values()}
+
+
+def _label(path: str) -> str:
+    """The end of it, which the same layer of every block shares."""
+    return re.split(r"\.\d+\.", path)[-1]
