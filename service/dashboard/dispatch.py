@@ -27,14 +27,14 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class DispatchTable:
     """One function of a bundle."""
 
     lines: list[NamedKernel]
     swept: bool  # every interval between its tuned kernels was raced
 
     @classmethod
-    def of(cls, session: Session, spec: Spec, place: Place, kernels: Mapping[str, Result]) -> "Dispatch":
+    def of(cls, session: Session, spec: Spec, place: Place, kernels: Mapping[str, Result]) -> "DispatchTable":
         """Takes what `places.serving` gives, which must have some kernel of `spec`."""
         ids = (kernels[workload.id].id for workload in spec.workloads if workload.id in kernels)
         tuned = [store.manifest_of(session, store.row_of(session, kernel_id), place.gpu) for kernel_id in ids]

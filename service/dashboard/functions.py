@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.dashboard import calls, form, plots, snippets
-from gemmsmith.service.dashboard.dispatch import Dispatch
+from gemmsmith.service.dashboard.dispatch import DispatchTable
 from gemmsmith.service.dashboard.downloads import Download
 from gemmsmith.service.dashboard.pages import PAGE_SIZE, Paged, PageNumber, PageRoute, render
 from gemmsmith.service.errors import NotFound, ServiceError
@@ -27,17 +27,17 @@ SHOWN_JOBS = 10
 
 
 @dataclass(frozen=True)
-class Function:
+class TunedFunction:
     """As it stands in one place, with every M that was tuned there."""
 
     spec: Spec
     places: list[Place]
     place: Place
     kernels: dict[str, Result]  # by workload
-    dispatch: Dispatch | None
+    dispatch: DispatchTable | None
 
     @classmethod
-    def read(cls, session: Session, function_id: str, gpu: str, arch: str, name: str | None = None) -> "Function":
+    def read(cls, session: Session, function_id: str, gpu: str, arch: str, name: str | None = None) -> "TunedFunction":
         if not (latest := queries.newest(session, 0, 1, function_id=function_id)):
             raise NotFound(f"no function has the id {function_id}")
         asked, tuned_on = Spec.parse(latest[0].request["workload"]), places.of_functions(session, [function_id])
@@ -47,7 +47,7 @@ class Function:
         name = name or snippets.bundled_name(results.function_names(session, [function_id])[function_id], workloads[0])
         spec = Spec.of(name, workloads)
         kernels = places.serving(session, spec.workloads, place, pins=())
-        return cls(spec, tuned_on, place, kernels, Dispatch.of(session, spec, place, kernels) if kernels else None)
+        return cls(spec, tuned_on, place, kernels, DispatchTable.of(session, spec, place, kernels) if kernels else None)
 
     @property
     def by_m(self) -> dict[int, Result | None]:
@@ -75,7 +75,7 @@ def functions_page(request: Request, database: Db, q: Filter = "", page: PageNum
 @router.get("/{function_id}")
 def function_page(request: Request, database: Db, function_id: Text, gpu: Filter = "", arch: Filter = "") -> Response:
     with database.transaction() as session:
-        function = Function.read(session, function_id, gpu, arch)
+        function = TunedFunction.read(session, function_id, gpu, arch)
         spec, place, dispatch = function.spec, function.place, function.dispatch
         workload = spec.workloads[0]
         return render(
@@ -102,7 +102,7 @@ def download_bundle(
     prefix: Text = DEFAULT_PREFIX,
 ) -> Response:
     with database.transaction() as session:
-        function = Function.read(session, function_id, gpu, arch, name)
+        function = TunedFunction.read(session, function_id, gpu, arch, name)
         if not function.dispatch:
             raise ServiceError(409, f"no kernel serves {function.spec.name} on {function.place.gpu or 'any GPU'}")
         return Download.of(session, function.dispatch.lines, prefix).response()

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from fastapi import APIRouter, Request, Response
 
 from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, check_sort, redirect, render
-from gemmsmith.service.dashboard.trials import Study
+from gemmsmith.service.dashboard.trials import TrialAnalysis
 from gemmsmith.service.errors import NotFound
 from gemmsmith.service.http.requester import Requester
 from gemmsmith.service.http.web import Db
@@ -67,7 +67,7 @@ def job_page(
         replacements = [
             (result, results.best_of(session, result.workload, result.arch, result.gpu)) for result in revoked
         ]
-    study = Study(trials, winner.schedule if winner else None, final_us)
+    study = TrialAnalysis(trials, winner.schedule if winner else None, final_us)
     return render(
         request,
         "job.html",

@@ -8,10 +8,10 @@ from sqlalchemy.orm import Session
 
 from gemmsmith.service.bundles.schemas import MAX_KERNELS
 from gemmsmith.service.dashboard import figures, layers, plots, snippets
-from gemmsmith.service.dashboard.dispatch import Dispatch
+from gemmsmith.service.dashboard.dispatch import DispatchTable
 from gemmsmith.service.dashboard.downloads import Download, attachment
 from gemmsmith.service.dashboard.pages import Paged, PageNumber, PageRoute, address, check_sort, redirect, render
-from gemmsmith.service.dashboard.progress import Progress
+from gemmsmith.service.dashboard.progress import ModelProgress
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.http import access
 from gemmsmith.service.http.requester import Requester
@@ -56,7 +56,7 @@ def model_page(
         shown = [row.layer for row in paged.rows]
         spans = layers.spans_at(session, shown, place.gpu, times.total.tokens) if place.gpu else {}
         revoked_ids = [kernel.id for layer in shown for kernel in layer.unserved.values() if kernel]
-        revoked, progress = results.by_id(session, revoked_ids, place.gpu), Progress.of(session, covered.layers)
+        revoked, progress = results.by_id(session, revoked_ids, place.gpu), ModelProgress.of(session, covered.layers)
     obstacle = _obstacle(covered)
     return render(
         request,
@@ -136,5 +136,5 @@ def _download(session: Session, model: ModelRow, covered: Coverage, prefix: str 
     kernels = places.serving(session, workloads, covered.place, covered.pins)
     if any(workload.id not in kernels for workload in workloads):
         raise ServiceError(409, f"{model.name} has no bundle: one of its kernels has just been revoked")
-    lines = [line for spec in specs for line in Dispatch.of(session, spec, covered.place, kernels).lines]
+    lines = [line for spec in specs for line in DispatchTable.of(session, spec, covered.place, kernels).lines]
     return Download.of(session, lines, prefix)

@@ -14,7 +14,7 @@ from gemmsmith.service.store.tables import now
 
 
 @dataclass(frozen=True)
-class Progress:
+class ModelProgress:
     workloads: int
     done: float
     seconds_left: float | None
@@ -22,7 +22,7 @@ class Progress:
     waiting: Job | None  # the first open job, if none is at work
 
     @classmethod
-    def of(cls, session: Session, layers: Sequence[LayerCoverage]) -> "Progress | None":
+    def of(cls, session: Session, layers: Sequence[LayerCoverage]) -> "ModelProgress | None":
         """None if no job is open."""
         summaries = {layer.job.id: layer.job for layer in layers if layer.job}.values()
         if not (first := next((job for job in summaries if job.open), None)):

@@ -32,7 +32,7 @@ class Timed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class ParameterEffect:
     """One field of the schedule: how much it mattered, and the best that was reached without the best trial's value."""
 
     name: str
@@ -47,7 +47,7 @@ class Finalist(NamedTuple):
     trial: JobTrial  # with no time of its own if it then failed certification
 
 
-class Study:
+class TrialAnalysis:
     def __init__(
         self, trials: Sequence[JobTrial], winner: Schedule | None = None, final_us: Mapping[int, float] = {}
     ) -> None:
@@ -59,7 +59,7 @@ class Study:
 
     @cached_property
     def best(self) -> Timed:
-        """The winner's trial, which the finals may have preferred to a faster sample; until then, the fastest."""
+        """The winner's trial, which the final race may have preferred to a faster sample; until then, the fastest."""
         return next((trial for trial in self.timed if trial.schedule == self._winner), self.timed[0])
 
     @property
@@ -82,7 +82,7 @@ class Study:
     def grid(self, rows: str, columns: str) -> dict[tuple[int, int], list[Timed]]:
         return self.grouped(lambda schedule: (getattr(schedule, rows), getattr(schedule, columns)))
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[ParameterEffect]:
         """Those that varied, the most important first."""
         choices = []
         for field in fields(Schedule):
@@ -90,7 +90,9 @@ class Study:
                 chosen = getattr(self.best.schedule, field.name)
                 alternative = next(value for value in groups if value != chosen)
                 importance = explained([np.log([trial.time_us for trial in group]) for group in groups.values()])
-                choices.append(Choice(field.name, importance, chosen, alternative, groups[alternative][0].time_us))
+                choices.append(
+                    ParameterEffect(field.name, importance, chosen, alternative, groups[alternative][0].time_us)
+                )
         return sorted(choices, key=lambda choice: -choice.importance)
 
     def history(self, raced: Result | None) -> Chart:

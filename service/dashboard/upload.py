@@ -57,7 +57,7 @@ Uploaded = Annotated[Upload, Depends(_upload)]
 
 
 @dataclass(frozen=True)
-class Plan:
+class UploadPlan:
     """What tuning a file would do, which the preview shows and the button follows."""
 
     imported: Imported
@@ -66,13 +66,13 @@ class Plan:
     left_out: list[str]
 
     @classmethod
-    def read(cls, upload: Upload, values: Mapping[str, str]) -> "Plan":
+    def read(cls, upload: Upload, values: Mapping[str, str]) -> "UploadPlan":
         tp, ep, engine = _gpus(values, "tp") or 1, _gpus(values, "ep"), values.get("for")
         options = Options(form.workload_of(values), tp, "fuse" in values, "experts" in values, ep, engine)
         imported = read_file(upload.data, options, upload.quantiser)
         return cls(imported, Engine.of(engine, tp, ep), imported.specs, imported.reasons)
 
-    def checked(self, database: Database, job: JobRequest) -> "Plan":
+    def checked(self, database: Database, job: JobRequest) -> "UploadPlan":
         """Without the layers that the job's architecture or intrinsics cannot serve. A check takes milliseconds,
         so those that the preview does not list get theirs when they are submitted.
         """
@@ -101,7 +101,7 @@ def upload_page(request: Request, database: Db) -> Response:
 def preview(request: Request, database: Db, values: Posted, upload: Uploaded) -> Response:
     plan = None
     try:
-        plan = Plan.read(upload, values)
+        plan = UploadPlan.read(upload, values)
         return _preview(request, values, plan.checked(database, form.request_of(values, {})))
     except InvalidInput as error:
         return _preview(request, values, plan, error)
@@ -112,7 +112,7 @@ def tune_all(request: Request, database: Db, values: Posted, upload: Uploaded, c
     """A workload that is refused does not hold the others back. Sending the file again joins the jobs already made."""
     plan, began = None, now()
     try:
-        plan = Plan.read(upload, values)
+        plan = UploadPlan.read(upload, values)
         plan = plan.checked(database, job := form.request_of(values, {}))
         layers, refusals = _submit(database, plan, job, caller)
         if not layers:
@@ -124,7 +124,7 @@ def tune_all(request: Request, database: Db, values: Posted, upload: Uploaded, c
         return redirect(request, store.record(session, model, began).url)
 
 
-def _submit(database: Database, plan: Plan, options: JobRequest, caller: Caller) -> tuple[list[Layer], list[str]]:
+def _submit(database: Database, plan: UploadPlan, options: JobRequest, caller: Caller) -> tuple[list[Layer], list[str]]:
     layers, refusals = [], []
     for index, spec in enumerate(plan.specs):
         try:
@@ -169,7 +169,7 @@ def _gpus(values: Mapping[str, str], name: str) -> int | None:
 
 
 def _preview(
-    request: Request, values: Mapping[str, str], plan: Plan | None, error: InvalidInput | None = None
+    request: Request, values: Mapping[str, str], plan: UploadPlan | None, error: InvalidInput | None = None
 ) -> Response:
     """Also replaces the note of every field. An error that names none of them is about the file."""
     fields = {field.name: field for field in (FILE, QUANTISER, *_of_model(), *_overrides(), *form.job_fields([]))}

@@ -1,4 +1,4 @@
-"""Kernels of the first release: a job certifies them, and those that its f64 fault can affect are kept out of use."""
+"""Kernels of release c927545f0364: a job certifies them, and those that its f64 fault can affect stay out of use."""
 
 from dataclasses import replace
 from functools import cache

@@ -260,7 +260,7 @@ def test_experts_whose_activation_is_replaced_or_hooked_go_to_transformers(gpu):
 def test_experts_with_an_unknown_activation_are_left_alone():
     model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
     bundle = bundle_for(model)
-    assert all(outcome.swapped for outcome in swap(model, bundle))  # which the first release's programs may assert
+    assert all(outcome.swapped for outcome in swap(model, bundle))
     reasons = {
         placement.outcome.layer: placement.reason for placement in place(model, bundle) if not placement.function
     }

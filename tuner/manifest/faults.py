@@ -7,7 +7,7 @@ one `mma` fragment. Its certification never filled the GPU, so it passed them.
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.tuner.manifest.format import Manifest
 
-FAULT = "is an f64 kernel of gemmsmith's first release, whose sums can be wrong on a full GPU"
+FAULT = "is an f64 kernel of release c927545f0364, whose sums can be wrong on a full GPU"
 
 _FIRST_GENERATOR = "6f00ac2d5ffb2743"
 _CAUGHT_BY = 2  # the first certification that fills the GPU

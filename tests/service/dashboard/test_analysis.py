@@ -9,7 +9,7 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import CATALOGUE
 from gemmsmith.service.dashboard.anatomy import Anatomy
 from gemmsmith.service.dashboard.intrinsics import LaneMap
-from gemmsmith.service.dashboard.trials import Study, explained
+from gemmsmith.service.dashboard.trials import TrialAnalysis, explained
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.manifest.format import Resources
@@ -26,11 +26,11 @@ def test_importance_finds_the_choice_that_sets_the_time():
         for band in (1, 2, 4)
         for figures in [{"time_us": 80 / stages + band / 100, "detail": "", "elapsed_s": 0}]
     ]
-    stages, band = Study(trials).choices()
+    stages, band = TrialAnalysis(trials).choices()
     assert (stages.name, stages.chosen, stages.alternative, stages.alternative_us) == ("stages", 4, 2, 40.01)
     assert stages.importance > 0.99
     assert (band.name, band.importance) == ("band", 0)
-    _, band = Study(trials, winner=replace(WGMMA, band=2)).choices()
+    _, band = TrialAnalysis(trials, winner=replace(WGMMA, band=2)).choices()
     assert (band.chosen, band.alternative) == (2, 1)
 
 
