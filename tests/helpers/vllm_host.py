@@ -40,9 +40,10 @@ from vllm import config as configs  # noqa: E402
 from vllm import distributed  # noqa: E402
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402
 from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32  # noqa: E402
-from vllm.model_executor.model_loader import get_model, reload  # noqa: E402
+from vllm.model_executor.model_loader import base_loader, get_model, reload, utils  # noqa: E402, F401
 from vllm.model_executor.models import ModelRegistry  # noqa: E402
 from vllm.model_executor.utils import replace_parameter  # noqa: E402
+from vllm.v1.worker.worker_base import WorkerBase  # noqa: E402
 
 QUANTISATION = "vllm.model_executor.layers.quantization"
 SCHEMES = f"{QUANTISATION}.compressed_tensors.schemes.compressed_tensors"
@@ -74,6 +75,7 @@ def engine_config(folder, options=None, **parallel):
 def loaded(config, rendezvous, rank=0):
     """The model of one rank. Ranks meet through the file `rendezvous`."""
     ranks = config.parallel_config.tensor_parallel_size
+    WorkerBase(config, rank, rank, f"file://{rendezvous}")
     with configs.set_current_vllm_config(config), torch.no_grad():
         distributed.init_distributed_environment(ranks, rank, f"file://{rendezvous}", rank, "gloo")
         try:

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from itertools import count
 from types import SimpleNamespace
@@ -33,8 +34,7 @@ BLOCK = "model.layers.0"
 @pytest.fixture(autouse=True)
 def engine(gpu, tmp_path, monkeypatch, caplog):  # noqa: F811
     """Loads models. Each race gives `speedup(site, m)`."""
-    gemmsmith.vllm.register()
-    gemmsmith.vllm.register()
+    entry_points(group="vllm.general_plugins")["gemmsmith"].load()()  # as vLLM does, and so more than once
     monkeypatch.setenv("GEMMSMITH_DATA_DIR", str(tmp_path / "store"))
     monkeypatch.setattr(gemmsmith.vllm.log, "handlers", [caplog.handler])
     caplog.set_level(logging.INFO, gemmsmith.vllm.log.name)
@@ -245,6 +245,7 @@ def test_batch_invariance_takes_a_layer_at_every_m_or_none(engine, tmp_path, mon
 def test_an_unknown_release_keeps_every_layer(engine, tmp_path, monkeypatch, caplog):
     write("bf16", tmp_path)
     monkeypatch.setattr("vllm.__version__", "0.99.0")
+    monkeypatch.setattr(host.base_loader, "process_weights_after_loading", host.utils.process_weights_after_loading)
     with engine.start() as model:
         outputs(model)
     assert engine.gpu.tuned == engine.gpu.launches == []

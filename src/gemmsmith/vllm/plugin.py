@@ -4,24 +4,52 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import vllm
 
 from gemmsmith.models.layers import Module
 from gemmsmith.tuner.workload.fields import digest
-from gemmsmith.vllm import OPTIONS_KEY, log
+from gemmsmith.vllm import OPTIONS_KEY, is_asked_for, log
 from gemmsmith.vllm.options import Options
 
 RELEASES = ("0.26", "0.36")  # of vLLM, which .ci/run tests
+_LEAVES_ALL = "gemmsmith leaves every layer to vLLM: %s"
 _LAYERS_KEY = "gemmsmith_layers"  # in additional_config, which is part of the key of vLLM's compile cache
 
 
+def prepare(config: Any) -> None:
+    """Before any weights are read, so that a wrong option does not wait for them. `config` is vLLM's."""
+    Options.parse(config.additional_config[OPTIONS_KEY])
+    if ".".join(vllm.__version__.split(".")[:2]) in RELEASES:
+        _wrap_loader()
+    else:
+        log.warning(_LEAVES_ALL, f"it knows vLLM {' and '.join(RELEASES)}, not {vllm.__version__}")
+
+
+@cache
+def _wrap_loader() -> None:
+    """The step after the loading of weights is the one place that has a whole model in its checkpoint's layout."""
+    from vllm.config import get_current_vllm_config_or_none
+    from vllm.model_executor.model_loader import base_loader
+
+    stock = base_loader.process_weights_after_loading
+
+    def process_weights_after_loading(model: Module, *args: Any, **kwargs: Any) -> None:
+        if is_asked_for(config := get_current_vllm_config_or_none()):  # a process may hold several engines
+            tune_model(model, config, lambda: stock(model, *args, **kwargs))
+        else:
+            stock(model, *args, **kwargs)
+
+    base_loader.process_weights_after_loading = process_weights_after_loading
+
+
 def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) -> None:
-    """`config` is vLLM's, and `process_weights` its next step."""
+    """`process_weights` is vLLM's next step."""
     began, options = time.monotonic(), Options.parse(config.additional_config[OPTIONS_KEY])
     if reason := _obstacle(config):
-        log.warning("gemmsmith leaves every layer to vLLM: %s", reason)
+        log.warning(_LEAVES_ALL, reason)
         process_weights()
         return
     from gemmsmith.vllm.discovery import Left, sites_of  # which need a release that is known
@@ -50,8 +78,6 @@ def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) 
 
 def _obstacle(config: Any) -> str | None:
     offload = config.offload_config
-    if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
-        return f"it knows vLLM {' and '.join(RELEASES)}, not {vllm.__version__}"
     if config.lora_config:
         return "LoRA is on"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
