@@ -46,16 +46,19 @@ def silent(session: Session) -> set[str]:
     }
 
 
-def remove_silent(session: Session) -> None:
-    for worker_id in silent(session):
-        log.warning("worker is silent", extra={"worker": worker_id})
-        session.execute(delete(WorkerRow).filter_by(id=worker_id))
-        release(session, worker_id, death=f"was silent for {SILENT_FOR.seconds} s")
+def remove_silent(session: Session, suspects: set[str]) -> None:
+    """Leaves for a later call the rows that one still has locked. Waiting for those would stop every peer's beat."""
+    for worker_id in suspects & silent(session):
+        unlocked = select(WorkerRow.id).filter_by(id=worker_id).with_for_update(skip_locked=True)
+        if session.scalar(delete(WorkerRow).where(WorkerRow.id.in_(unlocked)).returning(WorkerRow.id)):
+            log.warning("worker is silent", extra={"worker": worker_id})
+        release(session, worker_id, death=f"was silent for {SILENT_FOR.seconds} s", skip_locked=True)
 
 
-def release(session: Session, worker_id: str, death: str | None) -> None:
+def release(session: Session, worker_id: str, death: str | None, *, skip_locked: bool = False) -> None:
     """Puts a worker's job back, with its trials. `death` says how the worker ended, unless it left in good order."""
-    for job in session.scalars(select(JobRow).filter_by(worker_id=worker_id, state="running").with_for_update()).all():
+    held = select(JobRow).filter_by(worker_id=worker_id, state="running")
+    for job in session.scalars(held.with_for_update(skip_locked=skip_locked)).all():
         if not death or store.count_death(session, job, f"the worker {worker_id} {death}"):
             log.info("job queued again", extra={"job": job.id, "worker": worker_id, "death": death})
             store.queue_again(job)

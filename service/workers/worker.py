@@ -21,6 +21,7 @@ from gemmsmith.tuner.search.tuning import Tuner
 
 # Between two looks at an empty queue, a worker waits for a tenth of the time that it has been idle, within these.
 SHORTEST_POLL_S, LONGEST_POLL_S = 0.05, 0.5
+LATE_S = SILENT_FOR.total_seconds() / 2  # between its own beats, and a worker doubts the database, not its peers
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Worker:
         self._row = _row_of(tuner.gpu if tuner else None)
         self._claiming = threading.Lock()  # so that no job is claimed after the worker has left
         self._unanswered_claim = False
+        self._last_beat = self._judge_from = 0.0
         self._failure: Exception | None = None  # in the thread of the jobs
         self._rechecks = tuner and IdleRechecks(DatabaseRecheckState(database), tuner, self._row.id, stop)
 
@@ -61,13 +63,12 @@ class Worker:
         threading.Thread(target=self._run_jobs, name="jobs", daemon=True).start()
         if self._rechecks:
             threading.Thread(target=self._rechecks.run, name="rechecks", daemon=True).start()
-        judge_from = 0.0
+        self._last_beat = time.monotonic()
         while not self._stop.wait(HEARTBEAT_S):
             try:
-                self._beat(judge_peers=time.monotonic() > judge_from)
+                self._beat()
             except Unavailable as error:
                 log.warning("%s", error, extra={"worker": self._row.id})
-                judge_from = time.monotonic() + SILENT_FOR.total_seconds()  # nobody else could beat either
         if self._failure:
             raise self._failure
         with self._claiming, self._database.transaction(membership.LOCK) as session:
@@ -104,14 +105,17 @@ class Worker:
             return job
         return None
 
-    def _beat(self, *, judge_peers: bool) -> None:
+    def _beat(self) -> None:
         """Also frees the jobs of the peers that have fallen silent."""
         with self._database.transaction() as session:
             registered = membership.beat(session, self._row.id, draining=self._drain.is_set())
-            any_silent = judge_peers and membership.silent(session)
-        if any_silent or not registered:
+            silent = membership.silent(session)
+        earlier, self._last_beat = self._last_beat, time.monotonic()
+        if self._last_beat > earlier + LATE_S:  # the database was lost or stalled, so nobody else could beat either
+            self._judge_from = self._last_beat + SILENT_FOR.total_seconds()
+        suspects = silent if self._last_beat > self._judge_from else set()
+        if suspects or not registered:
             with self._database.transaction(membership.LOCK) as session:
                 if not registered:
                     membership.join(session, self._row)
-                if any_silent:
-                    membership.remove_silent(session)
+                membership.remove_silent(session, suspects)
