@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Text, cast, delete, exists, func, select
+from sqlalchemy import Select, Text, case, cast, delete, exists, func, select
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.store import blobs
@@ -51,14 +51,11 @@ def collect(database: Database, before: datetime) -> Collected:
 
 
 def _old_jobs(database: Database, before: datetime) -> int:
-    """Keeps a model's jobs, and the first to give each result under each name: the dashboard's pages need them."""
-    result = JobRow.state, JobRow.function_id, JobRow.name, JobRow.arch, JobRow.gpu, cast(JobRow.kernel_ids, Text)
-    number = func.row_number().over(partition_by=result, order_by=(JobRow.created_at, JobRow.id)).label("number")
-    old = select(JobRow.id, JobRow.state, number).where(JobRow.finished_at < before).subquery()
+    """Keeps a model's jobs, and those that still count towards a token's GPU time."""
     counts_as_gpu_time = (JobRow.gpu_seconds > 0) & (JobRow.finished_at > now() - timedelta(days=1))
     unwanted = ~counts_as_gpu_time, ~exists().where(LayerRow.job_id == JobRow.id)
     with database.transaction() as session:
-        candidates = session.scalars(select(old.c.id).where((old.c.state != "succeeded") | (old.c.number > 1))).all()
+        candidates = session.scalars(_needless_jobs(before)).all()
     total = 0
     for start in range(0, len(candidates), BATCH):
         with database.transaction(lock="gc") as session:
@@ -70,6 +67,19 @@ def _old_jobs(database: Database, before: datetime) -> int:
                 session.scalars(delete(JobRow).where(JobRow.id.in_(ids), *unwanted).returning(JobRow.id)).all()
             )
     return total
+
+
+def _needless_jobs(before: datetime) -> Select[str]:
+    """A function's page, and the name in its bundle, come from its jobs. So a function with kernels keeps one."""
+    unfinished = JobRow.state != "succeeded"
+    result = JobRow.state, JobRow.function_id, JobRow.name, JobRow.arch, JobRow.gpu, cast(JobRow.kernel_ids, Text)
+    by_age = JobRow.created_at, JobRow.id
+    of_result = func.row_number().over(partition_by=result, order_by=(JobRow.finished_at, *by_age))
+    of_function = func.row_number().over(partition_by=JobRow.function_id, order_by=(unfinished, *by_age))
+    has_kernels = exists().where(KernelRow.function_id == JobRow.function_id)
+    needed = case((unfinished, (of_function == 1) & has_kernels), else_=of_result == 1)
+    old = select(JobRow.id, needed.label("needed")).where(JobRow.finished_at < before).subquery()
+    return select(old.c.id).where(~old.c.needed)
 
 
 def _old_trials(session: Session, before: datetime) -> int:

@@ -1,7 +1,9 @@
 """Which jobs `gc` deletes, and what it says of the store's size."""
 
 import json
+from datetime import timedelta
 
+from in_process import SMALL, on_sqlite
 from sqlalchemy import select, update
 
 from gemmsmith.service.store.tables import JobRow
@@ -32,3 +34,34 @@ def test_repeated_and_unfinished_jobs_go_and_the_size_is_reported(api):
     assert report["bytes"] > report["kernel_bytes"] > 0
     assert "\ngemmsmith_store_bytes " in api.http.get("/metrics").text
     assert [api.http.get(page).status_code for page in ("/", "/functions", "/jobs", "/models")] == [200] * 4
+
+
+def function_page(api, job_id):
+    with api.database.transaction() as session:
+        return f"/functions/{session.get(JobRow, job_id).function_id}"
+
+
+def test_a_function_whose_jobs_were_all_cut_short_keeps_its_page_and_its_bundle(api):
+    partial = api.tune(draft=True)["id"]
+    with api.database.transaction() as session:  # as if after the first of several values of M
+        session.execute(update(JobRow).values(state="cancelled", dispatch=[]))
+    again, fruitless = (api.submit(SMALL | {"m": 8, "n": n}).json()["id"] for n in (SMALL["n"], 8))
+    for job_id in (again, fruitless):
+        api.http.delete(f"/v1/jobs/{job_id}").raise_for_status()
+    url = f"{function_page(api, partial)}/bundle.tar.gz"
+    before = api.http.get(url).raise_for_status().content
+
+    api.command("gc", "--days", 0)
+    assert (job_ids(api), api.http.get(url).content) == ({partial}, before)
+
+
+@on_sqlite
+def test_a_function_keeps_the_name_that_its_bundle_has(api):
+    slow, quick, other = (api.tune(SMALL | {"name": name}, draft=True)["id"] for name in ("up", "up", "down"))
+    with api.database.transaction() as session:
+        session.get(JobRow, slow).finished_at = session.get(JobRow, other).finished_at + timedelta(microseconds=1)
+    url = f"{function_page(api, quick)}/bundle.tar.gz"
+    before = api.http.get(url).raise_for_status().content
+
+    api.command("gc", "--days", 0)
+    assert (job_ids(api), api.http.get(url).content) == ({quick, other}, before)
