@@ -8,6 +8,7 @@ import typer
 from gemmsmith.service.cli.options import Connection, Json, option_groups
 from gemmsmith.service.cli.output import print_table
 from gemmsmith.service.cli.serve import migrated
+from gemmsmith.service.client.urls import without_secrets
 from gemmsmith.service.schemas import Worker
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.workload.fields import Workload
@@ -38,7 +39,7 @@ def doctor(connection: Connection, as_json: Json = False) -> None:
 
 def _server(connection: Connection) -> str:
     with connection.open(workers=False) as client:
-        return f"{connection.server}, with {_working(client.workers())}"
+        return f"{without_secrets(str(connection.server))}, with {_working(client.workers())}"
 
 
 def _store(connection: Connection) -> str:

@@ -6,7 +6,7 @@ from urllib.request import url2pathname
 
 import requests
 
-from gemmsmith.service.client import downloads
+from gemmsmith.service.client import downloads, urls
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 
 # Where a folder may have an archive: as the cache names it, and as a copy of a server's paths does.
@@ -17,6 +17,7 @@ class Mirror:
     """Its URL names an archive, or a folder of them."""
 
     def __init__(self, url: str) -> None:
+        urls.check_unambiguous("--from", url)
         try:
             self._url = urlsplit(url)
             if self._url.scheme != "file":
@@ -27,8 +28,7 @@ class Mirror:
             raise InvalidInput("--from", "should have three slashes and a whole path, as in file:///srv/bundles")
 
     def __str__(self) -> str:
-        """Without a password, or a query that may be a signature."""
-        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self._url.path}"
+        return urls.without_secrets(self._url.geturl())
 
     def pull(self, digest: str) -> bytes:
         path, failures = self._url.path.rstrip("/"), []

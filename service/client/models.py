@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from gemmsmith.service.client.urls import without_secrets
 from gemmsmith.service.models.schemas import Engine, Layer, ModelRequest
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.workload.spec import Spec
@@ -47,4 +48,4 @@ def add_pages(client: "Client", model: ModelOutline, submitted: Iterable[tuple[S
 
 def whereabouts(path: str, server: str | None) -> str:
     """Of a page, in words for a message."""
-    return server.rstrip("/") + path if server else f"{path} of `gemmsmith serve`"
+    return without_secrets(server).rstrip("/") + path if server else f"{path} of `gemmsmith serve`"

@@ -14,6 +14,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from gemmsmith.service.bundles.schemas import Bundle
+from gemmsmith.service.client.urls import check_unambiguous
 from gemmsmith.service.errors import ServiceError
 from gemmsmith.service.imports.schemas import Import
 from gemmsmith.service.models.schemas import Model
@@ -238,6 +239,7 @@ def _retry_after_s(response: httpx.Response) -> float:
 
 
 def _checked_url(server: str) -> httpx.URL:
+    check_unambiguous("server", server)
     try:
         if (url := httpx.URL(server.strip())).scheme in ("http", "https") and url.host:
             return url

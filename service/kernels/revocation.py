@@ -18,7 +18,7 @@ FOR_DAMAGE = (KernelRow.revoked_by == ITSELF) & KernelRow.revoked_reason.endswit
 
 
 def revoke(database: Database, kernel_id: str, by: str, reason: str) -> Manifest:
-    """With every kernel that has its cubin, now or later. They stay fetchable by id, and keep tfastest first record."""
+    """With every kernel that has its cubin, now or later. They stay fetchable by id, and keep their first record."""
     with database.transaction(lock=blobs.LOCK) as session:  # so a `save` has either ended, or will see this
         if not (cubin := session.scalar(select(KernelRow.cubin_sha256).filter_by(id=kernel_id))):
             raise NotFound(f"no kernel has the id {kernel_id}")

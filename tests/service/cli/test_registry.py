@@ -183,6 +183,14 @@ def test_a_web_mirror_gets_its_own_password_and_never_the_servers_token(archive,
     assert not any(secret in str(error.value) for secret in ("sesame", "hidden") for error in (untrusted, missing))
 
 
+def test_a_password_in_the_servers_address_is_never_printed(server):
+    Path("shapes.csv").write_text("name,m,n,k\nf,8,88,40\n")
+    online = f"--server {server.url.replace('//', '//ci:sesame@')}"
+    for line in ("tune shapes.csv --draft", "doctor"):
+        output = CliRunner().invoke(app, shlex.split(f"{line} {online}")).output
+        assert server.url in output and "sesame" not in output
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -194,6 +202,8 @@ def test_a_web_mirror_gets_its_own_password_and_never_the_servers_token(archive,
         ("fetch --from ''", "should start with"),
         ("fetch --from file://bundles/x", "three slashes"),
         ("fetch --from http://ci:sesame@127.0.0.1:port/", "malformed"),
+        ("fetch --from http://ci:open@127.0.0.1:1/sesame@127.0.0.1/", "two ways"),
+        ("fetch --server http://127.0.0.1:1/sesame@127.0.0.1/", "two ways"),
     ],
 )
 def test_a_url_that_cannot_be_right(line, message):
