@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
@@ -10,7 +10,10 @@ from gemmsmith.service.cli.options import Json, Storage, option_groups
 from gemmsmith.service.cli.serve import migrated
 from gemmsmith.service.console import errors
 from gemmsmith.service.store.settings import URL_FORMS, Settings
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
+
+if TYPE_CHECKING:
+    from gemmsmith.service.store.database import Database
 
 
 @option_groups(storage=Storage)
@@ -31,7 +34,9 @@ def copy(
         raise InvalidInput("DATABASE_URL", error.problem) from None
     if target == source:
         raise InvalidInput("DATABASE_URL", "is the store to copy from; name that with --data-dir or --database-url")
-    copied = copy_store(migrated(source), migrated(target))
+    if (file := source.sqlite_file) and not file.exists():
+        raise InvalidInput(str(file), "does not exist; name the store to copy from with --data-dir or --database-url")
+    copied = copy_store(_opened("from", source), _opened("to", target))
     for reason in copied.left_out:
         errors.print(f"Left out: {reason}")
     if as_json:
@@ -41,3 +46,12 @@ def copy(
         print(f"Added {added} and {copied.bundles} bundles, and revoked {copied.revocations} kernels.")
     if copied.left_out:
         raise Exit(1)
+
+
+def _opened(direction: str, settings: Settings) -> "Database":
+    try:
+        return migrated(settings)
+    except InvalidInput:
+        raise
+    except GemmsmithError as error:
+        raise GemmsmithError(f"in the store to copy {direction}, {error}") from None

@@ -28,6 +28,11 @@ class Settings:
             raise InvalidInput("data-dir", f"cannot use {folder}: {getattr(error, 'strerror', error)}") from None
         return cls(folder, _normal(database_url or f"sqlite:///{folder / 'gemmsmith.db'}"))
 
+    @property
+    def sqlite_file(self) -> Path | None:
+        scheme, _, path = self.database_url.partition(":///")
+        return Path(path.partition("?")[0]) if scheme == "sqlite" else None
+
 
 def _normal(url: str) -> str:
     scheme, _, rest = url.partition("://")

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from in_process import SLOW, SMALL, on_postgresql, on_sqlite, serving
+from in_process import SLOW, SMALL, command, on_postgresql, on_sqlite, serving
 from sqlalchemy import select, text, update
 
-from gemmsmith import InvalidInput
+from gemmsmith import GemmsmithError, InvalidInput
 from gemmsmith.service.kernels import revocation
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import (
@@ -144,3 +144,11 @@ def test_damage_is_left_out_and_named_while_the_rest_is_copied(laptop, api):
 def test_a_target_that_cannot_be_right(api, url, message):
     with pytest.raises(InvalidInput, match=f"DATABASE_URL: .*{message}"):
         api.command("copy", api.database.settings.database_url if url is None else url)
+
+
+@on_sqlite
+def test_a_store_that_cannot_be_opened_is_named_and_no_empty_one_is_copied(api, tmp_path):
+    with pytest.raises(GemmsmithError, match="in the store to copy to, the database is unavailable"):
+        api.command("copy", f"sqlite:///{tmp_path}/absent/gemmsmith.db")
+    with pytest.raises(InvalidInput, match=r"mistyped/gemmsmith\.db: does not exist"):
+        command(Settings.of(tmp_path / "mistyped"), "copy", api.database.settings.database_url)
