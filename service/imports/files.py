@@ -16,6 +16,7 @@ from gemmsmith.service.imports import (
     cublaslt,
     cutlass,
     deepbench,
+    flashinfer,
     folders,
     foreign,
     profiler,
@@ -31,7 +32,17 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
 
 Format = Literal[
-    "csv", "json", "huggingface", "safetensors", "profiler", "tunableop", "cutlass", "deepbench", "aiter", "cublaslt"
+    "csv",
+    "json",
+    "huggingface",
+    "safetensors",
+    "profiler",
+    "tunableop",
+    "cutlass",
+    "deepbench",
+    "aiter",
+    "cublaslt",
+    "flashinfer",
 ]
 MODELS = ("huggingface", "safetensors")
 
@@ -100,6 +111,8 @@ def _imported(content: Checkpoint | tuple[Format, Iterable[Item]], options: Opti
     else:
         options.check_unused()
         kind, items = content[0], gathered(content[1], given)
+        if kind == "flashinfer" and any(isinstance(row, Row) and "m" not in row.fields for row in items):
+            raise InvalidInput("m", "the definition leaves M open; give some, such as --m 1,16,512 or --m 1..4096")
     specs, left_out, notes = specs_of(items, given)
     if not specs and not left_out:
         raise InvalidInput("file", "has no workloads")
@@ -112,6 +125,8 @@ def _content(text: str, path: Path | None) -> Checkpoint | tuple[Format, Iterabl
         return "profiler", profiler.read(text)
     if workload_json.recognises(text):
         values = workload_json.parse(text)
+        if definitions := flashinfer.definitions_in(values):
+            return "flashinfer", flashinfer.read(definitions)
         foreign.check_json(values[0])
         if len(values) == 1 and config.recognises(values[0]):
             return Checkpoint(values[0], folders.quantiser_beside(path) if path else None)

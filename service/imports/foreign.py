@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
+from gemmsmith.models.rows import whole
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.spec import MAX_VALUES_OF_M
 
 _TRACE = "or a PyTorch profiler trace of it"
 _MODEL = f"give the model's config.json or safetensors files, {_TRACE}"
@@ -28,6 +30,7 @@ _BY_KEY = {
     "tokenizer_class": "is a tokenizer's config; give the model's config.json",
     "transformers_version": "is a generation config, or another with no model_type; give the model's config.json",
     "nodes": "is an execution trace or a graph; give the trace that the profiler's export_chrome_trace writes",
+    "definition": "is a trace or a solution of FlashInfer-Bench; give the definition that it names",
 }
 
 
@@ -42,3 +45,13 @@ def check_json(value: Any) -> None:
         for key, problem in _BY_KEY.items():
             if key in value:
                 raise InvalidInput("file", problem)
+        _check_vllm_table(value)
+
+
+def _check_vllm_table(value: dict[str, Any]) -> None:
+    """Its keys are values of M. The file's name has some of the sizes, but for experts neither K nor top k."""
+    tuned = [whole(key) for key, tiles in value.items() if isinstance(tiles, dict) and "BLOCK_SIZE_M" in tiles]
+    if values := sorted(set(tuned) - {0}):
+        m = ",".join(map(str, values)) if len(values) <= MAX_VALUES_OF_M else f"{values[0]}..{values[-1]}"
+        problem = "is a table of vLLM's tuned Triton kernels, which has values of M but no shapes"
+        raise InvalidInput("file", f"{problem}; give the model's config.json with --for vllm --m {m}")

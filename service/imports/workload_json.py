@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from gemmsmith.models.rows import LeftOut, Row
+from gemmsmith.service.imports.table import REMARKS
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import FIELDS
 
@@ -82,4 +83,4 @@ def read(values: list[Any]) -> Iterator[Row | LeftOut]:
         for item in items if isinstance(items, list) else [items]:
             if not isinstance(item, JsonObject):
                 raise InvalidInput("file", f"each workload should be a JSON object, not {json.dumps(item)[:40]}")
-            yield Row(item.line, item)
+            yield Row(item.line, {key: item[key] for key in item if key.strip().lower() not in REMARKS})

@@ -113,6 +113,8 @@ def test_a_row_that_cannot_be_served_is_listed(text, reason):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b'{"_class_name": "UNet2DConditionModel", "hidden_size": 8}', "is a diffusers config; give"),
         (b'{"producer": {}, "quantization": {"quant_algo": "FP8"}}', "give the config.json too"),
+        (b'{"triton_version": "3", "16": {"BLOCK_SIZE_M": 32}, "2": {"BLOCK_SIZE_M": 16}}', "vLLM's.*--m 2,16$"),
+        (b'{"definition": "gemm_n8_k8", "workload": {"axes": {"M": 8}}}', "give the definition that it names"),
         pytest.param(gzip.compress(CLEAN.encode())[:-9], "gzip file that is damaged", id="cut gzip"),
         pytest.param(gzip.compress(bytes(9 << 20), 1), "expands past the limit of 8 MiB", id="gzip bomb"),
         (b"m,n,k,N\n8,8,8,9", "n appears twice"),
@@ -133,7 +135,7 @@ def test_a_file_that_cannot_be_read(data, message):
 
 def test_json_in_each_form():
     rows = [{"name": "qkv", "m": 16, "n": 6144, "k": 4096.0, "dtype": "bf16", "bias": True}]
-    rows += [{"name": "out", "m": [1024], "n": "512", "k": 64}]
+    rows += [{"name": "out", "m": [1024], "n": "512", "k": 64, "remarks": "hot", "Notes": ["a"]}]
     for text in (json.dumps(rows), json.dumps({"workloads": rows}, indent=2), "\n".join(map(json.dumps, rows))):
         assert read(text).specs == read(CLEAN).specs
 
