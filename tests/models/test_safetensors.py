@@ -107,6 +107,13 @@ def test_gpt_oss_has_interleaved_mxfp4_experts():
     }
 
 
+def test_the_config_tells_how_many_gemms_lie_side_by_side():
+    tensors = {"layers.0.attn.wo_a.weight": ("BF16", 1536, 256), f"{UP}.weight": ("BF16", 8, 8)}
+    found = layers(tensors, {"o_groups": 4})["attn_wo_a"]
+    assert (found["batch"], found["n"], found["k"], found["lda"]) == (4, 384, 256, 1024)
+    assert "are missing: 'layers.*.attn.wo_a'" in read_file(header(tensors), options()).notes[0]
+
+
 def test_conv1d_is_told_from_a_linear_layer_of_the_same_name():
     for shape, layout in (((96, 384), "row"), ((384, 96), None)):
         found = layers({"h.0.mlp.c_fc.weight": ("F32", *shape), "wpe.weight": ("F32", 64, 96)})

@@ -112,6 +112,41 @@ def test_it_is_mentioned_when_unusual_layers_are_assumed_to_be_quantised(transfo
     assert imported(config | {"quantization_config": listing}).notes == []
 
 
+def test_a_joined_module_has_the_format_of_its_parts(transformers):
+    text = {"num_hidden_layers": 1, "moe_layer_freq": [0], "hidden_size": 256, "dense_intermediate_size": 384}
+    config = {"model_type": "minimax_m3_vl", "text_config": text, "vision_config": {"num_hidden_layers": 1}}
+
+    def with_fp8(*parts):
+        layers = {f"language_model.model.layers.0.mlp.{part}_proj": {"quant_algo": "FP8"} for part in parts}
+        return config | {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+
+    layers = derived(with_fp8("gate", "up"))
+    assert shapes({name: layer for name, layer in layers.items() if "scale" in layer}) == "gate_up 768 256"
+    (row,) = imported(with_fp8("up")).left_out
+    assert "gate_up (n=768, k=256) is joined from parts that are unquantised and FP8" in row.reason
+
+
+def test_deepseek_v4_has_gemms_side_by_side_and_compressors_in_16_bits(transformers):
+    config = {"model_type": "deepseek_v4", "num_hidden_layers": 1, "compress_ratios": [128], "dtype": "bfloat16"}
+    config |= {"num_attention_heads": 8, "head_dim": 128, "o_groups": 4, "o_lora_rank": 384, "n_routed_experts": 8}
+    apart = {"n": 384, "k": 256, "lda": 1024, "ldd": 1536}
+    assert derived(config)["o_a_proj"] == apart | {"dtype": "bf16", "batch": 4, "stride_a": 256, "stride_d": 384}
+
+    found = imported(config := config | {"quantization_config": BLOCK_FP8})
+    functions = {spec.name: spec.workloads[0] for spec in found.specs}
+    assert (apart | {"scale": "block"}).items() <= functions["o_a_proj"].fields().items()
+    assert (functions["o_a_proj"].batch, found.counts["o_a_proj"]) == (1, 4)
+    assert functions["compressor_kv_proj"].b_dtype == functions["compressor_gate_proj"].b_dtype == "bf16"
+    assert "o_a_proj" not in derived(config, engine="vllm")
+
+
+def test_spaces_around_a_configs_words_change_nothing(monkeypatch):
+    monkeypatch.setattr(builder_process, "find_spec", lambda _: None)
+    typed = {"model_type": " Qwen3_moe ", "hidden_act": "silu ", "quantization_config": {"quant_method": " fp8"}}
+    clean = MOE | {"quantization_config": {"quant_method": "fp8"}}
+    assert imported(MOE | typed, experts=True) == imported(clean, experts=True)
+
+
 def test_an_unknown_model_type_is_read_as_the_architecture_that_it_names(transformers):
     found = imported(LLAMA | {"model_type": "home_made", "architectures": ["LlamaForCausalLM"]})
     assert found.specs == imported(LLAMA).specs

@@ -186,3 +186,16 @@ def test_experts_are_one_workload_on_request():
     assert [spec.name for spec in imported(MOE, ep=1).specs] == ["q", "k", "v", "out", "router", "experts", "head"]
     with pytest.raises(InvalidInput, match="ep: 4 does not divide the model's 6 experts"):
         imported(MOE, ep=4)
+
+
+def test_nvfp4_experts_have_a_global_scale_each():
+    config = quantised({"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    assert [name for name, layer in derived(config, experts=True).items() if "scale" in layer] == ["experts"]
+    assert {spec.workloads[0].scale for spec in imported(config, experts=True).specs} == {"none", "tensor"}
+
+
+def test_an_exemption_that_names_no_layer_is_mentioned():
+    harmless = ["lm_head", "model.layers.0.input_layernorm", "mtp*", "*.o_proj", "model.layers.1.mlp.experts.5.up_proj"]
+    assert imported(quantised(GPTQ | {"ignore": harmless}), experts=True).notes == []
+    (note,) = imported(quantised(GPTQ | {"ignore": [*harmless, "qkv_proj", "re:.*attn.wo"]}), experts=True).notes
+    assert note.startswith("the config exempts 'qkv_proj', 're:.*attn.wo', but no layer has such a name")

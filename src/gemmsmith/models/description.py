@@ -1,12 +1,13 @@
 """From a config or a checkpoint's headers to the model's layers, each with its role and how it is stored."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmsmith.models.formats import Format
 from gemmsmith.models.layers import Layer, Model
-from gemmsmith.models.names import EXPERT, Named, named, role_of
+from gemmsmith.models.names import EXPERT, Named, named, role_of, some_of
 from gemmsmith.models.sources import builder_process, quantisation, safetensors
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.sources.families import FAMILIES
@@ -14,6 +15,9 @@ from gemmsmith.models.sources.quantisation import Quantisation
 from gemmsmith.models.sources.safetensors import Tensors
 from gemmsmith.models.types import spelt
 from gemmsmith.tuner.errors import InvalidInput
+
+# What lists of exemptions name beside the layers: modules that are no GEMM, are spared anyway, or are not built.
+_NEVER_QUANTISED = re.compile(r"(?i)norm|\bln_|emb|wte|wpe|conv|bias|A_log|lm_head|router|gate\W*$|mtp|nextn")
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,8 @@ def describe(checkpoint: Checkpoint, model: Model | None = None) -> Description:
         missing = "".join(f"; {note}" for note in model.notes)
         raise InvalidInput("file", f"the model has no linear layers, and convolutions are not imported{missing}")
     notes = list(model.notes)
-    unsure = dict.fromkeys(layer.name for layer in layers if layer.format and not layer.is_usual)
-    if unsure and declared and declared.is_indiscriminate and not model.stored:
-        assumption = f"the config exempts no modules, so it is assumed that these are quantised: {', '.join(unsure)}"
-        notes.append(f"{assumption}; the checkpoint's folder tells for certain")
+    if declared and not model.stored:
+        notes += (f"{doubt}; the checkpoint's folder tells for certain" for doubt in _doubts(layers, model, declared))
     return Description(layers, model.heads, spelt(config.find("dtype", "torch_dtype")) or model.dtype, notes)
 
 
@@ -94,11 +96,33 @@ def _stack_experts(model: Model, config: Config) -> Iterator[Layer]:
 
 
 def _with_format(layer: Named, model: Model, declared: Quantisation | None) -> Named:
-    paths = [layer.path, *model.aliases.get(layer.path, ())]
     if model.stored:
+        paths = [layer.path, *model.aliases.get(layer.path, ())]
         return replace(layer, format=next(model.stored[path] for path in paths if path in model.stored))
     if not declared:
         return layer
+    spared = layer.is_head_or_router or (declared.is_indiscriminate and layer.path in model.precise)
+    parts = (declared.format_of(paths, spared=spared, tower=bool(layer.tower)) for paths in _names(layer, model))
+    first, *others = formats = dict.fromkeys(parts)
+    titles = " and ".join(found.title if found else "unquantised" for found in formats)
+    return replace(layer, format=Format(f"joined from parts that are {titles}") if others else first)
+
+
+def _names(layer: Named, model: Model) -> list[list[str]]:
+    """For each part that a checkpoint stores it in, what a quantiser's lists may call that."""
+    paths = [layer.path, *model.aliases.get(layer.path, ())]
     if layer.role == "experts":  # a list may name the experts one by one
         paths += [f"{layer.path}.0.{name}" for name in ("down_proj", "w2")]
-    return replace(layer, format=declared.format_of(paths, spared=layer.is_head_or_router, tower=bool(layer.tower)))
+    return [paths + part for part in model.parts.get(layer.path, [[]])]
+
+
+def _doubts(layers: list[Named], model: Model, declared: Quantisation) -> Iterator[str]:
+    """Where a config alone may have given a layer the wrong format."""
+    unusual = dict.fromkeys(layer.name for layer in layers if layer.format and not layer.is_usual)
+    if unusual and declared.is_indiscriminate:
+        yield f"the config exempts no modules, so it is assumed that these are quantised: {', '.join(unusual)}"
+    paths = [path for layer in layers for part in _names(layer, model) for path in part]
+    unmatched = {entry for entry in declared.exemptions_beside(paths) if not _NEVER_QUANTISED.search(entry)}
+    if unmatched and any(layer.format for layer in layers):
+        problem = f"the config exempts {some_of(unmatched)}, but no layer has such a name"
+        yield f"{problem}, so one that is listed as quantised may not be"

@@ -9,8 +9,8 @@ from gemmsmith.models.description import Checkpoint, Description, describe
 from gemmsmith.models.formats import PLAIN_TYPES
 from gemmsmith.models.names import Named
 from gemmsmith.models.needs import Need, Needs
-from gemmsmith.models.rows import Note, Options, whole
-from gemmsmith.models.types import TYPE_FIELDS, Types
+from gemmsmith.models.rows import Fields, Note, Options, whole
+from gemmsmith.models.types import TYPE_FIELDS, Types, spelt
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.rules import GROUP_SIZES
@@ -30,7 +30,20 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
     layers, notes = on_one_gpu(model, options)
     yield from notes
     for layer in layers:
-        yield Need(replace(layer, format=None) if types.weights else layer, layer.fields() | types.of(layer))
+        yield from _calls(replace(layer, format=None) if types.weights else layer, layer.fields() | types.of(layer))
+
+
+def _calls(layer: Named, fields: Fields) -> Needs:
+    """GEMMs that lie side by side are one batch, unless they have scales or a bias, which a batch would share."""
+    count = layer.side_by_side
+    apart = fields | {"lda": count * layer.k, "ldd": count * layer.n}
+    if count == 1:
+        yield Need(layer, fields)
+    elif spelt(fields.get("b_dtype") or fields.get("dtype")) in PLAIN_TYPES and not layer.bias:
+        yield Need(layer, apart | {"batch": count, "stride_a": layer.k, "stride_d": layer.n})
+    else:
+        yield Note(f"{layer.name} is {count} GEMMs side by side; call it for each, on its own columns of A and D")
+        yield from [Need(layer, apart)] * count
 
 
 def types_of(model: Description, options: Options) -> Types:
@@ -46,6 +59,9 @@ def on_one_gpu(model: Description, options: Options) -> tuple[list[Named], list[
     for part in sharding.parts_of(model.layers):
         shares = {}
         for layer, known in sharding.share(part, model.heads, options):
+            if options.engine and layer.side_by_side > 1:
+                notes.append(Note(f"{layer.name} is several GEMMs side by side, which are left to the engine"))
+                continue
             shares[layer.role] = layer
             undivided += [] if known else [layer.name]
             notes += _cut_groups(part[layer.role], layer, types)

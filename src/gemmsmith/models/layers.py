@@ -26,11 +26,12 @@ class Layer:
     top_k: int | None = None
     gate: str = "none"
     activation: str = "none"
+    side_by_side: int = 1  # the GEMMs of a block-diagonal layer, each of n × k, with its own columns of A and D
 
     @property
     def weights(self) -> int:
         matrices = 1 if self.groups == 1 else 2 if self.gate == "none" else 3
-        return matrices * self.groups * self.n * self.k
+        return matrices * self.groups * self.side_by_side * self.n * self.k
 
     def fields(self) -> dict[str, Any]:
         """All of its workload but M and the types."""
@@ -44,7 +45,9 @@ class Model:
 
     layers: list[Layer]
     heads: int | None  # of attention, in the language model
-    aliases: dict[str, list[str]] = field(default_factory=dict)  # by path: what checkpoints call the layer
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # by path: what checkpoints may call the layer
+    parts: dict[str, list[list[str]]] = field(default_factory=dict)  # of one that is joined on loading: their names
+    precise: list[str] = field(default_factory=list)  # the paths that transformers' own quantisers leave alone
     stored: dict[str, Format] = field(default_factory=dict)  # by path: what the headers show
     dtype: str | None = None  # of activations, as far as the headers show
     notes: list[str] = field(default_factory=list)

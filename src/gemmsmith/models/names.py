@@ -108,3 +108,8 @@ def named(layer: Layer) -> Named:
 
 def role_of(path: str) -> str | None:
     return next((role for role, ending in _ENDINGS.items() if ending.search(path)), None)
+
+
+def some_of(paths: set[str]) -> str:
+    """For a message."""
+    return ", ".join(f"{path!r:.200}" for path in sorted(paths)[:10]) + ", ..." * (len(paths) > 10)

@@ -53,7 +53,7 @@ def _distinct(needs: Iterable[Need]) -> Iterator[tuple[str, _Kind, int]]:
 
 
 def _row(name: str, need: Need, count: int, options: Options) -> Row | LeftOut:
-    layer, fields = need.layer, {"name": name, "m": DEFAULT_M} | need.fields
+    layer, fields = need.layer, {"name": name} | need.fields | ({} if "m" in options.fields else {"m": DEFAULT_M})
     calls = None if layer.kind == "expert_" or layer.tower else count  # these depend on the routing, or on the images
     what = f"{name} ({f'{layer.groups} experts, ' * (layer.role == 'experts')}n={layer.n}, k={layer.k})"
     remedy = "" if options.engine else "; leave out --experts"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.intrins.dtype import parse_type
-from gemmsmith.models.formats import ALL_OF_K, PLAIN_TYPES, Format
+from gemmsmith.models.formats import ALL_OF_K, NVFP4, PLAIN_TYPES, Format
 from gemmsmith.models.names import Named
 from gemmsmith.models.rows import Fields, whole
 from gemmsmith.tuner.errors import InvalidInput
@@ -50,6 +50,8 @@ class Types:
         if not stored or not stored.quantised:
             return {"dtype": self.activations or (stored.b_dtype if stored else self.dtype)}
         own = stored.fields(self.activations or self.sixteen_bits, layer.k)
+        if stored == NVFP4 and layer.role == "experts":  # one layer's global scale is alpha, but each expert has one
+            own["scale"] = "tensor"
         fields = ({"dtype": self.sixteen_bits} if self.weights else own) | given
         if given and stored.b_dtype and not _can_run(fields, stored, layer.k):
             problem = f"{layer.name} is {stored.title}, which a kernel of the types in the options cannot run"

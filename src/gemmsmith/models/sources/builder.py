@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +20,7 @@ from gemmsmith.models.layers import Layer, Model, Module
 from gemmsmith.models.sources.builder_process import ANSWER, MAX_MEMORY, MAX_SECONDS, Answer
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.sources.modules import layers_of
+from gemmsmith.models.sources.quantisation import Modules
 from gemmsmith.tuner.errors import InvalidInput
 
 _INSTEAD = "give the checkpoint's folder without --for, so that it is read from its headers"
@@ -43,21 +45,31 @@ def built(values: Mapping[str, Any], **options: Any) -> tuple[Module, Model]:
         notes.append(f"{problem}, so it is assumed to have the layers of transformers' {config.architecture}")
         config = Config({**values, "model_type": known_type})
     try:
-        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(deepcopy(dict(config.values)))
+        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(
+            deepcopy({**config.values, "model_type": config.model_type})
+        )
         with torch.device("meta"):
             model = _architecture(config, type(settings))._from_config(settings, **options)
-        # A linear layer with n_groups is block-diagonal, and so not one GEMM.
-        found = [(module, layer) for module, layer in layers_of(model) if not hasattr(module, "n_groups")]
+        found = {module: _block_diagonal(module, layer) for module, layer in layers_of(model)}
+        layers = list(found.values())
         heads = getattr(settings.get_text_config(), "num_attention_heads", None)
-        aliases = dict(_aliases(model, [layer for _, layer in found]))
+        aliases, parts = _checkpoints_names(model, layers)
     except (InvalidInput, MemoryError):
         raise
     except Exception as error:  # a model's constructor may raise anything
         problem = f"{version} cannot build this {config.model_type} config ({_cause(error)})"
         raise InvalidInput("file", f"{problem}; {_INSTEAD}") from None
-    if unread := ", ".join(sorted(set(_unread(model, {module for module, _ in found})))):
+    if unread := ", ".join(sorted(set(_unread(model, set(found))))):
         notes.append(f"the GEMMs of {unread} are stored in a way that is not read, and are missing")
-    return model, Model([layer for _, layer in found], heads if type(heads) is int else None, aliases, notes=notes)
+    in_f32 = Modules(model._keep_in_fp32_modules or ())
+    precise = [layer.path for layer in layers if in_f32.holds(layer.path, backtracking=False)]
+    return model, Model(layers, heads if type(heads) is int else None, aliases, parts, precise, notes=notes)
+
+
+def _block_diagonal(module: Module, layer: Layer) -> Layer:
+    """A linear layer with `n_groups` is that many GEMMs, whose weights lie one below another."""
+    count = getattr(module, "n_groups", 1) if isinstance(module, torch.nn.Linear) else 1
+    return replace(layer, n=layer.n // count, side_by_side=count)
 
 
 def _architecture(config: Config, config_class: type) -> Any:
@@ -77,15 +89,38 @@ def _architecture(config: Config, config_class: type) -> Any:
     raise InvalidInput("file", f"{config.model_type} is only a part of a model; give the whole model's config.json")
 
 
-def _aliases(model: Module, layers: list[Layer]) -> Iterator[tuple[str, list[str]]]:
-    """transformers renames some modules as it loads them, and a quantiser's lists may have either name."""
+def _checkpoints_names(model: Module, layers: list[Layer]) -> tuple[dict[str, list[str]], dict[str, list[list[str]]]]:
+    """A `Model`'s aliases and parts. transformers renames and joins modules as it loads them."""
     undo = [transform.reverse_transform() for transform in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
+    aliases, parts = {}, {}
     for layer in layers if undo else ():
         key = f"{layer.path}.{'down_proj' if layer.groups > 1 else 'weight'}"
-        for transform in undo:
-            key = transform.rename_source_key(key)[0]
-        if (alias := key.removesuffix(".weight").replace("*", "0")) != layer.path:
-            yield layer.path, [alias]
+        first, *others = (sorted(set(map(_path_of, keys)) - {layer.path}) for keys in _undone(key, undo))
+        if others:
+            parts[layer.path] = [first, *others]
+        elif first:
+            aliases[layer.path] = first
+    return aliases, parts
+
+
+def _undone(key: str, undo: list[Any]) -> list[set[str]]:
+    """For each tensor that this one is made of, the keys that it may have had.
+
+    A renaming may or may not have applied: MiniMax's `block_sparse_moe` becomes `mlp`, which its dense blocks have.
+    """
+    parts = [{key}]
+    for transform in undo:
+        splits = len(transform.source_patterns) == 1 and len(targets := transform.target_patterns) > 1
+        renamed = [{transform.rename_source_key(name)[0] for name in keys} - keys for keys in parts]
+        if splits and len(parts) == 1 and renamed[0]:  # which gave the first of the targets
+            parts = [{name.replace(targets[0], target, 1) for name in renamed[0]} for target in targets]
+        else:
+            parts = [keys | more for keys, more in zip(parts, renamed, strict=True)]
+    return parts
+
+
+def _path_of(key: str) -> str:
+    return key.removesuffix(".weight").replace("*", "0")
 
 
 def _unread(model: Module, read: set[Module]) -> Iterator[str]:

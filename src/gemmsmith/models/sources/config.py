@@ -43,12 +43,12 @@ class Config:
 
     @property
     def model_type(self) -> str:
-        return str(self.values.get("model_type", ""))
+        return str(self.values.get("model_type", "")).strip().lower()
 
     @property
     def architecture(self) -> str:
         names = self.values.get("architectures") or ""
-        return str(names[0] if isinstance(names, list) else names)
+        return str(names[0] if isinstance(names, list) else names).strip()
 
     @property
     def has_head(self) -> bool:
@@ -71,7 +71,7 @@ class Config:
         if self.find("swiglu_limit", "swiglu_limits"):
             return UNKNOWN_ACTIVATION
         name = self.find("mlp_hidden_act", "hidden_activation", "hidden_act", "dense_act_fn", "activation_function")
-        return _ACTIVATIONS.get(str(name or "silu"), UNKNOWN_ACTIVATION)
+        return _ACTIVATIONS.get(str(name or "silu").strip(), UNKNOWN_ACTIVATION)
 
     def _parts(self) -> Iterator[Mapping[str, Any]]:
         yield self.values

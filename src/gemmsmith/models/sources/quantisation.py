@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -19,6 +19,7 @@ from gemmsmith.tuner.errors import InvalidInput
 _MAX_TARGETS = 10 * MAX_RULES  # real configs alternate between formats, layer by layer
 # transformers has moved a multimodal model's language model, and a list may be from before or after.
 _WRAPPERS = (("model.language_model.", "language_model.model."), ("language_model.model.", "model.language_model."))
+_ONE_EXPERT = re.compile(r"(?<=experts)\.\d+(\.\w+)?$")
 _MODELOPT = {
     "FP8": formats.scaled("e4m3", "tensor"),
     "FP8_PER_CHANNEL_PER_TOKEN": formats.scaled("e4m3", "row"),
@@ -34,23 +35,22 @@ class Modules:
     """A list of modules. An entry is `re:` and a regular expression, or whole parts of a path, with * for anything."""
 
     def __init__(self, entries: Iterable[str]) -> None:
+        self.entries = list(entries)
         self._literal, patterns = set(), []
-        for entry in entries:
+        for entry in self.entries:
             if entry.startswith("re:"):
                 patterns.append(f"^(?:{entry[3:]})")
             elif "*" in entry:
                 patterns.append(rf"(?:^|\.){'.*'.join(map(re.escape, entry.split('*')))}(?:$|\.)")
             else:
-                self._literal.add(entry.removesuffix(".weight").strip("."))
+                self._literal.add(_literal(entry))
         self._pattern = "|".join(patterns)
 
     def __bool__(self) -> bool:
         return bool(self._literal or self._pattern)
 
     def holds(self, path: str, *, backtracking: bool) -> bool:
-        parts = path.split(".")
-        runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
-        if self._literal and not self._literal.isdisjoint(runs):
+        if self._literal and not self._literal.isdisjoint(_runs(path)):
             return True
         try:
             if backtracking:
@@ -64,6 +64,19 @@ class Modules:
     def _linear(self) -> SchemaValidator:
         """This engine takes linear time, where `re` would let an uploaded pattern run for ever."""
         return SchemaValidator(core_schema.str_schema(pattern=self._pattern))
+
+
+def _literal(entry: str) -> str:
+    return entry.removesuffix(".weight").strip(".")
+
+
+def _runs(path: str) -> Iterator[str]:
+    parts = path.split(".")
+    return (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
+
+
+def _with_wrappers(paths: Sequence[str]) -> list[str]:
+    return [*paths, *(path.replace(*swap, 1) for path in paths for swap in _WRAPPERS if path.startswith(swap[0]))]
 
 
 class _Rule(NamedTuple):
@@ -92,13 +105,26 @@ class Quantisation:
         self, paths: Sequence[str], *, spared: bool, tower: bool, classes: Iterable[str] = ()
     ) -> Format | None:
         """`paths` name one layer. One that is `spared`, as heads and routers are, is quantised only by name."""
-        paths = [*paths, *(path.replace(*swap, 1) for path in paths for swap in _WRAPPERS if path.startswith(swap[0]))]
+        paths = _with_wrappers(paths)
         for rule in self.rules:
             if any(rule.modules.holds(path, backtracking=self.backtracking) for path in paths):
                 return rule.format
         if named := self.classes.keys() & classes:
             return self.classes[min(named)]
         return None if spared or (tower and not self.towers) else self.rest
+
+    def exemptions_beside(self, paths: Sequence[str]) -> Iterator[str]:
+        """The entries that leave a module unquantised, but name none of `paths`. Only the first patterns are tried."""
+        paths = _with_wrappers(paths)
+        entries = [entry for rule in self.rules if not rule.format for entry in rule.modules.entries]
+        patterns = dict.fromkeys(entry for entry in entries if entry.startswith("re:") or "*" in entry)
+        literals = [entry for entry in entries if entry not in patterns]
+        runs = {run for path in paths for run in _runs(path)} if literals else set()
+        yield from (entry for entry in literals if _ONE_EXPERT.sub("", _literal(entry)) not in runs)
+        for entry in islice(patterns, MAX_RULES):
+            pattern = Modules([entry])
+            if not any(pattern.holds(path, backtracking=self.backtracking) for path in paths):
+                yield entry
 
 
 def read(config: Config, beside: Any) -> Quantisation | None:

@@ -31,7 +31,7 @@ _SHOWN_BY_TENSORS = """
 _SYNONYMS = "method q_group_size w_bit wbits"
 
 
-class _Settings(BaseModel, str_max_length=10_000, extra="allow"):
+class _Settings(BaseModel, str_max_length=10_000, str_strip_whitespace=True, extra="allow"):
     harmless: ClassVar[str] = ""  # the other keys that it may have, separated by spaces
     understood: ClassVar[dict[str, str]] = {}  # and those that may have only one value
 

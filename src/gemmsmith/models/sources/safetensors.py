@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from gemmsmith.models import formats
 from gemmsmith.models.formats import ALL_OF_K, MXFP4, MXFP8, NVFP4, Format
 from gemmsmith.models.layers import Layer, Model, stacked_shape
-from gemmsmith.models.names import role_of
+from gemmsmith.models.names import role_of, some_of
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.sources.quantisation import Quantisation
 from gemmsmith.tuner.errors import InvalidInput
@@ -70,19 +70,20 @@ def read(tensors: Tensors, config: Config, quantisation: Quantisation | None) ->
     found, unread = [], set()
     for path, own in modules.items():
         declared = quantisation.format_of([path], spared=False, tower=False) if quantisation else None
+        gemms = config.count("o_groups") if _BLOCK_DIAGONAL.search(path) else 1
         if experts := _stacked(path, own, config, declared):
             found.append(experts)
         elif _TABLE.search(path) and "bias" not in own and "patch_embed" not in path:
             continue
-        elif not _BLOCK_DIAGONAL.search(path) and (stored := matrix_of(own, declared)):
-            layer = Layer(path, *stored[:2], "bias" in own)
+        elif gemms and (stored := matrix_of(own, declared)) and stored[0] % gemms == 0:
+            layer = Layer(path, stored[0] // gemms, stored[1], "bias" in own, side_by_side=gemms)
             if conv1d and "weight" in own and re.search(r"\.(c_attn|q_attn|c_proj|c_fc)$", path):
                 layer = replace(layer, n=layer.k, k=layer.n, b_layout="row")
             found.append((layer, stored[2]))
         elif _is_gemm(path, own):
             unread.add(re.sub(r"\.\d+(?=\.|$)", ".*", path))
 
-    notes = [f"these are stored in a way that is not read, and are missing: {_some(unread)}"] if unread else []
+    notes = [f"these are stored in a way that is not read, and are missing: {some_of(unread)}"] if unread else []
     if not any(role_of(layer.path) == "head" for layer, _ in found):
         found += _tied_head(modules, config)
         if not config.values and any(_TOKENS.search(path) for path in modules):
@@ -104,10 +105,6 @@ def _by_module(tensors: Tensors) -> dict[str, Tensors]:
         path, _, own = re.sub(r"in_proj_(weight|bias)$", r"in_proj.\1", name).rpartition(".")  # MultiheadAttention's
         modules.setdefault(path, {})[own] = tensors[name]
     return modules
-
-
-def _some(paths: set[str]) -> str:
-    return ", ".join(map(repr, sorted(paths)[:10])) + ", ..." * (len(paths) > 10)
 
 
 def _is_gemm(path: str, own: Tensors) -> bool:
