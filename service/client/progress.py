@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TRUSTED_S = 5  # of work, that the expected pace counts for beside the pace so far
 LOOK_AHEAD_S = 3  # between looks at the later jobs, which other GPUs may be running
+QUIET_S = 8  # between lines, where there is no terminal to draw a bar on
 
 
 class TimedOut(GemmsmithError):
@@ -50,7 +51,8 @@ def follow(
 ) -> list[Job]:
     """Shows progress until every job has ended, and returns them as they ended. A joined job has another's name."""
     jobs, told, forecast = list(jobs), set(), Forecast(jobs)
-    began = looked = began or time.monotonic()
+    printed = time.monotonic()
+    began = looked = began or printed
 
     def left() -> str:
         if not any(job.state in OPEN_STATES and not job.draft for job in jobs):
@@ -72,6 +74,10 @@ def follow(
                 place = f"number {job.position} in the queue" if job.position else ""
                 outlook = left() if job.state == "running" else place
                 progress.update(bar, description=label, completed=forecast.done(jobs), left=outlook)
+                if hidden and time.monotonic() - printed > QUIET_S:
+                    printed = time.monotonic()
+                    elapsed = timedelta(seconds=round(printed - began))
+                    errors.print(f"{label}: {job.state} at {elapsed}" + (outlook and f"; {outlook}"))
                 job = jobs[index] = client.job(job.id, wait=0.3)
                 if job.state in OPEN_STATES and timeout_s is not None and time.monotonic() - began > timeout_s:
                     raise TimedOut(f"{name} is still {job.state} after {timeout_s:g} s")

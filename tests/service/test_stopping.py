@@ -2,7 +2,9 @@
 
 import json
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from in_process import SMALL, on_sqlite
@@ -11,6 +13,7 @@ from typer.testing import CliRunner
 from gemmsmith import Client, load
 from gemmsmith.service.cli import app
 from gemmsmith.service.cli.options import Connection
+from gemmsmith.service.client import progress
 from gemmsmith.service.client.progress import Forecast
 from gemmsmith.service.schemas import Job
 from gemmsmith.tuner.bundle.index import INDEX
@@ -75,3 +78,18 @@ def test_the_time_left_weighs_each_job_by_its_size_and_follows_the_pace(api):
     assert forecast.left_s([ended[0], large], 600) > 5 * forecast.left_s([ended[0], large], 60)
     assert forecast.left_s(ended, 60) == 0
     assert Forecast([ended[1], Job.model_validate(api.submit(SMALL).json())]).total < 2
+
+
+@pytest.mark.parametrize("state", ["queued", "running"])
+def test_with_no_terminal_a_line_comes_at_least_every_ten_seconds(api, monkeypatch, state):
+    job, clock, lines = Job.model_validate(api.submit(SMALL).json()), SimpleNamespace(now=0), {0: ""}
+
+    def look(job_id, wait):
+        clock.now += 1
+        return job.model_copy(update={"state": state if clock.now < 40 else "succeeded", "waiting_for": None})
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(progress.errors, "print", lambda line: lines.update({clock.now: line}))
+    progress.follow(SimpleNamespace(job=look), [job], names=["up"])
+    assert all(5 < later - earlier <= 10 for earlier, later in pairwise(list(lines)[:-1]))
+    assert lines[36].startswith(f"1/1 up: {state} at 0:00:36")
