@@ -6,6 +6,7 @@ import copy
 import json
 import pickle
 import re
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,8 @@ from safetensors.torch import load_file  # noqa: E402
 from tiny_models import CONFIGS, distance, logits, tiny  # noqa: E402
 
 from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
-from gemmsmith.torch import from_pretrained, tune  # noqa: E402
+from gemmsmith.torch import from_pretrained, swap, tune  # noqa: E402
+from gemmsmith.torch.pretrained import loader  # noqa: E402
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix  # noqa: E402
 
 
@@ -38,6 +40,7 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_model(gpu, written, tm
         check_logits(model, stock, CASES[name])
     check_weights(model, stock)
     assert quantised_launches(gpu)
+    assert model.num_parameters() == stock.num_parameters()
 
     held = {key: parameter.dtype for key, parameter in model.named_parameters() if parameter.ndim > 1}
     quantised = {key for key in held if re.fullmatch(CASES[name].layers, key.rpartition(".")[0])}
@@ -216,7 +219,9 @@ def test_a_damaged_checkpoint_is_refused_before_anything_is_tuned(gpu, written, 
     [
         ({"m": "many"}, "m"),
         ({"dtype": torch.float32}, "dtype"),
-        ({"device_map": "auto"}, "device_map"),
+        ({"device_map": "cpu"}, "device_map"),
+        ({"device_map": {"model": 0, "lm_head": 1}}, "device_map"),
+        ({"device_map": 0, "device": 1}, "device_map"),
         ({"quantization_config": {}}, "quantization_config"),
         ({"bundle": {}, "trials": 2}, "bundle"),
     ],
@@ -226,6 +231,46 @@ def test_an_argument_that_cannot_apply_is_named(gpu, written, tmp_path, options,
     with pytest.raises(InvalidInput) as raised:
         from_pretrained(tmp_path, **options)
     assert raised.value.field == field
+
+
+def test_a_device_map_may_name_one_gpu(monkeypatch):
+    monkeypatch.setattr(loader, "_gpu", str)
+    monkeypatch.setattr(
+        "gemmsmith.torch.pretrained.stock_model.load_model", lambda *given: loads.append(given) or model
+    )
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    loads, model = [], torch.nn.Identity()
+    for device_map in ("auto", 1, torch.device("cuda:2"), "cuda", {"model": 4, "lm_head": "cuda:4"}):
+        from_pretrained("any", bundle={}, device_map=device_map)
+    assert [(device, options) for _, _, device, _, options in loads] == [(f"cuda:{index}", {}) for index in range(5)]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(InvalidInput, match="device_map: should name one GPU"):
+        from_pretrained("any", bundle={}, device_map="auto")
+
+
+def test_parameters_are_counted_in_any_part_or_copy_and_keep_no_weights_alive(gpu, written, tmp_path):
+    stock, model = written("fp8_block"), from_pretrained(tmp_path, m=8)
+    assert model.model.num_parameters(exclude_embeddings=True) == stock.model.num_parameters(exclude_embeddings=True)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.lm_head.requires_grad_()
+        assert other.num_parameters() == stock.num_parameters()
+        assert other.num_parameters(only_trainable=True) == stock.lm_head.weight.numel()
+    assert model.num_parameters(only_trainable=True) == 0
+    weight = weakref.ref(other.lm_head.weight)
+    del other
+    assert weight() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("gptq", "INT4 in groups of 128†"), ("mxfp4", "MXFP4†"), ("fp8_block", "FP8 by block")]
+)
+def test_the_report_has_each_format_and_says_if_its_rival_was_in_16_bits(gpu, written, tmp_path, capsys, name, shown):
+    written(name)
+    outcomes = swap(from_pretrained(tmp_path, m=8), {w.id: function_for(w.replace(m=1)) for w in gpu.tuned})
+    report = capsys.readouterr().out
+    assert re.search(rf"down_proj +\d+ × \d+ +{shown}  ", report)
+    assert ("its 16-bit GEMM" in report) == ("× 16-bit cuBLASLt" in outcomes[0].reason) == shown.endswith("†")
 
 
 def test_a_bundle_stands_in_for_tuning_if_it_serves_every_quantised_layer(gpu, written, tmp_path):

@@ -64,8 +64,8 @@ def test_the_report_accounts_for_every_matrix(monkeypatch):
     others = nn.Linear(64, 32), nn.Linear(32, 32), nn.Conv1d(32, 32, 5), nn.Embedding(9, 9), nn.LayerNorm(8)
     assert str(tune(mlp().extend(nn.Sequential(*others)), m="1..200")).splitlines() == [
         "gemmsmith covers 50.0% of the 16,384 weights that the model multiplies by.",
-        "  layers                  N × K    weights  M = 1..16  M = 17..128  M = 129..200",
-        "  2 × 0 + gelu, 2 + gelu  64 × 64  50.0%    1.30×      1.10–1.20×*  PyTorch",
+        "  layers                  N × K    format  weights  M = 1..16  M = 17..128  M = 129..200",
+        "  2 × 0 + gelu, 2 + gelu  64 × 64  bf16    50.0%    1.30×      1.10–1.20×*  PyTorch",
         "Speedups are over tuned cuBLASLt doing the same fused work. * PyTorch keeps some M there.",
         "Left alone, 12.5%: 1 × 4: cuBLASLt was faster in every span",
         "Left alone, 6.2%: 1 × 5: tuning failed",

@@ -5,14 +5,20 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.models.formats import MXFP4, NVFP4, PLAIN_TYPES
 from gemmsmith.torch.layers.site import Site
 from gemmsmith.torch.operators.policy import ALWAYS, Policy, archs_without_spans, races_of
 from gemmsmith.tuner.manifest.span import label_of
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
+from gemmsmith.tuner.workload.fields import Workload
 
 LOST = "cuBLASLt was faster"
 _BANDS = (16, 128, 1024)  # where the report's columns of M end, but for the last
 _NAMES_SHOWN = 3
+_WIDENED = (
+    "† cuBLASLt lacks this format, so the rival was its 16-bit GEMM, or our kernel unfused where that was faster."
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,8 @@ def races_in_words(function: Function) -> str:
     if archs_without_spans(function):
         manifests = [entry.kernel.manifest for entry in calls_of(function).entries]
         races = ((manifest.speedup, manifest.workload.m) for manifest in manifests)
-    words = (f"{'untimed' if speedup is None else f'{speedup:.2f}× cuBLASLt'} at M = {m}" for speedup, m in races)
+    rival = "16-bit cuBLASLt" if calls_of(function).workload.weights_only else "cuBLASLt"
+    words = (f"{'untimed' if speedup is None else f'{speedup:.2f}× {rival}'} at M = {m}" for speedup, m in races)
     return f"{function.name} is {', '.join(words)}"
 
 
@@ -122,16 +129,30 @@ def _table(served: dict[Function, list[Site]], total: int) -> Iterator[str]:
     low, high = min((span.min_m for span in spans), default=1), max((span.max_m for span in spans), default=0)
     ends = [low - 1, *(end for end in _BANDS if low <= end < high), high] if spans else []
     bands = [(below + 1, end) for below, end in pairwise(ends)]
-    rows = [["layers", "N × K", "weights", *(f"M = {label_of(*band)}" for band in bands)]]
+    rows = [["layers", "N × K", "format", "weights", *(f"M = {label_of(*band)}" for band in bands)]]
     for function, sites in served.items():
         w, share = sites[0].workload, _percent(sum(site.weights for site in sites) / total)
         speedups = (_speedups(function, sites[0].policy.over(function), *band) for band in bands)
-        rows.append([f"{len(sites)} × {_names(sites)}", f"{w.n} × {w.k}", share, *speedups])
+        rows.append([f"{len(sites)} × {_names(sites)}", f"{w.n} × {w.k}", _format(w), share, *speedups])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     if bands:
-        partial = any(cell.endswith("*") for row in rows for cell in row[3:])
+        partial = any(cell.endswith("*") for row in rows for cell in row[4:])
         yield "Speedups are over tuned cuBLASLt doing the same fused work." + " * PyTorch keeps some M there." * partial
+    if any(sites[0].workload.weights_only for sites in served.values()):
+        yield _WIDENED
+
+
+def _format(w: Workload) -> str:
+    """Of the weights, with a mark if they multiply a 16-bit input."""
+    if w.b_dtype in PLAIN_TYPES:
+        return w.b_dtype
+    if w.b_dtype == "e2m1":
+        name = (MXFP4 if w.group_size == MXFP4.group_size else NVFP4).title
+    else:
+        kind = f"{'INT' if DTYPES[w.b_dtype].integer else 'FP'}{DTYPES[w.b_dtype].bits}"
+        name = f"{kind} in groups of {w.group_size}" if w.group_size else f"{kind} by {w.scale}"
+    return name + "†" * w.weights_only
 
 
 def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:

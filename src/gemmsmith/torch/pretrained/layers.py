@@ -94,6 +94,11 @@ class QuantisedLinear(_Quantised):
         """
         return ReadOnly(copy) if isinstance(self.source, Operands) and not torch.compiler.is_exporting() else copy
 
+    @property
+    def parameter_count(self) -> int:
+        """That of the stock module."""
+        return int(self.out_features * (self.in_features + self.fields["bias"]))
+
     def gemmsmith_site(self, path: str) -> Site:
         return _LinearSite(path, self, self.out_features * self.in_features, self.fields)
 
@@ -125,6 +130,13 @@ class QuantisedExperts(_Quantised):
             h = activated(up.linear(x[tokens]), self.fields["gate"], self.fields["activation"])
             d = d.index_add(0, tokens, down.linear(h).float() * weights[tokens, places, None])
         return d.to(x.dtype)
+
+    @property
+    def parameter_count(self) -> int:
+        """That of the stock module."""
+        n, k, bias = (self.fields[name] for name in ("n", "k", "bias"))
+        first_outputs = n if self.fields["gate"] == "none" else 2 * n
+        return int(self.num_experts * (first_outputs * (k + bias) + k * (n + bias)))
 
     def gemmsmith_site(self, path: str) -> Site:
         matrices = self.num_experts * (2 if self.fields["gate"] == "none" else 3)

@@ -1,5 +1,7 @@
 """`from_pretrained`: loads a model, and then tunes it. transformers is imported only by a call."""
 
+import os
+import re
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -9,9 +11,12 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.placement import swap
 from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
+from gemmsmith.torch.pretrained.parameter_count import count_quantised_parameters
 from gemmsmith.torch.tuning import Rows, specs_of, tune
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.runtime.function import Function
+
+_EVERY_GPU = ("auto", "balanced", "balanced_low_0", "sequential")  # as a device_map
 
 
 def from_pretrained(
@@ -41,8 +46,10 @@ def from_pretrained(
     specs_of([{"n": 1, "k": 1}], m)  # a wrong `m` should not wait for a download
     if bundle is not None and (out, server, trials, seconds) != (None,) * 4:
         raise InvalidInput("bundle", "leaves nothing to tune, so out, server, trials and seconds do not apply")
-    if "device_map" in options:
-        raise InvalidInput("device_map", "does not apply, as the model is loaded onto one GPU; name that with device=")
+    if (device_map := options.pop("device_map", None)) is not None:
+        if device != "cuda":
+            raise InvalidInput("device_map", "does not go with device; name the GPU with one of them")
+        device = _only_gpu_of(device_map)
     model = load_model(str(name_or_folder), dtype, _gpu(device), model_class, options)
     if bundle is None:
         outcomes = tune(model, m, out=out, server=server, trials=trials, seconds=seconds).outcomes
@@ -54,7 +61,22 @@ def from_pretrained(
     for outcome in outcomes:
         if outcome.layer in quantised and not outcome.swapped:
             raise GemmsmithError(f"{outcome.layer} is quantised, and has no kernel: {outcome.reason}")
+    if quantised:
+        count_quantised_parameters(model)
     return model
+
+
+def _only_gpu_of(device_map: object) -> str:
+    """As transformers reads it, where a bare "cuda" is the GPU of this rank."""
+    if device_map == "cuda":
+        return f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    if device_map in _EVERY_GPU and torch.cuda.device_count() == 1:
+        return "cuda:0"
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    names = {f"cuda:{place}" if isinstance(place, int) else str(place) for place in places}
+    if len(names) != 1 or not re.fullmatch(r"cuda(:\d+)?", name := names.pop()):
+        raise InvalidInput("device_map", f"should name one GPU, such as 'cuda:0', not {device_map!r:.100}")
+    return name
 
 
 def _gpu(device: torch.device | str | int) -> torch.device:
