@@ -38,6 +38,7 @@ vllm.platforms.current_platform = Host()
 
 from vllm import config as configs  # noqa: E402
 from vllm import distributed  # noqa: E402
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402, F401
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402
 from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32  # noqa: E402
 from vllm.model_executor.model_loader import base_loader, get_model, reload, utils  # noqa: E402, F401

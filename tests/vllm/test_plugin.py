@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import re
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -87,29 +88,9 @@ def routed(model, stock):
     return found, stock.model.layers[0].mlp.experts(x.float(), ids.long(), weights)
 
 
-@pytest.mark.parametrize("name", DENSE)
-def test_every_layer_is_ours_and_right_and_is_what_a_lock_pins(engine, name, tmp_path, caplog):
-    stock = write(name, tmp_path)
-    with engine.start() as model:
-        assert "took 5 of 5 layers" in caplog.text
-        assert off(outputs(model), outputs(stock)) < CHECKPOINTS[name].rounding
-    assert [w.gate for w in engine.gpu.launches] == ["none", "none", "halves", "none", "none"]
-    assert {w.id for w in engine.gpu.tuned} == locked(tmp_path)
-
-
-@pytest.mark.parametrize("reorders", [False, True])
-def test_experts_are_ours_even_where_vllm_reorders_them(engine, reorders, tmp_path, monkeypatch):
-    stock = write("experts", tmp_path)
-    monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", reorders)
-    with engine.start() as model:
-        assert distance(*routed(model, stock)) < 0.01
-        assert model.model.layers[0].mlp.experts.routed_experts.w13_weight.ndim == (1 if reorders else 3)
-    assert [w.top_k for w in engine.gpu.launches] == [4]
-    assert {w.id for w in engine.gpu.tuned} <= locked(tmp_path)
-
-
 @pytest.mark.parametrize(("name", "ep"), [("bf16", None), ("gptq", None), ("experts", None), ("experts", 2)])
 def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep, tmp_path):
+    """This comes first: once vLLM has loaded a model, it has threads whose locks a forked rank would wait for."""
     stock, fork = write(name, tmp_path), multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
 
@@ -133,6 +114,51 @@ def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep
         assert error < 0.02
         assert launches == (1 if name == "experts" else 5)
         assert tuned == locked(tmp_path, tp=2, ep=ep)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_every_layer_is_ours_and_right_and_is_what_a_lock_pins(engine, name, tmp_path, caplog):
+    stock = write(name, tmp_path)
+    with engine.start() as model:
+        assert "took 5 of 5 layers" in caplog.text
+        assert off(outputs(model), outputs(stock)) < CHECKPOINTS[name].rounding
+    assert [w.gate for w in engine.gpu.launches] == ["none", "none", "halves", "none", "none"]
+    assert {w.id for w in engine.gpu.tuned} == locked(tmp_path)
+
+
+@pytest.mark.parametrize("reorders", [False, True])
+def test_experts_are_ours_even_where_vllm_reorders_them(engine, reorders, tmp_path, monkeypatch):
+    stock = write("experts", tmp_path)
+    monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", reorders)
+    with engine.start() as model:
+        assert distance(*routed(model, stock)) < 0.01
+        assert model.model.layers[0].mlp.experts.routed_experts.w13_weight.ndim == (1 if reorders else 3)
+    assert [w.top_k for w in engine.gpu.launches] == [4]
+    assert {w.id for w in engine.gpu.tuned} <= locked(tmp_path)
+
+
+@pytest.mark.parametrize("reason", ["code of its own", "a model's own method", "activation_clamp_value", "dummy"])
+def test_experts_that_the_comparison_cannot_vouch_for_are_left(engine, reason, tmp_path, monkeypatch, caplog):
+    class Substituting(host.RoutedExperts):
+        def forward_modular(self, *arguments, **named):
+            return super().forward_modular(*arguments, **named)
+
+    def altered(layer, *arguments, made=host.RoutedExperts.__init__, **named):
+        made(layer, *arguments, **named)
+        if reason == "code of its own":
+            layer.__class__ = Substituting
+        elif reason == "a model's own method":
+            layer.quant_method.__class__ = type("Own", (type(layer.quant_method),), {})
+        elif reason == "activation_clamp_value":
+            layer.moe_config.activation_clamp_value = 1e4
+
+    write("experts", tmp_path)
+    monkeypatch.setattr(host.RoutedExperts, "__init__", altered)
+    config = host.engine_config(tmp_path, {})
+    config.load_config.load_format = "dummy" if reason == "dummy" else "auto"
+    with host.loaded(config, tmp_path / "rendezvous"):
+        assert engine.gpu.tuned and not any(w.top_k for w in engine.gpu.tuned)
+    assert re.search(f"leaves .*experts to vLLM: .*{reason}", caplog.text)
 
 
 def test_it_does_nothing_until_it_is_asked_for(engine, tmp_path, caplog):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -30,8 +30,9 @@ class Left(NamedTuple):
     reason: str
 
 
-def sites_of(model: Module, ranks: int) -> Iterator[Site | Left]:
-    """`ranks` is the size of tensor parallelism."""
+def sites_of(model: Module, config: Any) -> Iterator[Site | Left]:
+    """`config` is vLLM's."""
+    ranks = config.parallel_config.tensor_parallel_size
     layers = {module: path for path, module in model.named_modules(remove_duplicate=False) if _multiplies(path, module)}
     users = Counter(id(getattr(module, "quant_method", None)) for module in model.modules())
     for layer, path in layers.items():
@@ -41,6 +42,8 @@ def sites_of(model: Module, ranks: int) -> Iterator[Site | Left]:
             if users[id(layer.quant_method)] > 1:
                 raise Unsupported("it shares its method with another layer")
             if isinstance(layer, RoutedExperts):
+                if config.load_config.load_format == "dummy":  # after which real weights may be loaded in place
+                    raise Unsupported("dummy weights are too small to show which rows are the gate's")
                 shape, weights = experts_of(path, layer), expert_weights_of(layer)
                 yield ExpertsSite(path, layer, weights, _workload(layer, shape, weights))
             else:

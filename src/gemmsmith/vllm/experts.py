@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from gemmsmith.models.layers import Layer, Module
 from gemmsmith.torch.operators.registry import Tensor
@@ -13,7 +14,9 @@ from gemmsmith.vllm.verdicts import Verdict
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # which vLLM calls the same
 _UNGATED = "_no_mul"
-_SETTINGS = ("apply_router_weight_on_input", "swiglu_limit", "swiglu_alpha", "swiglu_beta")  # that no kernel has
+_COMMON_METHODS = "vllm.model_executor.layers."
+# No kernel has these, and the comparison could miss a clamp that its input does not reach.
+_SETTINGS = ("apply_router_weight_on_input", "swiglu_limit", "swiglu_alpha", "swiglu_beta", "activation_clamp_value")
 
 
 @dataclass(eq=False)
@@ -52,13 +55,19 @@ class ExpertsSite(Site):
 def experts_of(path: str, layer: Module) -> Layer:
     """This rank's share."""
     parallel, name = layer.moe_config.moe_parallel_config, layer.activation.value
+    if type(layer).forward_modular is not RoutedExperts.forward_modular or "forward_modular" in vars(layer):
+        raise Unsupported(f"{type(layer).__name__} has code of its own around its experts")
+    if not type(layer.quant_method).__module__.startswith(_COMMON_METHODS):
+        raise Unsupported(f"{type(layer.quant_method).__name__} is a model's own method, and may have other settings")
     if layer.quant_method.is_monolithic:
         raise Unsupported("vLLM's kernel does the routing too")
     if parallel.dp_size > 1 or parallel.use_all2all_kernels or getattr(parallel, "pcp_size", 1) > 1:
         raise Unsupported("its tokens are exchanged between ranks")
     if parallel.enable_eplb:
         raise Unsupported("vLLM moves its experts between ranks")
-    if setting := next((setting for setting in _SETTINGS if getattr(layer, setting)), None):
+    if setting := next(
+        (key for key in _SETTINGS for owner in (layer, layer.moe_config) if getattr(owner, key, None)), None
+    ):
         raise Unsupported(f"no kernel has its {setting}")
     if name == "swigluoai":
         gate, activation = "interleaved", "swiglu_oai"

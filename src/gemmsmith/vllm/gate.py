@@ -34,8 +34,9 @@ class GateSite(LinearSite):
 
     def stock(self, layer: Module, x: Tensor, *given: Tensor | None) -> Tensor:
         """With vLLM's kernel for the activation, since nothing compiles what an operator calls."""
-        activate = self.activation.forward_cuda if x.is_cuda else self.activation.forward_native
-        return activate(super().stock(layer, x, *given))
+        h = super().stock(layer, x, *given)
+        activate = self.activation.forward_cuda if h.is_cuda else self.activation.forward_native
+        return activate(h)
 
     def install(self, verdict: Verdict) -> None:
         self._accept(verdict)

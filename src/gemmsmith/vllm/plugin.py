@@ -56,7 +56,7 @@ def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) 
     from gemmsmith.vllm.functions import functions_for
     from gemmsmith.vllm.takeover import Takeover
 
-    found = list(sites_of(model, config.parallel_config.tensor_parallel_size))
+    found = list(sites_of(model, config))
     sites = [site for site in found if not isinstance(site, Left)]
     left = [site for site in found if isinstance(site, Left)]
     functions, failures, races = functions_for(sites, left, options, config)
@@ -84,6 +84,8 @@ def _obstacle(config: Any) -> str | None:
         return "weights are offloaded to the CPU"
     if getattr(config, "model_share_config", None):
         return "the weights are shared with other engines"
+    if getattr(config.kernel_config, "monokernel", False):
+        return "--monokernel reads the weights itself"
     return None
 
 
