@@ -73,6 +73,31 @@ def test_the_report_accounts_for_every_matrix(monkeypatch):
     ]
 
 
+class Lora(nn.Module):
+    """With the names by which PEFT's layers are known."""
+
+    adapter_layer_names = ("lora_A", "lora_B", "lora_embedding_A")
+
+    def __init__(self):
+        super().__init__()
+        self.base_layer = nn.Linear(64, 32)
+        self.lora_A, self.lora_B = (nn.ModuleDict({"default": nn.Linear(*sizes)}) for sizes in ((64, 8), (8, 32)))
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_an_adapters_gemms_are_tuned_only_for_batch_invariance(monkeypatch, batch_invariant):
+    def obtain(specs, *_, **__):
+        tuned.extend((spec.workloads[0].n, spec.workloads[0].k) for spec in specs)
+        return {spec.name: function_for(spec.workloads[0], [(1, 16, 1.3)]) for spec in specs}, {}
+
+    monkeypatch.setattr(tuning_client, "obtain", obtain)
+    tuned = []
+    report = tune(Lora().bfloat16(), m=1, batch_invariant=batch_invariant)
+    assert tuned == [(32, 64), *[(8, 64), (32, 8)] * batch_invariant]
+    assert [outcome.swapped for outcome in report.outcomes] == [True, batch_invariant, batch_invariant]
+    assert ("small GEMMs are left to PyTorch" in str(report)) != batch_invariant
+
+
 def test_the_page_counts_a_layer_of_every_block_and_names_what_is_left_out(monkeypatch):
     asked = {}
 

@@ -17,6 +17,7 @@ from gemmsmith.torch.report import LOST, Outcome, Placement, left_to_pytorch, ra
 from gemmsmith.tuner.runtime.function import Function, calls_of
 
 _NO_KERNEL = "the bundle has no kernel for"
+_IN_ADAPTER = "an adapter's small GEMMs are left to PyTorch"
 _log = logging.getLogger("gemmsmith.torch")
 
 
@@ -47,9 +48,9 @@ def _is_linear(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear) or hasattr(type(module), "gemmsmith_site")
 
 
-def wanted(model: Module, sites: list[Site] | None = None) -> list[Site]:
+def wanted(model: Module, sites: list[Site] | None = None, *, adapters: bool = False) -> list[Site]:
     """The sites whose functions serve the model best. It is not changed."""
-    sites = sites or sites_of(model)
+    sites = [site for site in sites or sites_of(model) if adapters or not site.in_adapter]
     fusions = [fusion for fusion in fusions_of(model, sites) if not fusion.obstacle]
     fused = {member for fusion in fusions for member in fusion.members}
     return [*fusions, *(site for site in sites if not site.obstacle and (site.essential or site not in fused))]
@@ -91,7 +92,7 @@ def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str,
         site.workload = invariant
     if not (function := functions.get(site.workload.function_id)):
         name = site.workload.default_name
-        return None, failures.get(name, f"{_NO_KERNEL} {name}")
+        return None, failures.get(name, _IN_ADAPTER if site.in_adapter else f"{_NO_KERNEL} {name}")
     races, policy = races_in_words(function), site.policy.over(function)
     if not policy.ever_pays(function):
         return None, f"{LOST}: {races}"

@@ -47,7 +47,7 @@ def tune(
         raise InvalidInput("model", f"should be a torch.nn.Module, not {type(model).__name__}")
     if example is not None and (not callable(example) or isinstance(example, torch.nn.Module)):
         raise InvalidInput("example", "should be a function that calls the model, such as `lambda: model(ids)`")
-    needed = wanted(model, sites := sites_of(model))
+    needed = wanted(model, sites := sites_of(model), adapters=batch_invariant)  # PyTorch's GEMMs are not invariant
     specs = specs_of((site.fields | {"batch_invariant": batch_invariant} for site in needed), m)
     outline = outline_of(model, sites, needed, batch_invariant=batch_invariant)
     devices = {tensor.get_device() for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}

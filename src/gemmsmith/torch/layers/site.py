@@ -32,6 +32,7 @@ class Site:
     weights: int  # how many numbers it multiplies by
     fields: dict[str, Any] = field(default_factory=dict)  # of its workload, but for M
     obstacle: str | None = None  # why no kernel can stand in for it
+    in_adapter: bool = False  # it is one of a PEFT adapter's small GEMMs
 
     policy: ClassVar[Policy] = PLAIN
     essential: ClassVar[bool] = False  # it needs its own function even when it is fused, as for a hook added later
