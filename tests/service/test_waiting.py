@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from in_process import SMALL, on_sqlite
+from releases import SECOND
 from support import COMMAND, environment, eventually
 
 from gemmsmith import Client, GemmsmithError, InvalidInput
@@ -159,8 +160,6 @@ def test_a_server_that_hangs_is_not_waited_for_long_past_the_timeout():
 @on_sqlite
 def test_fetch_says_when_no_server_is_set(api, tmp_path, monkeypatch):
     monkeypatch.delenv("GEMMSMITH_SERVER", raising=False)
-    (lock := tmp_path / "lock").write_text(
-        json.dumps({"format": 1, "sha256": "0" * 64, "prefix": "p", "functions": {}})
-    )
+    lock = SECOND.folder / "sqlite" / "gemmsmith.lock"  # of another store
     with pytest.raises(InvalidInput, match="GEMMSMITH_SERVER"):
         api.command("fetch", f"--lock={lock}", f"--out={tmp_path / 'out'}", f"--cache-dir={tmp_path}")

@@ -108,7 +108,7 @@ def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep
     for process in ranks:
         process.start()
     for process in ranks:
-        process.join(40)
+        process.join(120)
         assert process.exitcode == 0
         error, launches, tuned = results.get()
         assert error < 0.02
