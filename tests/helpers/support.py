@@ -45,13 +45,6 @@ class Server:
     data_dir: Path
     http: httpx.Client
 
-    def finished_job(self, workload, **options):
-        response = self.http.post("/v1/jobs", json={"workload": workload} | options)
-        assert response.is_success, response.text
-        job = self.http.get(response.headers["Location"], params={"wait": 120}).json()
-        assert job["state"] == "succeeded", job
-        return job
-
 
 @contextmanager
 def running_server(data_dir, *arguments, **variables):

@@ -11,14 +11,12 @@ from pydantic import TypeAdapter
 
 from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.formats import PLAIN_TYPES, Format
-from gemmsmith.models.needs import Need, Needs
+from gemmsmith.models.needs import Need, Needs, check_fields
 from gemmsmith.models.rows import LeftOut, Note, Options
 from gemmsmith.models.sources import builder_process, quantisation, safetensors
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.types import spelt
 from gemmsmith.tuner.errors import InvalidInput
-
-_FIELDS = ("m", "dtype", "batch_invariant")  # which `tune` lets its caller choose too
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,7 @@ def _check(options: Options) -> None:
     if options.tp > 1 or (options.ep or 1) > 1:
         problem = "does not go with --for torch, whose kernels multiply whole weights on one GPU"
         raise InvalidInput("tp" if options.tp > 1 else "ep", problem)
-    for name in options.fields:
-        if name not in _FIELDS:
-            raise InvalidInput(name, "does not go with --for torch, which takes --m, --dtype and --batch-invariant")
+    check_fields(options, "torch")
 
 
 def _commonest(formats: dict[str, Format] | None) -> str | None:

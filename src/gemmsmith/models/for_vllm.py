@@ -7,17 +7,16 @@ from gemmsmith.models.for_any import on_one_gpu
 from gemmsmith.models.formats import MXFP4, Format, plain
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer
 from gemmsmith.models.names import Named
-from gemmsmith.models.needs import Need, Needs
+from gemmsmith.models.needs import Need, Needs, check_fields
 from gemmsmith.models.rows import Fields, LeftOut, Note, Options
+from gemmsmith.models.sharding import REPLICATED
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.types import spelt
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.operand import ceil_div
 
-_FIELDS = ("m", "dtype", "batch_invariant")
 _SIXTEEN_BITS = ("f16", "bf16")
 _VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple, and then divides it
-_REPLICATED = ("q_a", "kv_a", "router", "shared_router", "head_transform")
 
 
 def fields_of(layer: Layer, dtype: str, stored: Format) -> Fields:
@@ -26,8 +25,7 @@ def fields_of(layer: Layer, dtype: str, stored: Format) -> Fields:
 
 
 def needs(checkpoint: Checkpoint, options: Options) -> Needs:
-    for name in options.fields.keys() - _FIELDS:
-        raise InvalidInput(name, "does not go with --for vllm, which takes --m, --dtype and --batch-invariant")
+    check_fields(options, "vllm")
     if options.ep not in (None, options.tp):
         raise InvalidInput(
             "ep", "should equal --tp, as vLLM's --enable-expert-parallel divides experts among all ranks"
@@ -45,7 +43,7 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
     scheme = config.find("quantization_config")
     is_dynamic_fp8 = isinstance(scheme, dict) and scheme.get("activation_scheme") == "dynamic"
     for layer in layers:
-        if options.tp > 1 and layer.role in _REPLICATED:
+        if options.tp > 1 and layer.role in REPLICATED:
             continue
         if not (stored := _format(layer, dtype, is_dynamic_fp8)):
             yield LeftOut(1, f"{layer.name} is {layer.format and layer.format.title}, which the plug-in leaves to vLLM")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.names import Named
 from gemmsmith.models.rows import Fields, LeftOut, Note, Options
-
-DEFAULT_M = "1..8192"  # the numbers of tokens that an engine is tuned for
+from gemmsmith.tuner.errors import InvalidInput
 
 
 @dataclass(frozen=True)
@@ -20,3 +19,10 @@ class Need:
 
 Needs = Iterable[Need | LeftOut | Note]
 Engine = Callable[[Checkpoint, Options], Needs]
+
+
+def check_fields(options: Options, engine: str) -> None:
+    """An engine decides all but those that its own user can choose."""
+    for name in options.fields:
+        if name not in ("m", "dtype", "batch_invariant"):
+            raise InvalidInput(name, f"does not go with --for {engine}, which takes --m, --dtype and --batch-invariant")

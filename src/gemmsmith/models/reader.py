@@ -9,8 +9,8 @@ from gemmsmith.models import for_any, for_torch, for_vllm
 from gemmsmith.models.description import Checkpoint
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION
 from gemmsmith.models.names import Named
-from gemmsmith.models.needs import DEFAULT_M, Engine, Need
-from gemmsmith.models.rows import Item, LeftOut, Options, Row
+from gemmsmith.models.needs import Engine, Need
+from gemmsmith.models.rows import DEFAULT_M, Item, LeftOut, Options, Row
 from gemmsmith.tuner.errors import InvalidInput
 
 ENGINES: dict[str, Engine] = {"torch": for_torch.needs, "vllm": for_vllm.needs}  # the values of --for

@@ -9,6 +9,8 @@ from gemmsmith.tuner.errors import InvalidInput
 Fields = dict[str, Any]
 Source = TypeVar("Source")
 
+DEFAULT_M = "1..8192"  # the numbers of tokens that an engine is tuned for
+
 
 @dataclass(frozen=True)
 class Options:

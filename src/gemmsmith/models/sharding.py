@@ -12,7 +12,7 @@ Part = dict[str, Named]  # by role: the layers of one attention or MLP, and thei
 
 _ATTENTION = {"qkv", "q", "q_b", "k", "v", "kv", "kv_b"}
 _MLP = {"gate_up", "gate", "up"}
-_WHOLE = {"q_a", "kv_a", "router", "shared_router", "head_transform"}  # in every engine
+REPLICATED = {"q_a", "kv_a", "router", "shared_router", "head_transform"}  # in every engine
 
 
 def parts_of(layers: list[Named]) -> list[Part]:
@@ -36,7 +36,7 @@ def share(part: Part, heads: int | None, options: Options) -> Iterator[tuple[Nam
     for role, layer in part.items():
         if role == "experts" and options.ep:
             yield replace(layer, groups=_divide(layer.groups, options.ep, "experts", "ep")), True
-        elif tp == 1 or role in _WHOLE:
+        elif tp == 1 or role in REPLICATED:
             yield layer, True
         elif layer.tower:
             yield layer, False

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gemmsmith.models.layers import Module
+from gemmsmith.models.rows import DEFAULT_M
 from gemmsmith.models.sources.modules import layers_of
 from gemmsmith.torch.example import ExampleRunner
 from gemmsmith.torch.layers.discovery import sites_of, unknown_modules
@@ -25,7 +26,7 @@ _COLUMNS = ("name", "m", "n", "k", "dtype", "bias")
 
 def tune(
     model: Module,
-    m: Rows = "1..8192",
+    m: Rows = DEFAULT_M,
     *,
     out: str | PathLike[str] | None = None,
     server: str | None = None,

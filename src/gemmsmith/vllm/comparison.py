@@ -5,6 +5,7 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.layers.comparison import worst_row
 from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.vllm.formats import Unsupported
 from gemmsmith.vllm.site import Site
 
@@ -14,7 +15,7 @@ TOLERANCE = 0.015  # rounding to bf16 gives a third of it
 # errors are independent, and 0.027 each.
 TOLERANCE_OF_FP8_EXPERTS = 0.07
 _SCALES = (1 / 16, 1, 4, 16)  # of an input's rows: small ones show a bias, and large ones a clamp
-_FP8_MAX, _FP8_BLOCK = 448, 128
+_FP8_MAX = 448
 
 
 def compare(site: Site, our_layer: Module) -> None:
@@ -36,7 +37,7 @@ def _sample(site: Site, random: torch.Generator) -> Tensor:
     x = torch.randn(ROWS, site.workload.k, generator=random, device=site.device, dtype=torch.float32)
     if site.workload.a_from != "none":
         x = (x * 128).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float()
-        x[:, ::_FP8_BLOCK] = _FP8_MAX
+        x[:, ::SCALE_BLOCK] = _FP8_MAX
         x /= 128
     scales = x.new_tensor(_SCALES).repeat(ROWS // len(_SCALES))
     return (x * scales[:, None]).to(site.layer.params_dtype)

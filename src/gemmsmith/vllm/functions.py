@@ -1,11 +1,11 @@
 """Where the plug-in gets its functions: from a bundle, or else from the store, which tunes what it lacks."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmsmith.torch.layers.site import label_of
 from gemmsmith.tuner.bundle.load import load
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.vllm import log
@@ -36,8 +36,8 @@ def functions_for(sites: Sequence[Site], left: Sequence[Left], options: Options,
     ranks = config.parallel_config.tensor_parallel_size
     page = ModelOutline(
         config.model_config.model,
-        layer_outlines(Counter((_label(site.path), site.workload.default_name) for site in sites)),
-        list(dict.fromkeys(f"{_label(path)}: {reason}" for path, reason in left)),
+        layer_outlines(Counter((label_of(site.path), site.workload.default_name) for site in sites)),
+        list(dict.fromkeys(f"{label_of(path)}: {reason}" for path, reason in left)),
         Engine.of("vllm", ranks, ranks if config.parallel_config.enable_expert_parallel else None),
     )
     specs = specs_of((site.workload.fields() for site in sites), options.m)
@@ -48,8 +48,3 @@ def functions_for(sites: Sequence[Site], left: Sequence[Left], options: Options,
 
 def _by_id(functions: Mapping[str, Function]) -> dict[str, Function]:
     return {calls_of(function).workload.function_id: function for function in functions.values()}
-
-
-def _label(path: str) -> str:
-    """The end of it, which the same layer of every block shares."""
-    return re.split(r"\.\d+\.", path)[-1]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from gemmsmith.models.needs import DEFAULT_M
+from gemmsmith.models.rows import DEFAULT_M
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.spec import Spec
 from gemmsmith.vllm import OPTIONS_KEY

@@ -43,8 +43,7 @@ class Site:
 
     @property
     def label(self) -> str:
-        """The end of its path, which the same layer of every block shares."""
-        return re.split(r"\.\d+\.", self.path)[-1] or "the model"
+        return label_of(self.path)
 
     @property
     def members(self) -> Sequence["Site"]:
@@ -68,3 +67,8 @@ class Site:
     def fuse(self, members: Sequence["Site"], function: Function) -> Product:
         """B is the members' side by side, in order. The function's workload has any gate and activation."""
         raise NotImplementedError
+
+
+def label_of(path: str) -> str:
+    """The end of a layer's path, which the same layer of every block shares."""
+    return re.split(r"\.\d+\.", path)[-1] or "the model"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gemmsmith.models.layers import Module
+from gemmsmith.models.rows import DEFAULT_M
 from gemmsmith.torch.placement import swap
 from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
 from gemmsmith.torch.pretrained.parameter_count import count_quantised_parameters
@@ -21,7 +22,7 @@ _EVERY_GPU = ("auto", "balanced", "balanced_low_0", "sequential")  # as a device
 
 def from_pretrained(
     name_or_folder: str | PathLike[str],
-    m: Rows = "1..8192",
+    m: Rows = DEFAULT_M,
     *,
     dtype: torch.dtype | str = "auto",
     device: torch.device | str | int = "cuda",
