@@ -20,7 +20,7 @@ from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of, outputs_of
 from gemmsmith.tuner.workload.packing import packed_bytes, packing_of
 
-_packed = {}  # [groups, k, n] in f32, by the bytes that `pack` made
+_packed = {}  # [groups, k, n] in f32, with the columns in their packed order, by the bytes that `pack` made
 
 
 def function_for(w):
@@ -61,6 +61,8 @@ class QuantisedGpu(ComputingGpu):
             }
             for operand, part in zip(("b", "down"), w.parts, strict=False):
                 b = _packed[ctypes.string_at(addresses[operand], _size(part))] if w.group_size else given[operand]
+                if w.group_size and part.gate == "halves":
+                    b = torch.cat((b[..., 0::2], b[..., 1::2]), -1)
                 given[operand] = _scaled(part, b.float(), given.get(f"{operand}_scale"))
             d = _layer(w, given) if w.top_k else _gemm(w, given["a"], given["b"][0], given.get("bias", 0))
             store([given[name] for name in outputs_of(w)], d)
@@ -115,6 +117,8 @@ def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):
     data = b"".join(units(w, bits[group], [table[group] for table in tables]) for group in range(w.groups))
     data += b"" if order is None else order.numpy().tobytes()
     ctypes.memmove(packed, data, len(data))
+    if w.gate == "halves":
+        weights = torch.stack(weights.chunk(2, 1), 2).flatten(1, 2)
     _packed[data] = (weights if order is None else weights[..., order.argsort()]).mT
 
 

@@ -49,3 +49,16 @@ def logits(model, batch=2, length=5):
 
 def distance(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def with_lora(model, targets="all-linear", **options):
+    """The same adapter on any model of one shape, and large enough to matter."""
+    from peft import LoraConfig, get_peft_model
+
+    adapted = get_peft_model(model, LoraConfig(r=8, target_modules=targets, **options)).eval()
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.12)
+    return adapted

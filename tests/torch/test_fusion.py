@@ -46,6 +46,7 @@ def mock(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def gpu(mock, tmp_path):
+    torch.compiler.reset()
     with ComputingGpu(mock, tmp_path).in_pytorch() as gpu, torch.no_grad():
         yield gpu
 
@@ -240,7 +241,7 @@ def test_fused_weights_stay_where_their_owner_has_them(gpu, block, body):
     state = tuned.state_dict()
     swap(tuned, bundle_for(tuned))
     for name, tensor in stock.state_dict().items():
-        state[name].copy_(tensor.normal_())
+        state[name].copy_(tensor.uniform_(-0.25, 0.25))
     check(tuned, stock)
 
     storage, size = tuned.k.weight.untyped_storage(), tuned.k.weight.nbytes

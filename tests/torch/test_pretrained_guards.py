@@ -348,8 +348,8 @@ def test_a_hook_never_takes_a_batch_invariant_layer_off_its_kernel(gpu, written,
     x, launches = torch.ones(2, 256, dtype=model.dtype), len(gpu.launches)
     assert distance(block.self_attn.k_proj(x), stock.get_submodule(BLOCK).self_attn.k_proj(x.float())) < 0.01
     assert len(gpu.launches) == launches + 1, "a fused layer that is called alone should use the fused kernel"
-    with pytest.raises(GemmsmithError, match="batch_invariant"):
-        block.mlp.up_proj(x)
+    assert distance(block.mlp.up_proj(x), stock.get_submodule(BLOCK).mlp.up_proj(x.float())) < 0.01
+    assert gpu.launches[-1].batch_invariant and gpu.launches[-1].activation == "none"
     block.mlp.up_proj.register_forward_hook(lambda *_: None)
     with pytest.raises(GemmsmithError, match="batch_invariant"):
         logits(model)

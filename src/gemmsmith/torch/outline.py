@@ -13,11 +13,10 @@ from gemmsmith.tuner.workload.spec import MAX_NAME_LENGTH
 
 def outline_of(model: Module, sites: Sequence[Site], wanted: Sequence[Site], *, batch_invariant: bool) -> ModelOutline:
     """The same layer of every block is one row, under the label that the report gives it."""
-    fused = {member for site in wanted for member in site.members if member is not site}
     calls: Counter[tuple[str, str]] = Counter()
     for site in wanted:
         function = site.workload.replace(batch_invariant=batch_invariant).default_name
-        calls[site.label, function] += site not in fused  # a pass calls its fusion in its place
+        calls[site.label, function] += not site.is_spare
     left_out = dict.fromkeys(f"{site.label}: {site.obstacle}" for site in sites if site.obstacle)
     title = getattr(model, "name_or_path", None) or type(model).__name__
     return ModelOutline(str(title), layer_outlines(calls), list(left_out), Engine(name="torch"))

@@ -53,7 +53,8 @@ def wanted(model: Module, sites: list[Site] | None = None, *, adapters: bool = F
     sites = [site for site in sites or sites_of(model) if adapters or not site.in_adapter]
     fusions = [fusion for fusion in fusions_of(model, sites) if not fusion.obstacle]
     fused = {member for fusion in fusions for member in fusion.members}
-    return [*fusions, *(site for site in sites if not site.obstacle and (site.essential or site not in fused))]
+    alone = (site for site in sites if not site.obstacle and site not in fused)
+    return [*fusions, *alone, *(fusion.spare for fusion in fusions if fusion.spare)]
 
 
 def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, str] = {}) -> list[Placement]:
@@ -73,7 +74,10 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
             installed.add(site)
         for member in site.members:
             tried.setdefault(member, []).append(Placement(member, site, function, reason, refused.get(member)))
-    connect([site for site in fusions if site in installed])
+    connect(fused := [site for site in fusions if site in installed])
+    for spare in (site.spare for site in fused if site.spare):
+        if function := _match(spare, functions, failures)[0]:
+            spare.install(function)
     return [max(tried[site], key=_priority) for site in sites]
 
 

@@ -19,10 +19,13 @@ from gemmsmith.torch.layers.site import Site
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.epilogue.pytorch import activated
 from gemmsmith.tuner.runtime.torch_internals import tree_leaves
-from gemmsmith.tuner.workload.fields import Workload
+
+Form = tuple[str, str]  # a gate and an activation, as in a workload
 
 
-def distance_of(site: Site, layers: Mapping[str, Site], source: Source, edits: Edits, reads: set[Path]) -> float:
+def distance_of(
+    site: Site, form: Form, layers: Mapping[str, Site], source: Source, edits: Edits, reads: set[Path]
+) -> float:
     """`layers` are all of the module's. It is 0 if the stock code cannot get that far on one tensor alone."""
     stand_ins: dict[str, Any] = {
         name: partial(_layer, *item) for name, item in zip(layers, enumerate(layers.values()), strict=True)
@@ -31,7 +34,7 @@ def distance_of(site: Site, layers: Mapping[str, Site], source: Source, edits: E
     stand_ins |= {
         name: _stop for name, child in site.module._modules.items() if _is_large(child) and name not in layers
     }
-    stand_ins["gemmsmith_fusions"] = (SimpleNamespace(run=partial(_fused, site.workload, members)),)
+    stand_ins["gemmsmith_fusions"] = (SimpleNamespace(run=partial(_fused, form, members)),)
     body = source.definition.body
     last = max(index for index, statement in enumerate(body) if any(node in edits for node in ast.walk(statement)))
 
@@ -57,9 +60,9 @@ def _layer(seed: int, site: Site, x: Tensor) -> Tensor:
     return x[..., torch.randint(w.k, (w.n,), generator=generator)].contiguous() * scale + shift
 
 
-def _fused(w: Workload, layers: list[Callable[[Tensor], Tensor]], x: Tensor) -> Any:
-    parts = [layer(x) for layer in layers]
-    return parts if w.activation == "none" else activated(torch.cat(parts, -1), w.gate, w.activation)
+def _fused(form: Form, layers: list[Callable[[Tensor], Tensor]], parent: object, x: Tensor) -> Any:
+    parts, (gate, activation) = [layer(x) for layer in layers], form
+    return parts if activation == "none" else activated(torch.cat(parts, -1), gate, activation)
 
 
 def _is_large(child: Any) -> bool:

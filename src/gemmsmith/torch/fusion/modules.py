@@ -10,6 +10,7 @@ from torch.nn.modules import module as hooks
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.fusion.decorators import redecorated, undecorated
+from gemmsmith.torch.layers.adapters import adapted, is_active, layer_under
 from gemmsmith.torch.layers.settings import Settings
 from gemmsmith.torch.layers.site import Product
 from gemmsmith.torch.operators.fallbacks import EDITED, WATCHED, decline
@@ -21,8 +22,11 @@ Forward = Callable[..., Any]
 @dataclass(eq=False)
 class Fusion:
     layers: tuple[Module, ...]
+    names: tuple[str, ...]  # under which the module calls them, or their adapters
+    called: tuple[Module, ...]  # what had those names at the swap
     product: Product
     activation: Callable[[Tensor], Tensor] | None
+    activates: bool  # whether the product's function has the activation
     gated: bool
     # The children that it relies on, each with its name, its class and any `forward` from the Hugging Face Hub.
     modules: tuple[tuple[str, Module, type, Forward | None], ...]
@@ -36,7 +40,9 @@ class Fusion:
         children = parent._modules
         for name, module, kind, forward in self.modules:
             own = module.__dict__  # quicker than a module's attributes
-            if children.get(name) is not module or own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+                return False
+            if (child := children.get(name)) is not module and not self._may_adapt(name, child):
                 return False
             if type(module) is not kind or own.get("forward") != forward:
                 return False
@@ -45,10 +51,26 @@ class Fusion:
             return False
         return not self.functions or all(getattr(parent, name, None) is function for name, function in self.functions)
 
-    def run(self, x: Tensor) -> Any:
-        if (outputs := self.product.multiply(self.layers, x)) is not None:
-            return outputs
-        parts = [layer(x) for layer in self.layers]
+    def _may_adapt(self, name: str, child: Module) -> bool:
+        """The GEMMs of an adapter that came after the swap are not batch-invariant."""
+        if name not in self.names:
+            return False
+        index = self.names.index(name)
+        return layer_under(child) is self.layers[index] and (not self.batch_invariant or child is self.called[index])
+
+    def run(self, parent: Module, x: Tensor) -> Any:
+        children, adapters = parent._modules, {}
+        for index, name in enumerate(self.names):
+            if children[name] is not self.layers[index] and is_active(children[name]):
+                adapters[index] = children[name]
+        if self.activates and not adapters and (d := self.product.activated(self.layers, x)) is not None:
+            return d
+        if (parts := self.product.parts(self.layers, x)) is None:
+            if self.activates and adapters:
+                decline(EDITED, self.batch_invariant)
+            parts = [children[name](x) for name in self.names]
+        elif adapters:
+            parts = [adapted(adapters[index], x, d) if index in adapters else d for index, d in enumerate(parts)]
         if self.activation is None:
             return parts
         if not self.gated:
@@ -119,7 +141,7 @@ def in_sequence(self: Module, input: Tensor) -> Tensor:
         if skip:
             skip = False
         elif done < len(fusions) and name == fusions[done].modules[0][0]:
-            input, done, skip = fusions[done].run(input), done + 1, True
+            input, done, skip = fusions[done].run(self, input), done + 1, True
         else:
             input = module(input)
     return input

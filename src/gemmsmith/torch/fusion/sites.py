@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial, reduce
+from functools import cache, cached_property, partial, reduce
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from gemmsmith.torch.fusion.flow import Flow
 from gemmsmith.torch.fusion.modules import Fusion, fused_class, in_sequence, stock_class
 from gemmsmith.torch.fusion.patterns import Pattern, patterns_of
 from gemmsmith.torch.fusion.source import Source
+from gemmsmith.torch.layers.adapters import layer_under
 from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.layers.discovery import checked
 from gemmsmith.torch.layers.settings import Settings
@@ -64,22 +65,38 @@ class FusedSite(Site):
 
     @property
     def label(self) -> str:
-        others = [*self.pattern.layers[1:], *([self.activation.name] if self.activation else [])]
+        others = [*self.pattern.layers[1:], *([self.workload.activation] if self.activates else [])]
         return " + ".join([self.layers[0].label, *others])
+
+    @property
+    def activates(self) -> bool:
+        """Whether its function has the activation, which an adapter leaves to PyTorch."""
+        return self.workload.activation != "none"
+
+    @cached_property
+    def spare(self) -> Site | None:
+        """What serves the layers where something must come between them and their activation."""
+        return self.layers[0].unactivated(self.layers) if self.activates else None
 
     def install(self, function: Function) -> None:
         """`connect` completes it, once every layer has its final class."""
         self.product = self.layers[0].fuse(self.layers, function)
 
     def fusion(self) -> Fusion:
-        names = [*self.pattern.layers, *self.pattern.between]
+        layers, names = tuple(layer.module for layer in self.layers), list(self.pattern.between)
         names += [self.activation.attribute] if self.activation and self.activation.attribute else []
-        found = [(name, getattr(self.module, name)) for name in names]
+        found = [
+            *zip(self.pattern.layers, layers, strict=True),
+            *((name, getattr(self.module, name)) for name in names),
+        ]
         stock: Any = getattr(self.layers[0], "stock", type(self.layers[0].module))
         return Fusion(
-            layers=tuple(layer.module for layer in self.layers),
+            layers=layers,
+            names=self.pattern.layers,
+            called=tuple(self.module._modules[name] for name in self.pattern.layers),
             product=self.product,
             activation=self.activation.function if self.activation else None,
+            activates=self.activates,
             gated=self.pattern.gated,
             modules=tuple(
                 (name, child, type(child), vars(child).get("forward"))
@@ -98,7 +115,8 @@ def fusions_of(model: Module, sites: Sequence[Site]) -> list[FusedSite]:
     free = {site.module: site for site in sites if not site.obstacle and site.workload.groups == 1}
     fusions, comparisons = [], Comparisons()
     for path, parent in model.named_modules():
-        children = {name: free[child] for name, child in parent._modules.items() if child in free and _bare(child)}
+        called = {name: layer_under(child) for name, child in parent._modules.items()}
+        children = {name: free[layer] for name, layer in called.items() if layer in free and _bare(layer)}
         for pattern, activation in _patterns(parent, children) if children and "forward" not in vars(parent) else ():
             members = [children[name] for name in pattern.layers]
             available = len(set(members)) == len(members) and all(member.module in free for member in members)
@@ -124,9 +142,10 @@ def _difference(site: FusedSite, layers: Mapping[str, Site], comparisons: Compar
     if forward is torch.nn.Sequential.forward or not (read := _read(forward)):
         return None
     source, flow = read
-    edits = site.pattern.edits(partial(_run, f"{flow.this}.gemmsmith_fusions[0].run"))
-    kind = site.pattern, site.workload.function_id
-    return comparisons.verdict(site.module, kind, partial(distance_of, site, layers, source, edits)).obstacle
+    edits = site.pattern.edits(partial(_run, flow.this, 0))
+    form = "halves" if site.pattern.gated else "none", site.activation.name if site.activation else "none"
+    kind = site.pattern, site.workload.function_id, form
+    return comparisons.verdict(site.module, kind, partial(distance_of, site, form, layers, source, edits)).obstacle
 
 
 def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pattern, Activation | None]]:
@@ -150,8 +169,15 @@ def _patterns(parent: Module, children: Mapping[str, Site]) -> Iterator[tuple[Pa
 def _fused(
     path: str, parent: Module, members: list[Site], pattern: Pattern, activation: Activation | None
 ) -> FusedSite | None:
-    name = activation.name if activation else "none"
-    fields = workloads.fused([member.fields for member in members], name, gated=pattern.gated)
+    """With an adapter, the function leaves the activation out, unless the layers have a spare one that does."""
+    own = [member.fields for member in members]
+    has_adapter = any(
+        parent._modules[name] is not layer.module for name, layer in zip(pattern.layers, members, strict=True)
+    )
+    if activation and not (has_adapter and not members[0].unactivated(members)):
+        fields = workloads.fused(own, activation.name, gated=pattern.gated)
+    else:
+        fields = workloads.fused(own) if len(members) > 1 else None
     if not fields or not members[0].fuses(members):
         return None
     weights = sum(member.weights for member in members)
@@ -209,15 +235,16 @@ def _class_for(stock: Any, forward: object, read: tuple[Source, Flow] | None, pa
     source, flow = read  # type: ignore[misc]
     edits: dict[ast.AST, Any] = {}
     for index, pattern in enumerate(patterns):
-        edits |= pattern.edits(partial(_run, f"{flow.this}.gemmsmith_fusions[{index}].run"))
+        edits |= pattern.edits(partial(_run, flow.this, index))
     return fused_class(stock, source.edited(edits))
 
 
-def _run(method: str, x: ast.expr) -> ast.expr:
-    function = ast.parse(method, mode="eval").body
-    for node in ast.walk(function):
+def _run(this: str, index: int, x: ast.expr) -> ast.expr:
+    call = ast.parse(f"{this}.gemmsmith_fusions[{index}].run({this})", mode="eval").body
+    for node in ast.walk(call):
         ast.copy_location(node, x)
-    return ast.Call(function, [x], [])
+    assert isinstance(call, ast.Call)
+    return ast.Call(call.func, [*call.args, x], [])
 
 
 def _kind(site: Site) -> object:

@@ -6,6 +6,7 @@ import torch
 
 from gemmsmith.models.layers import Layer, Module
 from gemmsmith.models.sources.modules import layer_of
+from gemmsmith.torch.layers.adapters import modules_of_adapter
 from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.layers.linear import LinearSite
 from gemmsmith.torch.layers.site import Site
@@ -26,7 +27,7 @@ def sites_of(model: Module) -> list[Site]:
         elif layer := layer_of(model, path, module):
             sites.append(checked(_site(module, layer)))
     bypassed = {child for module in model.modules() if _has_fast_path(module) for child in module.children()}
-    adapters = {layer for module in model.modules() for layer in _adapters_of(module)}
+    adapters = {layer for module in model.modules() for layer in modules_of_adapter(module)}
     for site in sites:
         site.in_adapter = site.module in adapters
         if not site.obstacle and site.module in bypassed:
@@ -55,13 +56,6 @@ def unknown_modules(model: Module, sites: list[Site]) -> Iterator[Site]:
             )
             if weights := sum(parameter.numel() for parameter in own if parameter.squeeze().ndim > 1):
                 yield Site(path, module, weights, obstacle=f"gemmsmith has no kernels for a {type(module).__name__}")
-
-
-def _adapters_of(module: Module) -> Iterator[Module]:
-    """What PEFT has put beside a layer. Its `modules_to_save` are whole copies of one, and have no `base_layer`."""
-    for name in getattr(type(module), "adapter_layer_names", ()):
-        if "base_layer" in module._modules and (adapters := module._modules.get(name)) is not None:
-            yield from adapters.modules()
 
 
 def _has_fast_path(module: Module) -> bool:

@@ -17,7 +17,7 @@ from gemmsmith.torch.operators.fallbacks import EDITED, allows_tf32, decline, is
 from gemmsmith.torch.operators.layers import recorded_fused, recorded_linear
 from gemmsmith.torch.operators.library import traced
 from gemmsmith.torch.operators.registry import Tensor, register
-from gemmsmith.tuner.runtime.function import Function
+from gemmsmith.tuner.runtime.function import Function, calls_of
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _TRIAL_K = 16  # a linear layer takes its K from its weight, so a narrow one shows what it computes
@@ -86,7 +86,7 @@ class LinearSite(Site):
         return own and (len(members) == 1 or self.workload.b_layout == "col")
 
     def fuse(self, members: Sequence[Site], function: Function) -> Product:
-        return _SideBySide(register(function))
+        return _SideBySide(register(function), calls_of(function).workload.activation != "none")
 
 
 def type_of(weight: Tensor) -> str | None:
@@ -115,8 +115,15 @@ class _SideBySide(Product):
     """The kernel reads each layer's own weight where it lies."""
 
     key: str
+    activates: bool
 
-    def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+    def activated(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+        return self._multiply(layers, x)
+
+    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
+        return None if self.activates else self._multiply(layers, x)
+
+    def _multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
         weights, biases = [], []
         for layer in layers:
             own = layer._parameters

@@ -20,8 +20,12 @@ from gemmsmith.tuner.workload.fields import Workload
 class Product:
     """One call in place of several layers, or of a layer and its activation. It is deep-copied with its model."""
 
-    def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
-        """The function's outputs, with x's leading dimensions, or None to have each layer called. It may be traced."""
+    def activated(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+        """The result of a function that has an activation, with x's leading dimensions, or None. It may be traced."""
+        raise NotImplementedError
+
+    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
+        """Each layer's own result, or None to have each layer called. It may be traced."""
         raise NotImplementedError
 
 
@@ -35,7 +39,7 @@ class Site:
     in_adapter: bool = False  # it is one of a PEFT adapter's small GEMMs
 
     policy: ClassVar[Policy] = PLAIN
-    essential: ClassVar[bool] = False  # it needs its own function even when it is fused, as for a hook added later
+    is_spare: ClassVar[bool] = False  # an ordinary pass calls a fusion in its place
 
     @cached_property
     def workload(self) -> Workload:
@@ -68,7 +72,11 @@ class Site:
         """B is the members' side by side, in order. The function's workload has any gate and activation."""
         raise NotImplementedError
 
+    def unactivated(self, members: Sequence["Site"]) -> "Site | None":
+        """What these need beside a fusion with their activation, for a hook or an adapter, if PyTorch cannot help."""
+        return None
+
 
 def label_of(path: str) -> str:
     """The end of a layer's path, which the same layer of every block shares."""
-    return re.split(r"\.\d+\.", path)[-1] or "the model"
+    return re.split(r"\.\d+\.", path)[-1].removesuffix(".base_layer") or "the model"

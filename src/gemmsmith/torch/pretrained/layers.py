@@ -5,6 +5,7 @@ Until a function is installed, a module's `source` is the checkpoint's files. Fr
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -13,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.layers.site import Product, Site
 from gemmsmith.torch.operators.fallbacks import decline
-from gemmsmith.torch.operators.library import wants_gradients
+from gemmsmith.torch.operators.library import traced, wants_gradients
 from gemmsmith.torch.operators.policy import ALWAYS
 from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.pretrained.adapters import check_adapter
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
 from gemmsmith.torch.pretrained.read_only import ReadOnly, refuse_edit
@@ -26,7 +28,7 @@ from gemmsmith.tuner.runtime.function import Function, calls_of
 _PLAIN = (int, float, str)
 _DEQUANTISED = (
     "a quantised layer has to be dequantised, which is slow: for gradients, off the GPU, "
-    "or when it is called without the activation that it is fused with, as it is when either has a hook"
+    "or when a hook or an adapter parts it from its activation, and the bundle has no function for that"
 )
 
 
@@ -56,13 +58,15 @@ class _Quantised(torch.nn.Module):  # type: ignore[misc]
         return checkpoint(compute, *inputs, use_reentrant=False) if wants_gradients(*inputs) else compute(*inputs)
 
 
-class QuantisedLinear(_Quantised):
+class QuantisedLinear(_Quantised, torch.nn.Linear):  # type: ignore[misc]
+    """It is an nn.Linear in name only, which is how libraries such as PEFT find a layer."""
+
     fixed = ("weight", "bias")
-    output: int | None = None  # which result of the source's function is its own, if that has one for each layer
+    output = 0  # its place among the layers that share its source
 
     def __init__(self, source: Source, fields: dict[str, Any], dtype: torch.dtype, common: object) -> None:
         """Layers can be fused only if they have the same `common`: what a function takes once for all its outputs."""
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self.source, self.fields, self.dtype, self.common = source, fields, dtype, common
         self.out_features, self.in_features = fields["n"], fields["k"]
         self.start = 0  # of its rows in the source
@@ -70,10 +74,22 @@ class QuantisedLinear(_Quantised):
         self.fused = False  # by the swap in force
 
     def forward(self, input: Tensor) -> Tensor:
-        d = self._modules["source"].multiply(input) if self.alone or self.output is not None else None
-        if d is None:
-            return self._slowly(lambda x: self.matrix().linear(x), input)
-        return d if self.alone else d[self.output]
+        if self.alone and (d := self._modules["source"].multiply(input)) is not None:
+            return d
+        if (parts := self.parts(input)) is not None:
+            return parts[self.output]
+        return self._slowly(lambda x: self.matrix().linear(x), input)
+
+    def parts(self, x: Tensor) -> Sequence[Tensor] | None:
+        """The results of all the layers that share its source, if a kernel can give them."""
+        source: Operands | None = self._modules.get("source")
+        if source is None or not wants_gradients(x):
+            return None if source is None else source.parts(x)
+        # A kernel that rounds its input computes another function than the one whose gradient is taken.
+        if not (source.parts_key and source.usable and source.weights_only):
+            return None
+        decline(_DEQUANTISED, self.batch_invariant)
+        return source.split(_Differentiable.apply(x, source))
 
     def matrix(self) -> QuantisedMatrix:
         return self.source.matrix().changed(lambda array: array[self.start : self.start + self.out_features])
@@ -81,18 +97,23 @@ class QuantisedLinear(_Quantised):
     @property
     def weight(self) -> Tensor:
         """A dequantised copy, for the models that read a layer's weight in their own code."""
-        return self._guarded(self.matrix().dequantised().to(self.dtype))
+        shape = self.out_features, self.in_features
+        return self._copy(shape, lambda: self.matrix().dequantised().to(self.dtype).contiguous())
 
     @property
     def bias(self) -> Tensor | None:
-        return self._guarded(self.matrix().arrays["bias"][:, 0].clone()) if self.fields["bias"] else None
+        if not self.fields["bias"]:
+            return None
+        return self._copy((self.out_features,), lambda: self.matrix().arrays["bias"][:, 0].clone())
 
-    def _guarded(self, copy: Tensor) -> Tensor:
-        """Not while transformers is loading the model, when a parent such as GPT-2's may initialise it.
+    def _copy(self, shape: tuple[int, ...], make: Callable[[], Tensor]) -> Tensor:
+        """It is read-only, but not while transformers is loading the model, when a parent may initialise it.
 
         Nor for torch.export, which cannot make a subclass of tensor.
         """
-        return ReadOnly(copy) if isinstance(self.source, Operands) and not torch.compiler.is_exporting() else copy
+        if not isinstance(self.source, Operands) or torch.compiler.is_exporting():
+            return make()
+        return ReadOnly(make()) if traced() else ReadOnly.deferred(make, shape, self.dtype, self.source.b.device)
 
     @property
     def parameter_count(self) -> int:
@@ -104,6 +125,19 @@ class QuantisedLinear(_Quantised):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, b_dtype={self.fields['b_dtype']}"
+
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """A kernel multiplies by the weights. The backward pass dequantises them, and keeps nothing."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, operands: Operands) -> Tensor:
+        context.operands = operands
+        return torch.cat(operands.parts(x), -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ context.operands.matrix().dequantised().to(gradient.dtype), None
 
 
 class QuantisedExperts(_Quantised):
@@ -121,6 +155,10 @@ class QuantisedExperts(_Quantised):
             top_k_weights = top_k_weights.float()
         d = self._modules["source"].multiply(hidden_states, top_k_index, top_k_weights)
         return self._slowly(self._in_pytorch, hidden_states, top_k_index, top_k_weights) if d is None else d
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        check_adapter(prefix, state_dict)
 
     def _in_pytorch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         d = torch.zeros_like(x, dtype=torch.float32)
@@ -191,19 +229,49 @@ class _LinearSite(_QuantisedSite):
             member.module.fused = True
         return _Shared()
 
+    def unactivated(self, members: Sequence[Site]) -> Site | None:
+        fields = self.fields | {"n": sum(member.fields["n"] for member in members)}
+        return _UnactivatedSite(self.path, self.module, 0, fields, layers=members)
+
     def _share(self, layers: Sequence[Module], function: Function) -> None:
         operands, start = self.operands(function, lambda _: joined([layer.matrix() for layer in layers])), 0
         w = calls_of(function).workload
         alone = w.function_id == self.workload.function_id
+        if w.activation == "none":
+            operands.serve_parts([layer.out_features for layer in layers], function)
         for index, layer in enumerate(layers):
             layer.source, layer.start, layer.alone = operands, start, alone
-            layer.output, layer.batch_invariant = index if w.separate_outputs else None, w.batch_invariant
+            layer.output, layer.batch_invariant = index, w.batch_invariant
             start += layer.out_features
 
 
+@dataclass(eq=False, kw_only=True)
+class _UnactivatedSite(Site):
+    """Layers that are fused with their activation, as one layer without it. Both functions read the same buffers."""
+
+    layers: Sequence[Site]
+
+    policy, is_spare = ALWAYS, True
+
+    @property
+    def members(self) -> Sequence[Site]:
+        return self.layers
+
+    @property
+    def label(self) -> str:
+        return " + ".join([self.layers[0].label, *(layer.label.rpartition(".")[2] for layer in self.layers[1:])])
+
+    def install(self, function: Function) -> None:
+        if calls_of(function).workload.batch_invariant or not self.module.batch_invariant:
+            self.module.source.serve_parts([layer.fields["n"] for layer in self.layers], function)
+
+
 class _Shared(Product):
-    def multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
+    def activated(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
         return layers[0]._modules["source"].multiply(x)
+
+    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
+        return layers[0].parts(x)  # type: ignore[no-any-return]
 
 
 class _ExpertsSite(_QuantisedSite):

@@ -1,7 +1,8 @@
 """Quantised weights as one function takes them: the only copy that a model holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -42,33 +43,62 @@ class _Kept:
 class Operands(torch.nn.Module):  # type: ignore[misc]
     """Fused layers share one. Its buffers follow the model to any device, but keep their types."""
 
+    widths: tuple[int, ...] = ()  # of the linear layers whose rows it holds
+    parts_key: str | None = None  # of the function that gives their results with no activation, if there is one
+
     def __init__(self, function: Function, matrix_of: Callable[[str], QuantisedMatrix]) -> None:
         super().__init__()
         w = calls_of(function).workload
         self.key, self._kept, self.usable = register(function), _Kept(function), True
         self.dtype = getattr(torch, DTYPES[w.given_a_dtype].array)
         self.b_dtype, self.group_size, self.scale, self.groups = w.b_dtype, w.group_size, w.scale, w.groups
+        self.weights_only = w.weights_only
         self.rows = {name: part.b_columns for name, part in zip(OPERANDS, w.parts, strict=False)}
         self.layouts = {name: layout_of(part) for name, part in zip(OPERANDS, w.parts, strict=False)}
         arrays = {name: array for row in self.rows for name, array in _given(function, row, matrix_of(row)).items()}
         for name in constants_of(w):  # a copy, since a view would keep all that it was cut from
             self.register_buffer(name, arrays.pop(name).clone(memory_format=torch.contiguous_format))
 
+    def serve_parts(self, widths: Sequence[int], function: Function) -> None:
+        """The function is its own or, if that has an activation, one for a single layer with all the rows."""
+        self.widths, self.parts_key, self._kept_for_parts = tuple(widths), register(function), _Kept(function)
+
     def multiply(self, x: Tensor, *routing: Tensor) -> Tensor | None:
         """D, or None for a call that no kernel can make: off the GPU, or with gradients."""
         if not self.usable or (is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *routing))):
             return None
-        if x.dtype is not self.dtype:
-            return self._converted(x, routing)
-        if traced():
-            return unlisted(torch.ops.gemmsmith.quantised.default(self.key, [x, *routing, *self._buffers.values()]))
-        return multiply(self.key, (x, *routing, *self._buffers.values()))
+        return self._launch(self.key, x, routing, self._buffers.values())
 
-    def _converted(self, x: Tensor, routing: tuple[Tensor, ...]) -> Tensor:
-        if not x.is_floating_point():
-            raise InvalidInput("input", f"has type {x.dtype}, but a quantised layer takes floating point")
-        dtype = x.dtype if routing else autocast_type(x) or x.dtype
-        return unlisted([d.to(dtype) for d in listed(self.multiply(x.to(self.dtype), *routing))])
+    def parts(self, x: Tensor) -> Sequence[Tensor] | None:
+        """Each layer's result before any activation, from one launch, or None as in `multiply`."""
+        if self.parts_key is None or not self.usable or (is_grad_enabled() and x.requires_grad):
+            return None
+        if self.parts_key == self.key:
+            return listed(self._launch(self.key, x, (), self._buffers.values()))
+        if not ((layout := self.layouts["b"]) and layout.halves):
+            return self.split(self._launch(self.parts_key, x, (), self._buffers.values()))
+        # Packing has interleaved the gate's rows with the up's, and the other function takes them as they lie.
+        by_row = ("bias", "b_scale") if self.scale == "row" else ("bias",)
+        constants = [
+            buffer.view(2, -1).T.flatten() if name in by_row else buffer for name, buffer in self._buffers.items()
+        ]
+        d = self._launch(self.parts_key, x, (), constants)
+        halves = d[..., ::2], d[..., 1::2]
+        return [half.contiguous() for half in halves] if len(self.widths) == 2 else [torch.cat(halves, -1)]
+
+    def split(self, d: Tensor) -> Sequence[Tensor]:
+        """Each layer's columns, as a dense tensor."""
+        return [part.contiguous() for part in d.tensor_split(list(accumulate(self.widths[:-1])), -1)]
+
+    def _launch(self, key: str, x: Tensor, routing: tuple[Tensor, ...], constants: Iterable[Tensor]) -> Tensor:
+        if x.dtype is not self.dtype:
+            if not x.is_floating_point():
+                raise InvalidInput("input", f"has type {x.dtype}, but a quantised layer takes floating point")
+            dtype = x.dtype if routing else autocast_type(x) or x.dtype
+            return unlisted([d.to(dtype) for d in listed(self._launch(key, x.to(self.dtype), routing, constants))])
+        if traced():
+            return unlisted(torch.ops.gemmsmith.quantised.default(key, [x, *routing, *constants]))
+        return multiply(key, (x, *routing, *constants))
 
     def matrix(self, operand: str = "b", group: int = 0) -> QuantisedMatrix:
         """What was given, made anew."""

@@ -4,9 +4,9 @@ transformers then loads all that is not quantised. It never reads the rest, whic
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from gemmsmith.models.layers import Layer, Module
 from gemmsmith.models.sources.modules import layer_of
 from gemmsmith.models.sources.quantisation import Quantisation
+from gemmsmith.torch.layers.adapters import is_adapter
 from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.pretrained import sources
 from gemmsmith.torch.pretrained.checkpoint import STACKS, Checkpoint
@@ -40,16 +41,25 @@ class Settings(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer(METHOD)
 class Quantiser(HfQuantizer):  # type: ignore[misc]
-    is_trainable, is_compileable = False, True
+    is_trainable = is_compileable = True  # transformers' Trainer then takes the model if it has an adapter
+    _children: Mapping[str, Module] = {}  # of the model, which would make a cycle, and so outlive `del model`
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if dtype in (torch.float16, torch.bfloat16) else torch.bfloat16
 
-    def is_serializable(self) -> NoReturn:
+    def is_serializable(self) -> bool:
+        """transformers asks even where it saves an adapter alone."""
+        modules = (module for child in self._children.values() if child is not None for module in child.modules())
+        if any(map(is_adapter, modules)):
+            return False
         raise GemmsmithError(
             "a quantised model from gemmsmith.torch.from_pretrained cannot be saved, as its weights are packed for its "
             "kernels; keep the checkpoint that it came from, and its kernels with out="
         )
+
+    def postprocess_model(self, model: Module, **options: Any) -> Any:
+        self._children = model._modules
+        return super().postprocess_model(model, **options)
 
     def _process_model_before_weight_loading(self, model: Module, checkpoint_files: list[str], **_: Any) -> None:
         settings = self.quantization_config

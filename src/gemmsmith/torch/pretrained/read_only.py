@@ -1,6 +1,7 @@
 """The tensor that a quantised layer gives as its `weight` or `bias`. It is a copy, so an edit would be lost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -19,14 +20,12 @@ from gemmsmith.tuner.runtime.torch_internals import (
 def refuse_edit(name: str) -> NoReturn:
     raise GemmsmithError(
         f"the {name} of a quantised layer cannot be changed, as the layer is packed for its kernel; "
-        "change the checkpoint and load it again, or work on a clone"
+        "change the checkpoint and load it again, work on a clone, or leave an adapter unmerged"
     )
 
 
 class ReadOnly(torch.Tensor):  # type: ignore[misc]
     """Its views are read-only too. Whatever is computed or copied from it is an ordinary tensor."""
-
-    inner: Tensor
 
     def __new__(cls, inner: Tensor) -> Any:
         layout = inner.shape, inner.stride(), inner.storage_offset()
@@ -34,6 +33,19 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     def __init__(self, inner: Tensor) -> None:
         self.inner = inner
+
+    @classmethod
+    def deferred(
+        cls, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Its values are made when they are first read. Most readers want only its type or its device."""
+        tensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        tensor.make = make
+        return tensor
+
+    @cached_property
+    def inner(self) -> Tensor:
+        return self.make().to(self.device)
 
     @classmethod
     def __torch_dispatch__(
@@ -56,7 +68,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
         return tree_map_only(torch.Tensor, guarded, operator(*args, **kwargs))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
+        if name == "data" or (name == "requires_grad" and value):
             refuse_edit("weight or bias")
         super().__setattr__(name, value)
 
