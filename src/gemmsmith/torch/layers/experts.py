@@ -85,7 +85,7 @@ class ExpertsSite(Site):
         if not _dispatches(type(module).forward):
             apart = f"{type(module).__name__} does not go through transformers' ExpertsInterface"
             return Site(layer.path, module, layer.weights, obstacle=apart)
-        obstacle = obstacle_of(module, *(getattr(module, name) for name in _parameters(module)))
+        obstacle = obstacle_of(module, *(getattr(module, name) for name in parameter_names(module)))
         if layer.activation == UNKNOWN_ACTIVATION:
             obstacle = "no kernel has its experts' activation"
         elif not layer.top_k:
@@ -94,7 +94,7 @@ class ExpertsSite(Site):
         return cls(layer.path, module, layer.weights, fields, obstacle)
 
     def compare(self, comparisons: Comparisons) -> None:
-        module, w, names = self.module, self.workload, _parameters(self.module)
+        module, w, names = self.module, self.workload, parameter_names(self.module)
         forward = _comparable(module)
 
         def trial(reads: set[Path]) -> float:
@@ -114,7 +114,7 @@ class ExpertsSite(Site):
 
     def install(self, function: Function) -> None:
         module = self.module
-        module.config = TunedConfig(module.config, register(function), _parameters(module))
+        module.config = TunedConfig(module.config, register(function), parameter_names(module))
         vars(module.config)["settings"] = Settings.of(module, self.reads)
 
     def remove(self) -> None:
@@ -150,6 +150,6 @@ def _dispatches(forward: Callable[..., Tensor]) -> bool:
     )
 
 
-def _parameters(module: Module) -> tuple[str, ...]:
+def parameter_names(module: Module) -> tuple[str, ...]:
     matrices = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     return *matrices, *(f"{name}_bias" for name in matrices if module.has_bias)

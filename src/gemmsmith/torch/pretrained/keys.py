@@ -16,6 +16,12 @@ class Keys:
     def __contains__(self, key: str) -> bool:
         return key in self._parameters
 
+    def renamed_module(self, name: str) -> str:
+        """What the model calls a module, or a pattern of them, that a checkpoint has under this name."""
+        for renaming in self._renamings:
+            name = renaming.rename_source_key(name)[0]
+        return name
+
     def renamed(self, key: str) -> tuple[str, str | None]:
         """The parameter that transformers would load a tensor into, and the pattern of any conversion on the way."""
         name, pattern = rename_source_key(key, self._renamings, self.converters, self._prefix, self._parameters)

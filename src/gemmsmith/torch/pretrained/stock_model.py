@@ -14,6 +14,7 @@ from gemmsmith.models.sources import quantisation
 from gemmsmith.models.sources.config import Config
 from gemmsmith.service.imports.folders import CONFIG, QUANTISERS_FILES, quantiser_beside
 from gemmsmith.torch.pretrained.checkpoint import check_config
+from gemmsmith.torch.pretrained.fp8_quantiser import Fp8Settings
 from gemmsmith.torch.pretrained.quantiser import Settings
 from gemmsmith.torch.pretrained.stored import refuse
 from gemmsmith.torch.pretrained.unused import check_unused
@@ -24,9 +25,8 @@ _SIXTEEN_BITS = ("auto", "float16", "half", "bfloat16", torch.float16, torch.bfl
 
 
 def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, options: Mapping[str, Any]) -> Module:
-    if "quantization_config" in options:
-        raise InvalidInput("quantization_config", "does not apply, as the checkpoint's own says how it is quantised")
     options = {"dtype": dtype} | dict(options)
+    to_fp8 = None if (asked := options.pop("quantization_config", None)) is None else Fp8Settings(asked, device)
     dtype = options.pop("torch_dtype", options.pop("dtype"))
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
@@ -34,9 +34,14 @@ def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, op
     rest |= {key: options[key] for key in options.keys() & {"trust_remote_code"}}
 
     settings, beside = Config(config.to_dict()), _beside(name, hub)
-    if found := quantisation.read(settings, beside):
-        if dtype not in _SIXTEEN_BITS:
-            raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised checkpoint, not {dtype}")
+    found = quantisation.read(settings, beside)
+    if (found or to_fp8) and dtype not in _SIXTEEN_BITS:
+        raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised model, not {dtype}")
+    if found and to_fp8:
+        raise InvalidInput("quantization_config", "does not apply, as the checkpoint's own says how it is quantised")
+    if to_fp8:
+        rest["quantization_config"] = to_fp8
+    if found:
         check_config(name, found)
         rest["quantization_config"] = Settings(replace(found, backtracking=True), device)
         _name_lone_file(config, Path(name, hub.get("subfolder", "")))
@@ -54,7 +59,7 @@ def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, op
     if found and (missing := sorted(report["missing_keys"])):
         refuse(missing[0], f"is missing, or stored in a way that cannot be read into a {type(model).__name__}")
     # With gradients on, as they are by default, trainable embeddings would send every layer down the slow path.
-    return (model.requires_grad_(False) if found else model).to(device)
+    return (model.requires_grad_(False) if found or to_fp8 else model).to(device)
 
 
 def _beside(name: str, hub: Mapping[str, Any]) -> dict[str, Any] | None:
