@@ -18,6 +18,7 @@ _MEANINGS = {
     "b_layout": "col is a linear layer's [n, k]",
     "bias": "Adds a value to each column",
     "add_c": "Adds beta times C",
+    "epilogue": "Your own formula for the outputs, as in d[m, n] = acc + residual[m, n]",
     "scale": "What shares one scale of A or B",
     "a_from": "A arrives in this type, and the call quantises it",
     "scale_dtype": "Of FP4 weights: e8m0 is MXFP4, and e4m3 NVFP4",

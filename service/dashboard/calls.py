@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemmsmith.tuner.runtime.packing import pack_signature
 from gemmsmith.tuner.runtime.signature import Expected, expected_of, packed_operands
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, outputs_of
+from gemmsmith.tuner.workload.arguments import Argument, arguments_of, extras_of, output_arguments
 from gemmsmith.tuner.workload.fields import Workload
 
 
@@ -21,11 +21,11 @@ class Variable(NamedTuple):
 
 def variables(w: Workload) -> Iterator[Variable]:
     """By the names that `python` gives them. A packed operand is listed as `pack` takes it."""
-    for argument in ARGUMENTS:
+    for argument in arguments_of(w):
         if argument.name in packed_operands(w):
             yield from _to_pack(w, argument.name).values()
-        elif argument.applies(w):
-            yield Variable(argument.name, expected_of(argument.array(w)), argument.meaning)
+        else:
+            yield Variable(_variable(argument), expected_of(argument.array(w)), argument.meaning)
 
 
 def python(w: Workload) -> str:
@@ -37,10 +37,15 @@ def python(w: Workload) -> str:
         ]
         given += ['operand="down"'] * (operand == "down")
         lines.append(f"{operand} = gemm.pack({', '.join(given)})  # once")
-    given = ["a", "b", *(f"{extra.name}={extra.name}" for extra in EXTRAS if extra.applies(w) and not extra.output)]
+    given = ["a", "b", *(f"{extra.keyword}={extra.keyword}" for extra in extras_of(w) if not extra.output)]
+    given += [f"{name}={name}" for name in w.epilogue_graph.number_slots]
     if w.scale_dtype == "e4m3" and w.scale == "none" and not w.top_k:  # NVFP4, which is wrong without it
         given.append("alpha=global_scale")
-    return "\n".join([*lines, f"{', '.join(outputs_of(w))} = gemm({', '.join(given)})"])
+    return "\n".join([*lines, f"{', '.join(map(_variable, output_arguments(w)))} = gemm({', '.join(given)})"])
+
+
+def _variable(argument: Argument) -> str:
+    return argument.keyword if argument.tensor else argument.name
 
 
 def _to_pack(w: Workload, operand: str) -> dict[str, Variable]:

@@ -45,6 +45,10 @@ class NamedTensor(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("data", c_uint64))
 
 
+class NamedNumber(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_double))
+
+
 class Args(ctypes.Structure):
     """Stated again here, since programs that are already built depend on this layout."""
 
@@ -58,6 +62,8 @@ class Args(ctypes.Structure):
         *_fields(c_uint64, "offsets ids weights down down_bias down_scale"),
         ("tensors", ctypes.POINTER(NamedTensor)),
         ("tensors_count", c_size_t),
+        ("numbers", ctypes.POINTER(NamedNumber)),
+        ("numbers_count", c_size_t),
     )
 
 

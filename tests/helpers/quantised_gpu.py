@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from computing_gpu import ComputingGpu, _other_type, _product, _tensor, _workloads, kernel_for, store
+from computing_gpu import ComputingGpu, _product, _tensor, _workloads, arrays_at, kernel_for, store
 from quantised_checkpoints import E2M1
 from threadpoolctl import threadpool_limits
 
@@ -17,7 +17,7 @@ from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Word
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of, outputs_of
+from gemmsmith.tuner.workload.arguments import Array
 from gemmsmith.tuner.workload.packing import packed_bytes, packing_of
 
 _packed = {}  # [groups, k, n] in f32, with the columns in their packed order, by the bytes that `pack` made
@@ -48,24 +48,20 @@ class QuantisedGpu(ComputingGpu):
         w = _workloads[index]
         if name == b"pack":
             return _pack(w, *words)
-        if w.b_dtype == w.given_a_dtype:
+        if w.b_dtype == w.given_a_dtype and w.scale == "none":
             return super()._record(image, name, config, parameters)
         w, types = w.replace(m=words[0]), words[1]
-        arrays = arrays_of(w)
-        addresses = dict(zip(arrays, (ctypes.c_int64 * len(arrays)).from_address(parameters[0] + 24), strict=True))
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            given = {
-                argument.name: _tensor(addresses[argument.name], arrays[argument.name], _other_type(argument, w, types))
-                for argument in ARGUMENTS
-                if argument.name in arrays and not (w.group_size and argument.name in ("b", "down"))
-            }
+            given, own = arrays_at(w, parameters[0] + 24, types, skipped=("b", "down") * bool(w.group_size))
             for operand, part in zip(("b", "down"), w.parts, strict=False):
-                b = _packed[ctypes.string_at(addresses[operand], _size(part))] if w.group_size else given[operand]
+                b = _packed[ctypes.string_at(given[operand], _size(part))] if w.group_size else given[operand]
                 if w.group_size and part.gate == "halves":
                     b = torch.cat((b[..., 0::2], b[..., 1::2]), -1)
                 given[operand] = _scaled(part, b.float(), given.get(f"{operand}_scale"))
-            d = _layer(w, given) if w.top_k else _gemm(w, given["a"], given["b"][0], given.get("bias", 0))
-            store([given[name] for name in outputs_of(w)], d)
+            if w.a_from == "none" and w.scales_a:
+                given["a"] = _dequantised(w, given["a"], given["a_scale"])
+            first = w, own, given["a"], given["b"][0], given.get("bias", 0)
+            store(w, given, own, _layer(w, own, given) if w.top_k else _gemm(*first))
         self.launches.append(w)
 
 
@@ -80,22 +76,26 @@ def _scaled(w, b, scale):
     return b if scale is None else b * scale.reshape(w.groups, 1, -1)
 
 
-def _gemm(w, a, b, bias):
+def _dequantised(w, a, scale):
+    return a.float() * (scale.repeat_interleave(128, 1)[:, : w.k] if w.scale == "block" else scale.reshape(-1, 1))
+
+
+def _gemm(w, own, a, b, bias):
     if w.a_from != "none":
         runs = a.float().split(128 if w.scale == "block" else w.k, 1)
         steps = [run.abs().amax(1, keepdim=True) / (127 if w.a_dtype == "s8" else 448) for run in runs]
         rounded = torch.round if w.a_dtype == "s8" else lambda values: values.to(torch.float8_e4m3fn).float()
         a = torch.cat([rounded(run / step) * step for run, step in zip(runs, steps, strict=True)], 1)
-    return _product(w, a, b, bias)
+    return _product(w, own, a, b, bias)
 
 
-def _layer(w, given):
+def _layer(w, own, given):
     d, biases = 0, [given.get(name, [0] * w.groups) for name in ("bias", "down_bias")]
     for expert in range(w.groups):
-        h = _gemm(w.up, given["a"], given["b"][expert], biases[0][expert])
-        h = _gemm(w.down, h, given["down"][expert], biases[1][expert])
+        h = _gemm(w.up, own, given["a"], given["b"][expert], biases[0][expert])["d"]
+        h = _gemm(w.down, {}, h, given["down"][expert], biases[1][expert])["d"]
         d = d + h * (given["weights"] * (given["ids"] == expert)).sum(1, keepdim=True)
-    return d
+    return {"d": d}
 
 
 def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):

@@ -32,7 +32,7 @@ def expert_peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
 
     indices = [torch.from_numpy(timed(w, launch)).cuda() for launch in range(count)]
     x, narrow = rotated(w.given_a_dtype, w.m, w.k), [index.int() for index in indices]
-    if plain and not w.top_k and w.gate == w.activation == "none":
+    if plain and not w.top_k and w.gate == "none" and not w.applies_a_function:
         sets = list(zip(x, rotated(w.b_dtype, w.groups, w.n, w.k), narrow, strict=True))
         yield "torch._grouped_mm", lambda a, b, ends: torch._grouped_mm(a, b.mT, offs=ends), sets
     elif w.top_k and (w.gate, w.activation) == ("halves", "silu"):

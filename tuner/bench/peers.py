@@ -51,7 +51,12 @@ def _peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
 
 
 def _dense_peers(w: Workload) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
-    plain = w.batch == 1 and not (w.bias or w.add_c) and w.activation == w.gate == "none" and w.out_dtype == w.a_dtype
+    plain = (
+        w.batch == 1
+        and not (w.bias or w.add_c or w.applies_a_function)
+        and w.gate == "none"
+        and w.out_dtype == w.a_dtype
+    )
     if w.scale == "block" and w.a_dtype == w.b_dtype == "e4m3" and w.a_from == "none" and w.out_dtype == "bf16":
         a, b = (torch.randn(rows, w.k, device="cuda").to(torch.float8_e4m3fn) for rows in (w.m, w.n))
         blocks = ceil_div(w.k, SCALE_BLOCK)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.tuner.bundle.tables import INPUTS
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.workload.arguments import ARGUMENTS
+from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS
 
 DEFAULT_PREFIX = "gemmsmith"
 TEMPLATES = Path(__file__).with_name("templates")
@@ -52,5 +52,5 @@ def symbols(prefix: str, names: Iterable[str], packing_down: Collection[str] = (
 @cache
 def _launcher_words() -> frozenset[str]:
     written = (word for path in TEMPLATES.glob("*.h*") for word in re.findall(r"\w+", path.read_text()))
-    flags = (f"GEMMSMITH_{argument.alternative.flag}" for argument in ARGUMENTS if argument.alternative)
+    flags = (f"GEMMSMITH_{argument.alternative.flag}" for argument in STANDARD_ARGUMENTS if argument.alternative)
     return frozenset([*written, *flags, *INPUTS, "INPUT_COUNT", "NO_INPUT"])

@@ -8,7 +8,7 @@ from gemmsmith.intrins.arch import ISOLATED
 from gemmsmith.tuner.bundle.names import TEMPLATES, symbols
 from gemmsmith.tuner.bundle.tables import INPUTS, argument_table, cubin_words, function_table, kernel_table
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, NAMED_EXTRAS
+from gemmsmith.tuner.workload.arguments import FIELD_EXTRAS, STANDARD_ARGUMENTS, extras_of
 
 _templates = Environment(
     loader=FileSystemLoader(TEMPLATES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -23,7 +23,7 @@ def sources(functions: Mapping[str, Sequence[Entry]], kernels: Sequence[Kernel],
     values = {
         "prefix": prefix,
         "verbatim": lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip(),
-        "arguments": ARGUMENTS,
+        "arguments": STANDARD_ARGUMENTS,
         "isolated_archs": ISOLATED,
         "inputs": INPUTS,
         "argument_table": argument_table(),
@@ -67,11 +67,15 @@ def _summary(entries: Sequence[Entry]) -> str:
     manifests = [kernel.manifest for kernel, _ in entries]
     workload = manifests[0].workload
     always = workload.model_dump(include={"n", "k", "a_dtype", "b_dtype", "out_dtype", "a_layout", "b_layout"})
-    fields = (f"{key}={str(value).lower()}" for key, value in (always | workload.fields()).items() if key != "m")
+    shown = {key: value for key, value in (always | workload.fields()).items() if key not in ("m", "epilogue")}
+    fields = [f"{key}={str(value).lower()}" for key, value in shown.items()]
+    fields += ["and the epilogue in its manifest"] * bool(workload.epilogue)
     archs = ", ".join(dict.fromkeys(manifest.arch for manifest in manifests))
     drafts = (
         " It has drafts: compiled, but never run." if any(manifest.status == "draft" for manifest in manifests) else ""
     )
-    named = ", ".join(argument.name for argument in NAMED_EXTRAS if argument.applies(workload))
+    named = ", ".join(argument.keyword for argument in extras_of(workload) if argument not in FIELD_EXTRAS)
     tensors = f" Its table of tensors has {named}." if named else ""
+    if numbers := ", ".join(workload.epilogue_graph.number_slots):
+        tensors += f" Its table of numbers has {numbers}."
     return f"{' '.join(fields)}, for {archs}.{tensors}{drafts}"

@@ -4,31 +4,39 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from textwrap import indent
-from typing import get_args
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.manifest.format import BUFFERS, Formula, Launch, Manifest, Pack, Path, Scalar, TensorMap, Word
+from gemmsmith.tuner.manifest.format import BUFFERS, SCALARS, Formula, Launch, Manifest, Pack, Path, TensorMap, Word
 from gemmsmith.tuner.manifest.kernel import Entry, shared_bytes_of
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, FACTORS, NAMED_EXTRAS
+from gemmsmith.tuner.workload.arguments import (
+    FACTORS,
+    NAMED_EXTRAS,
+    STANDARD_ARGUMENTS,
+    Argument,
+    distinct_pairs,
+    epilogue_arguments,
+)
 from gemmsmith.tuner.workload.fields import Workload
 
-INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *get_args(Scalar))]
+INPUTS = [f"INPUT_{name.upper()}" for name in (*BUFFERS, *SCALARS)]
 _LINE = 100
 
 
 def argument_table() -> str:
-    return _braces(
-        _struct(
-            name=f'"{argument.name}"' if argument in NAMED_EXTRAS else None,
-            offset=None if argument in NAMED_EXTRAS else f"offsetof(gemmsmith_args, {argument.name})",
-            input=_input(argument.name),
-            needed=str(argument.needed).lower(),
-            output=str(argument.output).lower(),
-            factor=str(argument.name in FACTORS).lower(),
-            flag=argument.alternative and f"GEMMSMITH_{argument.alternative.flag}",
-            other_alignment=argument.alternative and argument.alternative.element_bytes,
-        )
-        for argument in ARGUMENTS
+    return _braces(map(_argument, STANDARD_ARGUMENTS))
+
+
+def _argument(argument: Argument) -> str:
+    """An epilogue's names are identifiers, which need no escaping."""
+    named = argument.tensor or argument in NAMED_EXTRAS
+    return _struct(
+        name=f'"{argument.keyword}"' if named else None,
+        offset=None if named else f"offsetof(gemmsmith_args, {argument.name})",
+        input=_input(argument.name),
+        needed=str(argument.needed).lower(),
+        factor=str(argument.name in FACTORS).lower(),
+        flag=argument.alternative and f"GEMMSMITH_{argument.alternative.flag}",
+        other_alignment=argument.alternative and argument.alternative.element_bytes,
     )
 
 
@@ -58,8 +66,13 @@ def function_table(entries: Sequence[Entry], kernels: Mapping[str, str]) -> str:
     """`kernels` has the C variable of each id."""
     manifest = entries[0].kernel.manifest
     lines = (_braces([f"&{kernels[kernel.manifest.id]}", max_m]) for kernel, max_m in entries)
+    graph = manifest.workload.epilogue_graph
+    numbers = (_braces([f'"{name}"', _input(slot)]) for name, slot in graph.number_slots.items())
     return _struct(
         **_array("entries", "Entry", lines),
+        **_array("tensors", "Argument", map(_argument, epilogue_arguments(graph))),
+        **_array("numbers", "Number", numbers),
+        **_array("distinct", "Pair", (_braces(map(_input, pair)) for pair in distinct_pairs(manifest.workload))),
         k=manifest.workload.k,
         integer=int(DTYPES[manifest.workload.out_dtype].integer),
         packed_operand=manifest.pack and _input(manifest.pack.operand),

@@ -6,6 +6,7 @@ generator's own files lie. A new kernel template or kernel file needs a plan her
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -19,11 +20,17 @@ from gemmsmith.tuner.codegen.launches import launches_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
+from gemmsmith.tuner.epilogue.language import FUNCTIONS
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload, digest
 
 _SIZES = {"m": 512, "n": 512, "k": 2048}
 _PORTABLE = Schedule("mma_m16n8k8_f16_f16_f32", 64, 64, 64, 32, 32, 3, 8, 8, 8)
+_EVERY_FUNCTION = "d[m, n] = " + " + ".join(
+    ["(-acc < m) / (acc <= n) - (acc > x[m]) * (acc >= y[n]) * (acc == z) * (acc != 1)"]
+    + [f"{name}({', '.join(['acc'] * function.arity)})" for name, function in FUNCTIONS.items()]
+)
+_BY_ROWS = "d[m, n] = block_max(rotate_half(acc, 2), 64) + x[m, n] * y[n]; s[m] = row_sum(d)"
 # The schedules are written out, so that a change to the search or the cost model makes nothing stale.
 _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
     (
@@ -83,6 +90,12 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         {"widths": "256,192,64", "bias": True},
         Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 128, 64, 64, 128, 4, 8, 8, 8, store="tma"),
     ),
+    ({"epilogue": _EVERY_FUNCTION}, _PORTABLE),
+    (
+        {"epilogue": _BY_ROWS},
+        Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 128, 64, 64, 128, 4, 8, 8, 8, store="staged"),
+    ),
+    ({"epilogue": _BY_ROWS}, replace(_PORTABLE, slices_k=2)),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
 # Skips space and comments, and captures a string, a word or a mark.

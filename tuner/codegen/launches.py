@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas, Size, times
-from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
+from gemmsmith.tuner.codegen.parameters import LAYER, PACKER, PREPARING, call_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import PITCH_BYTES, REPACK_THREADS, m_multiple, repacking_of
+from gemmsmith.tuner.codegen.rows import REDUCE_THREADS
 from gemmsmith.tuner.codegen.side import Side
-from gemmsmith.tuner.codegen.source import COMBINE_THREADS, REDUCE_THREADS, SORT_THREADS
+from gemmsmith.tuner.codegen.source import COMBINE_THREADS, SORT_THREADS
 from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
-from gemmsmith.tuner.workload.arguments import EXTRAS, arrays_of
+from gemmsmith.tuner.workload.arguments import arrays_of, extras_of
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes
 
@@ -89,6 +90,12 @@ class Launches(ABC):
         blocks = rows.units(preparing.teams) * preparing.segments
         return _Prepared([Launch(function=name, blocks=blocks, threads=preparing.threads, words=words)], to, scales)
 
+    @property
+    def _given(self) -> dict[str, Word]:
+        """The call's further arrays, and its epilogue's numbers."""
+        numbers = {slot: Word(scalar=slot) for slot in self._workload.epilogue_graph.number_slots.values()}
+        return {extra.name: Word(buffer=extra.name) for extra in extras_of(self._workload)} | numbers
+
     def _reserve(self, size: Formula) -> Word:
         address = Word(buffer="workspace", value=self.workspace_bytes)
         self.workspace_bytes += size
@@ -108,7 +115,9 @@ class Launches(ABC):
             cluster=gemm.cluster,
             shared_bytes=gemm.shared_bytes,
             tensor_maps=gemm.tensor_maps(x, y, d),
-            words=CALL.words(Word(), m=Word(value=self._rows.units()), x=x.words, y=y.words, d=d.address, **words),
+            words=call_of(gemm.workload).words(
+                Word(), m=Word(value=self._rows.units()), x=x.words, y=y.words, d=d.address, **words
+            ),
         )
 
     def _blocks(self, gemm: KernelTemplate, max_m: int | None) -> Formula:
@@ -137,6 +146,7 @@ class _Gemm(Launches):
         self._prepared = self._prepare(plan.preparings[0], "prepare", Word(buffer="a"), self._rows)
         self._copies = {side.operand.name: self._copy(side) for side in (gemm.b, gemm.a) if repacking_of(side)}
         self._partials = self._reserve(M * (w.n * w.batch * slices * gemm.sum_bytes)) if slices > 1 else Word()
+        self._row_parts = self._reserve(M * gemm.rows.part_bytes) if gemm.rows and gemm.rows.part_bytes else Word()
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -171,15 +181,27 @@ class _Gemm(Launches):
             partials=self._partials,
             alpha=Word(scalar="alpha"),
             beta=Word(scalar="beta"),
-            **{extra.name: Word(buffer=extra.name) for extra in EXTRAS if extra.applies(w)}
-            | {"a_scale": self._prepared.a_scale},
+            row_parts=self._row_parts,
+            **self._given | {"a_scale": self._prepared.a_scale},
         )
         launches = [*self._prepared.launches, *([self._repack(repacked)] if repacked else []), main]
         if gemm.schedule.slices_k > 1:
-            rows = max(1, REDUCE_THREADS // (w.n * w.batch))
-            blocks = self._rows.units(rows) * ceil_div(rows * w.n * w.batch, REDUCE_THREADS)
+            blocks = self._over_rows(gemm.rows.of_a_block) if gemm.rows else self._over_outputs
             launches.append(Launch(function="reduce", blocks=blocks, threads=REDUCE_THREADS, words=main.words))
+        if gemm.joins_rows:
+            blocks = self._over_rows(REDUCE_THREADS // 32)
+            launches.append(Launch(function="join_rows", blocks=blocks, threads=REDUCE_THREADS, words=main.words))
         return Path(m_multiple=multiple, max_m=max_m, launches=tuple(launches))
+
+    def _over_rows(self, rows_of_a_block: int) -> Formula:
+        return self._rows.units(rows_of_a_block) * self._workload.batch
+
+    @property
+    def _over_outputs(self) -> Formula:
+        """Blocks with a thread for each."""
+        across = self._workload.n * self._workload.batch
+        rows = max(1, REDUCE_THREADS // across)
+        return self._rows.units(rows) * ceil_div(rows * across, REDUCE_THREADS)
 
     def _repack(self, repacked: list[Side]) -> Launch:
         words: list[Word] = []
@@ -228,8 +250,9 @@ class _Layer(Launches):
             **routing,
         )
 
-        first = {extra.name: Word(buffer=extra.name) for extra in EXTRAS if extra.applies(w)} | routing
-        second = first | {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
+        first = self._given | routing
+        second = {name: word for name, word in first.items() if name in call_of(down.workload).members}
+        second |= {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
 
         def multiply(gemm: KernelTemplate, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
             a_b_d = map(

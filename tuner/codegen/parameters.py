@@ -3,10 +3,11 @@
 No pointer is __restrict__: see wait_for_previous_kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from gemmsmith.tuner.workload.arguments import EXTRAS
+from gemmsmith.tuner.workload.arguments import EXTRAS, Argument, epilogue_arguments
+from gemmsmith.tuner.workload.fields import Workload
 
 T = TypeVar("T")
 
@@ -30,6 +31,17 @@ class Struct:
         return tuple(words)
 
 
+def _pointers(arguments: Iterable[Argument]) -> dict[str, str]:
+    return {argument.name: f"{'' if argument.output else 'const '}{argument.kernel_type} *" for argument in arguments}
+
+
+def call_of(workload: Workload) -> Struct:
+    """`CALL`, with its epilogue's own arrays and numbers."""
+    epilogue = workload.epilogue_graph
+    numbers = dict.fromkeys(epilogue.number_slots.values(), "double")
+    return Struct("Call", **CALL.members, **_pointers(epilogue_arguments(epilogue)), **numbers)
+
+
 CALL = Struct(
     "Call",
     m="i64",
@@ -38,11 +50,12 @@ CALL = Struct(
     d="Out *",
     d_batch_stride="i64",
     partials="Accumulator *",  # [slice][batch][m][n]
+    row_parts="Real *",  # [batch][m][reduction][segment]
     tokens="const u32 *",  # of each row of A, in a layer of experts
     alpha="double",
     beta="double",
     types="u64",
-    **{argument.name: f"{'' if argument.output else 'const '}{argument.kernel_type} *" for argument in EXTRAS},
+    **_pointers(EXTRAS),
 )
 LAYER = Struct(
     "Layer",

@@ -5,16 +5,17 @@ from gemmsmith.intrins.ptx import wrapper
 from gemmsmith.tuner.codegen.amalgamation import amalgamate
 from gemmsmith.tuner.codegen.constants import Constants, declare, declare_struct
 from gemmsmith.tuner.codegen.elastic import MOST_PIECES
-from gemmsmith.tuner.codegen.parameters import CALL, LAYER, PACKER, PREPARING
+from gemmsmith.tuner.codegen.parameters import LAYER, PACKER, PREPARING, call_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import REPACK_THREADS, repacking_of
+from gemmsmith.tuner.codegen.rows import REDUCE_THREADS
 from gemmsmith.tuner.codegen.side import Side
 from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.epilogue.cuda import expression_source
+from gemmsmith.tuner.epilogue.cuda_rows import row_expression_source
 from gemmsmith.tuner.workload.arguments import EXTRAS
 
-REDUCE_THREADS = 256
 SORT_THREADS = 1024
 COMBINE_THREADS = 128
 FP4_SUM_SHIFT = 32  # part of the format of packed e2m1 weights: see widen_e2m1
@@ -57,7 +58,9 @@ def _files(gemm: KernelTemplate, preparing: Preparing | None) -> list[str]:
     """One for each of the GEMM's `__global__` functions."""
     passes = {
         "repack.cuh": repacking_of(gemm.a) or repacking_of(gemm.b),
-        "reduce.cuh": gemm.schedule.slices_k > 1,
+        "reduce_rows.cuh" if gemm.rows else "reduce.cuh": gemm.schedule.slices_k > 1,
+        "join_rows.cuh": gemm.joins_rows,
+        "whole_rows.cuh": gemm.rows,  # which a baseline's second pass needs too
         "pack.cuh": gemm.x.packing,
     }
     return [gemm.FILE, *filter(passes.get, passes), *([preparing.file] if preparing else [])]
@@ -74,14 +77,15 @@ def _generated(gemm: KernelTemplate, preparing: Preparing | None, *further: str)
         *(declare_struct(name, constants) for name, constants in _structs(gemm).items()),
         *dict.fromkeys(wrapper(intrinsic, gemm.form) for intrinsic in gemm.intrinsics.values()),
         declare(gemm.aliases),
-        CALL.declaration,
+        call_of(gemm.workload).declaration,
         *[PACKER.declaration] * bool(gemm.x.packing),
         *([declare_struct("Prepare", preparing.constants()), PREPARING.declaration] if preparing else []),
         *further,
     ]
+    name, source = ("row_expression", row_expression_source) if gemm.rows else ("expression", expression_source)
     return {
         "generated_constants.cuh": "\n".join(declarations),
-        "generated_expression.cuh": expression_source(gemm.workload.epilogue_graph),
+        f"generated_{name}.cuh": source(gemm.epilogue),
         **gemm.generated_files,
     }
 
@@ -100,6 +104,7 @@ def _problem(gemm: KernelTemplate) -> Constants:
         "Real": "float" if a.integer and not DTYPES[w.out_dtype].integer else total,
         "SIGNED_SUM": a.integer and (a.signed or b.signed),
         "TF32": w.a_dtype == "tf32",
+        "EXACT_ADDITIONS": w.batch_invariant and bool(w.epilogue),
         "PROMOTE": gemm.promote,
         "SCALE": f"Scale::{w.scale}",
         "SCALES_A": w.scales_a,
@@ -145,6 +150,7 @@ def _schedule(gemm: KernelTemplate) -> Constants:
 
 def _structs(gemm: KernelTemplate) -> dict[str, Constants]:
     structs: dict[str, Constants] = {"Projections": _projections(gemm)}
+    structs |= {"Row": gemm.rows.constants()} if gemm.rows else {}
     structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}
     if repacking_of(gemm.a) or repacking_of(gemm.b):

@@ -18,6 +18,7 @@ from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import Outliner
 from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE
+from gemmsmith.tuner.codegen.rows import Crew, Rows
 from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
@@ -51,6 +52,7 @@ class KernelTemplate(ABC):
     def __init__(self, workload: Workload, arch: Arch, schedule: Schedule, role: Role = ALONE) -> None:
         self.workload, self.arch, self.schedule, self.role = workload, arch, schedule, role
         self.multiply, self.grouped = MULTIPLY[schedule.intrinsic], workload.groups > 1
+        self.epilogue = workload.epilogue_graph
         self.a, self.b = self._side("a"), self._side("b")
         self.x, self.y = (self.b, self.a) if schedule.swap else (self.a, self.b)
         self.out_bytes = DTYPES[workload.out_dtype].bits // 8
@@ -136,6 +138,8 @@ class KernelTemplate(ABC):
             return "projections are read where they lie"
         if self.b.gate_run > 1 and not self.b.k_major and gcd(self.workload.n, self.b.gate_run) * 2 % self.b.width:
             return "a copy would cross from one run of a gate to the next"
+        if self.rows and (fault := self.rows.fault()):
+            return fault
         if s.stages < 2 or self.shared_bytes > self.arch.shared_bytes:
             return "the stages do not fit in shared memory"
         if not self.fits_registers(1):
@@ -146,6 +150,21 @@ class KernelTemplate(ABC):
     def _own_fault(self) -> str | None: ...
 
     # Their resources.
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """If the epilogue goes by rows."""
+        return (
+            Rows(self.workload, self.epilogue, self.schedule.block_n, self._crew()) if self.epilogue.by_rows else None
+        )
+
+    @abstractmethod
+    def _crew(self) -> Crew: ...
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether a further launch writes the epilogue's outputs [m]. With K in slices, `reduce` does."""
+        return bool(self.epilogue.row_stores) and self.schedule.slices_k == 1
 
     @property
     @abstractmethod
@@ -260,9 +279,12 @@ class KernelTemplate(ABC):
     # Their source and launch.
 
     @property
+    @abstractmethod
     def generated_files(self) -> dict[str, str]:
         """The text of each generated header that only this kernel template includes, by its name."""
-        return {}
+
+    def _store_file(self, family: str) -> dict[str, str]:
+        return {f"generated_{family}_store.cuh": f'#include "store_{family}{"_rows" if self.rows else ""}.cuh"\n'}
 
     @property
     @abstractmethod

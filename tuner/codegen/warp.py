@@ -12,6 +12,7 @@ from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.outline import Outliner
+from gemmsmith.tuner.codegen.rows import Crew
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.template import Change, KernelTemplate
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -22,6 +23,8 @@ TILES = [(256, 128, 64, 64), (128, 256, 64, 64), (128, 128, 64, 64), (128, 128, 
 TILES += [(128, 64, 64, 32), (64, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (128, 64, 16, 64)]
 TILES += [(128, 32, 32, 32), (64, 32, 16, 32), (32, 64, 16, 32), (128, 16, 32, 16), (64, 16, 16, 16)]
 TILES += [(64, 8, 16, 8), (128, 8, 32, 8), (16, 128, 16, 32), (8, 128, 8, 32), (32, 32, 16, 16)]
+# For an epilogue whose blocks of columns few of those hold, where shared memory is scarce.
+WIDE_TILES = [(32, 256, 32, 32), (16, 256, 16, 32), (256, 32, 32, 32), (256, 8, 64, 8), (32, 128, 16, 32)]
 MOST_STAGES = 6
 
 # Registers besides sums and fragments, read from ptxas's reports.
@@ -57,7 +60,8 @@ class Warp(KernelTemplate):
     def outlines(outliner: Outliner) -> Iterator[Schedule]:
         (extent_x, extent_y), multiply = outliner.extents, outliner.multiply
         padding = 16 if multiply.family == "wmma" else 32 if multiply.bits == 64 and multiply.threads > 1 else 0
-        for block_x, block_y, warp_x, warp_y in TILES:
+        wide = outliner.workload.epilogue_graph.widest_block > 32
+        for block_x, block_y, warp_x, warp_y in TILES + WIDE_TILES * wide:
             if block_x >= 2 * max(64, extent_x) or block_y >= 2 * max(64, extent_y):
                 continue
             tiles = outliner.tiles(block_x, block_y)
@@ -126,8 +130,11 @@ class Warp(KernelTemplate):
 
     def _buffer_bytes(self, stages: int) -> int:
         """The sums go out over the ring, once it is spent."""
-        strips = self.team * max(4, self.multiply.shape.m) * self._strip_stride * self.sum_bytes
-        return max(stages * self.stage_bytes, strips)
+        height = self.x.warp if self.rows else max(4, self.multiply.shape.m)
+        return max(stages * self.stage_bytes, self.team * height * self._strip_stride * self.sum_bytes)
+
+    def _crew(self) -> Crew:
+        return Crew(self.threads, lines=self.schedule.block_m, staged=self.schedule.block_m)
 
     @property
     def _strip_stride(self) -> int:
@@ -204,7 +211,7 @@ class Warp(KernelTemplate):
     @property
     def generated_files(self) -> dict[str, str]:
         core = "thread" if self.multiply.threads == 1 else self.multiply.family.removesuffix("_sp")
-        return {"generated_core.cuh": f'#include "core_{core}.cuh"\n'}
+        return {"generated_core.cuh": f'#include "core_{core}.cuh"\n'} | self._store_file("warp")
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:

@@ -17,6 +17,7 @@ from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.elastic import Cut, Elastic
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import Outliner, extents_of
+from gemmsmith.tuner.codegen.rows import MOST_AHEAD, Crew, power_of_two_from
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
 from gemmsmith.tuner.codegen.template import GROUP_BYTES, Change, KernelTemplate, Role
@@ -37,6 +38,7 @@ MOST_STAGES = 16
 BAND_ROWS = 2048
 LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
+EARLY_FETCH_REGISTERS = 32  # of sums, that leave room for an epilogue's inputs throughout the main loop
 FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
@@ -91,7 +93,8 @@ class Warpgroup(KernelTemplate):
     @staticmethod
     def outlines(outliner: Outliner) -> Iterator[Schedule]:
         (extent_x, extent_y), width, w = outliner.extents, outliner.multiply.shape.n, outliner.workload
-        chip, store, grouped = outliner.target.multiprocessors, _best_store(w.gemms[-1]), w.groups > 1
+        chip, store, grouped = outliner.target.multiprocessors, best_store(w.gemms[-1]), w.groups > 1
+        divided_store = "staged" if w.epilogue_graph.by_rows else "direct"
         paired = [(128, 128, False)] if outliner.swap and in_halves(w) else []  # a group needs a block for each half
         for (rows, group_rows, pingpong), cluster in product(ROWS + paired, CLUSTERS):
             along_x, along_y = ceil_div(extent_x, rows), ceil_div(extent_y, width)
@@ -112,7 +115,7 @@ class Warpgroup(KernelTemplate):
                 outline = outliner.schedule(
                     (rows, width),
                     (group_rows, width),
-                    store="direct" if split * slices > 1 else store,
+                    store=divided_store if split * slices > 1 else store,
                     cluster_m=cluster_m,
                     cluster_n=cluster_n,
                     split_k=split,
@@ -132,7 +135,7 @@ class Warpgroup(KernelTemplate):
         """The first GEMM stores as its gate allows, and has no multicast, which gathered rows cannot take."""
         if not role.gathers:
             return schedule
-        store = "direct" if schedule.store == "direct" else _best_store(gemm)
+        store = "direct" if schedule.store == "direct" and not gemm.epilogue_graph.by_rows else best_store(gemm)
         return replace(schedule, store=store, cluster_m=1, cluster_n=1)
 
     def changes(self) -> Iterator[Change]:
@@ -141,7 +144,7 @@ class Warpgroup(KernelTemplate):
             yield {"stream_b": not s.stream_b}
         if self.x.block == 128 and not s.pingpong:
             yield {"warp_n" if s.swap else "warp_m": 128}
-        if s.store != "direct" and min(s.block_m, s.block_n) <= 32:
+        if s.store != "direct" and not self.rows and min(s.block_m, s.block_n) <= 32:
             yield {"store": "direct"}
 
     def useful_stages(self, rounds: int, resident: int) -> range:
@@ -166,7 +169,9 @@ class Warpgroup(KernelTemplate):
             return "groups need a persistent grid"
         if s.elastic and (fault := self._elastic_fault()):
             return fault
-        if self.b.gate_run == 1 and s.store != "direct":
+        if self.rows and s.store != "staged":
+            return "an epilogue that goes by rows is staged"
+        if self.b.gate_run == 1 and s.store != "direct" and not self.rows:
             return "an interleaved gate is stored from registers"
         if self.b.gate_run > 1 and (s.warp_n != 128 if s.swap else self.b.gate_run % (8 if self.b.k_major else 64)):
             return "a run of a gate is no whole block of rows, fragment or panel"
@@ -210,7 +215,10 @@ class Warpgroup(KernelTemplate):
         if self.x.packing or self.x.widened:
             slices = self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (1 + self._overlapped)
             operands += slices * (4 if self.x.quantised else 1) + 16
-        fused = w.bias or w.add_c or w.scale == "row" or w.activation != "none" or w.gate != "none"
+        if self.rows:
+            both = operands + self.rows.registers if self.rows.crew.early else max(operands, self.rows.registers)
+            return self._sum_registers + both + 40
+        fused = w.bias or w.add_c or w.scale == "row" or w.applies_a_function or w.gate != "none"
         return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
 
     @cached_property
@@ -259,6 +267,9 @@ class Warpgroup(KernelTemplate):
 
     def _staging_bytes(self, stages: int) -> int:
         s = self.schedule
+        if self.rows:
+            crew = self.rows.crew
+            return self.consumers * 128 // crew.threads * s.split_k * crew.staged * crew.stride * self.sum_bytes
         if s.split_k > 1:
             fragments = self.x.warp // 64 * self.y.block // 8
             return self.consumers * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * FRAGMENT_BYTES
@@ -266,6 +277,15 @@ class Warpgroup(KernelTemplate):
             return 0
         outputs = self.consumers * 2 * 64 * self._chunk_with(stages) if s.blocks else self.x.block * self.y.block
         return outputs * self.out_bytes
+
+    def _crew(self) -> Crew:
+        """As kernels/store_wgmma_rows.cuh describes. The stride's padding is against bank conflicts."""
+        s = self.schedule
+        threads, lines = (self.team * 128, s.block_m) if s.swap or s.split_k > 1 else (32, s.warp_m // 4)
+        lines = ceil_div(lines, s.split_k)
+        staged = lines if s.split_k > 1 else min(lines, MOST_AHEAD * threads * 8 // power_of_two_from(s.block_n))
+        early = self._sum_registers <= EARLY_FETCH_REGISTERS and not (self.x.packing or self.x.widened or self.grouped)
+        return Crew(threads, lines, staged, s.block_n + (4 if s.swap else 8), early)
 
     def _chunk_with(self, stages: int) -> int:
         """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
@@ -390,12 +410,16 @@ class Warpgroup(KernelTemplate):
 
     # Their source and launch.
 
+    @property
+    def generated_files(self) -> dict[str, str]:
+        return self._store_file("wgmma")
+
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
         s = self.schedule
         used: dict[str, Intrinsic] = {"Multiply": self.multiply}
         used |= {f"Width{width.shape.n}": width for width in self._widths[:-1]}
-        if s.store != "direct" and self.out_bytes == 2:
+        if s.store != "direct" and self.out_bytes == 2 and not self.rows:
             used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
         return used
 
@@ -430,9 +454,9 @@ class Warpgroup(KernelTemplate):
         }
 
     def side_constants(self, side: Side) -> Constants:
-        # A last tile may overlap its neighbour if it keeps D's alignment, and if C, which may be D, is not read.
+        # A last tile may overlap its neighbour if it keeps D's alignment, and if nothing that may be D is read.
         aligned = side is self.a or side.extent % self.schedule.d_offset_factor == 0
-        plain = not (side.packing or side.gate_run or self.grouped or self.workload.add_c)
+        plain = not (side.packing or side.gate_run or self.grouped or self.workload.add_c or self.rows)
         plain &= not self.schedule.elastic if side is self.a else self.workload.scale != "block"
         return {
             "SLIDES": side.k_major and aligned and plain,
@@ -469,8 +493,10 @@ class Warpgroup(KernelTemplate):
         return _map(matrix, side.operand, side.bits, SWIZZLE_BYTES, lines)
 
 
-def _best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
+def best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
     d = w.operand("d")
+    if w.epilogue_graph.by_rows:
+        return "staged"
     if w.gate != "none" and not in_halves(w):
         return "direct"
     aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes 16 bytes whole

@@ -10,7 +10,9 @@ _FACTORS = {ALPHA, *(Load(tensor) for tensors in SCALES.values() for tensor in t
 
 def cublaslt_epilogue(epilogue: Epilogue) -> str | None:
     """The name of a cublasLtEpilogue_t. Each follows alpha * scales * A B + beta * C."""
-    node, steps = epilogue.d, []
+    if epilogue.by_rows:
+        return None
+    node, steps = epilogue.d.value, []
     if isinstance(node, Apply) and node.function in _ACTIVATIONS:
         steps, node = [_ACTIVATIONS[node.function]], node.operands[0]
     if _applies(node, add) and node.operands[1] == Load(BIAS):

@@ -1,4 +1,4 @@
-"""The functions that an epilogue may apply, and the activations that a workload may name.
+"""The activations that a workload may name, and the functions that they are made of.
 
 To add an activation, add one function here. It is a primitive, with its own CUDA and reference, or an expression of
 other functions. One that takes two operands needs a gate. An expression may also `Load` a tensor, which then becomes an
@@ -31,11 +31,11 @@ class Activation(NamedTuple):
         return self.expression(value, up) if self.needs_gate else self.expression(value) * up
 
     def alone(self, *, gated: bool) -> Epilogue:
-        return Epilogue(self.of(Accumulator("gate"), Accumulator("up")) if gated else self.of(Accumulator()))
+        return Epilogue.of(self.of(Accumulator("gate"), Accumulator("up")) if gated else self.of(Accumulator()))
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self.alone(gated=True).tensors
+        return self.alone(gated=True).inputs
 
     @property
     def serves_integers(self) -> bool:

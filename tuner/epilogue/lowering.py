@@ -1,25 +1,37 @@
-"""From a workload's fields to its graph: D = activation(alpha * scales * A B + beta * C + bias)."""
+"""From a workload's fields to its graph: D = activation(alpha * scales * A B + beta * C + bias), or its `epilogue`."""
 
-from functools import cache
+from functools import lru_cache
 
 from gemmsmith.tuner.epilogue.functions import ACTIVATIONS, multiply_add
 from gemmsmith.tuner.epilogue.graph import Accumulator, Epilogue, Half, Load, Node, Scalar, Tensor
+from gemmsmith.tuner.epilogue.parser import Context, parse
 
 ALPHA, BETA = Scalar("alpha"), Scalar("beta")
-BIAS = Tensor("bias", ("group", "n"), "out")
-C = Tensor("c", ("member", "m", "n"), "out", unless_zero=BETA)
+BIAS = Tensor("bias", ("group", "n"), "out", standard=True)
+C = Tensor("c", ("member", "m", "n"), "out", standard=True, unless_zero=BETA)
 # Those of A and of B. Block scales apply inside the main loop.
 SCALES = {
-    "tensor": (Tensor("a_scale", ()), Tensor("b_scale", ("group",))),
-    "row": (Tensor("a_scale", ("member", "m")), Tensor("b_scale", ("member", "group", "n"))),
+    "tensor": (Tensor("a_scale", (), standard=True), Tensor("b_scale", ("group",), standard=True)),
+    "row": (
+        Tensor("a_scale", ("member", "m"), standard=True),
+        Tensor("b_scale", ("member", "group", "n"), standard=True),
+    ),
 }
 
 
-@cache
+@lru_cache(maxsize=1024)
 def lowered(
-    *, scale: str, scales_a: bool, add_c: bool, bias: bool, gated: bool, activation: str, integer: bool
+    *,
+    scale: str,
+    scales_a: bool,
+    add_c: bool,
+    bias: bool,
+    gated: bool,
+    activation: str,
+    integer: bool,
+    written: tuple[str, Context] | None,
 ) -> Epilogue:
-    """An `integer` D has no alpha."""
+    """An `integer` D has no alpha. `written` is the field `epilogue`, which takes the activation's place."""
 
     def linear(half: Half) -> Node:
         value: Node = Accumulator(half)
@@ -29,8 +41,8 @@ def lowered(
             value = multiply_add(BETA, Load(C), value)
         return value + Load(BIAS, half) if bias else value
 
-    halves: tuple[Half, ...] = ("gate", "up") if gated else ("whole",)
-    return Epilogue(ACTIVATIONS[activation].of(*map(linear, halves)))
+    sums = {"gate": linear("gate"), "up": linear("up")} if gated else {"acc": linear("whole")}
+    return parse(*written, sums) if written else Epilogue.of(ACTIVATIONS[activation].of(*sums.values()))
 
 
 def _gain(scale: str, scales_a: bool, half: Half) -> Node:

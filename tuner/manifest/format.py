@@ -12,16 +12,18 @@ from pydantic import (
     field_validator,
 )
 
+from gemmsmith.tuner.epilogue.graph import NUMBER_SLOTS, TENSOR_SLOTS
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.versions import FORMAT, TooNew, readable, unwritten
-from gemmsmith.tuner.workload.arguments import ARGUMENTS
+from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 
 CERTIFICATION = 2  # rises whenever certification learns to catch more; docs/tuning.md says what each covers
 
 BUFFERS = (
-    *(argument.name for argument in ARGUMENTS),
+    *(argument.name for argument in STANDARD_ARGUMENTS),
+    *TENSOR_SLOTS,
     "workspace",
     "source",
     "scales",
@@ -30,11 +32,13 @@ BUFFERS = (
     "packed",
     "fault",
 )
-Scalar = Literal["alpha", "beta", "types", "row_stride", "k_stride"]
+DOUBLES = ("alpha", "beta", *NUMBER_SLOTS)
+SCALARS = (*DOUBLES, "types", "row_stride", "k_stride")
 if TYPE_CHECKING:
     Buffer = str
+    Scalar = str
 else:
-    Buffer = Literal[BUFFERS]
+    Buffer, Scalar = Literal[BUFFERS], Literal[SCALARS]
 Status = Literal["verified", "draft", "revoked"]
 
 
@@ -72,8 +76,8 @@ class Formula(Value):
 class Word(Value):
     """Eight bytes of a kernel's argument: `value`, plus the address of `buffer`; or else the call's `scalar`.
 
-    alpha and beta are doubles, and the rest 64-bit integers. `types` has the bit of each argument that comes in its
-    alternative type. The strides, of the source of `pack`, count elements, or FP4's bytes.
+    alpha, beta and an epilogue's numbers are doubles, and the rest 64-bit integers. `types` has the bit of each
+    argument that comes in its alternative type. The strides, of the source of `pack`, count elements, or FP4's bytes.
     """
 
     value: Formula = Formula()

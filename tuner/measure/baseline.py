@@ -15,13 +15,14 @@ from nvmath.bindings.cublasLt import cuBLASLtError
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.codegen.build import build
-from gemmsmith.tuner.codegen.parameters import CALL
+from gemmsmith.tuner.codegen.parameters import call_of
+from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.cublaslt import Matmul
 from gemmsmith.tuner.measure.grouped_baseline import grouped_baseline
 from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
 from gemmsmith.tuner.measure.pace import affordable
-from gemmsmith.tuner.measure.sources import SECOND_PASS
+from gemmsmith.tuner.measure.sources import second_pass_source
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
 from gemmsmith.tuner.measure.trial import Spacing
 from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin, with_current_source
@@ -58,7 +59,7 @@ def tune_baseline(
     for whole, name in _stand_ins(workload):
         operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
         rivals = [Baseline(name, call, operands) for call in cublaslt_calls(harness, whole, operands.sets[0])]
-        fused = bool(rivals) and whole.activation == "none"  # a bias or a scale costs cuBLASLt less than any pass
+        fused = bool(rivals) and not whole.applies_a_function  # a bias or a scale costs cuBLASLt less than any pass
         if not fused and has_epilogue(whole) and whole.operand("d") == workload.operand("d"):
             calls = two_pass_calls(harness, whole, operands.sets[0], kernel)
             rivals += [Baseline(f"{name} and an epilogue kernel", call, operands) for call in calls]
@@ -66,7 +67,7 @@ def tune_baseline(
             break
     if workload.a_from != "none":
         rivals = _after_quantising(harness, kernel, rotation, rivals)
-    if workload.activation != "none" or (has_epilogue(workload) and not fused):
+    if workload.applies_a_function or (has_epilogue(workload) and not fused):
         call = own_two_pass_call(harness, workload, kernel, plain)
         rivals.append(Baseline("our plain kernel and an epilogue kernel", call, rotation))
     return _fastest(harness, rivals, workload) if rivals else None
@@ -125,10 +126,17 @@ class _SecondPass:
         self._harness, self._workload = harness, w
         kernel = _lenders[w.function_id] = _lenders.get(w.function_id) or with_current_source(kernel)
         self._products = Buffer(harness, bare(w).operand("d").total_bytes)
-        self._function = harness.load(kernel.source + SECOND_PASS, "second_pass")["second_pass"]
+        self._function = harness.load(kernel.source + second_pass_source(w.epilogue_graph), "second_pass")[
+            "second_pass"
+        ]
         self._scales = Buffer(harness, 4 * max(w.m, w.b_columns) * w.batch)  # for those that a stand-in lacks
         widest = kernel.manifest.schedule.d_offset_factor
-        self._run = min(widest, 128 // bare(w).operand("d").bits) if w.n % widest == 0 else 1
+        run = min(widest, 128 // bare(w).operand("d").bits) if w.n % widest == 0 else 1
+        rows = Plan(kernel.manifest.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule).main.rows
+        self._blocks = (
+            ceil_div(w.batch * w.m, rows.of_a_block) if rows else ceil_div(w.batch * w.m * w.n // run, THREADS)
+        )
+        self._row_parts = Buffer(harness, w.m * rows.part_bytes if rows else 0)
 
     def first(self, arguments: Arguments) -> Arguments:
         kept = {name: arguments[name] for name in ("a", "b", "a_scale", "b_scale") if name in arguments}
@@ -138,9 +146,12 @@ class _SecondPass:
         w = self._workload
         multiply(self.first(arguments))
         given = dict.fromkeys(("a_scale", "b_scale"), self._scales.address)
-        given |= {name: value for name, value in arguments.items() if name in CALL.members}
-        words = CALL.words(0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given)
-        self._harness.launch(self._function, (ceil_div(w.batch * w.m * w.n // self._run, THREADS), 1), *words)
+        given |= {name: value for name, value in arguments.items() if name in call_of(w).members}
+        given["row_parts"] = self._row_parts.address
+        words = call_of(w).words(
+            0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given
+        )
+        self._harness.launch(self._function, (self._blocks, 1), *words)
 
 
 def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, product
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.plan import Plan
@@ -14,6 +14,8 @@ from gemmsmith.tuner.measure.trial import Verdict
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.space.draft import draft
+from gemmsmith.tuner.workload.arguments import overwritable
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
 WAVES = 4  # times that the GPU is filled over
@@ -37,8 +39,12 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
     regridded = ((launcher.following(_on_grid(manifest, blocks)), min(m, most)) for m, blocks in edge_cases)
     full_rows = _on_each_path(manifest, min(most, _rows_for(manifest, full)))
 
+    judged: set[str] = set()
+
     def cases(rows: list[int]) -> Iterator[Case]:
-        return (Case(harness, w.replace(m=m), setting) for m in rows for setting in settings_for(w))
+        for m, setting in product(rows, settings_for(w)):
+            yield (case := Case(harness, w.replace(m=m), setting))
+            judged.update(case.judged)
 
     faults = chain(
         (fault for case in tuned for fault in _as_tuned(launcher, case)),
@@ -50,11 +56,14 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
     )
     if fault := next(filter(None, faults), None):
         return Verdict(fault)
+    if unjudged := [store.tensor.name for store in w.epilogue_graph.stores if store.tensor.name not in judged]:
+        return Verdict(f"the epilogue's {unjudged[0]} is not finite on any test input, so it cannot be verified")
     kinds = " and ".join(dict(settings_for(w)))
     checks = (
         f"{kinds} inputs, with poisoned surroundings, at the least promised alignment",
         f"M = {', '.join(map(str, odd_rows))}",
         f"the same bits on a full GPU and beside busy streams, at M = {', '.join(map(str, full_rows))}",
+        *["an output in the place of an input"] * bool(_in_place(w)),
         *["each height of an elastic tile, on small grids"] * bool(edge_cases),
         *["C as D, and beta = 0"] * w.add_c,
         *["even and skewed routing, all to one group, empty groups, and indices out of range"] * (w.groups > 1),
@@ -92,8 +101,15 @@ def _right(launcher: Launcher, standard: Launcher | None, cases: Iterable[Case])
 def _as_tuned(launcher: Launcher, case: Case) -> Faults:
     yield case.fault(launcher)
     if case.workload.add_c:
-        yield case.fault(launcher, in_place=True)
+        yield case.fault(launcher, in_place=("d", "c"))
         yield case.fault(launcher, without_c=True)
+    for pair in _in_place(case.workload):
+        yield case.fault(launcher, in_place=pair)
+
+
+def _in_place(w: Workload) -> list[tuple[str, str]]:
+    """With groups, rows that belong to none would keep the input, which would be taken for stray writes."""
+    return overwritable(w)[:2] if w.groups == 1 else []
 
 
 def _crowded(harness: Harness, launcher: Launcher, case: Case, full: int) -> Faults:

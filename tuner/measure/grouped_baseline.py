@@ -47,7 +47,7 @@ def grouped_baseline(harness: Harness, workload: Workload, sets: Sequence[Argume
         for call in chosen[id(arguments)]:
             call(arguments)
 
-    whole = not workload.top_k and workload.gate == workload.activation == "none" and not workload.bias
+    whole = not workload.top_k and workload.gate == "none" and not workload.applies_a_function and not workload.bias
     name = f"{workload.a_dtype} {NAME}" if workload.weights_only else NAME
     return name + ("" if whole and workload.scale == "none" else ", for the products alone"), run
 
@@ -57,6 +57,7 @@ class _Ways:
         self._harness, self._weights, self._groups = harness, weights, gemm.groups
         plain = {"gate": "none", "activation": "none", "bias": False, "groups": 1, "ldd": None, "d_offset_factor": None}
         plain |= {
+            "epilogue": None,
             "scale": "none",
             "group_size": None,
             "out_dtype": "s32" if DTYPES[gemm.a_dtype].integer else gemm.out_dtype,

@@ -29,6 +29,7 @@ POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
 _KERNELS = ("fill", "expand", "quantise", "mix_experts", "disturb", "scan")
+_JUDGING = ("across_columns", "settle", "compare")
 DISTURBED_CYCLES = 500_000
 CRAMPED_MULTIPROCESSORS = 4
 
@@ -55,6 +56,12 @@ class DeviceMatrix:
     def of(cls, operand: Operand) -> "DeviceMatrix":
         rows, columns = (operand.ld, 1) if operand.layout == "row" else (1, operand.ld)
         return cls(operand.dtype, (operand.batch, operand.rows, operand.columns), (operand.stride, rows, columns))
+
+    def along(self, axes: Sequence[bool]) -> "DeviceMatrix":
+        """Takes an array as `lying` gives it, and which of the three axes it has. The others get one element."""
+        own = zip(self.shape[3 - sum(axes) :], self.strides[3 - sum(axes) :], strict=True)
+        (batch, between), (rows, down), (columns, across) = (next(own) if present else (1, 0) for present in axes)
+        return replace(self, shape=(batch, rows, columns), strides=(between, down, across))
 
     @classmethod
     def lying(cls, array: Array) -> "DeviceMatrix":
@@ -100,6 +107,7 @@ class Findings(NamedTuple):
     wrong: int
     stray: int
     checksum: int
+    judged: bool
     batch: int
     row: int
     column: int
@@ -107,7 +115,7 @@ class Findings(NamedTuple):
     wanted: float
 
 
-_FINDINGS = struct.Struct("QQQqqqdd")
+_FINDINGS = struct.Struct("QQQQqqqdd")
 
 
 class Buffer:
@@ -130,7 +138,7 @@ class Harness:
         self.cupy_stream.use()
         self.stream: int = self.cupy_stream.ptr
         self._kernels = self.load(REFERENCE, *_KERNELS)
-        self._judging = cache(lambda epilogue: self.load(comparison_source(epilogue), "settle", "compare"))
+        self._judging = cache(lambda epilogue: self.load(comparison_source(epilogue), *_JUDGING))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         ok(cu.cuFuncSetAttribute(self._kernels["disturb"], limit, self.gpu.shared_bytes))
         self._findings = Buffer(self, _FINDINGS.size)
@@ -182,9 +190,9 @@ class Harness:
         """Runs a kernel whose struct starts with `matrix`, over each of its elements. Takes the other members."""
         self.launch(self._kernels[kernel], matrix.grid, *matrix.words, *words)
 
-    def settle(self, epilogue: Epilogue, d: DeviceMatrix, *words: float) -> None:
-        """Takes the members of `Settling` after `d`."""
-        self.launch(self._judging(epilogue)["settle"], d.grid, *d.words, *words)
+    def evaluating(self, kernel: str, epilogue: Epilogue, matrix: DeviceMatrix, *words: float) -> None:
+        """As `over`, for a kernel of `kernels/comparison.cu`."""
+        self.launch(self._judging(epilogue)[kernel], matrix.grid, *matrix.words, *words)
 
     def multiply(self, product: int, a: int, b: int, batch: int, m: int, n: int, k: int) -> None:
         """Dense doubles, by cuBLAS: exact for integers, whose sums stay far below 2^53. K runs fastest in both."""
@@ -197,10 +205,12 @@ class Harness:
             sizes = (n, min(rows, m - top), k, ctypes.addressof(one))
             cublas.dgemm_strided_batched_64(self._cublas, *ways, *sizes, *factors, *output, batch)
 
-    def compare(self, epilogue: Epilogue, d: DeviceMatrix, words: tuple[float, ...], guarded: list[Buffer]) -> Findings:
-        """Takes the fields of `Finishing` after `d`. All of `guarded` should then be poison."""
+    def compare(
+        self, epilogue: Epilogue, output: DeviceMatrix, words: Sequence[float], guarded: list[Buffer]
+    ) -> Findings:
+        """Takes the members of `Comparison` between `output` and `findings`. All of `guarded` should then be poison."""
         self.set_bytes(self._findings.address, 0, _FINDINGS.size)
-        self.launch(self._judging(epilogue)["compare"], d.grid, *d.words, *words, self._findings.address)
+        self.evaluating("compare", epilogue, output, *words, self._findings.address)
         for buffer in guarded:
             self._scan(buffer.base, buffer.whole_size)
         found = ctypes.create_string_buffer(_FINDINGS.size)

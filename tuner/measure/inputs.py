@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gemmsmith.intrins.dtype import DTYPES, parse_type
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, DeviceMatrix, Harness, Pattern
 from gemmsmith.tuner.runtime.launcher import Launcher
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS
+from gemmsmith.tuner.workload.arguments import arguments_of, extras_of
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.routing import Routing, draw
@@ -17,6 +17,7 @@ from gemmsmith.tuner.workload.routing import Routing, draw
 Kind = Literal["exact", "random", "extreme"]
 WEIGHTS = ("b", "down")  # the B of each part of a workload
 INDICES = ("offsets", "ids")  # the arguments that hold a routing
+_NUMBERS = (1.5, 0.625, 2.25, 0.375)  # for an epilogue
 
 
 def cancelling_period(k: int) -> int:
@@ -45,6 +46,7 @@ class Inputs:
         self.types = 0  # a wild routing comes with each argument in its alternative type
         self.order = np.random.default_rng(workload.k).permutation(workload.k) if workload.act_order else None
         w = workload
+        self.numbers = dict(zip(w.epilogue_graph.number_slots.values(), _NUMBERS, strict=False))
         small = Pattern.UNIT if w.accumulate == "fast" else Pattern.SMALL
         values = {"exact": small, "random": Pattern.RANDOM, "extreme": Pattern.EXTREME}[kind]
         positive = Pattern.SMALL_POSITIVE if kind == "exact" else Pattern.RANDOM_POSITIVE
@@ -56,7 +58,7 @@ class Inputs:
                 self._group_scales(name, part, positive)
         if self.order is not None:
             self._upload("order", self.order.astype(np.int32))
-        for argument in (extra for extra in EXTRAS if extra.applies(w) and extra.name not in WEIGHTS):
+        for argument in (extra for extra in extras_of(w) if not extra.output and extra.name not in WEIGHTS):
             array, name = argument.array(w), argument.name
             other = argument.alternative if routing == "wild" else None
             dtype = other.dtype(w) if other else DTYPES[array.dtype].array
@@ -65,7 +67,8 @@ class Inputs:
                 self._upload(name, self.indices.astype(dtype))
             else:
                 matrix = DeviceMatrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
-                self._add(name, matrix, positive if argument.positive else values, magnitude=self._magnitude(name))
+                pattern, alignment = positive if argument.positive else values, array.alignment * bool(argument.tensor)
+                self._add(name, matrix, pattern, alignment, magnitude=self._magnitude(name))
 
     def shrinking(self, name: str) -> float:
         """A power of two on a layer's weights, which keeps what lies between its GEMMs within f16."""
@@ -99,7 +102,7 @@ class Inputs:
         """The buffers that a call reads, with the packed ones made by this kernel's own `pack`."""
         w, manifest = self.workload, launcher.manifest
         buffers = {
-            argument.name: self.buffers[argument.name] for argument in ARGUMENTS if argument.name in self.buffers
+            argument.name: self.buffers[argument.name] for argument in arguments_of(w) if argument.name in self.buffers
         }
         for pack in filter(None, (manifest.pack, manifest.down_pack)):
             name = pack.operand
@@ -156,3 +159,10 @@ class Inputs:
         seed = len(self.matrices) + 100 * len(self._kind)
         distinct = replace(self.matrices[name], shape=(matrix.shape[0] if matrix.strides[0] else 1, *matrix.shape[1:]))
         self._harness.over("fill", distinct, pattern, seed, min(32, range_bits or bits), *along_k, float(magnitude))
+
+
+def further_outputs(inputs: Inputs) -> dict[str, Buffer]:
+    """Room for each of the epilogue's own outputs."""
+    w = inputs.workload
+    arrays = {argument.name: argument.array(w) for argument in extras_of(w) if argument.output}
+    return {name: inputs.allocate(DeviceMatrix.lying(array).bytes, array.alignment) for name, array in arrays.items()}

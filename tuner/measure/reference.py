@@ -1,28 +1,22 @@
 """What a call should give, in f64, by cuBLAS and the files in `kernels/`. It shares no arithmetic with the GEMMs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
-from gemmsmith.tuner.epilogue.graph import Accumulator, Epilogue, Tensor
+from gemmsmith.tuner.epilogue.graph import Accumulator, Epilogue
+from gemmsmith.tuner.measure.finishing import Finishing, along_axes, folds_scales
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, DeviceMatrix, Harness
 from gemmsmith.tuner.measure.inputs import Inputs
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.routing import Indices, group_sizes
 
-_GATES = ("none", "halves", "interleaved")
 _LIMITS = {"e4m3": 448.0, "e5m2": 57344.0, "s8": 127.0}
 _UNROUNDED = replace(ABSENT, dtype="f64")
-
-
-def _folds_scales(w: Workload) -> bool:
-    """Whether the reference scales A itself, and not the product."""
-    return w.scale == "block" or w.a_from != "none"
 
 
 def sum_error(w: Workload) -> float:
@@ -32,7 +26,7 @@ def sum_error(w: Workload) -> float:
     """
     a, k = DTYPES[w.a_dtype], w.k + 16
     if a.integer:
-        return 2.0**-40 * k if _folds_scales(w) else 0  # the reference's own
+        return 2.0**-40 * k if folds_scales(w) else 0  # the reference's own
     unit = 2.0**-53 if w.a_dtype == "f64" else 2.0**-24
     if w.accumulate == "fast" and w.a_dtype in ("f16", *FP8_TYPES) and not w.weights_only:
         unit = 2.0**-11 if w.a_dtype == "f16" else 2.0**-14
@@ -42,7 +36,7 @@ def sum_error(w: Workload) -> float:
         error += 2.0**-a.mantissa * 8 * sqrt(k)
     if a.bits == 8:  # within each promoted batch
         error += 2.0**-13 * 48 * sqrt(k)
-    return error * (3 if w.group_size or _folds_scales(w) else 1)  # scaled factors are larger
+    return error * (3 if w.group_size or folds_scales(w) else 1)  # scaled factors are larger
 
 
 class Scaling(NamedTuple):
@@ -56,45 +50,6 @@ class Scaling(NamedTuple):
     groups: Buffer | None = None
 
 
-@dataclass(frozen=True)
-class Finishing:
-    """A product, and what makes outputs of it: the struct of that name, but for `d`, `alpha` and `beta`."""
-
-    workload: Workload
-    epilogue: Epilogue
-    product: Buffer
-    tensors: Mapping[str, DeviceMatrix] = field(default_factory=dict)  # the epilogue's, by name
-    sum_error: float = 0
-    folding_error: float = 0
-    errors: Buffer | None = None
-    groups: Buffer | None = None
-    tokens: Buffer | None = None
-
-    def words(self, alpha: float, beta: float) -> tuple[float, ...]:
-        w = self.workload
-        a, b = DTYPES[w.a_dtype], DTYPES[w.b_dtype]
-        sums = replace(
-            ABSENT, dtype=("s32" if a.signed or b.signed else "u32") if a.integer and not _folds_scales(w) else "f64"
-        )
-        tensors = [(self.tensors[tensor.name], tensor.like_d) for tensor in self.epilogue.tensors] + [(ABSENT, False)]
-        return (
-            *sums.words,
-            *(buffer.address if buffer else 0 for buffer in (self.product, self.errors, self.groups, self.tokens)),
-            _GATES.index(w.gate),
-            *map(float, (alpha, beta, self.sum_error, self.folding_error)),
-            *(word for matrix, like_d in tensors for word in (*matrix.words, like_d)),
-        )
-
-
-def _along_axes(matrix: DeviceMatrix, tensor: Tensor, w: Workload) -> DeviceMatrix:
-    """As a matrix for each member of the batch, or each group, with a stride of 0 along any axis that it lacks."""
-    if tensor.like_d:
-        return matrix
-    by_row, by_column = "m" in tensor.axes, "n" in tensor.axes
-    stacked = ("group" if w.groups > 1 else "member") in tensor.axes
-    return replace(matrix, strides=(stacked * (w.m if by_row else w.b_columns if by_column else 1), by_row, by_column))
-
-
 class Reference:
     def __init__(self, harness: Harness, inputs: Inputs, alpha: float, *, exact: bool) -> None:
         self._harness, self._inputs, self._exact = harness, inputs, exact
@@ -102,35 +57,38 @@ class Reference:
         self._sizes = None if indices is None else group_sizes(w, indices)
         self._groups = None if self._sizes is None else self._indices(np.repeat(np.arange(w.groups), self._sizes))
         self._rows = w.m if self._sizes is None else int(self._sizes.sum())  # of each GEMM
-        self.written_rows = w.m if w.top_k else self._rows
-        self._alpha = 1 if w.top_k else alpha
         if w.top_k and indices is not None:
-            self._finishing = self._layer(indices.ravel(), alpha)
+            self.finishing = self._layer(indices.ravel(), alpha)
         else:
-            self._finishing = self._gemm(w, self._a(w.m), "b")
-        self.epilogue = self._finishing.epilogue
+            self.finishing = self._gemm(w, self._a(w.m), "b", alpha)
 
-    def words(self, beta: float) -> tuple[float, ...]:
-        return self._finishing.words(self._alpha, beta)
-
-    def _gemm(self, w: Workload, a: Buffer, weights: str, tokens: Buffer | None = None) -> Finishing:
+    def _gemm(self, w: Workload, a: Buffer, weights: str, alpha: float, tokens: Buffer | None = None) -> Finishing:
         """`weights` is the name of its B."""
-        names = {"bias": "down_bias", "b_scale": "down_scale"} if weights == "down" else {}
+        epilogue, inputs = w.epilogue_graph, self._inputs
+        renamed = {"bias": "down_bias", "b_scale": "down_scale"} if weights == "down" else {}
+        names = {tensor: renamed.get(tensor.name, tensor.name) for tensor in epilogue.inputs} | epilogue.tensor_slots
         tensors = {
-            tensor.name: _along_axes(self._inputs[names.get(tensor.name, tensor.name)], tensor, w)
-            for tensor in w.epilogue_graph.tensors
+            tensor: ABSENT
+            if names[tensor] == "a_scale" and folds_scales(w)
+            else along_axes(inputs[names[tensor]], tensor, w)
+            for tensor in epilogue.inputs
         }
-        shrinking = 1 if "b_scale" in tensors else self._inputs.shrinking(weights)  # else that scale shrinks it later
+        scaled_later = w.scale in ("tensor", "row")
+        shrinking = 1 if scaled_later else inputs.shrinking(weights)
         return Finishing(
             w,
-            w.epilogue_graph,
+            epilogue,
             self._product(w, a, weights),
-            tensors | ({"a_scale": ABSENT} if _folds_scales(w) else {}),
+            self._rows,
+            alpha,
+            tensors,
+            [inputs.numbers[slot] for slot in epilogue.number_slots.values()],
             sum_error=0 if self._exact else sum_error(w) * shrinking,
             folding_error=0 if self._exact else 2.0**-23,
             groups=self._groups,
             tokens=tokens,
-        )
+            written=bool(w.epilogue),
+        ).ready(self._harness)
 
     def _layer(self, ids: Indices, alpha: float) -> Finishing:
         """Nothing is rounded on the way. What rounding may cost is carried along instead."""
@@ -141,32 +99,33 @@ class Reference:
 
         tokens = self._indices(pairs // (w.top_k or 1))
         quantising = 0 if w.a_from == "none" else 2.0 ** -(DTYPES[w.a_dtype].mantissa + 1)
-        up = self._gemm(w.up, self._a(len(pairs), tokens), "b", tokens)
-        hidden, squares = self._settle(up, alpha, quantising=quantising)
-        down = self._gemm(w.down, hidden, "down")
-        results = self._settle(down, 1, self._product(w.down, squares, "down", squared=True))
+        up = self._gemm(w.up, self._a(len(pairs), tokens), "b", alpha, tokens)
+        hidden, squares = self._settle(up, quantising=quantising)
+        down = self._gemm(w.down, hidden, "down", 1)
+        results = self._settle(down, self._product(w.down, squares, "down", squared=True))
 
         sums, errors = self._doubles(w.m * w.k), self._doubles(w.m * w.k)
         assert self._groups
         buffers = (self._indices(rows), self._groups, *results, sums, errors)
         words = (*inputs["weights"].words, *(buffer.address for buffer in buffers))
         self._harness.over("mix_experts", DeviceMatrix.of(w.operand("d")), *words)
-        return Finishing(w.down, Epilogue(Accumulator()), sums, errors=errors)
+        return Finishing(w.down, Epilogue.of(Accumulator()), sums, w.m, errors=errors, written=bool(w.epilogue))
 
     def _settle(
-        self, finishing: Finishing, alpha: float, inherited: Buffer | None = None, quantising: float = 0
+        self, finishing: Finishing, inherited: Buffer | None = None, quantising: float = 0
     ) -> tuple[Buffer, Buffer]:
-        d = DeviceMatrix.of(finishing.workload.operand("d")).with_rows(self._rows)
+        d = finishing.d
+        gains = (matrix for tensor, matrix in finishing.tensors.items() if tensor.standard and tensor.name == "b_scale")
         values, squares = self._doubles(self._rows * d.shape[2]), self._doubles(self._rows * d.shape[2])
         words = (
-            *finishing.words(alpha, 0),
-            *finishing.tensors.get("b_scale", ABSENT).words,
+            *finishing.words(0),
+            *next(gains, ABSENT).words,
             inherited.address if inherited else 0,
             float(quantising),
             values.address,
             squares.address,
         )
-        self._harness.settle(finishing.epilogue, d, *words)
+        self._harness.evaluating("settle", finishing.epilogue, d, *words)
         return values, squares
 
     def _a(self, rows: int, tokens: Buffer | None = None) -> Buffer:

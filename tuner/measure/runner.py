@@ -30,6 +30,7 @@ from gemmsmith.tuner.measure.trial import Peers, Race, Spacing, Verdict
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.roofline import other_matrices_bytes
 from gemmsmith.tuner.workload.routing import DESCRIPTION
 
 BATCH_ROUNDS = 5
@@ -50,9 +51,11 @@ class _Prepared:
         """Two cases with their products in double, the factors in double for a moment, and two rotations."""
         w = self.workload
         sizes = [operand.total_bytes for gemm in w.gemms for operand in gemm.operands.values()]
-        sizes += [w.operand("d").total_bytes] * w.add_c
+        sizes += [other_matrices_bytes(w)]
         rotations = 1 if w.groups > 1 else 2
         doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
+        across = w.epilogue_graph.across_columns
+        doubles += 4 * w.gemms[0].m * w.batch * sum(w.n // (node.variation.shared_by or w.n) for node in across)
         return 8 * doubles + sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
 
     @cached_property

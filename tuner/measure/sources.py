@@ -11,10 +11,14 @@ def _read(name: str) -> str:
 
 
 REFERENCE = _read("matrix.cuh") + _read("reference.cu")
-SECOND_PASS = _read("second_pass.cu")
+
+
+def second_pass_source(epilogue: Epilogue) -> str:
+    return _read("second_pass_rows.cu" if epilogue.by_rows else "second_pass.cu")
 
 
 def comparison_source(epilogue: Epilogue) -> str:
-    """C++ has no empty arrays, so `Finishing` has room for one tensor more than it is given."""
-    count = f"constexpr int TENSORS = {len(epilogue.tensors) + 1};\n"
+    """C++ has no empty arrays, so `Finishing` has room for one more of each thing than it is given."""
+    things = {"TENSORS": epilogue.inputs, "NUMBERS": epilogue.number_slots, "ACROSS": epilogue.across_columns}
+    count = "".join(f"constexpr int {name} = {len(given) + 1};\n" for name, given in things.items())
     return _read("matrix.cuh") + count + _read("comparison.cu") + reference_source(epilogue)

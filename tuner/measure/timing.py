@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 
 from gemmsmith.tuner.measure.harness import Buffer, Harness
-from gemmsmith.tuner.measure.inputs import INDICES, Inputs
+from gemmsmith.tuner.measure.inputs import INDICES, Inputs, further_outputs
 from gemmsmith.tuner.measure.pace import perfect_us
 from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.trial import Spacing
@@ -48,15 +48,17 @@ class Rotation:
         inputs, d = Inputs(harness, workload, "random", skewed=False), workload.operand("d")
         originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
         self.workload = workload
-        originals["d"] = inputs.allocate(d.total_bytes, d.promised_bytes)
-        self.sets: list[Arguments] = [{"alpha": 1.0, "beta": float(workload.add_c)} for _ in range(count)]
+        outputs = {"d": inputs.allocate(d.total_bytes, d.promised_bytes)} | further_outputs(inputs)
+        self.sets: list[Arguments] = [
+            {"alpha": 1.0, "beta": float(workload.add_c)} | inputs.numbers for _ in range(count)
+        ]
         self._buffers = []
-        for name, original in originals.items():
+        for name, original in (originals | outputs).items():
             pitch = round_up(original.size + 16, 512)
             distinct = count if name in INDICES else copies_of(workload, original.size, count)
             self._buffers.append(copies := Buffer(harness, distinct * pitch, original.address % 16))
             for index in range(distinct):
-                harness.copy(copies.address + index * pitch, original.address, original.size * (name != "d"))
+                harness.copy(copies.address + index * pitch, original.address, original.size * (name not in outputs))
             for index, arguments in enumerate(self.sets):
                 arguments[name] = copies.address + index % distinct * pitch
                 if name in INDICES:

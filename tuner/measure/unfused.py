@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from gemmsmith.intrins.arch import ARCHS, Arch
+from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.warpgroup import Warpgroup, best_store
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.space.draft import draft
@@ -16,7 +18,7 @@ def has_epilogue(w: Workload) -> bool:
     return (
         w.bias
         or w.add_c
-        or w.activation != "none"
+        or w.applies_a_function
         or w.scale != bare(w).scale
         or w.out_dtype != bare(w).out_dtype
         or w.gate != "none"
@@ -34,6 +36,7 @@ def bare(w: Workload) -> Workload:
         "scale": w.scale if scaled else "none",
         "gate": "none",
         "widths": None,
+        "epilogue": None,
     }
     return w.replace(n=w.b_columns, out_dtype=out, ldd=None, stride_d=None, d_offset_factor=None, **plain)
 
@@ -49,6 +52,8 @@ def plain_twin(w: Workload, arch: Arch, schedule: Schedule) -> tuple[Workload, S
     ours, theirs = w.operand("d"), plain.operand("d")
     if ours.dtype != theirs.dtype or ours.aligned_bytes > theirs.aligned_bytes:
         return None
+    if w.epilogue_graph.by_rows and Warpgroup.runs(MULTIPLY[schedule.intrinsic]):  # which dictated how it stores
+        schedule = replace(schedule, store="direct" if schedule.split_k * schedule.slices_k > 1 else best_store(plain))
     schedules = schedule, replace(schedule, stages=schedule.stages - 1)
     return next(((plain, schedule) for schedule in schedules if not Plan(plain, arch, schedule).fault()), None)
 

@@ -8,26 +8,26 @@ from typing import Any
 
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import DLPACK, Library, library_of, stream_handle, view_of
-from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call, Calls, PackedForm, keyword_of
+from gemmsmith.tuner.runtime.calls import REMEMBERED_FORMS, Call, Calls, PackedForm
 from gemmsmith.tuner.runtime.closures import closure
 
 Label = tuple[tuple[str, ...], PackedForm, bool]  # the arrays' names, the packed ones' form, and `pdl`
-Caller = Callable[[Sequence[Any], float, float, Any], Any]
+Caller = Callable[[Sequence[Any], float, float, Sequence[float], Any], Any]
 
 _GIVEN_OUTPUTS = """
-def run(arrays, alpha, beta, stream):
+def run(arrays, alpha, beta, numbers, stream):
     {names} = arrays
-    if launch(current_stream() if stream is None else stream_handle(stream), alpha, beta, {addresses}):
+    if launch(current_stream() if stream is None else stream_handle(stream), alpha, beta, {words}):
         return {outputs}
 """
 _NEW_OUTPUTS = """
-def run(arrays, alpha, beta, stream):
+def run(arrays, alpha, beta, numbers, stream):
     {names} = arrays
     if stream is None:
         stream, {new} = current_stream(), {allocations}
     else:
         {new}, = allocate_on(stream := stream_handle(stream))
-    if launch(stream, alpha, beta, {addresses}):
+    if launch(stream, alpha, beta, {words}):
         return {outputs}
 """
 
@@ -38,18 +38,21 @@ class Binding:
 
     label: object
     matches: Callable[..., bool]
-    call: Caller  # takes the arrays, alpha, beta and a stream or None; returns the outputs, or None for a wrong address
+    call: Caller  # takes the arrays, alpha, beta, the numbers and a stream or None; returns None for a wrong address
 
 
 UNBOUND = Binding(None, DLPACK.guard(), lambda *_: None)
 
 
 def _caller(
-    call: Call, names: Sequence[str], outputs: Sequence[str], reader: Library, maker: Library, stream: Callable[[], int]
+    calls: Calls, call: Call, names: Sequence[str], reader: Library, maker: Library, stream: Callable[[], int]
 ) -> Caller:
     """`reader` finds the addresses of the arrays that are given, and `maker` allocates the other outputs."""
+    variables = {name: f"array{index}" for index, name in enumerate([*names, *call.missing_outputs])}
+    given = [variables[name] for name in names]
+    numbers = [f"numbers[{index}]" for index in range(len(calls.workload.epilogue_graph.number_slots))]
     allocators = {
-        keyword_of(name): maker.allocator(array.shape, array.strides or (), array.dtypes[0], call.device)
+        variables[name]: maker.allocator(array.shape, array.strides or (), array.dtypes[0], call.device)
         for name, array in call.missing_outputs.items()
     }
 
@@ -58,13 +61,13 @@ def _caller(
             return [allocate() for allocate in allocators.values()]
 
     source = (_NEW_OUTPUTS if allocators else _GIVEN_OUTPUTS).format(
-        names=", ".join(names),
+        names=", ".join(given),
         new=", ".join(allocators),
         allocations=", ".join(f"allocate_{name}()" for name in allocators),
-        addresses=", ".join(
-            [*(f"address({name})" for name in names), *(f"new_address({name})" for name in allocators)]
+        words=", ".join(
+            [*numbers, *(f"address({name})" for name in given), *(f"new_address({name})" for name in allocators)]
         ),
-        outputs=", ".join(outputs),
+        outputs=", ".join(variables[name] for name in calls.outputs),
     )
     constants = {
         "launch": partial(_with_scratch, call) if call.missing_workspace_bytes else call.run,
@@ -87,11 +90,13 @@ class Bindings:
     def __reduce__(self) -> tuple[object, ...]:
         return Bindings, (self._calls,)
 
-    def call(self, label: Label, arrays: Sequence[Any], alpha: float, beta: float, stream: Any) -> Any:
+    def call(
+        self, label: Label, arrays: Sequence[Any], alpha: float, beta: float, numbers: Sequence[float], stream: Any
+    ) -> Any:
         """Serves any call, or says what is wrong with it."""
         key = label, None if library_of(arrays[0]) is DLPACK else arrays[0].shape
         binding = self._by_shape.get(key, UNBOUND)
-        if binding.matches(*arrays) and (d := binding.call(arrays, alpha, beta, stream)) is not None:
+        if binding.matches(*arrays) and (d := binding.call(arrays, alpha, beta, numbers, stream)) is not None:
             self.latest = binding
             return d
 
@@ -105,12 +110,12 @@ class Bindings:
         call = self._calls.prepared(views, packed, pdl)
 
         reader = libraries[0] if len(set(libraries)) == 1 else DLPACK
-        outputs = list(map(keyword_of, self._calls.outputs))
+        outputs = self._calls.outputs
         binding = Binding(
-            label, reader.guard(*arrays), _caller(call, names, outputs, reader, libraries[0], current_stream)
+            label, reader.guard(*arrays), _caller(self._calls, call, names, reader, libraries[0], current_stream)
         )
         if reader is DLPACK:  # `views` holds each export until the launch is queued
-            d = binding.call(tuple(views.values()), alpha, beta, handle)
+            d = binding.call(tuple(views.values()), alpha, beta, numbers, handle)
             if d is not None:  # with the caller's own arrays in place of their views
                 results = dict(zip(outputs, d if outputs[1:] else [d], strict=True)) | dict(
                     zip(names, arrays, strict=True)
@@ -120,7 +125,7 @@ class Bindings:
             if len(self._by_shape) >= REMEMBERED_FORMS:
                 self._by_shape.clear()
             self.latest = self._by_shape[key] = binding
-            d = binding.call(arrays, alpha, beta, stream)
+            d = binding.call(arrays, alpha, beta, numbers, stream)
         return self._calls.refuse(views, packed) if d is None else d
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import combinations, product
 from math import prod
 from typing import NamedTuple, NoReturn
 
@@ -13,8 +12,15 @@ from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import View
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.runtime.prepared import Inputs, Run
-from gemmsmith.tuner.runtime.signature import Expected, call_signature, check_all, packed_operands, workspace_signature
-from gemmsmith.tuner.workload.arguments import EXTRAS, FACTORS, outputs_of
+from gemmsmith.tuner.runtime.signature import (
+    Expected,
+    Keywords,
+    call_signature,
+    check_all,
+    packed_operands,
+    workspace_signature,
+)
+from gemmsmith.tuner.workload.arguments import EXTRAS, arguments_of, distinct_pairs, output_arguments
 
 REMEMBERED_FORMS = 4096
 PackedForm = tuple[int, *tuple[str, ...]] | None  # the first packed operand's rows, and each one's format
@@ -26,7 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
-    """`run` takes the stream, alpha, beta and each array's address; then those of `missing_outputs` and a workspace."""
+    """`run` takes the stream, alpha, beta, the epilogue's numbers and each array's address.
+
+    Then it takes those of `missing_outputs`, which go by keyword, and of a workspace.
+    """
 
     run: Run
     device: int
@@ -41,7 +50,10 @@ class Calls:
         self.name, self.entries = name, sorted(entries, key=lambda entry: entry.max_m)
         self.workload = self.entries[0].kernel.manifest.workload
         self.packed_operands = packed_operands(self.workload)
-        self.outputs = outputs_of(self.workload)
+        self.outputs = [argument.keyword for argument in output_arguments(self.workload)]
+        self._buffers = {argument.keyword: argument.name for argument in arguments_of(self.workload)}
+        self._buffers["workspace"] = "workspace"
+        self.keywords = Keywords(self.workload)
         self._known: dict[object, Call] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -61,8 +73,10 @@ class Calls:
         self._check(views, packed, pdl=False)
         for output, other in self._distinct(views):
             if views[output].address == views[other].address:
-                problem = "an input, which other tiles still read; only `c` may be `out`"
-                raise InvalidInput(output, f"is also {problem if other in FACTORS else f'the output {other}'}")
+                if other in self.outputs:
+                    raise InvalidInput(output, f"is also the output {other}")
+                remedy = "only `c`, or an epilogue's input [m, n] of the same type, may be overwritten"
+                raise InvalidInput(output, f"is also an input, which other tiles still read; {remedy}")
         raise AssertionError("a call that was refused passes every check")
 
     def launcher(self, device: int, m: int) -> Launcher:
@@ -100,8 +114,7 @@ class Calls:
         m = int(packed[0]) if packed and w.packed_operand == "a" else self._rows(views)
         launcher, signature = self.launcher(device, m), call_signature(w, m, views)
         manifest, needed = launcher.manifest, launcher.manifest.workspace_bytes(m) if m else 0
-        signature["out"] = signature.pop("d")
-        missing = {name: signature.pop(keyword_of(name)) for name in self.outputs if keyword_of(name) not in views}
+        missing = {name: signature.pop(name) for name in self.outputs if name not in views}
         for name, given in zip(self.packed_operands, packed[1:] if packed else (), strict=False):
             pack, pack_format = manifest.packs[name]
             if given != pack_format:
@@ -111,22 +124,22 @@ class Calls:
             signature["workspace"] = workspace_signature(views["workspace"], needed)
         check_all(signature, views, device)
 
-        buffers = {_buffer_of(name): signature[name] for name in views}
+        buffers = {self._buffers[name]: signature[name] for name in views}
+        scalars = ["alpha", "beta", *w.epilogue_graph.number_slots.values()]
         missing_bytes = 0 if "workspace" in views else needed
         inputs = Inputs(
-            names=["alpha", "beta", *buffers, *missing, *["workspace"] * bool(missing_bytes)],
+            names=[*scalars, *buffers, *map(self._buffers.__getitem__, missing), *["workspace"] * bool(missing_bytes)],
             fixed=_ABSENT | {"workspace": 0, "types": sum(buffer.type_bit for buffer in buffers.values())},
             alignments={name: buffer.alignment for name, buffer in buffers.items() if prod(buffer.shape)},
-            distinct=[(_buffer_of(one), _buffer_of(other)) for one, other in self._distinct(views) if m and w.k],
+            distinct=[(self._buffers[one], self._buffers[other]) for one, other in self._distinct(views) if m],
         )
         with driver.current(device):
             return Call(launcher.prepare(m, inputs, pdl), device, missing, missing_bytes)
 
     def _distinct(self, views: Mapping[str, View]) -> list[tuple[str, str]]:
-        """Each output that is given, with each factor and each other output."""
-        outputs = [name for name in map(keyword_of, self.outputs) if name in views]
-        factors = [name for name in FACTORS if name in views]
-        return [*product(outputs, factors), *combinations(outputs, 2)]
+        """Each output that is given, with each array that it must not be."""
+        given = {self._buffers[name]: name for name in views}
+        return [(given[one], given[other]) for one, other in distinct_pairs(self.workload) if {one, other} <= {*given}]
 
     def _rows(self, views: Mapping[str, View]) -> int:
         shape, a = views["a"].shape, self.workload.operand("a")
@@ -135,12 +148,3 @@ class Calls:
         if a.runs_along_m and a.bits == 4:  # two rows to a byte, so only `out` can tell an odd M
             return views["out"].shape[-2] if "out" in views and len(views["out"].shape) > 1 else 2 * shape[-2]
         return shape[-2]
-
-
-def keyword_of(buffer: str) -> str:
-    """Python's callers give D as `out`."""
-    return "out" if buffer == "d" else buffer
-
-
-def _buffer_of(keyword: str) -> str:
-    return "d" if keyword == "out" else keyword

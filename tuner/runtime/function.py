@@ -11,7 +11,7 @@ from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime.binding import Bindings, Label
 from gemmsmith.tuner.runtime.calls import Calls, PackedForm
 from gemmsmith.tuner.runtime.packing import Packed, pack
-from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
+from gemmsmith.tuner.runtime.signature import with_extras
 
 
 class Function:
@@ -64,11 +64,13 @@ class Function:
     ) -> Any:
         """Returns D, or `out`; or a tuple, if the workload has several outputs.
 
-        `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off.
+        `beta` is 1 if `c` is given. `pdl=False` turns programmatic dependent launch off. An epilogue's arrays and
+        numbers go by their names.
         """
         # Every line here counts towards a call's host time.
         arrays: Sequence[Any]
         label: Label
+        numbers = self._calls.keywords.take_numbers(extras) if self._calls.keywords.numbers else ()
         if extras or workspace is not None or self._packed:
             label, arrays = self._gathered(a, b, out, workspace, extras, pdl)
         elif out is None:
@@ -81,8 +83,9 @@ class Function:
             beta = 0.0 if not extras or extras.get("c") is None else 1.0
 
         latest = self._bindings.latest
-        d = latest.call(arrays, alpha, beta, stream) if latest.label == label and latest.matches(*arrays) else None
-        return self._bindings.call(label, arrays, alpha, beta, stream) if d is None else d
+        known = latest.label == label and latest.matches(*arrays)
+        d = latest.call(arrays, alpha, beta, numbers, stream) if known else None
+        return self._bindings.call(label, arrays, alpha, beta, numbers, stream) if d is None else d
 
     with_extras(__call__)
 
@@ -106,7 +109,9 @@ class Function:
     ) -> tuple[Label, Sequence[Any]]:
         """The dense operand comes first, since its library decides the stream and makes D."""
         arrays = {"b": b, "a": a} if "a" in self._packed else {"a": a, "b": b}
-        check_keywords(extras)
+        if self._workload.epilogue and out is None:
+            out = extras.pop("d", None)  # as the epilogue calls it
+        self._calls.keywords.check(extras)
         for name, array in (("out", out), *extras.items(), ("workspace", workspace)):
             if array is not None:
                 arrays[name] = array
@@ -125,6 +130,8 @@ class Function:
                 raise InvalidInput(name, f"should be a number, not {type(value).__name__}")
         if DTYPES[self._workload.out_dtype].integer and (alpha != 1 or beta not in (None, 0, 1)):
             raise InvalidInput("alpha" if alpha != 1 else "beta", "for an integer D, alpha is 1 and beta is 0 or 1")
+        if beta and self._workload.epilogue:
+            raise InvalidInput("beta", "is not part of this workload; an epilogue names its own numbers")
         if beta and c is None:
             raise InvalidInput("c", "is needed when beta is not 0")
 

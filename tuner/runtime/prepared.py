@@ -22,7 +22,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from gemmsmith.tuner.errors import InvalidInput
-from gemmsmith.tuner.manifest.format import Launch, Word
+from gemmsmith.tuner.manifest.format import DOUBLES, Launch, Word
 from gemmsmith.tuner.runtime import capture, driver, tensor_maps
 from gemmsmith.tuner.runtime.closures import closure
 from gemmsmith.tuner.runtime.tensor_maps import Slots
@@ -119,7 +119,7 @@ class Preparer:
                 code.add(f"{maps}[{index}] = {known}[{code.expression(tensor_map.address)}]")
         for index, word in enumerate(launch.words):
             if code.varies(word):
-                view = doubles if word.scalar in ("alpha", "beta") else integers
+                view = doubles if word.scalar in DOUBLES else integers
                 code.add(f"{view}[{index}] = {code.expression(word)}")
         arguments = ", ".join(map(code.name, (byref(config), self._functions[launch.function], byref(pointers))))
         code.add(f"{code.name(config)}.stream = stream")

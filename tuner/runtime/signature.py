@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from numbers import Real
 from typing import Any
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import View
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, EXTRAS, Array, packed_strides
+from gemmsmith.tuner.workload.arguments import EXTRAS, Array, arguments_of, packed_strides
 from gemmsmith.tuner.workload.fields import Workload
 
 EXTRA_NAMES = tuple(extra.name for extra in EXTRAS)
@@ -74,32 +75,50 @@ def packed_operands(w: Workload) -> tuple[str, ...]:
 
 
 def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, Expected]:
-    """The arrays that a call takes, but for packed ones. `views` decide among those with a choice."""
+    """The arrays that a call takes, by keyword, but for packed ones. `views` decide among those with a choice."""
     signature, w, packed = {}, w.replace(m=m), packed_operands(w)
-    for argument in ARGUMENTS:
-        view = views.get(argument.name)
-        if argument.applies(w) and argument.name not in packed and (view or argument.needed):
+    for argument in arguments_of(w):
+        view = views.get(argument.keyword)
+        if argument.name not in packed and (view or argument.needed):
             expected = expected_of(argument.array(w))
             if other := argument.alternative:
                 expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
                 if view and view.dtype == other.dtype(w):
                     expected = replace(expected, alignment=other.element_bytes, type_bit=other.bit)
-            signature[argument.name] = expected
+            signature[argument.keyword] = expected
     return signature
 
 
 def with_extras(function: Callable[..., Any]) -> None:
     """Shows each optional argument in the signature of a function that takes them as `**extras`."""
     stated = inspect.signature(function)
-    *parameters, _ = stated.parameters.values()
+    *parameters, epilogues = stated.parameters.values()
     parameters += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in EXTRA_NAMES)
-    vars(function)["__signature__"] = stated.replace(parameters=parameters)
+    vars(function)["__signature__"] = stated.replace(parameters=[*parameters, epilogues])
 
 
-def check_keywords(extras: Iterable[str]) -> None:
-    for name in extras:
-        if name not in EXTRA_NAMES:
-            raise TypeError(f"unexpected keyword argument {name!r}; the optional arrays are {', '.join(EXTRA_NAMES)}")
+class Keywords:
+    """Those that the calls of one workload take."""
+
+    def __init__(self, w: Workload) -> None:
+        own = [tensor.name for tensor in w.epilogue_graph.tensor_slots]
+        self.numbers = tuple(w.epilogue_graph.number_slots)
+        self._known = dict.fromkeys((*own, *self.numbers, *EXTRA_NAMES))
+
+    def check(self, extras: Iterable[str]) -> None:
+        for name in extras:
+            if name not in self._known:
+                raise TypeError(f"unexpected keyword argument {name!r}; the further ones are {', '.join(self._known)}")
+
+    def take_numbers(self, extras: dict[str, Any]) -> list[float]:
+        """Removes the epilogue's numbers from a call's keywords."""
+        numbers = [extras.pop(name, None) for name in self.numbers]
+        for name, number in zip(self.numbers, numbers, strict=True):
+            if number is None:
+                raise InvalidInput(name, "is needed by this workload's epilogue, as a number")
+            if not isinstance(number, Real):
+                raise InvalidInput(name, f"should be a number, not {type(number).__name__}; an array has indices")
+        return list(map(float, numbers))
 
 
 def workspace_signature(view: View, needed: int) -> Expected:

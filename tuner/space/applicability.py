@@ -4,11 +4,12 @@ from functools import lru_cache
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLIES
-from gemmsmith.intrins.dtype import DTYPES, Type
+from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.tuner.codegen.plan import template_for
 from gemmsmith.tuner.workload.fields import Workload
 
+FP8_ARCH = 89
 _WIDENED: dict[Type, Type] = {"s4": "s8", "u4": "u8"}
 
 
@@ -63,6 +64,8 @@ def _obstacle(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
         return f"it multiplies {multiply.a} by {multiply.b}, not {w.a_dtype} by {w.b_dtype}"
     if reason := why_absent(multiply, arch):
         return reason
+    if w.epilogue and arch.number < FP8_ARCH and _has_fp8_arrays(w):
+        return f"an epilogue's FP8 arrays need sm_{FP8_ARCH} or later, not {arch.name}"
     if multiply.d == "f16" and (w.accumulate == "exact" or w.weights_only):
         return "f16 sums need accumulate=fast, and unquantised operands"
     if w.groups > 1 and (multiply.family not in ("mma", "wgmma") or multiply.d == "f16"):
@@ -72,3 +75,8 @@ def _obstacle(multiply: Multiply, workload: Workload, arch: Arch) -> str | None:
     if multiply.family == "wmma" and DTYPES[multiply.a].bits == 4 and (w.a_layout, w.b_layout) != ("row", "col"):
         return "4-bit wmma needs row-major A and column-major B"
     return template_for(multiply).why_not(w)
+
+
+def _has_fp8_arrays(workload: Workload) -> bool:
+    epilogue = workload.epilogue_graph
+    return any(tensor.dtype in FP8_TYPES for tensor in (epilogue.d.tensor, *epilogue.tensor_slots))

@@ -11,6 +11,7 @@ from gemmsmith.tuner.codegen.target import usable_multiprocessors
 from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS
+from gemmsmith.tuner.workload.roofline import other_matrices_bytes
 from gemmsmith.tuner.workload.routing import groups_touched
 
 STEP_CYCLES = 12  # of barriers and loop, in each step of K
@@ -42,7 +43,8 @@ def _gemm_us(gemm: KernelTemplate, multiprocessors: int) -> float:
     steps = ceil_div(gemm.steps, s.split_k * s.slices_k)
     main_loop = rounds * steps * _step_us(gemm, together)
 
-    outputs = w.m * w.n * w.batch * (gemm.out_bytes * (1 + w.add_c) if s.slices_k == 1 else s.slices_k * gemm.sum_bytes)
+    outputs = w.m * w.n * w.batch * (gemm.out_bytes if s.slices_k == 1 else s.slices_k * gemm.sum_bytes)
+    outputs += other_matrices_bytes(w) * (s.slices_k == 1)
     through_l2 = _bytes(gemm, gemm.a) * gemm.b.clusters + _bytes(gemm, gemm.b) * gemm.a.clusters + outputs
     l2 = through_l2 / rates.L2_BYTES_PER_US
     dram = (_dram_bytes(gemm, usable * together) + outputs) / rates.DRAM_BYTES_PER_US
@@ -102,7 +104,7 @@ def _tile_end_us(gemm: KernelTemplate) -> float:
         "direct": TRANSPOSED_BYTES_PER_CYCLE if s.swap else DIRECT_BYTES_PER_CYCLE,
     }[s.store]
     cycles = gemm.handover_cycles + outputs * gemm.out_bytes / bytes_per_cycle / s.split_k
-    if w.activation not in ("none", "relu"):
+    if w.epilogue or w.activation not in ("none", "relu"):
         cycles += outputs / ACTIVATIONS_PER_CYCLE
     if s.split_k > 1:
         sent = s.block_m * s.block_n * gemm.sum_bytes * (s.split_k - 1) / s.split_k

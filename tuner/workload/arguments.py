@@ -6,12 +6,13 @@ declarations.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, Type
-from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
-from gemmsmith.tuner.epilogue.graph import Tensor
+from gemmsmith.tuner.epilogue.graph import MOST_IN_A_RUN, Epilogue, Tensor
 from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div
 
@@ -37,7 +38,7 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Argument:
-    name: str
+    name: str  # in kernels and manifests
     meaning: str
     applies: Callable[[Workload], bool]
     array: Callable[[Workload], Array]
@@ -46,6 +47,12 @@ class Argument:
     positive: bool = False  # in tests
     alternative: Alternative | None = None
     output: bool = False
+    tensor: Tensor | None = None  # if it is an epilogue's own
+
+    @property
+    def keyword(self) -> str:
+        """What a caller in Python names it."""
+        return self.tensor.name if self.tensor else "out" if self.name == "d" else self.name
 
 
 def matrix(operand: Operand, alignment: int | None = None) -> Array:
@@ -128,21 +135,22 @@ def _of_projection(index: int) -> tuple[Argument, ...]:
     )
 
 
-def _of_activation(tensor: Tensor) -> Argument:
-    def array(w: Workload) -> Array:
-        dtype: Type = w.out_dtype if tensor.dtype == "out" else tensor.dtype
-        if tensor.like_d:
-            return matrix(replace(w.operand("d"), dtype=dtype), DTYPES[dtype].bits // 8)
-        sizes = {"member": w.batch, "group": w.groups, "m": w.m, "n": w.b_columns}
-        return dense(dtype, *(sizes[axis] for axis in tensor.axes if sizes[axis] > 1 or axis in ("m", "n")))
+def tensor_dtype(w: Workload, tensor: Tensor) -> Type:
+    return w.out_dtype if tensor.dtype == "out" else tensor.dtype
 
-    return Argument(
-        tensor.name,
-        f"with an activation that takes it: [{', '.join(tensor.axes)}]",
-        applies=lambda w: tensor in ACTIVATIONS[w.activation].tensors,
-        array=array,
-        kernel_type="Out" if tensor.dtype == "out" else "float",
+
+def _of_epilogue(w: Workload, tensor: Tensor) -> Array:
+    """What runs along the columns is read and written in runs, so it is aligned to as many elements as D is."""
+    dtype, d = tensor_dtype(w, tensor), w.gemms[0].operand("d")
+    run = (
+        min(MOST_IN_A_RUN, d.promised_bytes * 8 // d.bits) if "n" in tensor.axes and tensor.columns.divisor == 1 else 1
     )
+    alignment = min(16, DTYPES[dtype].bytes(run))
+    if tensor.like_d and not w.top_k:
+        return matrix(replace(d, dtype=dtype), alignment)
+    sizes = {"member": w.batch, "group": w.groups, "m": tensor.rows.extent(w.m), "n": tensor.columns.extent(w.n)}
+    shape = (sizes[axis] for axis in tensor.axes if sizes[axis] > 1 or axis in ("m", "n"))
+    return dense(dtype, *shape)._replace(alignment=alignment)
 
 
 OPERANDS = (
@@ -227,24 +235,75 @@ FIELD_EXTRAS = (
         positive=True,
     ),
 )
-# C callers give these, and any that is added later, by name in the struct's table of tensors.
-NAMED_EXTRAS = (
-    *(argument for index in range(1, MAX_PROJECTIONS) for argument in _of_projection(index)),
-    *map(_of_activation, dict.fromkeys(tensor for activation in ACTIVATIONS.values() for tensor in activation.tensors)),
-)
+# C callers give these, and an epilogue's own, by name in the struct's table of tensors.
+NAMED_EXTRAS = tuple(argument for index in range(1, MAX_PROJECTIONS) for argument in _of_projection(index))
 EXTRAS = (*FIELD_EXTRAS, *NAMED_EXTRAS)
-ARGUMENTS = (*OPERANDS, *EXTRAS)
+STANDARD_ARGUMENTS = (*OPERANDS, *EXTRAS)
 FACTORS = ("a", "b", "b1", "b2")  # which no output may be, since other tiles still read them
 
 
+@lru_cache(maxsize=1024)
+def epilogue_arguments(epilogue: Epilogue) -> tuple[Argument, ...]:
+    """The arrays that it names."""
+    return tuple(
+        Argument(
+            slot,
+            f"the epilogue's {'input' if tensor in epilogue.inputs else 'output'}",
+            applies=lambda w: True,
+            array=partial(_of_epilogue, tensor=tensor),
+            kernel_type="void",
+            positive=tensor in epilogue.positive_inputs,
+            output=tensor not in epilogue.inputs,
+            tensor=tensor,
+        )
+        for tensor, slot in epilogue.tensor_slots.items()
+    )
+
+
+def arguments_of(workload: Workload) -> list[Argument]:
+    """Every array that its calls take."""
+    standard = (argument for argument in STANDARD_ARGUMENTS if argument.applies(workload))
+    return [*standard, *epilogue_arguments(workload.epilogue_graph)]
+
+
+def extras_of(workload: Workload) -> list[Argument]:
+    """Those besides A, B and D."""
+    return arguments_of(workload)[len(OPERANDS) :]
+
+
 def arrays_of(workload: Workload) -> dict[str, Array]:
-    """Of each argument that applies. A packed operand is given as `pack` takes it."""
-    return {argument.name: argument.array(workload) for argument in ARGUMENTS if argument.applies(workload)}
+    """Of each argument. A packed operand is given as `pack` takes it."""
+    return {argument.name: argument.array(workload) for argument in arguments_of(workload)}
+
+
+def output_arguments(workload: Workload) -> list[Argument]:
+    """In the order that a call returns them. Each projection's D takes D's place."""
+    outputs = [argument for argument in arguments_of(workload) if argument.output]
+    stored = (None if store.tensor.standard else store.tensor for store in workload.epilogue_graph.stores)
+    return [argument for tensor in stored for argument in outputs if argument.tensor == tensor]
 
 
 def outputs_of(workload: Workload) -> list[str]:
-    """In the order that a call returns them."""
-    return [argument.name for argument in ARGUMENTS if argument.output and argument.applies(workload)]
+    return [argument.name for argument in output_arguments(workload)]
+
+
+def overwritable(workload: Workload) -> list[tuple[str, str]]:
+    """Each output with each input of the epilogue that it may be: a thread reads an element before it writes there."""
+    arrays = arrays_of(workload)
+    matrices = [argument for argument in arguments_of(workload) if argument.tensor and argument.tensor.like_d]
+    outputs = [argument.name for argument in matrices if argument.output]
+    outputs += ["d"] * (not workload.top_k and not workload.separate_outputs)
+    inputs = [argument.name for argument in matrices if not argument.output]
+    return [(output, name) for output in outputs for name in inputs if arrays[output].dtype == arrays[name].dtype]
+
+
+def distinct_pairs(workload: Workload) -> list[tuple[str, str]]:
+    """Each output, with each other argument that it must not be."""
+    outputs, allowed = outputs_of(workload), overwritable(workload)
+    read = [argument.name for argument in arguments_of(workload) if argument.tensor]
+    read += [name for name in FACTORS if workload.k and name in arrays_of(workload)]
+    pairs = product(outputs, (name for name in read if name not in outputs))
+    return [*(pair for pair in pairs if pair not in allowed), *combinations(outputs, 2)]
 
 
 def projection_names(name: str, count: int) -> list[str]:

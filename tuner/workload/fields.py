@@ -1,11 +1,12 @@
-"""A workload: D = activation(alpha * scales * A B + beta * C + bias), in one normal form."""
+"""A workload: D = activation(alpha * scales * A B + beta * C + bias) or an epilogue, in one normal form."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,7 +16,10 @@ from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type, parse_type
 from gemmsmith.intrins.intrinsic import Layout
 from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.epilogue.graph import Epilogue
+from gemmsmith.tuner.epilogue.language import MAX_LENGTH
 from gemmsmith.tuner.epilogue.lowering import lowered
+from gemmsmith.tuner.epilogue.parser import Context, parse
+from gemmsmith.tuner.epilogue.printer import canonical_text
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload import rules
 from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
@@ -25,6 +29,9 @@ SCALE_BLOCK = 128
 MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
 MAX_TOP_K = 64
 MAX_PROJECTIONS = 3  # q, k and v
+CALL_KEYWORDS = ("self", "a", "b", "out", "alpha", "beta", "workspace", "stream", "pdl")
+
+_parsed = lru_cache(maxsize=1024)(parse)
 
 
 def _not_boolean(value: object) -> object:
@@ -102,6 +109,7 @@ class Workload(BaseModel):
     act_order: Annotated[bool, Spelt] = False
     batch_invariant: Annotated[bool, Spelt] = False
     widths: Annotated[str, BeforeValidator(_widths)] | None = None
+    epilogue: str | None = None
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Workload":
@@ -128,7 +136,7 @@ class Workload(BaseModel):
         rules.check(workload)
         if workload.gate != "none" and not workload.separate_weights:  # it has one B and one D either way
             workload = workload.replace(widths=None)
-        return workload._with_normal_strides()
+        return workload._with_canonical_epilogue()._with_normal_strides()
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A quantised model that an earlier release pickled has workloads without the fields that came later."""
@@ -210,7 +218,30 @@ class Workload(BaseModel):
             gated=self.gate != "none",
             activation=self.activation,
             integer=DTYPES[self.out_dtype].integer,
+            written=(self.epilogue, self._epilogue_context) if self.epilogue else None,
         )
+
+    @property
+    def written_graph(self) -> Epilogue:
+        """Its `epilogue` or its activation alone, as a function of the sums after `alpha`, `scale` and `bias`."""
+        if self.epilogue:
+            return _parsed(self.epilogue, self._epilogue_context)
+        return ACTIVATIONS[self.activation].alone(gated=self.gate != "none")
+
+    @property
+    def _epilogue_context(self) -> Context:
+        return Context(self.n, self.out_dtype, self.gate != "none", only_d=bool(self.top_k))
+
+    @property
+    def applies_a_function(self) -> bool:
+        """Whether more is done to the sums than to scale them and add to them."""
+        return self.activation != "none" or bool(self.epilogue)
+
+    @property
+    def d_dtype(self) -> Type:
+        """An epilogue may give D a type of its own."""
+        declared = self.written_graph.d.tensor.dtype if self.epilogue else "out"
+        return self.out_dtype if declared == "out" else declared
 
     @property
     def given_a_dtype(self) -> Type:
@@ -240,7 +271,7 @@ class Workload(BaseModel):
     @cached_property
     def down(self) -> "Workload":
         """Its second, which reads that, and writes what is then weighted and summed."""
-        plain = {"gate": "none", "activation": "none", "a_offset_factor": None}
+        plain = {"gate": "none", "activation": "none", "epilogue": None, "a_offset_factor": None}
         return self.up.replace(n=self.k, k=self.n, lda=self.up.ldd, ldd=round_up(self.k, 8), **plain)
 
     @property
@@ -258,7 +289,7 @@ class Workload(BaseModel):
         return {
             "a": Operand("a", a, m, k, self.a_layout, self.lda, batch, self.stride_a, self.a_offset_factor),
             "b": Operand("b", self.b_dtype, k, n, self.b_layout, self.ldb, each_b, self.stride_b, self.b_offset_factor),
-            "d": Operand("d", self.out_dtype, m, width, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
+            "d": Operand("d", self.d_dtype, m, width, "row", self.ldd, batch, self.stride_d, self.d_offset_factor),
         }
 
     @property
@@ -283,6 +314,19 @@ class Workload(BaseModel):
             if (self.scale_dtype, self.group_size) in ((scale_dtype, None), (None, size)):
                 return self.replace(scale_dtype=scale_dtype, group_size=size)
         return self
+
+    def _with_canonical_epilogue(self) -> "Workload":
+        from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS  # which are declared in terms of a Workload
+
+        if not self.epilogue:
+            return self
+        taken = (*CALL_KEYWORDS, *(argument.name for argument in STANDARD_ARGUMENTS if argument.applies(self)))
+        graph = _parsed(self.epilogue, replace(self._epilogue_context, taken=taken))
+        if len(text := canonical_text(graph, self.out_dtype)) > MAX_LENGTH:
+            raise InvalidInput(
+                "epilogue", f"takes {len(text)} characters when spaced out, and the limit is {MAX_LENGTH}"
+            )
+        return self.replace(epilogue=text)
 
     def _with_normal_strides(self) -> "Workload":
         """Drops what only restates a default, so that equal workloads have one identity."""

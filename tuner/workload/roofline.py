@@ -1,6 +1,7 @@
 """The least time that a GPU's data sheet allows a workload."""
 
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.workload.arguments import tensor_dtype
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import Operand
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packing_of
@@ -15,7 +16,14 @@ def least_bytes(workload: Workload) -> int:
     """Each input read once, and the output written once. Of groups, only those that a typical routing touches."""
     w, d = workload, workload.operand("d")
     weights = sum(_bytes(gemm, gemm.operand("b")) for gemm in w.gemms) * groups_touched(w) / w.groups
-    return _bytes(w, w.operand("a")) + round(weights) + _bytes(w, d) * (1 + w.add_c)
+    return _bytes(w, w.operand("a")) + round(weights) + _bytes(w, d) + other_matrices_bytes(w)
+
+
+def other_matrices_bytes(w: Workload) -> int:
+    """Of those as large as D that the epilogue reads or writes."""
+    graph = w.epilogue_graph
+    matrices = (tensor for tensor in (*graph.inputs, *(store.tensor for store in graph.stores)) if tensor.like_d)
+    return sum(DTYPES[tensor_dtype(w, tensor)].bytes(w.batch * w.m * w.n) for tensor in matrices if tensor.name != "d")
 
 
 def _bytes(workload: Workload, operand: Operand) -> int:

@@ -20,7 +20,7 @@ _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  
 
 
 def check(w: Workload) -> None:
-    for rule in (_types, _scales, _quantised_weights, _packing, _gate, _groups, _layer, _widths):
+    for rule in (_types, _epilogue, _scales, _quantised_weights, _packing, _gate, _groups, _layer, _widths):
         rule(w)
 
 
@@ -46,6 +46,17 @@ def _types(w: Workload) -> None:
     if DTYPES[out].integer and w.activation not in INTEGER_ACTIVATIONS:
         choices = " or ".join(INTEGER_ACTIVATIONS)
         raise InvalidInput("activation", f"{w.activation} needs a float out_dtype; {out} takes {choices}")
+
+
+def _epilogue(w: Workload) -> None:
+    if not w.epilogue:
+        return
+    if w.activation != "none":
+        raise InvalidInput("activation", f"cannot go with an epilogue; apply {w.activation} in the epilogue instead")
+    if w.add_c:
+        raise InvalidInput("add_c", "cannot go with an epilogue; add c[m, n] in the epilogue instead")
+    if DTYPES[w.out_dtype].integer:
+        raise InvalidInput("out_dtype", f"must be f16, bf16 or f32 with an epilogue, not {w.out_dtype}")
 
 
 def _scales(w: Workload) -> None:

@@ -50,7 +50,8 @@ def test_the_example_header_declares_exactly_what_is_generated():
     assert declared("".join(generated)) == declared(example)
     for struct in STRUCTS:  # the example may lack members that only a generated epilogue reads
         first, *members = struct.declaration.splitlines()
-        assert set(example.split(f"{first}\n")[1].split("\n};")[0].splitlines()) <= set(members)
+        shown = example.split(f"{first}\n")[1].split("\n};")[0].splitlines()
+        assert {line for line in shown if "tensor" not in line} <= set(members)
 
 
 def test_a_kernels_source_includes_nothing_and_has_no_example():

@@ -36,10 +36,10 @@ from gemmsmith.tuner.manifest.format import Formula
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.runtime import arrays, tensor_maps
 from gemmsmith.tuner.runtime.launcher import Launcher
-from gemmsmith.tuner.workload.arguments import ARGUMENTS, Array, arrays_of
+from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS, Array, arrays_of
 from gemmsmith.tuner.workload.fields import Workload
 
-NAMES = [*(argument.name for argument in ARGUMENTS), "workspace"]
+NAMES = [*(argument.name for argument in STANDARD_ARGUMENTS), "workspace"]
 AT = {name: (index + 1) << 40 for index, name in enumerate(NAMES)}
 IDS_INT64, WEIGHTS_LIKE_A = 2, 4
 EXPERTS = {"groups": 4, "top_k": 2, "gate": "halves", "activation": "silu", "bias": True, "dtype": "bf16"}

@@ -2,13 +2,14 @@
 
 from typing import get_args
 
+from random_epilogues import random_epilogue_workload
 from sweep import random_workload
 
 from gemmsmith.tuner.workload.fields import Workload
 
 
 def test_the_sweep_varies_every_field_and_takes_every_choice():
-    workloads = [random_workload(seed) for seed in range(400)]
+    workloads = [random_workload(seed) for seed in range(400)] + list(map(random_epilogue_workload, range(5)))
     for name, field in Workload.model_fields.items():
         seen = {getattr(workload, name) for workload in workloads}
         choices = {argument for argument in get_args(field.annotation) if isinstance(argument, str)}

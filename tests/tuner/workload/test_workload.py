@@ -38,6 +38,7 @@ def test_every_field_is_part_of_the_identity():
     changes += [{"b_dtype": "e2m1", "scale_dtype": scale_dtype} for scale_dtype in ("e8m0", "e4m3")]
     changes += [{"b_dtype": "s4", "group_size": 32, "act_order": True}, {"batch_invariant": True}]
     changes += [{"widths": "16,16"}, {"widths": "8,24"}, {"widths": "32,32", "gate": "halves"}]
+    changes += [{"epilogue": f"d[m, n] = acc + x[{index}]"} for index in ("m", "n", "m, n")]
     assert {"a_dtype", *(name for change in changes for name in change)} >= Workload.model_fields.keys()
     assert len({workload(**change).id for change in [{}, *changes]}) == len(changes) + 1
 

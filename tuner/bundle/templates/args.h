@@ -25,6 +25,12 @@ typedef struct gemmsmith_tensor {
   const void *data; /* written, if it is an output */
 } gemmsmith_tensor;
 
+/* A number that an epilogue names. */
+typedef struct gemmsmith_number {
+  const char *name;
+  double value;
+} gemmsmith_number;
+
 /* D = activation(alpha * scales * A B + beta * C + bias). Start from GEMMSMITH_ARGS_INIT, and leave NULL what the
  * workload lacks. Operands and workspace are in the memory of the current GPU. */
 typedef struct gemmsmith_args {
@@ -53,6 +59,8 @@ typedef struct gemmsmith_args {
 
   const gemmsmith_tensor *tensors; /* every other array, by name and in any order. The table is in host memory */
   size_t tensors_count;
+  const gemmsmith_number *numbers; /* each of the epilogue's, in any order. This table is in host memory too */
+  size_t numbers_count;
 } gemmsmith_args;
 
 #define GEMMSMITH_ARGS_INIT                                                                                            \
@@ -78,5 +86,7 @@ typedef struct gemmsmith_args {
    NULL,                                                                                                               \
    NULL,                                                                                                               \
    NULL,                                                                                                               \
+   NULL,                                                                                                               \
+   0,                                                                                                                  \
    NULL,                                                                                                               \
    0}

@@ -176,21 +176,41 @@ static gemmsmith_status check_address(uint64_t address, unsigned alignment, bool
 
 enum { ARGUMENTS_COUNT = sizeof ARGUMENTS / sizeof *ARGUMENTS };
 
-/* Refuses a name that is unknown, or that comes twice. */
-static gemmsmith_status read_tensor(gemmsmith_tensor tensor, Inputs inputs) {
-  for (const Argument *argument = ARGUMENTS; tensor.name && argument < ARGUMENTS + ARGUMENTS_COUNT; argument++) {
-    if (!argument->name || strcmp(argument->name, tensor.name) || inputs[argument->input]) continue;
-    inputs[argument->input] = (uintptr_t)tensor.data;
-    return GEMMSMITH_SUCCESS;
+static const Argument *find_argument(const Argument *arguments, int count, const char *name) {
+  for (int i = 0; name && i < count; i++) {
+    if (arguments[i].name && !strcmp(arguments[i].name, name)) return &arguments[i];
   }
-  return GEMMSMITH_INVALID_ARGUMENT;
+  return NULL;
+}
+
+/* Refuses a name that is unknown, or that comes twice. */
+static gemmsmith_status read_tensor(const Function *function, gemmsmith_tensor tensor, Inputs inputs) {
+  const Argument *argument = find_argument(function->tensors, function->tensors_count, tensor.name);
+  if (!argument) argument = find_argument(ARGUMENTS, ARGUMENTS_COUNT, tensor.name);
+  if (!argument || inputs[argument->input]) return GEMMSMITH_INVALID_ARGUMENT;
+  inputs[argument->input] = (uintptr_t)tensor.data;
+  return GEMMSMITH_SUCCESS;
+}
+
+/* The call must give each of the epilogue's numbers once, and no other. */
+static gemmsmith_status read_numbers(const Function *function, const gemmsmith_args *args, Inputs inputs) {
+  if (args->numbers_count != (size_t)function->numbers_count) return GEMMSMITH_INVALID_ARGUMENT;
+  for (int i = 0; i < function->numbers_count; i++) {
+    const gemmsmith_number *given = NULL;
+    for (size_t j = 0; args->numbers && j < args->numbers_count; j++) {
+      if (args->numbers[j].name && !strcmp(args->numbers[j].name, function->numbers[i].name)) given = &args->numbers[j];
+    }
+    if (!given) return GEMMSMITH_INVALID_ARGUMENT;
+    memcpy(&inputs[function->numbers[i].input], &given->value, sizeof given->value);
+  }
+  return GEMMSMITH_SUCCESS;
 }
 
 /* Puts each pointer in `inputs`, and the flags of their types in INPUT_TYPES. */
 static gemmsmith_status read_arguments(const Function *function, const Kernel *kernel, const gemmsmith_args *args,
                                        Inputs inputs) {
   if (args->tensors_count && !args->tensors) return GEMMSMITH_INVALID_ARGUMENT;
-  for (size_t i = 0; i < args->tensors_count; i++) TRY(read_tensor(args->tensors[i], inputs));
+  for (size_t i = 0; i < args->tensors_count; i++) TRY(read_tensor(function, args->tensors[i], inputs));
   for (const Argument *argument = ARGUMENTS; argument < ARGUMENTS + ARGUMENTS_COUNT; argument++) {
     if (!argument->name) {
       const void *pointer;
@@ -205,17 +225,17 @@ static gemmsmith_status read_arguments(const Function *function, const Kernel *k
     const bool empty = function->k == 0 && argument->factor;
     TRY(check_address(inputs[argument->input], alignment, argument->needed && !empty));
   }
+  for (int i = 0; i < function->tensors_count; i++) {
+    const Input input = function->tensors[i].input;
+    TRY(check_address(inputs[input], kernel->alignment[input], true));
+  }
   return args->flags & ~(inputs[INPUT_TYPES] | GEMMSMITH_NO_PDL) ? GEMMSMITH_INVALID_ARGUMENT : GEMMSMITH_SUCCESS;
 }
 
-/* Whether an output is also a factor, which other tiles would still be reading, or another output. */
-static bool overwrites(const Inputs inputs) {
-  for (const Argument *output = ARGUMENTS; output < ARGUMENTS + ARGUMENTS_COUNT; output++) {
-    if (!output->output || !inputs[output->input]) continue;
-    for (const Argument *other = ARGUMENTS; other < ARGUMENTS + ARGUMENTS_COUNT; other++) {
-      const bool in_use = other != output && (other->factor || other->output);
-      if (in_use && inputs[other->input] == inputs[output->input]) return true;
-    }
+/* Whether an output is also an input that other tiles would still be reading, or another output. */
+static bool overwrites(const Function *function, const Inputs inputs) {
+  for (int i = 0; i < function->distinct_count; i++) {
+    if (inputs[function->distinct[i].one] == inputs[function->distinct[i].other]) return true;
   }
   return false;
 }
@@ -245,7 +265,8 @@ static gemmsmith_status call(const Function *function, const gemmsmith_args *giv
   memcpy(&inputs[INPUT_ALPHA], &args->alpha, sizeof args->alpha);
   memcpy(&inputs[INPUT_BETA], &args->beta, sizeof args->beta);
   TRY(read_arguments(function, kernel, args, inputs));
-  if (function->k > 0 && overwrites(inputs)) return GEMMSMITH_INVALID_ARGUMENT;
+  TRY(read_numbers(function, args, inputs));
+  if (overwrites(function, inputs)) return GEMMSMITH_INVALID_ARGUMENT;
   TRY(check_call(function, kernel, args));
 
   const Module *module;

@@ -6,10 +6,20 @@ typedef struct {
   size_t offset;    /* of the field */
   Input input;
   bool needed; /* by every call of a workload that has it */
-  bool output, factor;
+  bool factor;
   uint64_t flag;            /* that gives it its other type, or 0 */
   unsigned other_alignment; /* of that type */
 } Argument;
+
+/* One that an epilogue names. */
+typedef struct {
+  const char *name;
+  Input input;
+} Number;
+
+typedef struct {
+  Input one, other;
+} Pair;
 
 typedef struct {
   int64_t scale, step;
@@ -93,6 +103,12 @@ typedef struct {
 typedef struct {
   const Entry *entries; /* by architecture, then by rising max_m */
   int entries_count;
+  const Argument *tensors; /* the epilogue's own */
+  int tensors_count;
+  const Number *numbers;
+  int numbers_count;
+  const Pair *distinct; /* each output, with each array that it must not be */
+  int distinct_count;
   int64_t k;
   bool integer;
   Input packed_operand;

@@ -1,4 +1,4 @@
-// The arithmetic behind an epilogue's functions, which `epilogue/functions.py` lists.
+// The arithmetic behind an epilogue's functions, which `epilogue/functions.py` and `arithmetic.py` list.
 
 #pragma once
 
@@ -13,6 +13,29 @@ DEVICE bool is_negative(Real value) { return SAME<Out, int> ? int(value) < 0 : v
 DEVICE float fused_multiply_add(float x, float y, float z) { return fmaf(x, y, z); }
 DEVICE double fused_multiply_add(double x, double y, double z) { return fma(x, y, z); }
 DEVICE u32 fused_multiply_add(u32 x, u32 y, u32 z) { return x * y + z; }
+
+// The compiler may join an addition to either product beside it. With EXACT_ADDITIONS it has no such choice, which
+// could differ from one kernel of a function to the next.
+DEVICE float sum_of(float x, float y) { return EXACT_ADDITIONS ? __fadd_rn(x, y) : x + y; }
+DEVICE double sum_of(double x, double y) { return EXACT_ADDITIONS ? __dadd_rn(x, y) : x + y; }
+DEVICE u32 sum_of(u32 x, u32 y) { return x + y; }
+
+// Good to two units in the last place, with no branch.
+DEVICE float quotient(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+DEVICE double quotient(double x, double y) { return x / y; }
+
+// Either operand's NaN is the result, as in PyTorch.
+template <class T> DEVICE T larger(T x, T y) {
+  if constexpr (SAME<T, float> && __CUDA_ARCH__ >= 800) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+  }
+  return x > y || x != x ? x : y;
+}
+template <class T> DEVICE T smaller(T x, T y) { return -larger(-x, -y); }
 
 // Flushing subnormals spares the range checks around both approximations, which are good to two units in the last
 // place.

@@ -14,9 +14,29 @@ DEVICE float widen(f16 value) {
   return wide;
 }
 
+DEVICE float widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+
+DEVICE float widen(e4m3 value) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(value.bits)));
+  return widen(f16{u16(pair)});
+}
+
+// Two FP8 values, from sm_89 on. They saturate.
+template <class T> DEVICE u16 narrow_bytes(float low, float high) {
+  u16 pair;
+  if constexpr (SAME<T, e4m3>)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 template <class T, class Wide> DEVICE T narrow(Wide value) {
   T out;
-  if constexpr (SAME<T, f16>) {
+  if constexpr (sizeof(T) == 1) {
+    out.bits = narrow_bytes<T>(value, 0);
+  } else if constexpr (SAME<T, f16>) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(value));
   } else if constexpr (SAME<T, bf16> && __CUDA_ARCH__ >= 800) {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out.bits) : "f"(value));
@@ -37,6 +57,23 @@ template <class T, class Wide> DEVICE u32 narrow_pair(Wide low, Wide high) {
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+template <class T, u32 COUNT, class Wide> DEVICE Word<COUNT * sizeof(T)> narrow_all(const Wide *values) {
+  if constexpr (COUNT > 1 && sizeof(T) <= 2 && __CUDA_ARCH__ >= 800) {
+    Word<2 * sizeof(T)> pairs[COUNT / 2];
+    UNROLL for (u32 i = 0; i < COUNT; i += 2) {
+      if constexpr (sizeof(T) == 1)
+        pairs[i / 2] = narrow_bytes<T>(values[i], values[i + 1]);
+      else
+        pairs[i / 2] = {narrow_pair<T>(values[i], values[i + 1])};
+    }
+    return same_bits<Word<COUNT * sizeof(T)>>(pairs);
+  } else {
+    T narrowed[COUNT];
+    UNROLL for (u32 i = 0; i < COUNT; i++) narrowed[i] = narrow<T>(values[i]);
+    return same_bits<Word<COUNT * sizeof(T)>>(narrowed);
+  }
 }
 
 // The tensor cores ignore the low 13 bits of a tf32, which alone would bias every product toward zero.

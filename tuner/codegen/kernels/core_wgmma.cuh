@@ -13,6 +13,7 @@
 #include "widen.cuh"
 
 constexpr u32 ROWS = WARP_X / 64;
+constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 using Accumulators = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
 constexpr bool FROM_REGISTERS = X::WIDENED || X::PACKING == Packing::quantised;
 using Scales = BlockScales<ROWS, 64, Y::BLOCK>;

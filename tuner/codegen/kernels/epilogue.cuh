@@ -22,7 +22,7 @@ struct Epilogue : OutputTile {
   // Writes COUNT neighbours of a row, which start at a multiple of COUNT. With K in slices, `reduce` finishes them.
   template <int COUNT> DEVICE void write(const Accumulator *sums, const Accumulator *ups, Coordinate at) const {
     if constexpr (SLICES > 1) {
-      Accumulator *row = call.partials + ((u64(slice) * BATCH + batch) * end_row + at.row) * N;
+      Accumulator *row = partial_sums(at.row);
       UNROLL for (u32 i = 0; i < COUNT; i++) {
         if (holds({at.row, at.column + i})) row[at.column + i] = sums[i];
       }

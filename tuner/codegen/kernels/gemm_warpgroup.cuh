@@ -7,13 +7,11 @@
 
 #include "async_copy.cuh"
 #include "core_wgmma.cuh"
-#include "epilogue.cuh"
 #include "gather_loader.cuh"
 #include "generated_constants.cuh"
+#include "generated_wgmma_store.cuh"
 #include "hopper.cuh"
-#include "output_tile.cuh"
 #include "routing.cuh"
-#include "store_wgmma.cuh"
 #include "tiling.cuh"
 #include "tma_loader.cuh"
 #include "types.cuh"
@@ -73,9 +71,9 @@ struct Block {
     }
   }
 
-  template <Store HOW> DEVICE void consume(u32 warp, TensorMaps d_maps) const {
+  DEVICE void consume(u32 warp, TensorMaps d_maps) const {
     const u32 group = warp / 4, top = PINGPONG ? 0 : group * WARP_X;
-    Staging<Out, StoreMatrices> staging{d_maps, group};
+    Writer<STORE> writer{call, d_maps, warp, rank};
     Ring ring;
     Accumulators sums;
     Tile tile = first;
@@ -86,27 +84,17 @@ struct Block {
         continue;
       }
       Scales scales(call, tile, tile.x + top + warp % 4 * 16, tile.y);
-      prefetch_for_epilogue(call, tile);
-      // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
-      if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
-      auto pass_turn = [&] {
-        if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
-      };
-      const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
-      multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
-
-      const Epilogue epilogue(call, tile);
-      const Coordinate corner = corner_in_d(tile.x + top, tile.y);
-      if constexpr (SPLIT > 1) {
-        if (SHARERS == 1) cluster_wait();
-        SplitKBuffer{warp, rank / SHARERS}.sum_and_store(sums, epilogue, corner, rank);
-      } else if constexpr (HOW == Store::direct) {
-        store_direct(sums, epilogue, corner);
-      } else {
-        staging.store(sums, epilogue, corner);
-      }
+      writer.write(tile, top, sums, [&] {
+        // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
+        if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
+        auto pass_turn = [&] {
+          if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
+        };
+        const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
+        multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
+      });
     } while (next(index, tile));
-    staging.drain();
+    writer.drain();
   }
 };
 
@@ -134,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       Ring{first + warp}.full().init(GATHERS ? 1 + 128 : 1);
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
     }
-    if (SPLIT > 1) SplitKBuffer{warp, rank / SHARERS}.open();
+    Writer<STORE>::open(warp, rank);
   }
   Barrier::publish_inits();
 
@@ -158,6 +146,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_previous_kernel();
-    block.consume<STORE>(warp, d_maps);
+    block.consume(warp, d_maps);
   }
 }

@@ -10,13 +10,14 @@
 constexpr u32 N = 4096; // columns of D
 constexpr u32 K = 4096;
 constexpr u32 BATCH = 1;
-constexpr i64 LDD = 4096;          // elements from one row of D to the next
-using Out = bf16;                  // of D
-using Accumulator = float;         // float, double, or u32 for all integers
-using Real = float;                // what the epilogue computes in
-constexpr auto SIGNED_SUM = false; // an integer accumulator is read as signed
-constexpr auto TF32 = false;       // operands are rounded to tf32 on their way to the tensor cores
-constexpr auto PROMOTE = false;    // short sums leave the tensor cores, and are added in f32
+constexpr i64 LDD = 4096;               // elements from one row of D to the next
+using Out = bf16;                       // of D
+using Accumulator = float;              // float, double, or u32 for all integers
+using Real = float;                     // what the epilogue computes in
+constexpr auto SIGNED_SUM = false;      // an integer accumulator is read as signed
+constexpr auto TF32 = false;            // operands are rounded to tf32 on their way to the tensor cores
+constexpr auto EXACT_ADDITIONS = false; // none is fused with a product
+constexpr auto PROMOTE = false;         // short sums leave the tensor cores, and are added in f32
 constexpr auto SCALE = Scale::none;
 constexpr auto SCALES_A = false;        // A has scales too, and not only B
 constexpr auto B_SCALES_ALONG_K = true; // B's block scales are contiguous along K
@@ -160,6 +161,23 @@ using StoreMatrices = ExampleIntrinsic;     // stmatrix, or void
 // The other passes.
 
 constexpr u32 REDUCE_THREADS = 256;
+
+// If the epilogue goes by rows. A segment is one row of a tile.
+struct Row {
+  static constexpr u32 WIDTH = 128;         // of a segment, in columns of D
+  static constexpr u32 RUN = 8;             // neighbours in it that a thread takes
+  static constexpr u32 LANES = 16;          // threads that take it
+  static constexpr u32 SEGMENTS = 4;        // in a row of D
+  static constexpr u32 REDUCTIONS = 1;      // over whole rows
+  static constexpr auto HAS_OUTPUTS = true; // with one value for each row
+  static constexpr u32 OF_A_BLOCK = 4;      // rows, where a block finishes whole ones
+  static constexpr u32 CREW = 32;           // threads that share a buffer of sums
+  static constexpr u32 LINES = 16;          // the crew's rows of a tile
+  static constexpr u32 STAGED = 8;          // how many of them the buffer holds
+  static constexpr u32 STRIDE = 136;        // of the buffer, in sums
+  static constexpr u32 AHEAD = 4;           // runs whose inputs a thread fetches together
+  static constexpr auto EARLY = false;      // it fetches the first ones before the main loop
+};
 constexpr u32 REPACK_THREADS = 256;
 constexpr u32 SORT_THREADS = 1024;
 constexpr u32 COMBINE_THREADS = 128;
@@ -206,6 +224,7 @@ struct Call {
   Out *d;
   i64 d_batch_stride;
   Accumulator *partials;
+  Real *row_parts;
   const u32 *tokens;
   double alpha;
   double beta;
@@ -226,6 +245,8 @@ struct Call {
   const char *b2;
   const Out *bias2;
   Out *d2;
+  const void *tensor0; // from here on, they are the epilogue's own
+  void *tensor1;
 };
 
 struct Layer {

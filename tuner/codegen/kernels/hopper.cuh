@@ -119,13 +119,19 @@ DEVICE void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.wait_group
 // TMA and wgmma reach shared memory by another way than ordinary stores and cp.async do.
 DEVICE void show_stores_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Writes 16 bytes into another block's shared memory, and counts them on its barrier.
-template <class T> DEVICE void send(const T *four, u32 to, Barrier arrived, u32 rank) {
-  const u32 *bits = reinterpret_cast<const u32 *>(four);
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                   address_at_rank(to, rank)),
-               "r"(address_at_rank(arrived.offset, rank)), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
-               : "memory");
+// Writes 1, 2 or 4 words into the shared memory of a block of the cluster, and counts their bytes on its barrier.
+template <u32 COUNT, class T> DEVICE void send(const T *words, u32 to, Barrier arrived, u32 rank) {
+  const u32 *bits = reinterpret_cast<const u32 *>(words);
+  const u32 address = address_at_rank(to, rank), barrier = address_at_rank(arrived.offset, rank);
+#define SEND(FORM, ...)                                                                                                \
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes" FORM ", [%1];" ::"r"(address), "r"(barrier),    \
+               __VA_ARGS__                                                                                             \
+               : "memory")
+  if constexpr (COUNT == 1) SEND(".b32 [%0], %2", "r"(bits[0]));
+  if constexpr (COUNT == 2) SEND(".v2.b32 [%0], {%2, %3}", "r"(bits[0]), "r"(bits[1]));
+  if constexpr (COUNT == 4)
+    SEND(".v4.b32 [%0], {%2, %3, %4, %5}", "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3]));
+#undef SEND
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

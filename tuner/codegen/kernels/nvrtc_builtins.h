@@ -28,4 +28,7 @@ __device__ int __popc(unsigned), __ffs(unsigned), __clz(unsigned);
 __device__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector), __float_as_uint(float);
 __device__ float __uint_as_float(unsigned), __saturatef(float), fabsf(float), fmaxf(float, float);
 __device__ float fmaf(float, float, float);
+__device__ float __fadd_rn(float, float);
+__device__ double __dadd_rn(double, double);
+__device__ void *memcpy(void *to, const void *from, unsigned long bytes);
 __device__ double fma(double, double, double), exp(double);

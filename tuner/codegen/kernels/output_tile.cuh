@@ -35,6 +35,8 @@ DEVICE u32 column_of_b(u32 column, bool up) {
   return GATE == Gate::interleaved ? 2 * column + up : GATE == Gate::halves && up ? column + N : column;
 }
 
+DEVICE u32 column_of_d(u32 column_in_b) { return GATE == Gate::interleaved ? column_in_b / 2 : column_in_b % N; }
+
 DEVICE void prefetch_into_l2(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // It lies in one batch member or group.
@@ -53,6 +55,15 @@ struct OutputTile {
     return Projection::holding(Projections::ONE_IN_A_TILE ? first_column : column);
   }
 
+  // In a layer of experts, that is the token. One past the end repeats the last.
+  DEVICE u32 row_of_call(u32 row) const {
+    row = least(row, end_row - 1);
+    return GATHERS ? token_of(call, row) : row;
+  }
+  DEVICE Accumulator *partial_sums(u32 row) const { // of this slice of K
+    return call.partials + ((u64(slice) * BATCH + batch) * end_row + row) * N;
+  }
+
   DEVICE Real alpha() const { return Real(TAKES_ALPHA ? call.alpha : 1) * Real(1ull << SUM_SHIFT); } // see widen_e2m1
   DEVICE Real beta() const { return call.beta; }
 
@@ -64,8 +75,7 @@ struct OutputTile {
     return values + part<STACKED...>();
   }
   template <bool... STACKED, class T> DEVICE const T *of_row(const T *values, u32 row) const {
-    row = least(row, end_row - 1);
-    return values + (GATHERS ? token_of(call, row) : part<STACKED...>() * end_row + row);
+    return values + (part<STACKED...>() * end_row + row_of_call(row));
   }
   template <bool... STACKED, class T> DEVICE const T *of_column(const T *values, u32 column) const {
     return values + (part<STACKED...>() * B_COLUMNS + column);

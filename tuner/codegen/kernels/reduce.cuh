@@ -1,4 +1,4 @@
-// Accumulators the slices of K in index order, so that the bits repeat, and applies the epilogue.
+// Adds the slices of K in index order, so that the bits repeat, and applies the epilogue.
 
 #pragma once
 

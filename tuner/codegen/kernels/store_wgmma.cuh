@@ -14,7 +14,6 @@
 #include "types.cuh"
 
 constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
-constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 
 // A gate's long runs put each up sum in the same thread as its gate: in the next block of rows, or half a tile along.
 constexpr u32 OUT_ROWS = GATE_RUN > 1 && SWAP ? 1 : ROWS, OUT_Y = GATE_RUN > 1 && !SWAP ? Y::BLOCK / 2 : Y::BLOCK;
@@ -80,7 +79,7 @@ struct SplitKBuffer {
   DEVICE void sum_and_store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner, u32 rank) const {
     UNROLL for (u32 f = 0; f < TOTAL; f++) {
       const Accumulator *four = sums[f / FRAGMENTS] + f % FRAGMENTS * 4;
-      if (owner(f) != part) send(four, slot(f, part), arrived(), owner(f) * SHARERS + rank % SHARERS);
+      if (owner(f) != part) send<4>(four, slot(f, part), arrived(), owner(f) * SHARERS + rank % SHARERS);
     }
     arrived().wait(0);
     const u32 first = (part + SPLIT - warp % SPLIT) % SPLIT;
@@ -181,4 +180,35 @@ template <class Value, class StoreMatrices> struct Staging {
   DEVICE void drain() const {
     if (STORE == Store::tma && threadIdx.x % 128 == 0) wait_until_boxes_are_read();
   }
+};
+
+// What a multiplying warp does for each of its tiles.
+template <Store HOW> struct Writer {
+  const Call &call;
+  const TensorMaps maps;
+  const u32 warp, rank;
+  Staging<Out, StoreMatrices> staging{maps, warp / 4};
+
+  // By one thread of the warp, before the block's barriers are published.
+  static DEVICE void open(u32 warp, u32 rank) {
+    if (SPLIT > 1) SplitKBuffer{warp, rank / SHARERS}.open();
+  }
+
+  // `multiply` runs the main loop, which fills `sums`.
+  DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
+    prefetch_for_epilogue(call, tile);
+    multiply();
+    const Epilogue epilogue(call, tile);
+    const Coordinate corner = corner_in_d(tile.x + top, tile.y);
+    if constexpr (SPLIT > 1) {
+      if (SHARERS == 1) cluster_wait();
+      SplitKBuffer{warp, rank / SHARERS}.sum_and_store(sums, epilogue, corner, rank);
+    } else if constexpr (HOW == Store::direct) {
+      store_direct(sums, epilogue, corner);
+    } else {
+      staging.store(sums, epilogue, corner);
+    }
+  }
+
+  DEVICE void drain() const { staging.drain(); }
 };

@@ -19,6 +19,13 @@ struct bf16 {
   u16 bits;
 };
 
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+
 // Of an element in a matrix.
 struct Coordinate {
   u32 row, column;
@@ -53,6 +60,13 @@ template <class A> constexpr bool SAME<A, A> = true;
 
 template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+DEVICE constexpr u32 lowest_bit(u32 bits) { return bits & -bits; }
+
+template <class To, class From> DEVICE To same_bits(const From &value) {
+  To bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
 
 enum class Packing { none, sparse, quantised };
 enum class Scale { none, tensor, row, block };
@@ -84,5 +98,12 @@ template <u32 WIDTH> DEVICE u32 swizzled(u32 row, u32 byte) {
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Sooner than `wait_for_previous_kernel` would. The next kernel still waits for the end of this one.
+DEVICE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

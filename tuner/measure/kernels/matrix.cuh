@@ -50,12 +50,13 @@ struct Matrix {
 
   __device__ double at(i64 b, i64 row, i64 column) const { return decode(read(index(b, row, column))); }
 
-  // To the nearest value of the type, or for an integer modulo its range.
+  // To the nearest value of the type, or for an integer modulo its range. FP8 saturates.
   __device__ double round(double value) const {
     if (bits == 64) return value;
     if (!exponent) return decode(u64(i64(value)) & (1ull << bits) - 1);
     const int last_place = max(ilogb(value), least_exponent()) - mantissa;
     value = scalbn(rint(scalbn(value, -last_place)), last_place);
+    if (bits == 8 && is_signed) return copysign(fmin(fabs(value), exponent == 4 ? 448.0 : 57344.0), value);
     return fabs(value) >= scalbn(1.0, 1 << exponent - 1) ? copysign(__longlong_as_double(0x7ffll << 52), value) : value;
   }
 
@@ -88,7 +89,7 @@ __device__ u64 mix(u64 seed, u64 value) {
 }
 
 struct Findings {
-  u64 wrong, stray, checksum;
-  i64 batch, row, column; // of one wrong output
+  u64 wrong, stray, checksum, judged; // `judged`: whether any value had a defined truth
+  i64 batch, row, column;             // of one wrong output
   double got, wanted;
 };

@@ -11,8 +11,8 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.runtime.packing import Packed
-from gemmsmith.tuner.runtime.signature import check_keywords, with_extras
-from gemmsmith.tuner.workload.arguments import matrix
+from gemmsmith.tuner.runtime.signature import with_extras
+from gemmsmith.tuner.workload.arguments import output_arguments
 from gemmsmith.tuner.workload.fields import Workload
 
 
@@ -20,7 +20,7 @@ class Operator:
     """A function of a bundle that torch.compile can trace. Make it outside the compiled code."""
 
     def __init__(self, function: Function) -> None:
-        self._key = register(function)
+        self._key, self._keywords = register(function), calls_of(function).keywords
 
     def __call__(
         self,
@@ -29,10 +29,11 @@ class Operator:
         *,
         alpha: float = 1,
         beta: float | None = None,
-        **extras: Tensor | Packed | None,
+        **extras: Tensor | Packed | float | None,
     ) -> Tensor:
         """Returns a new D, or a tuple of the function's outputs, computed on the current stream."""
-        check_keywords(extras)
+        self._keywords.check(extras)
+        numbers = self._keywords.take_numbers(extras)
         pack_format, shape = None, []
         if isinstance(a, Packed):
             a, pack_format, shape = a.data, a.pack_format, list(a.shape)
@@ -42,7 +43,8 @@ class Operator:
             extras["down"], pack_format = down.data, pack_format and f"{pack_format} {down.pack_format}"
         given = {"a": a, "b": b} | {name: tensor for name, tensor in extras.items() if tensor is not None}
         operator = torch.ops.gemmsmith.gemm.default if traced() else gemm
-        return unlisted(operator(self._key, " ".join(given), list(given.values()), alpha, beta, pack_format, shape))
+        names, tensors = " ".join(given), list(given.values())
+        return unlisted(operator(self._key, names, tensors, alpha, beta, numbers, pack_format, shape))
 
     with_extras(__call__)
 
@@ -53,6 +55,7 @@ def gemm(
     tensors: list[Tensor],
     alpha: float,
     beta: float | None,
+    numbers: list[float],
     pack_format: str | None,
     packed_shape: list[int],
 ) -> list[Tensor]:
@@ -62,16 +65,18 @@ def gemm(
     workspace = given["a"].new_empty(size, dtype=torch.uint8) if size else None
     for name, packed_as in zip((w.packed_operand or "b", "down"), (pack_format or "").split(), strict=False):
         given[name] = Packed(given[name], packed_as, () if name == "down" else tuple(packed_shape))
+    given |= zip(w.epilogue_graph.number_slots, numbers, strict=True)
     return listed(function(**given, alpha=alpha, beta=beta, workspace=workspace))
 
 
 def _fake_gemm(key: str, names: str, tensors: list[Tensor], *options: Any) -> list[Tensor]:
     w, a = workload_of(key), _checked_inputs(key, names, tensors)["a"]
-    m, dtype = _rows(w, a, options[-1]), getattr(torch, DTYPES[w.out_dtype].array)
-    if w.separate_outputs:
-        return [a.new_empty((m, len(columns)), dtype=dtype) for columns in w.projections]
-    d = matrix(w.operand("d").at(m))
-    return [a.new_empty_strided(d.shape, d.strides, dtype=dtype)]
+    at_m = w.replace(m=_rows(w, a, options[-1]))
+    outputs = (argument.array(at_m) for argument in output_arguments(w))
+    return [
+        a.new_empty_strided(array.shape, array.strides, dtype=getattr(torch, DTYPES[array.dtype].array))
+        for array in outputs
+    ]
 
 
 def _checked_inputs(key: str, names: str, tensors: list[Tensor]) -> dict[str, Tensor]:
@@ -96,7 +101,8 @@ def _rows(w: Workload, a: Tensor, packed_shape: list[int]) -> Any:
 define(
     gemm,
     _fake_gemm,
-    "str key, str names, Tensor[] tensors, float alpha, float? beta, str? pack_format, SymInt[] packed_shape",
+    "str key, str names, Tensor[] tensors, float alpha, float? beta, float[] numbers, "
+    "str? pack_format, SymInt[] packed_shape",
     "Tensor[]",
     torch.Tag.needs_exact_strides,
 )

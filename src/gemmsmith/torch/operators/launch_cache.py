@@ -65,6 +65,6 @@ def launching_route(call: Call, order: Sequence[int], tensors: Sequence[Tensor],
         "realigned": realigned,
     }
     for name, output in outputs.items():
-        shape = (*leading, output.shape[1])
+        shape = (*leading, *output.shape[1:])
         constants[f"allocate_{name}"] = TORCH.allocator(shape, packed_strides(shape), output.dtypes[0], call.device)
     return closure(source, constants)

@@ -1,0 +1,135 @@
+// From a warpgroup's sums to an epilogue that goes by rows, through shared memory.
+//
+// A warp holds whole rows of its tile, and so is a crew by itself, unless the operands are swapped or K is split. Then
+// the crew is all who share the tile. The buffer holds Row::STAGED of its lines at a time.
+
+#pragma once
+
+#include "core_wgmma.cuh"
+#include "generated_constants.cuh"
+#include "hopper.cuh"
+#include "output_tile.cuh"
+#include "row_epilogue.cuh"
+#include "tiling.cuh"
+#include "tma_loader.cuh"
+#include "types.cuh"
+
+constexpr u32 TILE_ROWS = SWAP ? Y::BLOCK : X::BLOCK, TILE_COLUMNS = SWAP ? X::BLOCK : Y::BLOCK;
+constexpr u32 NEIGHBOURS = SWAP || GATE_RUN == 1 ? 1 : 2; // of a thread's sums that lie together in a line
+
+struct StagedLines {
+  const u32 first_row, top, part; // `part` is this block's, of a split K
+
+  // With K split, rows are dealt out among the blocks.
+  DEVICE u32 row(u32 line) const {
+    if constexpr (SPLIT > 1) return line * SPLIT + part < TILE_ROWS ? first_row + line * SPLIT + part : ~0u;
+    return first_row + (SWAP ? line : top + line / 16 * 64 + threadIdx.x / 32 % 4 * 16 + line % 16);
+  }
+
+  // A line has its gates and then its ups. Every other run has its halves swapped, against bank conflicts.
+  static DEVICE u32 offset(u32 sender, u32 line, u32 place) {
+    const u32 buffer = SPLIT > 1 ? sender : threadIdx.x / Row::CREW;
+    return STAGING_OFFSET + ((buffer * Row::STAGED + line) * Row::STRIDE + (place ^ place >> 3 & 4)) * 4;
+  }
+  static DEVICE u32 place_of(u32 column) {
+    constexpr u32 RUN = GATED ? GATE_RUN : TILE_COLUMNS;
+    return GATED ? column / (2 * RUN) * RUN + column % RUN + column / RUN % 2 * Row::WIDTH : column;
+  }
+
+  // The parts of a split K are added in order.
+  DEVICE void read(u32 line, u32 along, bool up, Accumulator *run) const {
+    UNROLL for (u32 sender = 0; sender < SPLIT; sender++) {
+      UNROLL for (u32 first = 0; first < Row::RUN; first += 4) {
+        const auto four =
+            shared_at<Vector<Accumulator, 4>>(offset(sender, line % Row::STAGED, up * Row::WIDTH + along + first));
+        UNROLL for (u32 i = 0; i < 4; i++) run[first + i] = sender ? run[first + i] + four.at[i] : four.at[i];
+      }
+    }
+  }
+
+  DEVICE Coordinate in_tile(u32 r, u32 element) const {
+    const Coordinate held = Multiply::d_coordinate(threadIdx.x, element);
+    return coordinate_in_d(top + r * 64 + held.row, held.column);
+  }
+
+  // Registers have no run-time index, so each pass has code of its own.
+  DEVICE void stage(const Accumulators &sums, u32 start) const {
+    UNROLL for (u32 first = 0; first < Row::LINES; first += Row::STAGED) {
+      if (first != start) continue;
+      UNROLL for (u32 eight = first / 8; eight < ceil_div(least(first + Row::STAGED, Row::LINES), 8u); eight++) {
+        if (Row::STAGED >= 8 || lane_id() / 4 / Row::STAGED == first % 8 / Row::STAGED) stage_eight(sums, eight, first);
+      }
+    }
+  }
+
+  DEVICE void stage_eight(const Accumulators &sums, u32 eight, u32 first_line) const {
+    UNROLL for (u32 index = 0; index < (SWAP ? ROWS * 4 : Y::BLOCK / 4); index += NEIGHBOURS) {
+      const u32 r = SWAP ? index / 4 : eight / 2;
+      const u32 element = SWAP ? eight * 4 + index % 4 : index / 2 * 4 + eight % 2 * 2 + index % 2;
+      const Coordinate at = in_tile(r, element);
+      const u32 line = SWAP ? at.row : eight * 8 + lane_id() / 4;
+      Vector<Accumulator, NEIGHBOURS> values;
+      UNROLL for (u32 i = 0; i < NEIGHBOURS; i++) values.at[i] = sums[r][element + i];
+      shared_at<decltype(values)>(offset(0, line - first_line, place_of(at.column))) = values;
+    }
+  }
+
+  static DEVICE Barrier arrived() { return {BARRIERS_OFFSET + 8 * 2 * STAGES}; }
+
+  // Sends each of the tile's `rows` to the block that finishes it, which may be this one. A block has one tile.
+  DEVICE void deal(const Accumulators &sums, u32 rows, u32 rank) const {
+    if (threadIdx.x == 0) arrived().arrive_expecting((rows + SPLIT - 1 - part) / SPLIT * SPLIT * TILE_COLUMNS * 4);
+    UNROLL for (u32 r = 0; r < ROWS; r++) {
+      UNROLL for (u32 element = 0; element < Multiply::D_REGISTERS; element += NEIGHBOURS) {
+        const Coordinate at = in_tile(r, element);
+        const u32 owner = at.row % SPLIT * SHARERS + rank % SHARERS;
+        if (at.row < rows)
+          send<NEIGHBOURS>(sums[r] + element, offset(part, at.row / SPLIT, at.column), arrived(), owner);
+      }
+    }
+    arrived().wait(0);
+  }
+};
+
+template <Store> struct Writer {
+  using Epilogue = RowEpilogue<StagedLines>;
+  const Call &call;
+  const TensorMaps maps;
+  const u32 warp, rank;
+
+  static DEVICE void open(u32 warp, u32 rank) {
+    if (SPLIT > 1 && warp == 0) StagedLines::arrived().init(1);
+  }
+
+  DEVICE void sync_crew() const {
+    if constexpr (Row::CREW == 32)
+      __syncwarp();
+    else
+      named_sync(1 + (PINGPONG ? warp / 4 : 0), Row::CREW);
+  }
+
+  // Where registers allow, the first inputs are fetched before the main loop.
+  DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
+    const OutputTile output = OutputTile::of(call, tile);
+    const StagedLines lines{tile.first_row(), top, rank / SHARERS};
+    if (!Row::EARLY || Row::LINES > Epilogue::ROUND) Epilogue::prefetch(output, lines);
+    if constexpr (!Row::EARLY) multiply();
+    Epilogue epilogue(output, lines);
+    if constexpr (Row::EARLY) multiply();
+
+    if constexpr (SPLIT > 1) {
+      if (SHARERS == 1) cluster_wait();
+      lines.deal(sums, least(tile.end_row() - least(tile.first_row(), tile.end_row()), TILE_ROWS), rank);
+    } else if constexpr (!PERSISTENT) {
+      named_sync(TURN_BARRIER, CONSUMERS * 128); // the buffer lies over the ring
+    }
+    epilogue.finish([&](u32 start) {
+      if (SPLIT > 1 || start % Row::STAGED) return;
+      if (PERSISTENT || start) sync_crew();
+      lines.stage(sums, start);
+      sync_crew();
+    });
+  }
+
+  DEVICE void drain() const {}
+};
