@@ -12,6 +12,9 @@ FUSED = [*(f"72x136x200 {layout}" for layout in LAYOUTS), "67x35x67", "64x128x25
 FUSED += ["64x128x256 bias=true add_c=true activation=relu batch=3", "64x128x256 dtype=e4m3 scale=row"]
 TWO_PASS = ["64x128x256 dtype=s8 scale=row bias=true", "64x128x256 activation=silu"]
 TWO_PASS += ["64x128x256 gate=halves activation=gelu bias=true", "64x67x256 gate=interleaved activation=swiglu_oai"]
+_ROWS = "y[m,n]=x[m,n]*{};d[m,n]=y*z[n];s[m]=row_sum(y)"
+TWO_PASS += [f"{size} epilogue={_ROWS.format('acc')}" for size in ("70x4104x64", "70x67x64 batch=3")]
+TWO_PASS += [f"70x136x64 gate={gate} epilogue={_ROWS.format('(gate-up)')}" for gate in ("halves", "interleaved")]
 
 
 @pytest.fixture(scope="module")

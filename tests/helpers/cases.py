@@ -179,7 +179,7 @@ ELASTIC_CASES = [
 def parse(case):
     """The workload and the pinned intrinsics of "MxNxK field=value ... pin=GLOB"."""
     shape, *pairs = case.split()
-    fields = dict(zip("mnk", shape.split("x"), strict=True)) | dict(pair.split("=") for pair in pairs)
+    fields = dict(zip("mnk", shape.split("x"), strict=True)) | dict(pair.split("=", 1) for pair in pairs)
     pins = [fields.pop("pin")] if "pin" in fields else []
     return Workload.parse(fields), pins
 
