@@ -45,9 +45,8 @@ def main():
         for spacing, note in (("never", "back to back"), ("always", "with a kernel between")):
             times = race(harness, {name: replay(spacing=spacing) for name, replay in replays.items()}, ROUNDS)
             plain, fused = times["plain"], times["fused"]
-            print(
-                f"M = {workload.m}, {note}: {plain:.2f} and {fused:.2f} µs; {fused / plain:.3f}×, {fused - plain:+.2f} µs"
-            )
+            cost = f"{fused / plain:.3f}×, {fused - plain:+.2f} µs"
+            print(f"M = {workload.m}, {note}: {plain:.2f} and {fused:.2f} µs; {cost}")
 
 
 if __name__ == "__main__":

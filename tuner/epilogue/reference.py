@@ -34,7 +34,7 @@ def reference_source(epilogue: Epilogue) -> str:
         steps = "".join(f"    const Truth {names[node]} = {_truth(node, names, epilogue)};\n" for node in nodes)
         cases.append(f"  if (root == {index}) {{\n{steps}    return {names[root]};\n  }}\n")
     definitions = "".join(map(_definition, epilogue.functions))
-    header = "__device__ Truth evaluate(const Finishing &f, i64 root, Output at)"
+    header = "LARGE __device__ Truth evaluate(const Finishing &f, i64 root, Output at)"
     return f"{definitions}{header} {{\n{''.join(cases)}  return {{}};\n}}\n"
 
 

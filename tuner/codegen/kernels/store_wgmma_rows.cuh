@@ -62,15 +62,22 @@ struct StagedLines {
     }
   }
 
+  // Each address is one of a thread's few, plus a constant.
   DEVICE void stage_eight(const Accumulators &sums, u32 eight, u32 first_line) const {
     UNROLL for (u32 index = 0; index < (SWAP ? ROWS * 4 : Y::BLOCK / 4); index += NEIGHBOURS) {
-      const u32 r = SWAP ? index / 4 : eight / 2;
-      const u32 element = SWAP ? eight * 4 + index % 4 : index / 2 * 4 + eight % 2 * 2 + index % 2;
-      const Coordinate at = in_tile(r, element);
-      const u32 line = SWAP ? at.row : eight * 8 + lane_id() / 4;
+      const u32 r = SWAP ? index / 4 : eight / 2, fragment = SWAP ? eight : index / 2;
+      const u32 inside = SWAP ? index % 4 : eight % 2 * 2 + index % 2;
+      const Coordinate at = in_tile(r, inside); // in the first fragment
+      const u32 line = SWAP ? at.row : lane_id() / 4 % Row::STAGED, lines_on = eight * 8 - least(first_line, eight * 8);
+      u32 place = place_of(SWAP ? at.column : fragment * 8 + at.column), places_on = 0;
+      if constexpr (NEIGHBOURS > 1) { // of the fragment's place, only the bit of 32 bears on the swizzle
+        place = (place_of(fragment * 8) & 32) + at.column;
+        places_on = place_of(fragment * 8) & ~32;
+      }
+      Accumulator *to = &shared_at<Accumulator>(offset(0, line, place)) + (lines_on * Row::STRIDE + places_on);
       Vector<Accumulator, NEIGHBOURS> values;
-      UNROLL for (u32 i = 0; i < NEIGHBOURS; i++) values.at[i] = sums[r][element + i];
-      shared_at<decltype(values)>(offset(0, line - first_line, place_of(at.column))) = values;
+      UNROLL for (u32 i = 0; i < NEIGHBOURS; i++) values.at[i] = sums[r][fragment * 4 + inside + i];
+      *reinterpret_cast<decltype(values) *>(to) = values;
     }
   }
 

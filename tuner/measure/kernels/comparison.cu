@@ -53,20 +53,20 @@ struct Finishing {
     return gate == INTERLEAVED ? 2 * at.column + (half == UP) : at.column + (half == UP) * d.columns;
   }
 
-  __device__ Truth accumulator(Output at, Half half) const {
+  LARGE __device__ Truth accumulator(Output at, Half half) const {
     const i64 flat = (at.batch * d.rows + at.row) * d.columns * (gate ? 2 : 1) + column_of_b(at, half);
     if (!sums.exponent) return rounded({sums.round(product[flat]), 0});
     return {product[flat], errors ? errors[flat] : sum_error};
   }
 
-  __device__ Truth load(int index, Output at, i64 row, i64 column) const {
+  LARGE __device__ Truth load(int index, Output at, i64 row, i64 column) const {
     if (!tensors[index].data) return {1, folding_error};
     return {tensors[index].at(groups ? groups[at.row] : at.batch, row, column), 0};
   }
 
   // To the type that the kernel computes in: integers wrap, and a float that is exact so far may stay so. In double,
   // the reference rounds the standard formula just as the kernel does.
-  __device__ Truth rounded(Truth x) const {
+  LARGE __device__ Truth rounded(Truth x) const {
     if (!d.exponent) return {d.round(x.value), 0};
     if (x.error == 0 && ((d.bits == 64 && !written) || float(x.value) == x.value)) return x;
     const double most = fabs(x.value) + x.error;
@@ -83,7 +83,7 @@ struct Finishing {
   }
 };
 
-__device__ Truth evaluate(const Finishing &f, i64 root, Output at);
+LARGE __device__ Truth evaluate(const Finishing &f, i64 root, Output at);
 
 struct Crossing {
   Matrix results; // only its shape counts
@@ -92,7 +92,7 @@ struct Crossing {
 };
 
 // A kernel sums in a binary tree, so each term is rounded once for each level.
-extern "C" __global__ void across_columns(const Crossing c) {
+extern "C" __global__ void across_columns(const __grid_constant__ Crossing c) {
   const Finishing &f = c.finishing;
   const Across &across = f.across[c.index];
   c.results.for_each([&](i64 b, i64 row, i64 index) {
@@ -125,7 +125,7 @@ struct Settling {
 };
 
 // What a GEMM inside a layer of experts hands on. Its rounding errors are independent, so their squares add up.
-extern "C" __global__ void settle(const Settling s) {
+extern "C" __global__ void settle(const __grid_constant__ Settling s) {
   const Matrix &d = s.finishing.d;
   d.for_each([&](i64, i64 row, i64 column) {
     const i64 flat = row * d.columns + column;
@@ -145,7 +145,7 @@ struct Comparison {
 };
 
 // Poisons each output again once it is judged, so that whatever is left unpoisoned was written astray.
-extern "C" __global__ void compare(const Comparison c) {
+extern "C" __global__ void compare(const __grid_constant__ Comparison c) {
   const Matrix &d = c.output;
   u64 checksum = 0;
   bool judged = false;
