@@ -18,7 +18,7 @@ from gemmsmith.tuner.space.draft import draft
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
-from tiny_models import distance, logits, tiny  # noqa: E402
+from tiny_models import distance, logits, tiny, with_lora  # noqa: E402
 
 from gemmsmith.torch import swap, tune  # noqa: E402
 from gemmsmith.torch.operators import dispatch, launch_cache  # noqa: E402
@@ -88,6 +88,26 @@ def test_a_model_gives_its_stock_logits(calls, family):
     check(calls, family, tuned, stock)
     with torch.inference_mode():
         check(calls, family, tuned, stock, batch=1, length=1)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "nemotron_h", "llama4_text"])
+def test_experts_with_an_epilogue_or_weighted_inputs_give_the_stock_logits(calls, family):
+    """Only the experts are swapped, so that rounding elsewhere cannot change the routing."""
+    stock = tiny(family, torch.float16, "cuda")
+    tuned = copy.deepcopy(stock)
+    (experts,) = (site.workload for site in wanted(tuned) if site.workload.top_k)
+    swap(tuned, {"experts": function_for(experts)})
+    for batch, length in ((1, 1), (2, 5), (9, 31)):
+        assert distance(logits(tuned, batch, length), logits(stock, batch, length)) < 0.005
+    assert [call is not None for call in calls] == [True] * 3
+
+
+def test_base_layers_stay_fused_under_an_adapter(calls):
+    pytest.importorskip("peft", reason="needs PEFT")
+    stock = with_lora(tiny("qwen2", torch.float16, "cuda"))
+    tuned = copy.deepcopy(stock)
+    swap(tuned, bundle_for(tuned))
+    check(calls, "qwen2", tuned, stock)
 
 
 def test_a_model_stays_fused_when_it_is_moved_or_copied_and_saves_whole(calls, tmp_path):

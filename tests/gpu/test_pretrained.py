@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -15,7 +16,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 from quantised_checkpoints import CASES, check_logits, check_weights, write  # noqa: E402
-from tiny_models import distance, logits  # noqa: E402
+from tiny_models import distance, gradients, logits, with_lora  # noqa: E402
 
 from gemmsmith.torch import from_pretrained  # noqa: E402
 
@@ -60,6 +61,27 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_model(name, tmp_path, 
         model, stock = request.getfixturevalue("drafted")(name)
     check_weights(model, stock)
     check_logits(model, stock, CASES[name], ((1, 4), (2, 5), (9, 31)))
+
+
+@pytest.mark.parametrize("name", ["gptq_act_order", "fp8_block", "nvfp4"])
+def test_lora_gives_the_logits_and_gradients_of_the_dequantised_model(drafted, caplog, name):
+    """Gate and up run on a second function, which reads the weights that were packed for the first."""
+    pytest.importorskip("peft", reason="needs PEFT")
+    model, stock = map(with_lora, drafted(name))
+    with torch.no_grad():
+        check_logits(model, stock, CASES[name], ((1, 4), (9, 31)))
+    assert "dequantised" not in caplog.text
+    assert distance(gradients(model).cpu(), gradients(stock)) < CASES[name].rounding
+
+
+@pytest.mark.usefixtures("drafted")
+def test_a_checkpoint_is_quantised_as_it_is_loaded(tmp_path):
+    """The stock model's weights are not rounded again, so this allows for the error of ours."""
+    case = CASES["experts_fp8_block"]
+    stock = write(case, tmp_path)
+    model = from_pretrained(tmp_path / "dequantised", m=16, quantization_config={"quant_method": "fp8"})
+    assert model.model.layers[0].mlp.experts.fields["b_dtype"] == "e4m3"
+    check_logits(model, stock, replace(case, rounding=0.2))
 
 
 def test_a_graph_replays_a_block_on_new_inputs(drafted):

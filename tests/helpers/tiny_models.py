@@ -25,6 +25,13 @@ CONFIGS = {
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128},
     "qwen3_moe": ROUTED | {"num_experts": 4, "moe_intermediate_size": 32},
     "mixtral": ROUTED | {"num_local_experts": 4},
+    "deepseek_v4": ROUTED
+    | {"n_routed_experts": 4, "moe_intermediate_size": 32, "swiglu_limit": 0.5, "mlp_layer_types": ["moe"]}
+    | {"num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16},
+    "nemotron_h": GROUPED
+    | {"layers_block_type": ["full_attention", "moe"], "n_routed_experts": 4, "moe_latent_size": 48}
+    | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+    "llama4_text": ROUTED | {"num_local_experts": 4, "num_experts_per_tok": 1},
     "gpt_oss": ROUTED | {"num_local_experts": 4, "intermediate_size": 64},
 }
 
@@ -62,3 +69,9 @@ def with_lora(model, targets="all-linear", **options):
             if "lora_" in name:
                 parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.12)
     return adapted
+
+
+def gradients(model):
+    """Of all that it trains, side by side."""
+    logits(model).float().square().mean().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])

@@ -148,3 +148,12 @@ def test_a_lock_remembers_the_engine(tmp_path):
     assert (json.loads(saved)["for"], str(source)) == ("torch", "--m 8 --for torch")
     again = given_source(targets, {}, ModelOptions())
     assert read_with_options(targets, again, Source.model_validate_json(saved)) == (specs, source)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "nemotron_h", "llama4_text"])
+def test_every_way_of_importing_gives_the_experts_that_tune_asks_for(tmp_path, family):
+    (model := tiny(family, torch.float16)).save_pretrained(tmp_path)
+    (expected,) = identities(site.workload for site in wanted(model) if site.workload.top_k)
+    for path, given in [(tmp_path, {"engine": "torch"}), (tmp_path, {}), (tmp_path / "config.json", {})]:
+        specs = read_path(path, options(**given or {"experts": True})).specs
+        assert [spec.workloads[0].function_id for spec in specs if spec.workloads[0].top_k] == [expected]

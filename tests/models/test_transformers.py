@@ -91,7 +91,7 @@ def test_the_experts_own_activation_is_found_by_trying_it(transformers):
     assert derived(config, experts=True)["experts"] == whole | {"gate": "interleaved", "activation": "swiglu_oai"}
     layers = derived(config | {"quantization_config": {"quant_method": "mxfp4"}})
     assert [name for name, layer in layers.items() if "group_size" in layer] == ["expert_gate_up", "expert_down"]
-    (row,) = imported(MOE | {"model_type": "glm4_moe", "hidden_act": "relu2"}, experts=True).left_out
+    (row,) = imported(MOE | {"model_type": "glm4_moe", "hidden_act": "prelu"}, experts=True).left_out
     assert "has an activation that this gemmsmith has no kernel for" in row.reason
 
 

@@ -15,7 +15,7 @@ from computing_gpu import bundle_for  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, write  # noqa: E402
 from quantised_fixtures import NARROW, gpu, mock, originals, written  # noqa: E402, F401
 from quantised_gpu import function_for  # noqa: E402
-from tiny_models import distance, logits, tiny, with_lora  # noqa: E402
+from tiny_models import distance, gradients, logits, tiny, with_lora  # noqa: E402
 from transformers.trainer_utils import validate_quantization_for_training  # noqa: E402
 
 from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
@@ -109,17 +109,13 @@ def test_a_saved_adapter_loads_either_way_and_is_saved_again(gpu, written, tmp_p
     [("gptq_act_order", False), ("gptq_act_order", True), ("fp8_block", False), ("experts_gpt_oss", False)],
 )
 def test_training_gives_the_stock_gradients_and_keeps_no_weights(gpu, written, tmp_path, name, checkpointing):
-    def gradients(model):
-        if checkpointing:
-            model.gradient_checkpointing_enable()
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(tuple(x.shape)) or x, lambda x: x):
-            loss = logits(model.train()).float().square().mean()
-        loss.backward()
-        return torch.cat([one.grad.flatten() for one in model.parameters() if one.requires_grad]), saved
-
-    expected = gradients(with_lora(copy.deepcopy(written(name)), QV if "experts" in name else "all-linear"))[0]
-    found, saved = gradients(with_lora(from_pretrained(tmp_path, m=8), QV if "experts" in name else "all-linear"))
+    stock, targets, saved = written(name), QV if "experts" in name else "all-linear", []
+    model = with_lora(from_pretrained(tmp_path, m=8), targets).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(tuple(x.shape)) or x, lambda x: x):
+        found = gradients(model)
+    expected = gradients(with_lora(copy.deepcopy(stock), targets))
     assert distance(found, expected) < CASES[name].rounding
     assert "experts" in name or (256, 256) not in saved
     if name == "gptq_act_order":

@@ -258,7 +258,7 @@ def test_experts_whose_activation_is_replaced_or_hooked_go_to_transformers(gpu):
 
 
 def test_experts_with_an_unknown_activation_are_left_alone():
-    model = tiny("qwen3_moe", torch.float16, hidden_act="relu6")
+    model = tiny("qwen3_moe", torch.float16, hidden_act="prelu")
     bundle = bundle_for(model)
     assert all(outcome.swapped for outcome in swap(model, bundle))
     reasons = {

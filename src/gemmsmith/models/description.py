@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmsmith.models.formats import Format
-from gemmsmith.models.layers import Layer, Model
+from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Model
 from gemmsmith.models.names import EXPERT, Named, named, role_of, some_of
 from gemmsmith.models.sources import builder_process, quantisation, safetensors
 from gemmsmith.models.sources.config import Config
@@ -60,6 +60,28 @@ def describe(checkpoint: Checkpoint, model: Model | None = None) -> Description:
     if declared and not model.stored:
         notes += (f"{doubt}; the checkpoint's folder tells for certain" for doubt in _doubts(layers, model, declared))
     return Description(layers, model.heads, spelt(config.find("dtype", "torch_dtype")) or model.dtype, notes)
+
+
+def with_activations(model: Description, config: Config) -> Description:
+    """Finds the experts' activations that a config does not name, if transformers can build the model."""
+    if all(layer.activation != UNKNOWN_ACTIVATION for layer in model.layers):
+        return model
+    try:
+        built = {_block_of(layer): layer for layer in builder_process.build(config).layers if layer.groups > 1}
+    except InvalidInput as error:
+        return replace(model, notes=[*model.notes, f"the experts' activation was not looked for, as {error.problem}"])
+    layers = [
+        replace(layer, gate=twin.gate, activation=twin.activation, epilogue=twin.epilogue)
+        if layer.activation == UNKNOWN_ACTIVATION and (twin := built.get(_block_of(layer)))
+        else layer
+        for layer in model.layers
+    ]
+    return replace(model, layers=layers)
+
+
+def _block_of(experts: Layer) -> tuple[object, ...]:
+    """The same in a checkpoint and in its model, whose paths may have other words."""
+    return experts.n, experts.k, experts.gate == "none", *re.findall(r"\.(\d+)\.", experts.path)
 
 
 def _read(checkpoint: Checkpoint, config: Config, declared: Quantisation | None) -> Model:

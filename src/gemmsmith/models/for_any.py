@@ -5,11 +5,12 @@ from dataclasses import replace
 from math import gcd
 
 from gemmsmith.models import sharding
-from gemmsmith.models.description import Checkpoint, Description, describe
+from gemmsmith.models.description import Checkpoint, Description, describe, with_activations
 from gemmsmith.models.formats import PLAIN_TYPES
 from gemmsmith.models.names import Named
 from gemmsmith.models.needs import Need, Needs
 from gemmsmith.models.rows import Fields, Note, Options, whole
+from gemmsmith.models.sources.config import Config
 from gemmsmith.models.types import TYPE_FIELDS, Types, spelt
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
@@ -18,6 +19,8 @@ from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 def needs(checkpoint: Checkpoint, options: Options) -> Needs:
     model = describe(checkpoint)
+    if options.whole_experts:
+        model = with_activations(model, Config(checkpoint.config))
     yield from map(Note, model.notes)
     types = types_of(model, options)
     quantised = types.quantised

@@ -58,6 +58,8 @@ def _padded(head: Named) -> Named:
 
 def _as_called(layer: Named, activation: str, tp: int) -> Named:
     """A head's bias is its caller's. That of a layer which is divided along K is added by one rank alone."""
+    if layer.epilogue:  # which the plug-in leaves to vLLM
+        return replace(layer, activation=UNKNOWN_ACTIVATION, epilogue=None)
     if layer.role == "gate_up" and activation != UNKNOWN_ACTIVATION:
         return replace(layer, n=layer.n // 2, gate="halves", activation=activation)
     if layer.role == "head" or (tp > 1 and layer.role in ("out", "down")):

@@ -26,6 +26,7 @@ class Layer:
     top_k: int | None = None
     gate: str = "none"
     activation: str = "none"
+    epilogue: str | None = None  # in place of an activation that has no name
     side_by_side: int = 1  # the GEMMs of a block-diagonal layer, each of n × k, with its own columns of A and D
 
     @property
@@ -36,7 +37,7 @@ class Layer:
     def fields(self) -> dict[str, Any]:
         """All of its workload but M and the types."""
         names = ("n", "k", "bias", "b_layout", "groups", "top_k", "gate", "activation")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, *["epilogue"] * bool(self.epilogue))}
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def join(part: Part) -> Part:
 
 def one_expert(experts: Named, *, fuse: bool) -> Iterator[Named]:
     """Its GEMMs. Gate and up are apart only where each is a packed matrix of its own."""
-    one = replace(experts, kind="expert_", groups=1, top_k=None, gate="none", activation="none")
+    one = replace(experts, kind="expert_", groups=1, top_k=None, gate="none", activation="none", epilogue=None)
     if experts.gate == "none":
         yield replace(one, role="up")
     elif fuse or experts.gate == "interleaved" or experts.b_layout == "row":

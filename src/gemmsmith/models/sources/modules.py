@@ -1,12 +1,18 @@
 """The layers among a PyTorch model's modules. PyTorch is imported only when a model is read."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
+from typing import TypeVar
 
 from gemmsmith.models.layers import TOP_K_KEYS, UNKNOWN_ACTIVATION, Layer, Module, Tensor, stacked_shape
 from gemmsmith.models.sources.replica import replica
 from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
-from gemmsmith.tuner.epilogue.pytorch import activated
+from gemmsmith.tuner.epilogue.pytorch import activated, evaluate, sums_of
+from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.fields import Workload
+
+Result = TypeVar("Result")
 
 
 def layers_of(model: Module, of_class: type = object) -> Iterator[tuple[Module, Layer]]:
@@ -56,35 +62,78 @@ def _experts(path: str, module: Module, model: Module) -> Layer | None:
     return Layer(path, n, k, "down_proj_bias" in own, layout, down.shape[0], top_k, *_gating(module, gated))
 
 
-def _gating(module: Module, gated: bool) -> tuple[str, str]:
-    """The gate and the activation, found by trying the module's own: configs do not tell of clamps or interleaving."""
+def _gating(module: Module, gated: bool) -> tuple[str, str, str | None]:
+    """The gate, and the activation or the epilogue. Configs do not tell of clamps or interleaving, so it is tried."""
     gates = ("halves", "interleaved") if gated else ("none",)
-    found = None
     with replica(module, set()) as copied:
         if gated and hasattr(copied, "_apply_gate"):
-            found = form_of(copied._apply_gate, gates)
-        elif hasattr(copied, "act_fn") and (form := form_of(copied.act_fn)):
-            found = gates[0], form[1]
-    return found or (gates[0], UNKNOWN_ACTIVATION)
+            function = copied._apply_gate
+        elif hasattr(copied, "act_fn"):
+            function = partial(_in_halves, copied.act_fn) if gated else copied.act_fn
+        else:
+            return gates[0], UNKNOWN_ACTIVATION, None
+        if form := form_of(function, gates):
+            return *form, None
+        for gate in gates:
+            if epilogue := _epilogue_of(function, gate):
+                return gate, "none", epilogue
+    return gates[0], UNKNOWN_ACTIVATION, None
+
+
+def _in_halves(activation: Callable[[Tensor], Tensor], product: Tensor) -> Tensor:
+    gate, up = product.chunk(2, -1)
+    return activation(gate) * up
 
 
 def form_of(function: Callable[[Tensor], Tensor], gates: Sequence[str] = ("none",)) -> tuple[str, str] | None:
     """The gate and the activation that give what the function does, if any."""
+    x = _probe()
+    found = _tried(lambda: function(x.clone()))
+    for gate, (name, activation) in product(gates, ACTIVATIONS.items()):
+        fits = name != "none" and not activation.tensors and not (gate == "none" and activation.needs_gate)
+        if fits and _is_close(found, activated(x, gate, name)):
+            return gate, name
+    return None
+
+
+def _epilogue_of(function: Callable[[Tensor], Tensor], gate: str) -> str | None:
+    """It is recorded on one input and checked on another, since the function's steps might depend on that."""
+    from gemmsmith.models.sources.formula import formula_of
+
+    x = _probe()
+    if not (text := _tried(lambda: formula_of(function, x[:, :64].cos(), gate))):
+        return None
+    try:
+        w = Workload.parse({"m": 1, "n": 8, "k": 8, "gate": gate, "epilogue": text})
+    except InvalidInput:  # as when it is too long
+        return None
+    if w.written_graph.number_slots:  # a constant such as nan, which was read as a name
+        return None
+    expected = evaluate(w.written_graph, sums_of(x, gate), {})["d"]
+    return w.epilogue if _is_close(_tried(lambda: function(x.clone())), expected) else None
+
+
+def _probe() -> Tensor:
+    """Values near 0 tell the GELUs apart, and large ones show a clamp."""
     import torch
 
-    # Values near 0 tell the GELUs apart, and large ones show a clamp.
     steps = torch.arange(512, dtype=torch.float64, device="cpu")
-    x = (torch.sin(steps * steps) * (5 + steps // 256 * 9)).sinh()[None]
+    return (torch.sin(steps * steps) * (5 + steps // 256 * 9)).sinh()[None]
+
+
+def _tried(call: Callable[[], Result]) -> Result | None:
+    import torch
+
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            found = function(x.clone())
-    except Exception:  # it takes other arguments, or has weights of its own
+            return call()
+    except Exception:  # a model's function takes other arguments, or has weights of its own
         return None
-    if not isinstance(found, torch.Tensor) or (found.dtype, found.device) != (x.dtype, x.device):
-        return None
-    for gate, (name, activation) in product(gates, ACTIVATIONS.items()):
-        if name != "none" and not activation.tensors and not (gate == "none" and activation.needs_gate):
-            expected = activated(x, gate, name)
-            if found.shape == expected.shape and torch.allclose(found, expected, atol=1e-6):
-                return gate, name
-    return None
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    import torch
+
+    if not isinstance(found, torch.Tensor) or (found.dtype, found.device) != (expected.dtype, expected.device):
+        return False
+    return bool(found.shape == expected.shape and torch.allclose(found, expected, atol=1e-6))

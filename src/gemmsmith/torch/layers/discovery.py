@@ -25,7 +25,7 @@ def sites_of(model: Module) -> list[Site]:
         if hasattr(type(module), "gemmsmith_site"):
             sites.append(checked(module.gemmsmith_site(path)))
         elif layer := layer_of(model, path, module):
-            sites.append(checked(_site(module, layer)))
+            sites.append(checked(_site(model, module, layer)))
     bypassed = {child for module in model.modules() if _has_fast_path(module) for child in module.children()}
     adapters = {layer for module in model.modules() for layer in modules_of_adapter(module)}
     for site in sites:
@@ -66,7 +66,7 @@ def _has_fast_path(module: Module) -> bool:
     return bool(suits and module.activation_relu_or_gelu and torch.backends.mha.get_fastpath_enabled())
 
 
-def _site(module: Module, layer: Layer) -> Site:
+def _site(model: Module, module: Module, layer: Layer) -> Site:
     packages = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
     if isinstance(module, torch.nn.Linear):
         return LinearSite.of(module, layer)
@@ -78,4 +78,10 @@ def _site(module: Module, layer: Layer) -> Site:
         from gemmsmith.torch.layers.experts import ExpertsSite
 
         return ExpertsSite.of(module, layer)
+    if layer.groups > 1 and layer.gate != "none":
+        block = model.get_submodule(layer.path.rpartition(".")[0])
+        if block._modules.keys() == {"router", "experts", "shared_expert"} and block.experts is module:
+            from gemmsmith.torch.fusion.weighted_inputs import WeightedInputsSite
+
+            return WeightedInputsSite.of(block, layer)
     return Site(layer.path, module, layer.weights, obstacle=f"{type(module).__name__} multiplies in its own code")

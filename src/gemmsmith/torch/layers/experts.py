@@ -22,11 +22,12 @@ from gemmsmith.torch.operators.layers import recorded_experts
 from gemmsmith.torch.operators.library import traced
 from gemmsmith.torch.operators.policy import EXPERTS
 from gemmsmith.torch.operators.registry import Tensor, register
-from gemmsmith.tuner.epilogue.pytorch import activated
+from gemmsmith.tuner.epilogue.pytorch import evaluate, sums_of
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.fields import Workload
 
 IMPLEMENTATION = "gemmsmith"
+NO_ACTIVATION = "no kernel has its experts' activation"
 
 
 class TunedConfig:
@@ -87,7 +88,7 @@ class ExpertsSite(Site):
             return Site(layer.path, module, layer.weights, obstacle=apart)
         obstacle = obstacle_of(module, *(getattr(module, name) for name in parameter_names(module)))
         if layer.activation == UNKNOWN_ACTIVATION:
-            obstacle = "no kernel has its experts' activation"
+            obstacle = NO_ACTIVATION
         elif not layer.top_k:
             obstacle = "nothing says how many experts a token takes"
         fields = workloads.of_layer(layer, TYPES.get(module.down_proj.dtype))
@@ -102,7 +103,7 @@ class ExpertsSite(Site):
                 x, last = sample(w.k), w.groups - 1
                 ids = torch.tensor([[0, last], [last, last // 2], [1, 0]])
                 weights = torch.rand(ids.shape, dtype=torch.float32) + 0.1
-                found = _mixture(w, x, ids, weights, *(getattr(experts, name) for name in names))
+                found = mixture(w, x, ids, weights, *(getattr(experts, name) for name in names))
                 return worst_row(found, forward(experts, x, ids, weights))
 
         self.obstacle, self.reads = comparisons.verdict(module, (w.function_id, forward), trial)
@@ -132,14 +133,14 @@ def _comparable(module: Module) -> Callable[..., Tensor]:
     return forward  # type: ignore[no-any-return]
 
 
-def _mixture(w: Workload, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
+def mixture(w: Workload, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
     """What the kernel computes, in the plainest way."""
     up, down = (up, down) if w.b_layout == "row" else (up.mT, down.mT)
     d = torch.zeros_like(x)
     for row, experts in enumerate(ids.tolist()):
         for expert, weight in zip(experts, weights[row], strict=True):
             up_bias, down_bias = [bias[expert] for bias in biases] or (0, 0)
-            h = activated(x[row] @ up[expert] + up_bias, w.gate, w.activation)
+            h = evaluate(w.written_graph, sums_of(x[row] @ up[expert] + up_bias, w.gate), {})["d"]
             d[row] += weight * (h @ down[expert] + down_bias)
     return d
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.integrations.moe import grouped_mm_experts_forward, use_experts_implementation
 
 from gemmsmith.torch.operators.registry import Tensor
-from gemmsmith.tuner.epilogue.pytorch import activated
+from gemmsmith.tuner.epilogue.pytorch import evaluate, sums_of
 from gemmsmith.tuner.workload.fields import Workload
 
 _PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
@@ -32,6 +32,6 @@ def _experts_class(transposed: bool, bias: bool) -> Any:
             self.workload, self.num_experts = w, len(parameters[0])
 
         def _apply_gate(self, h: Tensor) -> Tensor:
-            return activated(h, self.workload.gate, self.workload.activation)
+            return evaluate(self.workload.written_graph, sums_of(h, self.workload.gate), {})["d"]
 
     return use_experts_implementation(Experts, is_transposed=transposed, has_bias=bias)

@@ -21,9 +21,10 @@ from gemmsmith.torch.pretrained.adapters import check_adapter
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
 from gemmsmith.torch.pretrained.read_only import ReadOnly, refuse_edit
-from gemmsmith.tuner.epilogue.pytorch import activated
+from gemmsmith.tuner.epilogue.pytorch import evaluate, sums_of
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.workload.fields import Workload
 
 _PLAIN = (int, float, str)
 _DEQUANTISED = (
@@ -161,11 +162,11 @@ class QuantisedExperts(_Quantised):
         check_adapter(prefix, state_dict)
 
     def _in_pytorch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        d = torch.zeros_like(x, dtype=torch.float32)
+        w, d = Workload.parse(self.fields | {"m": 1}), torch.zeros_like(x, dtype=torch.float32)
         for expert in set(ids.flatten().tolist()).intersection(range(self.num_experts)):
             tokens, places = torch.where(ids == expert)
             up, down = (self.source.matrix(operand, expert) for operand in OPERANDS)
-            h = activated(up.linear(x[tokens]), self.fields["gate"], self.fields["activation"])
+            h = evaluate(w.written_graph, sums_of(up.linear(x[tokens]), w.gate), {})["d"]
             d = d.index_add(0, tokens, down.linear(h).float() * weights[tokens, places, None])
         return d.to(x.dtype)
 

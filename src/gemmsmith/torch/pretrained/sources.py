@@ -73,6 +73,7 @@ def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target
     ]
     first = given[0][0]
     fields = fields_of(replace(layer, path=first.path), first.format_found, target.dtype)
+    linear_in_up = not (layer.epilogue or ACTIVATIONS[layer.activation].needs_gate)
     for expert in given:
         for stored in expert:
             if stored.format != first.format:
@@ -82,8 +83,8 @@ def experts(stock: Module, layer: Layer, given: Sequence[Expert], target: Target
                 refuse(stored.path, "has act-order (desc_act), which the kernels for experts do not take")
         if len(expert) > 2 and first.format.scale == "block" and layer.n % SCALE_BLOCK:
             refuse(layer.path, f"has experts of width {layer.n}, but block FP8 needs a multiple of {SCALE_BLOCK}")
-        if ACTIVATIONS[layer.activation].needs_gate and expert[0].global_scale != expert[-2].global_scale:
-            refuse(expert[0].path, "has another global scale than its up, which a clamped activation does not allow")
+        if not linear_in_up and expert[0].global_scale != expert[-2].global_scale:
+            refuse(expert[0].path, "has another global scale than its up, which its activation does not allow")
     return QuantisedExperts(_Experts(given, target, fields.get("group_size")), fields, target.dtype, stock)
 
 
