@@ -85,8 +85,8 @@ def test_each_way_through_the_kernels_is_right(name, way, certified):
     [
         ("index < Row::SEGMENTS ? part", "index + 1 < Row::SEGMENTS ? part", "factor"),
         ("return rsqrt(x);", "return rsqrt(x) * 1.001f;", "factor"),
-        ("Rows::index(row);", "Rows::index(row) + (SAME<T, float> && row == 4);", "factor"),
-        ("Columns::index(column));", "Columns::index(column) / 16 * 16);", "scaled"),
+        ("EVENLY_SPACED ? at.row :", "EVENLY_SPACED ? at.row + (at.row == 4) :", "factor"),
+        ("Columns::index(at.column))", "Columns::index(at.column) / 16 * 16)", "scaled"),
     ],
 )
 def test_certification_catches_a_fault_in_a_further_output(right, wrong, named, certified):

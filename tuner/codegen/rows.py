@@ -8,6 +8,7 @@ from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.epilogue.cuda_rows import differs_in_a_run, fetched_loads, kept_nodes
 from gemmsmith.tuner.epilogue.graph import MOST_IN_A_RUN, Epilogue
+from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 
@@ -29,9 +30,9 @@ class Crew(NamedTuple):
 
 
 class Rows:
-    def __init__(self, workload: Workload, epilogue: Epilogue, block_n: int, crew: Crew) -> None:
-        self._workload, self._epilogue, self.crew = workload, epilogue, crew
-        self.width = block_n * workload.n // workload.b_columns
+    def __init__(self, workload: Workload, epilogue: Epilogue, schedule: Schedule, crew: Crew) -> None:
+        self._workload, self._epilogue, self._schedule, self.crew = workload, epilogue, schedule, crew
+        self.width = schedule.block_n * workload.n // workload.b_columns
         self.run = gcd(MOST_IN_A_RUN, self.width)
         self.lanes = power_of_two_from(self.width // self.run)
         self.segments = ceil_div(workload.n, self.width)
@@ -79,6 +80,7 @@ class Rows:
             "STAGED": self.crew.staged,
             "STRIDE": self.crew.stride,
             "AHEAD": self.ahead,
+            "STREAMED": self._schedule.stream_d,
             "EARLY": self.crew.early,
         }
 

@@ -154,9 +154,7 @@ class KernelTemplate(ABC):
     @cached_property
     def rows(self) -> Rows | None:
         """If the epilogue goes by rows."""
-        return (
-            Rows(self.workload, self.epilogue, self.schedule.block_n, self._crew()) if self.epilogue.by_rows else None
-        )
+        return Rows(self.workload, self.epilogue, self.schedule, self._crew()) if self.epilogue.by_rows else None
 
     @abstractmethod
     def _crew(self) -> Crew: ...

@@ -124,7 +124,8 @@ class Warpgroup(KernelTemplate):
                     blocks=chip if grouped or (split == 1 and tiles * slices > chip) else 0,
                     pingpong=pingpong,
                     stream_b=(along_y if outliner.swap else along_x) <= cluster_m,
-                    stream_d=store == "tma" and w.operand("d").total_bytes > LARGE_OUTPUT_BYTES,
+                    stream_d=(store == "tma" or w.epilogue_graph.by_rows)
+                    and w.operand("d").total_bytes > LARGE_OUTPUT_BYTES,
                 )
                 yield outline
                 if outliner.swap and width in ELASTIC_WIDTHS and sharers == cluster_m <= 2 and split * slices == 1:

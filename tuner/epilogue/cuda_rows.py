@@ -19,19 +19,20 @@ _SOURCE = """
 
 {declarations}
 struct RowExpression {{
+  using Reductions = Choices<{reductions}>;
   {members}
 
-  DEVICE RowExpression(const OutputTile &tile, Coordinate at) {{
+  DEVICE RowExpression(const OutputTile &tile, RunAt at) {{
     {start}
   }}
 
   struct Inputs {{
     {inputs}
   }};
-  static DEVICE Inputs fetch(const OutputTile &tile, Coordinate at) {{ return {{{fetches}}}; }}
+  static DEVICE Inputs fetch(const OutputTile &tile, RunAt at) {{ return {{{fetches}}}; }}
 
   DEVICE void finish(const OutputTile &tile, const Inputs &inputs, const Accumulator *gates, const Accumulator *ups,
-                     Coordinate at) const {{
+                     RunAt at, Real *totals) const {{
     {run}
   }}
 
@@ -85,12 +86,13 @@ class _Writer:
         run = [f"{self._declared(node)} {self._computed(node)}" for node in nodes if node.variation.by_row]
         run += [self._written(store) for store in epilogue.stores if store not in epilogue.row_stores]
         run += [
-            f"write_part<{node.operation.capitalize()}>(tile, {index}, at, {self._run(node.operands[0])});"
+            f"totals[{index}] = total_of_run<{node.operation.capitalize()}>(at, {self._run(node.operands[0])});"
             for index, node in enumerate(epilogue.row_reductions)
         ]
         columns = {True: "column_of_b(at.column, false)", False: "at.column"}
         return _SOURCE.format(
             declarations=self._code.declarations(),
+            reductions=", ".join(node.operation.capitalize() for node in epilogue.row_reductions),
             members=" ".join(map(self._declared, by_column)),
             start=lines(map(self._computed, by_column)),
             inputs=lines(f"{self._fetched_type(load)} {names[load]};" for load in fetched),

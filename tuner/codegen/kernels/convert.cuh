@@ -22,6 +22,14 @@ DEVICE float widen(e4m3 value) {
   return widen(f16{u16(pair)});
 }
 
+// Of those in a word of memory. A bf16 needs one instruction.
+template <class T, class Piece> DEVICE auto widen_element(const Piece &piece, u32 index) {
+  if constexpr (SAME<T, bf16> && sizeof piece >= 4)
+    return __uint_as_float(index % 2 ? piece.at[index / 2] & 0xffff0000 : piece.at[index / 2] << 16);
+  else
+    return widen(same_bits<Vector<T, sizeof piece / sizeof(T)>>(piece).at[index]);
+}
+
 // Two FP8 values, from sm_89 on. They saturate.
 template <class T> DEVICE u16 narrow_bytes(float low, float high) {
   u16 pair;

@@ -176,6 +176,7 @@ struct Row {
   static constexpr u32 STAGED = 8;          // how many of them the buffer holds
   static constexpr u32 STRIDE = 136;        // of the buffer, in sums
   static constexpr u32 AHEAD = 4;           // runs whose inputs a thread fetches together
+  static constexpr auto STREAMED = false;   // matrices like D leave L2 first
   static constexpr auto EARLY = false;      // it fetches the first ones before the main loop
 };
 constexpr u32 REPACK_THREADS = 256;

@@ -14,27 +14,28 @@ using Residual = Array<Out, Unfolded, Unfolded>;
 using Squares = Array<float, Unfolded, NoAxis>;
 
 struct RowExpression {
+  using Reductions = Choices<Sum>; // over whole rows
   Real alpha;
 
   // At a tile's start: what is the same in every row of a thread's columns.
-  DEVICE RowExpression(const OutputTile &tile, Coordinate at) : alpha(tile.alpha()) {}
+  DEVICE RowExpression(const OutputTile &tile, RunAt at) : alpha(tile.alpha()) {}
 
   // What a run needs from memory, which is asked for some runs ahead.
   struct Inputs {
     Fetched<Residual> residual;
   };
-  static DEVICE Inputs fetch(const OutputTile &tile, Coordinate at) {
+  static DEVICE Inputs fetch(const OutputTile &tile, RunAt at) {
     return {Fetched<Residual>::at(tile, tile.call.tensor0, at)};
   }
 
   // For each run. Without a gate, only `gates` are used. All lanes of a warp call it together.
   DEVICE void finish(const OutputTile &tile, const Inputs &inputs, const Accumulator *gates, const Accumulator *ups,
-                     Coordinate at) const {
+                     RunAt at, Real *totals) const {
     Run d, squares;
     FOR_RUN(i) d[i] = alpha * to_real(gates[i]) + inputs.residual[i];
     FOR_RUN(i) squares[i] = d[i] * d[i];
     write_run<ArrayD<Out>>(tile, tile.call.d, at, d);
-    write_part<Sum>(tile, 0, at, squares);
+    totals[0] = total_of_run<Sum>(at, squares);
   }
 
   // For each row, by a whole warp, once all its runs are finished.
@@ -43,7 +44,7 @@ struct RowExpression {
     if (lane_id() == 0) *Squares::address(tile, tile.call.tensor1, at) = total;
   }
 
-  static DEVICE void prefetch(const OutputTile &tile, Coordinate at) {
+  static DEVICE void prefetch(const OutputTile &tile, RunAt at) {
     prefetch_into_l2(Residual::address(tile, tile.call.tensor0, at));
   }
 };

@@ -18,12 +18,14 @@ constexpr u32 TILE_ROWS = SWAP ? Y::BLOCK : X::BLOCK, TILE_COLUMNS = SWAP ? X::B
 constexpr u32 NEIGHBOURS = SWAP || GATE_RUN == 1 ? 1 : 2; // of a thread's sums that lie together in a line
 
 struct StagedLines {
-  const u32 first_row, top, part; // `part` is this block's, of a split K
+  const u32 first_row, end_row, top, part; // `part` is this block's, of a split K
 
-  // With K split, rows are dealt out among the blocks.
+  // So many lines span these rows. With K split, rows are dealt out among the blocks.
+  static DEVICE u32 rows_in(u32 lines) {
+    return SPLIT > 1 ? lines * SPLIT : SWAP ? lines : lines / 16 * 64 + lines % 16;
+  }
   DEVICE u32 row(u32 line) const {
-    if constexpr (SPLIT > 1) return line * SPLIT + part < TILE_ROWS ? first_row + line * SPLIT + part : ~0u;
-    return first_row + (SWAP ? line : top + line / 16 * 64 + threadIdx.x / 32 % 4 * 16 + line % 16);
+    return first_row + (SPLIT > 1 ? part : SWAP ? 0 : top + threadIdx.x / 32 % 4 * 16) + rows_in(line);
   }
 
   // A line has its gates and then its ups. Every other run has its halves swapped, against bank conflicts.
@@ -36,12 +38,13 @@ struct StagedLines {
     return GATED ? column / (2 * RUN) * RUN + column % RUN + column / RUN % 2 * Row::WIDTH : column;
   }
 
-  // The parts of a split K are added in order.
-  DEVICE void read(u32 line, u32 along, bool up, Accumulator *run) const {
+  // From a line of the buffer, or one so much `further` on. The parts of a split K are added in order.
+  DEVICE void read(u32 line, u32 further, u32 along, bool up, Accumulator *run) const {
+    using Four = Vector<Accumulator, 4>;
     UNROLL for (u32 sender = 0; sender < SPLIT; sender++) {
       UNROLL for (u32 first = 0; first < Row::RUN; first += 4) {
-        const auto four =
-            shared_at<Vector<Accumulator, 4>>(offset(sender, line % Row::STAGED, up * Row::WIDTH + along + first));
+        const Four *own = &shared_at<Four>(offset(0, line, up * Row::WIDTH + along + first));
+        const Four four = own[(sender * Row::STAGED + further) * Row::STRIDE / 4];
         UNROLL for (u32 i = 0; i < 4; i++) run[first + i] = sender ? run[first + i] + four.at[i] : four.at[i];
       }
     }
@@ -83,8 +86,9 @@ struct StagedLines {
 
   static DEVICE Barrier arrived() { return {BARRIERS_OFFSET + 8 * 2 * STAGES}; }
 
-  // Sends each of the tile's `rows` to the block that finishes it, which may be this one. A block has one tile.
-  DEVICE void deal(const Accumulators &sums, u32 rows, u32 rank) const {
+  // Sends each of the tile's rows to the block that finishes it, which may be this one. A block has one tile.
+  DEVICE void deal(const Accumulators &sums, u32 rank) const {
+    const u32 rows = end_row - least(first_row, end_row);
     if (threadIdx.x == 0) arrived().arrive_expecting((rows + SPLIT - 1 - part) / SPLIT * SPLIT * TILE_COLUMNS * 4);
     UNROLL for (u32 r = 0; r < ROWS; r++) {
       UNROLL for (u32 element = 0; element < Multiply::D_REGISTERS; element += NEIGHBOURS) {
@@ -118,7 +122,7 @@ template <Store> struct Writer {
   // Where registers allow, the first inputs are fetched before the main loop.
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     const OutputTile output = OutputTile::of(call, tile);
-    const StagedLines lines{tile.first_row(), top, rank / SHARERS};
+    const StagedLines lines{tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
     if (!Row::EARLY || Row::LINES > Epilogue::ROUND) Epilogue::prefetch(output, lines);
     if constexpr (!Row::EARLY) multiply();
     Epilogue epilogue(output, lines);
@@ -126,7 +130,7 @@ template <Store> struct Writer {
 
     if constexpr (SPLIT > 1) {
       if (SHARERS == 1) cluster_wait();
-      lines.deal(sums, least(tile.end_row() - least(tile.first_row(), tile.end_row()), TILE_ROWS), rank);
+      lines.deal(sums, rank);
     } else if constexpr (!PERSISTENT) {
       named_sync(TURN_BARRIER, CONSUMERS * 128); // the buffer lies over the ring
     }

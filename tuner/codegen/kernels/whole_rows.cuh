@@ -26,11 +26,13 @@ DEVICE void finish_whole_rows(const Call &call, auto &&read) {
     const u32 segment = start + threadIdx.x / Row::LANES;
     const u64 index = segment < SEGMENTS ? first + segment / Row::SEGMENTS : rows;
     const RowOfBatch own(call, index);
-    const Coordinate at{own.row, column_of_run(segment % Row::SEGMENTS * Row::WIDTH)};
+    const RunAt at{{own.row, column_of_run(segment % Row::SEGMENTS * Row::WIDTH)}, 0, own.row < call.m};
     const OutputTile tile = own.tile(call, at.column);
     Accumulator gates[Row::RUN], ups[Row::RUN];
     read(least(index, rows - 1), at.column, gates, ups);
-    RowExpression(tile, at).finish(tile, RowExpression::fetch(tile, at), gates, GATED ? ups : gates, at);
+    Real totals[Row::REDUCTIONS + 1][1];
+    RowExpression(tile, at).finish(tile, RowExpression::fetch(tile, at), gates, GATED ? ups : gates, at, *totals);
+    write_all_parts(RowExpression::Reductions{}, tile, segment % Row::SEGMENTS, totals, [&](u32) { return at; });
   }
   if (!Row::HAS_OUTPUTS) return;
   __syncthreads();
