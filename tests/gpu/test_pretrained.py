@@ -2,7 +2,6 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
@@ -76,12 +75,11 @@ def test_lora_gives_the_logits_and_gradients_of_the_dequantised_model(drafted, c
 
 @pytest.mark.usefixtures("drafted")
 def test_a_checkpoint_is_quantised_as_it_is_loaded(tmp_path):
-    """The stock model's weights are not rounded again, so this allows for the error of ours."""
     case = CASES["experts_fp8_block"]
     stock = write(case, tmp_path)
     model = from_pretrained(tmp_path / "dequantised", m=16, quantization_config={"quant_method": "fp8"})
     assert model.model.layers[0].mlp.experts.fields["b_dtype"] == "e4m3"
-    check_logits(model, stock, replace(case, rounding=0.2))
+    check_logits(model, stock, case)
 
 
 def test_a_graph_replays_a_block_on_new_inputs(drafted):

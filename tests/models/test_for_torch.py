@@ -112,6 +112,8 @@ def test_functions_are_named_for_their_layers_and_what_stays_pytorchs_is_listed(
     workloads = {spec.name: spec.workloads[0] for spec in imported(SMALL, engine="torch", dtype="tf32").specs}
     assert {w.a_dtype for w in workloads.values()} == {"tf32"}
     assert (workloads["qkv"].widths, workloads["gate_up"].activation) == ("512,256,256", "silu")
+    specs = imported(SMALL | {"quantization_config": BLOCK_FP8}, engine="torch").specs
+    assert [spec.name for spec in specs] == ["qkv", "out", "gate_up", "down", "spare_gate_up", "head"]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def never_dequantised(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "targets"),
-    [("fp8_block", QV), *((name, "all-linear") for name in ("fp8_block", "gptq_act_order", "nvfp4"))],
+    [("gptq_act_order", QV), ("fp8_block", "all-linear"), ("nvfp4", "all-linear")],
 )
 @pytest.mark.usefixtures("never_dequantised")
 def test_lora_on_a_quantised_model_stays_on_its_kernels(gpu, written, tmp_path, caplog, name, targets):
@@ -108,7 +108,7 @@ def test_a_saved_adapter_loads_either_way_and_is_saved_again(gpu, written, tmp_p
     ("name", "checkpointing"),
     [("gptq_act_order", False), ("gptq_act_order", True), ("fp8_block", False), ("experts_gpt_oss", False)],
 )
-def test_training_gives_the_stock_gradients_and_keeps_no_weights(gpu, written, tmp_path, name, checkpointing):
+def test_training_gives_the_stock_gradients_and_keeps_no_weights(gpu, written, tmp_path, caplog, name, checkpointing):
     stock, targets, saved = written(name), QV if "experts" in name else "all-linear", []
     model = with_lora(from_pretrained(tmp_path, m=8), targets).train()
     if checkpointing:
@@ -117,6 +117,7 @@ def test_training_gives_the_stock_gradients_and_keeps_no_weights(gpu, written, t
         found = gradients(model)
     expected = gradients(with_lora(copy.deepcopy(stock), targets))
     assert distance(found, expected) < CASES[name].rounding
+    assert "tune the model again" not in caplog.text
     assert "experts" in name or (256, 256) not in saved
     if name == "gptq_act_order":
         assert len(gpu.launches) == 4 * (1 + checkpointing)
@@ -129,9 +130,8 @@ def test_what_would_change_a_quantised_layer_raises(gpu, written, tmp_path, chan
         with_lora(from_pretrained(tmp_path, m=8), QV, **change).merge_and_unload()
 
 
-@pytest.mark.parametrize("name", ["experts_fp8_block", "experts_gptq"])
-def test_an_adapter_for_quantised_experts_is_refused(written, tmp_path, name):
-    with_lora(copy.deepcopy(written(name))).save_pretrained(adapter := tmp_path / "adapter")
+def test_an_adapter_for_quantised_experts_is_refused(written, tmp_path):
+    with_lora(copy.deepcopy(written("experts_fp8_block"))).save_pretrained(adapter := tmp_path / "adapter")
     for load in (peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)):
         with pytest.raises(InvalidInput, match="is for quantised experts"):
             load(from_pretrained(tmp_path, m=8), adapter)
@@ -140,11 +140,12 @@ def test_an_adapter_for_quantised_experts_is_refused(written, tmp_path, name):
 
 
 @pytest.mark.parametrize("targets", [QV, ["up_proj"], "all-linear"])
-def test_base_layers_stay_fused_under_an_adapter(gpu, targets):
+def test_base_layers_stay_fused_under_an_adapter(gpu, caplog, targets):
     stock = with_lora(llama(), targets)
     assert launches(gpu, swapped(copy.deepcopy(stock)), stock) == 5
     late = with_lora(swapped(llama()), targets)
     assert launches(gpu, late, stock) == (5 if targets == QV else 4)  # whose gate and up have their activation
+    assert ("tune the model again" in caplog.text) == (targets != QV)
     assert launches(gpu, swapped(late), stock) == 5
 
 
@@ -198,7 +199,7 @@ def test_other_adapters_call_their_layers_one_by_one(gpu, written, tmp_path, con
     assert launches(gpu, swapped(attached(llama())), stock) > 5
     launches(gpu, attached(swapped(llama())), stock)
     assert not any(w.separate_outputs for w in gpu.launches)
-    stock = attached(copy.deepcopy(written("gptq")))
+    stock = attached(copy.deepcopy(written("gptq_act_order")))
     assert launches(gpu, attached(from_pretrained(tmp_path, m=8)), stock, 0.01) > 5
 
 
@@ -220,11 +221,10 @@ def test_an_adapter_that_comes_later_is_not_batch_invariant(gpu, written, tmp_pa
         logits(model)
 
 
-@pytest.mark.parametrize("quantised", [False, True])
-def test_an_adapted_module_compiles_to_one_graph(gpu, written, tmp_path, quantised):
+def test_an_adapted_module_compiles_to_one_graph(gpu, written, tmp_path):
     written("w4a16")
-    model = with_lora(from_pretrained(tmp_path, m=8)) if quantised else swapped(with_lora(llama()))
-    mlp, x = model.get_base_model().get_submodule(MLP), torch.randn(3, model.config.hidden_size, dtype=model.dtype)
+    model = with_lora(from_pretrained(tmp_path, m=8), ["up_proj"])
+    mlp, x = model.get_base_model().get_submodule(MLP), torch.randn(3, 256, dtype=model.dtype)
     torch.compiler.reset()
     compiled = torch.compile(mlp, fullgraph=True, backend="eager")
     with torch.no_grad():

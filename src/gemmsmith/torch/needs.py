@@ -123,7 +123,8 @@ def _need(site: Site, layers: Mapping[str, Named]) -> Need:
     members, w = [layers[member.path] for member in site.members], site.workload
     roles = [member.role for member in members]
     role = "".join(roles) if set(roles) <= set("qkv") else "_".join(roles)
-    return Need(replace(members[0], role=role, n=w.n), site.fields)
+    kind = "spare_" if site.is_spare else members[0].kind
+    return Need(replace(members[0], kind=kind, role=role, n=w.n), site.fields)
 
 
 def _left_alone(sites: list[Site], layers: Mapping[str, Named]) -> Iterator[str]:

@@ -93,11 +93,9 @@ def _exactly(template: str) -> Callable[..., str]:
 
 
 _COPIES = ("clone", "contiguous", "float", "to", "type_as")
+_NAMESAKES = ("abs", "erf", "exp", "log", "relu", "rsqrt", "sigmoid", "silu", "sqrt", "tanh")
 _TEMPLATES = {
-    **{
-        name: f"{name}({{x}})"
-        for name in ("abs", "erf", "exp", "log", "relu", "rsqrt", "sigmoid", "silu", "sqrt", "tanh")
-    },
+    **{name: f"{name}({{x}})" for name in _NAMESAKES},
     **dict.fromkeys(("add", "iadd"), "{x} + {y}"),
     **dict.fromkeys(("sub", "isub"), "{x} - {y}"),
     **dict.fromkeys(("mul", "imul"), "{x} * {y}"),

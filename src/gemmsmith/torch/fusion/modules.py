@@ -65,9 +65,7 @@ class Fusion:
                 adapters[index] = children[name]
         if self.activates and not adapters and (d := self.product.activated(self.layers, x)) is not None:
             return d
-        if (parts := self.product.parts(self.layers, x)) is None:
-            if self.activates and adapters:
-                decline(EDITED, self.batch_invariant)
+        if (parts := self.product.parts(self.layers, x, adapted=bool(adapters))) is None:
             parts = [children[name](x) for name in self.names]
         elif adapters:
             parts = [adapted(adapters[index], x, d) if index in adapters else d for index, d in enumerate(parts)]

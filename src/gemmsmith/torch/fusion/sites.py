@@ -171,10 +171,8 @@ def _fused(
 ) -> FusedSite | None:
     """With an adapter, the function leaves the activation out, unless the layers have a spare one that does."""
     own = [member.fields for member in members]
-    has_adapter = any(
-        parent._modules[name] is not layer.module for name, layer in zip(pattern.layers, members, strict=True)
-    )
-    if activation and not (has_adapter and not members[0].unactivated(members)):
+    bare = [parent._modules[name] for name in pattern.layers] == [member.module for member in members]
+    if activation and (bare or members[0].unactivated(members)):
         fields = workloads.fused(own, activation.name, gated=pattern.gated)
     else:
         fields = workloads.fused(own) if len(members) > 1 else None

@@ -120,7 +120,9 @@ class _SideBySide(Product):
     def activated(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
         return self._multiply(layers, x)
 
-    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
+    def parts(self, layers: Sequence[Module], x: Tensor, *, adapted: bool) -> Sequence[Tensor] | None:
+        if self.activates and adapted:
+            decline(EDITED, is_invariant(self.key))
         return None if self.activates else self._multiply(layers, x)
 
     def _multiply(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:

@@ -24,8 +24,8 @@ class Product:
         """The result of a function that has an activation, with x's leading dimensions, or None. It may be traced."""
         raise NotImplementedError
 
-    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
-        """Each layer's own result, or None to have each layer called. It may be traced."""
+    def parts(self, layers: Sequence[Module], x: Tensor, *, adapted: bool) -> Sequence[Tensor] | None:
+        """Each layer's own result, which an adapter may be waiting for, or None to have each layer called."""
         raise NotImplementedError
 
 

@@ -84,8 +84,10 @@ class QuantisedLinear(_Quantised, torch.nn.Linear):  # type: ignore[misc]
     def parts(self, x: Tensor) -> Sequence[Tensor] | None:
         """The results of all the layers that share its source, if a kernel can give them."""
         source: Operands | None = self._modules.get("source")
-        if source is None or not wants_gradients(x):
-            return None if source is None else source.parts(x)
+        if source is None:
+            return None
+        if not wants_gradients(x):
+            return source.parts(x)
         # A kernel that rounds its input computes another function than the one whose gradient is taken.
         if not (source.parts_key and source.usable and source.weights_only):
             return None
@@ -271,7 +273,7 @@ class _Shared(Product):
     def activated(self, layers: Sequence[Module], x: Tensor) -> Tensor | None:
         return layers[0]._modules["source"].multiply(x)
 
-    def parts(self, layers: Sequence[Module], x: Tensor) -> Sequence[Tensor] | None:
+    def parts(self, layers: Sequence[Module], x: Tensor, *, adapted: bool) -> Sequence[Tensor] | None:
         return layers[0].parts(x)  # type: ignore[no-any-return]
 
 
