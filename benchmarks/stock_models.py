@@ -151,7 +151,8 @@ def outcome(model_type: str, device: str, function_of: Callable[[Workload], Func
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
     else:
         return "cannot be shrunk", cause
-    has_experts = any(hasattr(site.module, "is_transposed") for site in sites_of(model))  # which have no f32 kernels
+    # Experts have no f32 kernels.
+    has_experts = any(hasattr(site.module, "is_transposed") or site.fields.get("top_k") for site in sites_of(model))
     same, details = True, []
     for dtype in list(TOLERANCES)[: 1 + has_experts]:
         try:
