@@ -169,13 +169,17 @@ def sides(mode, shape, stock, tuned):
 
 
 def measure(name, mode, shape, *models):
+    return compare(f"{name} {mode} {shape[0]} × {shape[1]}", sides(mode, shape, *models), TOLERANCES[name])
+
+
+def compare(title, calls, tolerance):
     """Prints a line, and returns whether the outputs agree."""
-    start, calls = time.perf_counter(), sides(mode, shape, *models)
+    start = time.perf_counter()
     apart = distance(*[call() for call in calls.values()][:2])
     ours, *theirs = times = race(list(calls.values()))
-    agree = apart <= TOLERANCES[name]
+    agree = apart <= tolerance
     print(
-        f"{name} {mode} {shape[0]} × {shape[1]}: {min(theirs) / ours:.3f}×; "
+        f"{title}: {min(theirs) / ours:.3f}×; "
         + ", ".join(f"{side} {1000 * seconds:.3f} ms" for side, seconds in zip(calls, times, strict=True))
         + f"; outputs {apart:.1e} apart{'' if agree else ', WHICH IS MORE THAN ROUNDING'}"
         + f" ({time.perf_counter() - start:.0f} s)"
@@ -184,8 +188,12 @@ def measure(name, mode, shape, *models):
 
 
 def profile(name, mode, shape, *models):
+    return list_kernels(f"{name} {mode} {shape[0]} × {shape[1]}", sides(mode, shape, *models))
+
+
+def list_kernels(title, calls):
     """A kernel that starts early, by dependent launch, counts its wait for the one before."""
-    for side, call in sides(mode, shape, *models).items():
+    for side, call in calls.items():
         seconds(call, 1)
         with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, DEVICE.upper())]) as profiler:
             seconds(call, 1)
@@ -194,7 +202,7 @@ def profile(name, mode, shape, *models):
             if event.device_type.name == DEVICE.upper():
                 kernels[event.name].append(event.time_range.elapsed_us())
         every = [duration for times in kernels.values() for duration in times]
-        print(f"{name} {mode} {shape[0]} × {shape[1]}, {side}: {sum(every):.0f} µs in {len(every)} kernels")
+        print(f"{title}, {side}: {sum(every):.0f} µs in {len(every)} kernels")
         for kernel, times in sorted(kernels.items(), key=lambda named: -sum(named[1]))[:KERNELS_SHOWN]:
             short = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", kernel)[:110]
             print(f"  {sum(times):8.1f} µs {len(times):4} × {median(times):7.1f}  {short}")

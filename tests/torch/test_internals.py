@@ -1,4 +1,4 @@
-"""PyTorch's private names are all in one module, and the installed release has each."""
+"""PyTorch's private names are all in two modules, and the installed release has each."""
 
 import ast
 import re
@@ -10,13 +10,13 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
 import gemmsmith  # noqa: E402
-from gemmsmith.tuner.runtime import torch_internals  # noqa: E402
+from gemmsmith.tuner.runtime import inductor_internals, torch_internals  # noqa: E402
 from gemmsmith.tuner.runtime.torch_internals import USED_IN_PLACE  # noqa: E402
 
-HOME = Path(torch_internals.__file__).resolve()
+HOMES = [Path(module.__file__).resolve() for module in (torch_internals, inductor_internals)]
 PRIVATE_PATH = r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*(?:\.\w+)*"
 FOLDERS = [Path(gemmsmith.__file__).parent / name for name in ("torch", "models", "tuner/runtime", "tuner/epilogue")]
-OTHERS = [path for folder in FOLDERS for path in folder.rglob("*.py") if path.resolve() != HOME]
+OTHERS = [path for folder in FOLDERS for path in folder.rglob("*.py") if path.resolve() not in HOMES]
 
 
 def owner(path):
@@ -26,7 +26,7 @@ def owner(path):
 
 def test_each_private_name_exists():
     stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
-    for path in set(re.findall(PRIVATE_PATH, HOME.read_text())):
+    for path in set(re.findall(PRIVATE_PATH, "".join(home.read_text() for home in HOMES))):
         if path.startswith("torch._C._cuda_") and not torch.version.cuda:
             assert f"def {path.rpartition('.')[2]}(" in stubs
         elif "custom_extern" not in path or torch.__version__ >= "2.11":

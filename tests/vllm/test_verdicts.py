@@ -2,9 +2,7 @@
 
 import pytest
 
-pytest.importorskip("filelock", reason="comes with PyTorch and with vLLM")
-
-from gemmsmith.vllm.verdicts import Verdict, recorded_speedups, sizes_to_race
+from gemmsmith.vllm.verdicts import Verdict, sizes_to_race
 
 
 def test_an_m_is_taken_if_it_won_or_lies_between_two_wins():
@@ -31,20 +29,3 @@ def test_one_choice_for_all_must_win_and_lose_neither_decode_nor_prefill(speedup
 def test_races_cover_what_vllm_captures_and_reach_its_largest_batch():
     assert sizes_to_race([2, 16, 64, 512], 16) == [1, 2, 16]
     assert sizes_to_race([16, 64], 200) == [1, 16, 64, 81, 96, 113, 128, 161, 192, 197, 200]
-
-
-def test_only_what_the_folder_lacks_is_raced(tmp_path, caplog):
-    raced = []
-
-    def speedups(folder, gpu, sizes):
-        raced.clear()
-        return recorded_speedups(folder, {"gpu": gpu}, sizes, lambda new: raced.extend(new) or {m: m / 2 for m in new})
-
-    assert (speedups(tmp_path, "a", [1, 2]), raced) == ({1: 0.5, 2: 1}, [1, 2])
-    assert (speedups(tmp_path, "a", [2, 3]), raced) == ({2: 1, 3: 1.5}, [3])
-    (file,) = tmp_path.glob("*.json")
-    assert (speedups(tmp_path, "b", [2]), raced) == ({2: 1}, [2])
-    file.write_bytes(file.read_bytes()[:-9])
-    assert (speedups(tmp_path, "a", [2]), raced) == ({2: 1}, [2])
-    assert (speedups(file / "unwritable", "a", [2]), raced) == ({2: 1}, [2])
-    assert "each start repeats them" in caplog.text

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that gemmsmith relies on. Importing this imports PyTorch.
+"""Every private name of PyTorch's that gemmsmith relies on, but for its compiler's. Importing this imports PyTorch.
 
 Most are what torch.compile's own guards and generated code call, as each public equivalent takes microseconds longer.
 They are in PyTorch 2.8 to 2.16. Look for each in a later release before claiming it.

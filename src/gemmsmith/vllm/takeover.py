@@ -14,6 +14,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.races import recorded_speedups
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.vllm import log, race
@@ -21,7 +22,7 @@ from gemmsmith.vllm.comparison import compare
 from gemmsmith.vllm.discovery import Left
 from gemmsmith.vllm.formats import Unsupported
 from gemmsmith.vllm.site import Site, twin
-from gemmsmith.vllm.verdicts import Verdict, recorded_speedups, sizes_to_race
+from gemmsmith.vllm.verdicts import Verdict, sizes_to_race
 
 Process = Callable[[Module], None]  # a method's process_weights_after_loading
 
@@ -91,7 +92,7 @@ class Takeover:
 
         if (kind := (*of.values(), str(largest))) not in self._speedups:
             sizes = sizes_to_race(self.config.compilation_config.cudagraph_capture_sizes or (), largest)
-            self._speedups[kind] = recorded_speedups(self.races, of, sizes, run)
+            self._speedups[kind] = recorded_speedups(self.races, of, sizes, run, log)
         return self._speedups[kind]
 
     def _leave(self, site: Site, error: Exception) -> None:

@@ -1,19 +1,12 @@
-"""Which values of M a function takes from vLLM, and the files that keep the races behind that."""
+"""Which values of M a function takes from vLLM."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from pathlib import Path
 from statistics import geometric_mean
 
-from filelock import FileLock
-from pydantic import BaseModel, PositiveFloat, ValidationError
-
-from gemmsmith.tuner.workload.fields import digest
 from gemmsmith.tuner.workload.spec import Spec
-from gemmsmith.vllm import log
 
 WIN = 1.01  # the least speedup that is not noise
 TIE = 0.99
@@ -66,43 +59,3 @@ def sizes_to_race(captured: Collection[int], largest: int) -> list[int]:
     between = [(low + high) // 2 + 1 for low, high in pairwise(tuned)]
     above = (m for m in (*tuned, *between) if m > max(captured, default=0))
     return sorted(m for m in {1, *captured, *above, largest} if m <= largest)
-
-
-class _Races(BaseModel):
-    of: dict[str, str]
-    speedups: dict[int, PositiveFloat] = {}
-
-
-def recorded_speedups(
-    folder: Path, of: dict[str, str], sizes: Collection[int], race: Callable[[Iterable[int]], dict[int, float]]
-) -> dict[int, float]:
-    """Races only what the folder lacks. Of the ranks that have equal shards, one races and the others wait."""
-    file = folder / f"{digest(of)[:24]}.json"
-    if not (known := _read(file)).keys() >= set(sizes):
-        with ExitStack() as stack:
-            is_writable, known = _lock(file, stack), _read(file)
-            if missing := sorted(set(sizes) - known.keys()):
-                known |= race(missing)
-                if is_writable:
-                    file.write_text(_Races(of=of, speedups=known).model_dump_json(indent=1))
-    return {m: known[m] for m in sizes}
-
-
-def _lock(file: Path, stack: ExitStack) -> bool:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(file.with_suffix(".lock")))
-    except OSError as error:
-        log.warning(
-            "gemmsmith cannot keep its races in %s (%s), so each start repeats them", file.parent, error.strerror
-        )
-        return False
-    return True
-
-
-def _read(file: Path) -> dict[int, float]:
-    """A file that is missing, damaged or half written holds no races."""
-    try:
-        return _Races.model_validate_json(file.read_bytes()).speedups
-    except (OSError, ValidationError):
-        return {}

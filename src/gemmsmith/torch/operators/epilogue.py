@@ -1,0 +1,63 @@
+"""The operator `gemmsmith::epilogue`, which the compile backend puts in the place of a GEMM and its neighbours.
+
+Its tensors are the function's inputs, in the order of `keywords_of`. Each is contiguous, as a layer holds it.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.torch.operators.call_counts import Route
+from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes
+from gemmsmith.torch.operators.library import define, listed
+from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
+from gemmsmith.tuner.runtime.arrays import TORCH
+from gemmsmith.tuner.runtime.function import calls_of
+from gemmsmith.tuner.workload.arguments import arguments_of, output_arguments
+from gemmsmith.tuner.workload.fields import Workload
+
+
+def keywords_of(w: Workload) -> list[str]:
+    return [argument.keyword for argument in arguments_of(w) if not argument.output]
+
+
+def epilogue(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    form = key, len(tensors), tensors[0].shape, "epilogue"
+    for matches, route in routes.get(form, ()):
+        if matches(*tensors):
+            return listed(route(*tensors))
+    return listed(remembered(form, tensors, _route(key, tensors))(*tensors))
+
+
+def _route(key: str, tensors: Sequence[Tensor]) -> Route:
+    calls, copying = calls_of(function_of(key)), partial(_with_copies, key)
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        return copying
+    w, packed, views = calls.workload, calls.packed_operands, {}
+    by_columns = {"b", "b1", "b2"}.difference(packed) if w.b_layout == "col" else set()
+    for keyword, tensor in zip(keywords_of(w), tensors, strict=True):
+        turned = keyword in by_columns or (keyword == "b_scale" and w.scale == "block")
+        views[keyword] = TORCH.view(keyword, tensor.mT if turned else tensor, 0)._replace(address=0)
+    packs = calls.entries[0].kernel.manifest.packs
+    call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
+    return launching_route(call, range(len(views)), tensors, copying)
+
+
+def _with_copies(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Of each that is strided or misaligned."""
+    fit = [tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors]
+    assert not all(fit), "a launch was refused, though every array is aligned and every output is new"
+    copy = partial(torch.clone, memory_format=torch.contiguous_format)
+    return tuple(epilogue(key, [tensor if fits else copy(tensor) for tensor, fits in zip(tensors, fit, strict=True)]))
+
+
+def _fake(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    w, a = workload_of(key), tensors[0]
+    arrays = (argument.array(w.replace(m=2)) for argument in output_arguments(w))
+    shapes = (((a.shape[0], *array.shape[1:]), getattr(torch, DTYPES[array.dtype].array)) for array in arrays)
+    return [a.new_empty(shape, dtype=dtype) for shape, dtype in shapes]
+
+
+define(epilogue, _fake, "str key, Tensor[] tensors", "Tensor[]", torch.Tag.needs_contiguous_strides)
