@@ -273,7 +273,6 @@ def main(arguments=None):
     parser.add_argument("--kernels", help="use this bundle, and tune nothing")
     parser.add_argument("--workloads", type=Path, help="only write the workloads, as JSON, which needs no GPU")
     options = parser.parse_args(arguments)
-    torch._dynamo.config.recompile_limit = 64  # a reset could free what a captured graph uses
     work = {name: options.only or WORK[name] for name in options.models}
     if options.workloads:
         with torch.no_grad():
@@ -282,13 +281,12 @@ def main(arguments=None):
             )
         options.workloads.write_text("".join(json.dumps(spec.fields()) + "\n" for spec in specs))
         return True
-    if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU and a CUDA build of PyTorch")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
+    print(models.machine())
     results = [run(name, cases, options) for name, cases in work.items()]
     return all(results)
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
+    torch._dynamo.config.recompile_limit = 64  # since a reset could free what a captured graph uses
     sys.exit(not main())

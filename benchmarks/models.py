@@ -247,6 +247,12 @@ def isolated(function, *arguments):
         return False
 
 
+def machine():
+    if not torch.cuda.is_available():
+        sys.exit("this needs an NVIDIA GPU and a CUDA build of PyTorch")
+    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, transformers {transformers.__version__}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="|".join(CONFIGS))
@@ -266,10 +272,8 @@ def main():
         specs = specs_of((site.fields for site in sites), options.m)
         options.workloads.write_text("".join(json.dumps(spec.fields()) + "\n" for spec in specs))
         return
-    if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU and a CUDA build of PyTorch")
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
+    print(machine())
     print(f"{options.layers} layers, medians of {FEWEST_ROUNDS} to {ROUNDS} rounds")
     passed, pairs = True, {}
     for name in options.models:

@@ -4,8 +4,10 @@ import logging
 from dataclasses import dataclass, field
 from functools import partial
 
+import pytest
 import torch
-from computing_gpu import kernel_for
+from c_api import build_mock_driver
+from computing_gpu import ComputingGpu, kernel_for
 from functorch.compile import make_boxed_func
 
 from gemmsmith import Function
@@ -31,6 +33,7 @@ class Backend:
     speedup: object = lambda w, subgraphs: 1.5
     graphs: list = field(default_factory=list)
     tuned: list = field(default_factory=list)  # the specs that each call of the store asked for
+    bundles: list = field(default_factory=list)  # those that were also written
     raced: list = field(default_factory=list)
 
     def install(self, monkeypatch, folder):
@@ -59,8 +62,9 @@ class Backend:
         """Of the last graph's operators."""
         return [kind(node) for node in self.graphs[-1].nodes]
 
-    def _obtain(self, specs, devices=(), **options):
+    def _obtain(self, specs, devices=(), out=None, **options):
         self.tuned.append(specs)
+        self.bundles += [specs] * bool(out)
         return tuning_client.Obtained({spec.name: function_of(spec) for spec in specs}, {})
 
     def _race(self, subgraphs, inputs):
@@ -75,3 +79,15 @@ class Backend:
     def _compile(self, inductor, module, inputs, **options):
         self.graphs.append(module.graph)
         return inductor(module, inputs, **options) if self.inductor else make_boxed_func(module.forward)
+
+
+@pytest.fixture(scope="module")
+def mock(tmp_path_factory):
+    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
+
+
+@pytest.fixture
+def backend(mock, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    with ComputingGpu(mock, tmp_path).in_pytorch() as gpu, torch.no_grad():
+        yield Backend(gpu).install(monkeypatch, tmp_path)

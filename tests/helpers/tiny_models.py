@@ -75,3 +75,11 @@ def gradients(model):
     """Of all that it trains, side by side."""
     logits(model).float().square().mean().backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+@torch.no_grad()
+def with_random_norms(model):
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.add_(torch.randn_like(parameter) / 4)
+    return model

@@ -1,5 +1,7 @@
 """What the backend of torch.compile takes into a GEMM's kernel, in small graphs."""
 
+# ruff: noqa: F811 (tests take the fixtures that are imported)
+
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -7,12 +9,10 @@ from pkgutil import resolve_name
 from unittest.mock import Mock
 
 import pytest
-from c_api import build_mock_driver
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
-from compiled_graphs import Backend  # noqa: E402
-from computing_gpu import ComputingGpu  # noqa: E402
+from compiled_graphs import backend, mock  # noqa: E402, F401
 from torch.nn import functional as F  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
@@ -23,18 +23,6 @@ from gemmsmith.torch.backend.expressions import text_of  # noqa: E402
 from gemmsmith.torch.backend.options import Options  # noqa: E402
 
 BATCH, LENGTH, K, N, HEAD = 2, 5, 32, 64, 16
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
-
-
-@pytest.fixture
-def backend(mock, tmp_path, monkeypatch):
-    torch.compiler.reset()
-    with ComputingGpu(mock, tmp_path).in_pytorch() as gpu, torch.no_grad():
-        yield Backend(gpu).install(monkeypatch, tmp_path)
 
 
 class Tensors:

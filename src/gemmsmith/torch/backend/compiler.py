@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from gemmsmith.torch.backend import race
 from gemmsmith.torch.backend.functions import Functions
 from gemmsmith.torch.backend.gemms import KINDS
@@ -23,10 +25,19 @@ def compile_graph(
     module: Any, inputs: list[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     parsed = Options.parse(options or {}, mode)
+    _fix_epsilons(module.graph)
     return compile_with_pass(module, inputs, partial(_rewrite, Functions(parsed)), parsed.inductor)
 
 
 compile_graph.reset = reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+
+
+def _fix_epsilons(graph: Graph) -> None:
+    """With `dynamic=True`, every float is an input of Dynamo's graph. An epilogue needs a norm's as a constant."""
+    for node in graph.find_nodes(op="call_method", target="item"):
+        value, source = node.meta.get("example_value"), node.args[0]
+        if isinstance(value, torch.SymFloat) and source.op == "placeholder" and "_eps" in source.name:
+            float(value)  # which adds a guard
 
 
 def _rewrite(functions: Functions, graph: Graph, known: Mapping[Node, Tensor], is_inference: bool) -> None:

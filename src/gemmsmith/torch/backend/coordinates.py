@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import sympy
 
-from gemmsmith.torch.backend.nodes import RESHAPES, SPLITS, Node, Size, argument, example, kind, shape_of
+from gemmsmith.torch.backend.nodes import SPLITS, Node, Size, argument, example, is_reshape, kind, shape_of
 
 Axis = Literal["m", "n", ""]
 
@@ -61,7 +61,7 @@ class Coordinates:
     def viewed(self, view: Node) -> "Coordinates | None":
         """After a view or a copy, if that keeps every row, and mixes no rows with columns."""
         name = kind(view)
-        if name in RESHAPES or name == "clone":
+        if is_reshape(view) or name == "clone":
             return self.reshaped(shape_of(view))
         if name == "permute":
             return replace(self, dims=tuple(self.dims[place] for place in view.args[1]))

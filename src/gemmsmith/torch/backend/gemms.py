@@ -9,12 +9,12 @@ from gemmsmith.torch.backend.builder import Builder
 from gemmsmith.torch.backend.coordinates import Coordinates
 from gemmsmith.torch.backend.nodes import (
     FLOATS,
-    RESHAPES,
     Graph,
     Node,
     Unsupported,
     example,
     is_cast,
+    is_reshape,
     is_view,
     kind,
     shape_of,
@@ -84,7 +84,7 @@ def find_gemms(builder: Builder) -> tuple[list[Gemm], dict[Node, str]]:
         except Unsupported as reason:
             left[call] = str(reason)
             continue
-        shared = source_of(gemm.a, lambda node: kind(node) in RESHAPES), *gemm.fields.items()
+        shared = source_of(gemm.a, is_reshape), *gemm.fields.items()
         group = siblings.setdefault(shared if _is_joinable(gemm) else call, [])
         earlier = (latest[node] for node in call.all_input_nodes)
         if group and any(other and other >= group[0].calls[0] for other in earlier):  # its weights come too late

@@ -1,6 +1,7 @@
 """What the nodes of a functional ATen graph are."""
 
 from collections.abc import Callable
+from math import prod
 from operator import getitem
 from typing import Any
 
@@ -11,10 +12,10 @@ Graph = Any
 Size = Any  # an int, or a SymPy expression
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
-RESHAPES = {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "alias"}
+_RESHAPES = {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "alias"}
 SPLITS = {"split", "split_with_sizes", "unbind"}
 CAST = "convert_element_type"
-_VIEWS = RESHAPES | SPLITS | {"permute", "slice", "select", "expand"}
+_VIEWS = _RESHAPES | SPLITS | {"permute", "slice", "select", "expand"}
 _OTHER_FUSIBLE = {CAST, "clone", "cat", "mean", "sum", "amax", "amin", "var", "var_mean"}
 _OVERLOADS_APART = {"dtype", "Tensor_mode", "Scalar_mode"}  # which mean something else than their namesakes
 
@@ -67,6 +68,12 @@ def strides_of(node: Node) -> tuple[Size, ...]:
 
 def is_view(node: Node) -> bool:
     return is_view(node.args[0]) if kind(node) == "getitem" else kind(node) in _VIEWS
+
+
+def is_reshape(node: Node) -> bool:
+    """A slice of everything is one too, as that of the last token is when there is no other."""
+    is_cut = kind(node) in ("slice", "select")
+    return kind(node) in _RESHAPES or (is_cut and prod(shape_of(node)) == prod(shape_of(node.args[0])))
 
 
 def is_cast(node: Node) -> bool:

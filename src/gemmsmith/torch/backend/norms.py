@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith.torch.backend.builder import Builder
 from gemmsmith.torch.backend.gemms import Gemm, input_of
-from gemmsmith.torch.backend.nodes import RESHAPES, Node, example, is_cast, is_tensor, kind, shape_of, source_of
+from gemmsmith.torch.backend.nodes import Node, example, is_cast, is_reshape, is_tensor, kind, shape_of, source_of
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ def _chain(node: Node, k: int) -> list[Node]:
     """The nodes from a GEMM's input back to the product of a norm's input and its factor, if there is one."""
     if not is_tensor(node) or shape_of(node)[-1:] != (k,):
         return []
-    if kind(node) in RESHAPES or is_cast(node):
+    if is_reshape(node) or is_cast(node):
         rest = _chain(node.args[0], k)
     elif kind(node) != "mul" or not all(map(is_tensor, node.args)):
         return []
