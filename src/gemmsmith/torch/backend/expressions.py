@@ -17,8 +17,15 @@ from gemmsmith.torch.backend.nodes import FLOATS, Node, Unsupported, example
 _INFIX = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=")
 _LEAVES = ("number", "sum", "load", "n")
 _SMOOTH: dict[str, Callable[..., float]] = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "negate": operator.neg},
-    **{"exp": math.exp, "tanh": math.tanh, "erf": math.erf, "sigmoid": lambda x: 1 / (1 + math.exp(-x))},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "negate": operator.neg,
+    "exp": math.exp,
+    "tanh": math.tanh,
+    "erf": math.erf,
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
 }
 _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "silu": lambda x: x / (1 + math.exp(-x)),
@@ -36,7 +43,7 @@ class Input(NamedTuple):
     period: int = 0  # the columns after which it repeats, or 0 if it has no index for them
     block: int = 1  # the columns that share an element
 
-    def index(self, n: int) -> str:
+    def indices(self, n: int) -> str:
         column = f"n // {self.block}" if self.block > 1 else f"n % {self.period}" if self.period < n else "n"
         return ", ".join(filter(None, (self.row, column * bool(self.period))))
 
@@ -117,7 +124,7 @@ def _value(expr: Expr, x: Expr, sample: float) -> float:
     @cache
     def value(part: Expr) -> float:
         if part is x or part.operation == "number":
-            return sample if part is x else part.detail  # type: ignore[no-any-return]
+            return sample if part is x else part.detail
         return _SMOOTH[part.operation](*map(value, part.operands))
 
     try:
@@ -172,7 +179,7 @@ def text_of(outputs: Mapping[str, Expr], n: int, *, gated: bool) -> tuple[str, d
         if part.operation == "load":
             inputs[name := f"x{len(inputs)}"] = part.detail.node
             statements.append(f"{name}: {FLOATS[example(part.detail.node).dtype]}")
-            texts[part] = f"{name}[{part.detail.index(n)}]"
+            texts[part] = f"{name}[{part.detail.indices(n)}]"
         elif part.operation == "sum":
             texts[part] = ("gate", "up")[part.detail] if gated else "acc"
         elif operands and uses[part] > 1:

@@ -20,8 +20,8 @@ def speedup(subgraphs: Subgraphs, inputs: Sequence[Tensor]) -> float:
         sets.append([tensor.clone() if weight else tensor for tensor, weight in zip(inputs, is_weight, strict=True)])
     calls = [sets[index % copies] for index in range(max(races.FEWEST_CALLS, copies))]
     with torch.cuda.device(subgraphs.device):
-        sides = ([partial(side, *given) for given in calls] for side in compiled(subgraphs, inputs))
-        return races.speedup(*sides, subgraphs.device)
+        stock, ours = ([partial(side, *given) for given in calls] for side in compiled(subgraphs, inputs))
+        return races.speedup(stock, ours, subgraphs.device)
 
 
 def compiled(subgraphs: Subgraphs, inputs: Sequence[Tensor]) -> list[Callable[..., object]]:

@@ -78,7 +78,7 @@ def extract(
     if gemm.is_quantised:
         roles |= {source_of(node): "constant" for node in (*gemm.weights, *gemm.scales.values())}
     arguments = {node: _argument(node, roles.get(node, "operand"), values) for node in given}
-    sides = (stock, {}), (ours, replacements)
+    sides = (stock, dict[Node, Node]()), (ours, replacements)
     graphs = [_copied(given, list(nodes), outputs, replaced, values) for nodes, replaced in sides]
     return Subgraphs(graphs[0], graphs[1], arguments, example(gemm.a).device, gemm.fields["k"])
 
