@@ -82,10 +82,12 @@ class Library:
     def init(self):
         return Status(self.c.gemmsmith_init())
 
-    def call(self, name, **fields):
-        """An array that has no field goes in the table of tensors."""
-        if named := [(key.encode(), fields.pop(key)) for key in list(fields) if not hasattr(Args, key)]:
-            fields |= {"tensors": (NamedTensor * len(named))(*named), "tensors_count": len(named)}
+    def call(self, name, /, named_tensors=(), named_numbers=(), **fields):
+        """The tables take pairs of a name and a value. An array that has no field joins the table of tensors."""
+        tensors = [*named_tensors, *((key, fields.pop(key)) for key in list(fields) if not hasattr(Args, key))]
+        for table, kind, pairs in (("tensors", NamedTensor, tensors), ("numbers", NamedNumber, named_numbers)):
+            if lines := [(key and key.encode(), value) for key, value in pairs]:
+                fields |= {table: (kind * len(lines))(*lines), f"{table}_count": len(lines)}
         args = Args(**{"size": ctypes.sizeof(Args), "alpha": 1} | fields)
         return Status(self.c[f"gemmsmith_{name}"](ctypes.byref(args)))
 

@@ -4,7 +4,7 @@ import ctypes
 from functools import cache
 
 import torch
-from mock_gpu import MockGpu, invented
+from mock_gpu import MockedLibrary, MockGpu, invented
 from torch.nn import functional
 
 from gemmsmith import Function
@@ -35,7 +35,8 @@ def kernel_for(w):
     _workloads.append(w)
     launch = Launch(function="gemm", blocks=Formula(constant=1), threads=32, words=words)
     paths = (Path(m_multiple=1, launches=[launch]),)
-    made = invented(0, id=w.id, workload=w, paths=paths, workspace_bytes=Formula(constant=64))
+    alignment = {name: array.alignment for name, array in arrays_of(w).items()} | {"workspace": 16}
+    made = invented(0, id=w.id, workload=w, paths=paths, alignment=alignment, workspace_bytes=Formula(constant=64))
     return Kernel(made.manifest, made.cubin, "")
 
 
@@ -64,6 +65,10 @@ class ComputingGpu(MockGpu):
             inputs = {name: array for name, array in given.items() if name not in ("d", "d1", "d2")}
             store(w, given, own, (_experts if w.top_k else _product)(w, own, **inputs))
         self.launches.append(w)
+
+
+class ComputingLibrary(ComputingGpu, MockedLibrary):
+    """With a C launcher of kernels from `kernel_for`."""
 
 
 def arrays_at(w, words, types, skipped=()):

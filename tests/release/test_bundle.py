@@ -6,13 +6,16 @@ from itertools import permutations, product
 
 import pytest
 from c_api import STRICT, build, build_mock_driver, run
+from mock_gpu import invented
 from releases import HERE, cut_to
 
 import gemmsmith
 from gemmsmith.tuner.bundle.files import bundle_files
 from gemmsmith.tuner.bundle.write import write_folder
-from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.format import Formula, Manifest
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
+from gemmsmith.tuner.workload.arguments import arrays_of
+from gemmsmith.tuner.workload.fields import Workload
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,7 @@ def run_on_mock(tmp_path_factory):
     return link_and_run
 
 
-def bundled_today(old, prefix, folder):
+def bundled_today(old, prefix, folder, **further):
     """The same kernels, with today's header and launcher."""
 
     def entry(line):
@@ -45,7 +48,7 @@ def bundled_today(old, prefix, folder):
         return Entry(Kernel(manifest, (old / f"kernels/{manifest.id}.cubin").read_bytes(), ""), line["max_m"])
 
     functions = {name: list(map(entry, function.dispatch)) for name, function in gemmsmith.load(old).items()}
-    write_folder(bundle_files(functions, prefix), folder)
+    write_folder(bundle_files(functions | further, prefix), folder)
     build("cc", *STRICT, "-c", folder / f"{prefix}.c", "-o", folder / "launcher.o")
     return folder
 
@@ -69,7 +72,10 @@ def test_the_c_caller_runs_with_either_header_and_either_launcher(release, old, 
 
 
 def test_old_and_new_bundles_share_a_program_in_either_order(old, run_on_mock, tmp_path):
-    new = bundled_today(old, "today", tmp_path)
+    written = Workload.parse({"m": 16, "n": 64, "k": 64, "epilogue": "d[m, n] = acc + gain * residual[m, n]"})
+    alignment, buffers = dict.fromkeys(arrays_of(written), 16), list(arrays_of(written))
+    kernel = invented(0, buffers=buffers, workload=written, alignment=alignment, workspace_bytes=Formula())
+    new = bundled_today(old, "today", tmp_path, written=[Entry(kernel, 16)])
     compilers = [["cc", *STRICT, "-O2"], ["c++", "-std=c++11", *STRICT[1:]]]
     for compiler, (first, second) in product(compilers, permutations([old / "released.h", new / "today.h"])):
         launchers = [old / "launcher.o", new / "launcher.o"]

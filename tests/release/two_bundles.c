@@ -15,9 +15,17 @@ int main(void) {
   pack.packed = AT(2), pack.packed_bytes = today_sparse_packed_bytes(1);
   if (released_sparse_pack(&pack) || today_sparse_pack(&pack)) return puts("pack"), 1;
 
+  if (today_written(&shared) != GEMMSMITH_INVALID_ARGUMENT) return puts("an epilogue with no tables"), 1;
+
 #ifdef TODAY_FIRST /* both must see a table of tensors, which their workload lacks */
-  const gemmsmith_tensor tensor = {"b1", AT(4)};
+  const gemmsmith_tensor tensor = {"residual", AT(4)};
   shared.tensors = &tensor, shared.tensors_count = 1;
+  EXPECT_OF_BOTH(&shared, GEMMSMITH_INVALID_ARGUMENT);
+
+  const gemmsmith_number number = {"gain", 2};
+  shared.numbers = &number, shared.numbers_count = 1;
+  if (today_written(&shared)) return puts("an epilogue"), 1;
+  shared.tensors = NULL, shared.tensors_count = 0;
   EXPECT_OF_BOTH(&shared, GEMMSMITH_INVALID_ARGUMENT);
 #endif
   return 0;

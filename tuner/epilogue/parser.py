@@ -37,6 +37,7 @@ _LARGEST_FOLD = 2**31 - 1
 _TYPES: tuple[Type, ...] = ("f16", "bf16", "f32", "e4m3", "e5m2")
 _TYPES_BESIDE_F64: tuple[Type, ...] = ("f32", "f64")
 _CALLED = (*FUNCTIONS, *ACROSS_COLUMNS)
+_IN_THE_SUMS = ("alpha", "bias", "a_scale", "b_scale")
 _INDEX_FORMS = "an index is m or n, perhaps with // or % and a whole number from 2 up, as in cos[m, n % 128]"
 
 
@@ -65,7 +66,7 @@ class _Parser:
         self._values: dict[str, Node] = {}  # of the names that have been assigned so far
         self._temporaries: list[tuple[ast.Name, Node]] = []
         self._tensors: dict[str, Tensor] = {}
-        self._numbers: set[str] = set()
+        self._numbers: dict[str, ast.Name] = {}  # with the first use of each
         self._stores: list[Store] = []
         self._operations: set[Node] = set()
         self._free_depth = max(node.variation.depth for node in sums.values())
@@ -78,7 +79,8 @@ class _Parser:
         if not any(store.tensor.standard for store in self._stores):
             raise InvalidInput("epilogue", f"must assign D, as in d[m, n] = {' * '.join(self._sums)}")
         epilogue = Epilogue(tuple(self._stores))
-        self._check_nothing_is_lost(set(epilogue.nodes))
+        self._check_spelling(used := set(epilogue.nodes))
+        self._check_nothing_is_lost(used)
         return epilogue
 
     # Statements.
@@ -136,6 +138,13 @@ class _Parser:
         if "n" in tensor.axes:
             self._refuse_whole_row(target, value)
         return tensor
+
+    def _check_spelling(self, used: set[Node]) -> None:
+        """A misspelt name would pass for a number of the call. The sign of one is that a similar name is never used."""
+        unused = [name for name, value in {**self._sums, **self._values}.items() if value not in used]
+        for number, place in self._numbers.items():
+            if close := get_close_matches(number.lower(), unused, n=1):
+                self._fail(place, f"{number} is never assigned, and {close[0]} is never used; did you mean {close[0]}?")
 
     def _check_nothing_is_lost(self, used: set[Node]) -> None:
         """An unused temporary is dropped, unless a call would then lack an input or a result that was meant."""
@@ -242,7 +251,7 @@ class _Parser:
             )
             self._fail(name, f"{fields}, and not {name.id}")
         self._check_argument(name)
-        self._numbers.add(name.id)
+        self._numbers.setdefault(name.id, name)
         if len(self._numbers) > MAX_NUMBERS:
             self._fail(name, f"this passes the limit of {MAX_NUMBERS} numbers that a call may give")
         return Number(name.id)
@@ -302,6 +311,8 @@ class _Parser:
 
     def _check_argument(self, name: ast.Name) -> None:
         self._check_name(name)
+        if name.id in self._context.taken and name.id in _IN_THE_SUMS:
+            self._fail(name, f"{name.id} is already applied in {' and '.join(self._sums)}; leave it out")
         if name.id in self._context.taken:
             self._fail(name, f"the call already has an argument {name.id}; choose another name")
 

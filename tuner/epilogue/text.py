@@ -2,6 +2,7 @@
 
 import ast
 import re
+from keyword import kwlist
 from typing import NoReturn
 
 from gemmsmith.tuner.epilogue.language import MAX_DEPTH, MAX_LENGTH
@@ -9,15 +10,24 @@ from gemmsmith.tuner.errors import InvalidInput
 
 _INVISIBLE = re.compile(r"[\s\ufeff\u200b]")
 _UNEXPECTED = re.compile(r"[^A-Za-z0-9_ .,;:=+\-*/%()\[\]<>!\\]")
+_BACKSLASH_IN_A_LINE = re.compile(r"\\(?!$)")
+_WITH_A_REMEDY = ("if", "else", "and", "or")  # the parser says what to write for these
+_RESERVED = re.compile(rf"\b({'|'.join(word for word in (*kwlist, '__debug__') if word not in _WITH_A_REMEDY)})\b")
 TOO_DEEP = f"this is nested more deeply than the limit of {MAX_DEPTH} operations"
+
+
+class TextError(InvalidInput):
+    """A mistake at one place. Its line is `before` and then `after`."""
+
+    before = after = ""
 
 
 class Text:
     """Indentation means nothing, and `#` starts a comment."""
 
     def __init__(self, text: str) -> None:
-        if len(text) > MAX_LENGTH:
-            raise InvalidInput("epilogue", f"has {len(text)} characters, and the limit is {MAX_LENGTH}")
+        if (length := len(text) - text.count("\r\n")) > MAX_LENGTH:
+            raise InvalidInput("epilogue", f"has {length} characters, and the limit is {MAX_LENGTH}")
         lines = [_INVISIBLE.sub(" ", line.partition("#")[0]).rstrip() for line in text.splitlines()]
         self._lines = [line.lstrip() for line in lines]
         self._indents = [len(line) - len(line.lstrip()) for line in lines]
@@ -26,6 +36,10 @@ class Text:
         for number, line in enumerate(self._lines, 1):
             if found := _UNEXPECTED.search(line):
                 self._fail_at(number, found.start(), f"the character {found[0]!r} has no meaning here")
+            if found := _BACKSLASH_IN_A_LINE.search(line):
+                self._fail_at(number, found.start(), "a backslash can only end a line; put ; between statements")
+            if found := _RESERVED.search(line):
+                self._fail_at(number, found.start(), f"{found[0]} is a word of Python's, and cannot be used here")
         try:
             return ast.parse("\n".join(self._lines)).body
         except SyntaxError as error:
@@ -38,7 +52,9 @@ class Text:
 
     def _fail_at(self, line: int, offset: int, problem: str) -> NoReturn:
         line, offset = min(line, len(self._lines)), max(offset, 0)
-        rest = self._lines[line - 1][offset:]
-        excerpt = f", at {rest[:24] + '…' * (len(rest) > 24)!r}" if rest else ""
+        before, after = self._lines[line - 1][:offset], self._lines[line - 1][offset:]
+        excerpt = f", at {after[:24] + '…' * (len(after) > 24)!r}" if after else ""
         place = f"line {line}, column {self._indents[line - 1] + offset + 1}{excerpt}"
-        raise InvalidInput("epilogue", f"{place}: {problem}") from None
+        error = TextError("epilogue", f"{place}: {problem}")
+        error.before, error.after = before, after
+        raise error from None

@@ -76,7 +76,7 @@ class Calls:
                 if other in self.outputs:
                     raise InvalidInput(output, f"is also the output {other}")
                 remedy = "only `c`, or an epilogue's input [m, n] of the same type, may be overwritten"
-                raise InvalidInput(output, f"is also an input, which other tiles still read; {remedy}")
+                raise InvalidInput(output, f"is also an input, {other}, which other tiles still read; {remedy}")
         raise AssertionError("a call that was refused passes every check")
 
     def launcher(self, device: int, m: int) -> Launcher:

@@ -81,6 +81,8 @@ def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, 
         view = views.get(argument.keyword)
         if argument.name not in packed and (view or argument.needed):
             expected = expected_of(argument.array(w))
+            if argument.tensor:
+                expected = replace(expected, remedy="lay it out like D")
             if other := argument.alternative:
                 expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
                 if view and view.dtype == other.dtype(w):

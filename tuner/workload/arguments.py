@@ -302,7 +302,9 @@ def distinct_pairs(workload: Workload) -> list[tuple[str, str]]:
     outputs, allowed = outputs_of(workload), overwritable(workload)
     read = [argument.name for argument in arguments_of(workload) if argument.tensor]
     read += [name for name in FACTORS if workload.k and name in arrays_of(workload)]
-    pairs = product(outputs, (name for name in read if name not in outputs))
+    pairs = [*product(outputs, (name for name in read if name not in outputs))]
+    further = [argument.name for argument in output_arguments(workload) if argument.tensor]
+    pairs += product(further, (extra.name for extra in extras_of(workload) if extra.name not in (*read, *outputs)))
     return [*(pair for pair in pairs if pair not in allowed), *combinations(outputs, 2)]
 
 

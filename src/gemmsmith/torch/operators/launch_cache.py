@@ -48,7 +48,8 @@ def counting_calls() -> Iterator[CallCounts]:
 
 def launching_route(call: Call, order: Sequence[int], tensors: Sequence[Tensor], realigned: Route) -> Route:
     """`order` has the place among `tensors` of each array that `call` takes."""
-    leading, scratch, outputs = tuple(tensors[0].shape[:-1]), call.missing_workspace_bytes, call.missing_outputs
+    leading, scratch = tuple(tensors[0].shape[:-1]), call.missing_workspace_bytes
+    outputs = {f"out{index}": output for index, output in enumerate(call.missing_outputs.values())}
     arrays = [*(f"t{index}" for index in order), *outputs, *["workspace"] * bool(scratch)]
     source = _RUN.format(
         tensors=", ".join(f"t{index}" for index in range(len(tensors))),
