@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere."""
+"""The docs' links lead somewhere, and their epilogues are those that are tested."""
 
 import re
 from pathlib import Path
@@ -27,3 +27,12 @@ def test_every_link_names_a_file_and_a_heading_that_exist(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_the_recipes_for_epilogues_are_those_that_the_tests_run():
+    pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+    from recipes import RECIPES
+
+    section = (ROOT / "docs/epilogues.md").read_text(encoding="utf-8").partition("## Recipes")[2]
+    shown = re.findall(r"^```text\n(.*?)\n```", section, re.MULTILINE | re.DOTALL)
+    assert sorted(shown) == sorted(recipe.text for recipe in RECIPES.values())

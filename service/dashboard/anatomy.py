@@ -19,6 +19,7 @@ _STORES = {
     "staged": "D is staged in shared memory, and written in whole rows.",
     "tma": "D is staged in shared memory, and written by TMA.",
 }
+_BY_ROWS = "The sums are staged in shared memory. The epilogue takes them along each row, and writes its outputs."
 
 
 class Tile(NamedTuple):
@@ -72,6 +73,7 @@ class Anatomy:
         self._resources = manifest.resources
         self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule).main
         self._member = self._plan.WARP_NOUN
+        self.launches = [launch.function for launch in manifest.path(manifest.workload.m).launches]
 
     def levels(self) -> list[Level]:
         plan, s = self._plan, self._plan.schedule
@@ -125,7 +127,9 @@ class Anatomy:
         )
         work = "In whole clusters, the work" if s.cluster_m * s.cluster_n > 1 else "The work"
         yield f"{work} is {counted(plan.tiles, 'tile')}, {grid}, visited in bands of {s.band}."
-        yield _STORES[s.store]
+        yield _BY_ROWS if plan.rows else _STORES[s.store]
+        if plan.joins_rows:
+            yield "A further small launch, join_rows, finishes the epilogue's outputs that have one value for each row."
         if streamed := [name for name, marked in (("B", s.stream_b), ("D", s.stream_d)) if marked]:
             yield f"L2 is asked to evict {' and '.join(streamed)} first."
 

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from textwrap import shorten
 from typing import Any
 
 from markupsafe import Markup
@@ -81,7 +82,14 @@ def traits(workload: Workload | Mapping[str, Any]) -> str:
     a, b = fields.get("a_dtype", "f16"), fields.get("b_dtype", "f16")
     shown = ("name", "m", "n", "k", "a_dtype", "b_dtype")
     rest = {name: value for name, value in fields.items() if name not in shown}
+    if "epilogue" in rest:
+        rest["epilogue"] = shorten(rest["epilogue"], 60, placeholder=" …")
     return _listed({a if a == b else f"{a} × {b}": True} | rest)
+
+
+def in_lines(epilogue: str) -> str:
+    """A workload's, with a statement on each."""
+    return epilogue.replace("; ", "\n")
 
 
 def brief(choice: object) -> str:
@@ -115,6 +123,6 @@ FILTERS: dict[str, Callable[..., str]] = {"quoted": shlex.quote} | {
     function.__name__: function
     for function in (
         *(microseconds, long_time, ratio, rounded, size, duration, ago, counted, listing),
-        *(shape, traits, brief, departures, prose, unflagged),
+        *(shape, traits, in_lines, brief, departures, prose, unflagged),
     )
 }

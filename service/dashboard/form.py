@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.service.dashboard.figures import in_lines
 from gemmsmith.service.dashboard.pages import address, problem_of
 from gemmsmith.service.glossary import Field, workload_fields
 from gemmsmith.service.schemas import JobRequest
+from gemmsmith.tuner.epilogue.language import MAX_BLOCK
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.search.task import DEFAULT_TRIALS
-from gemmsmith.tuner.workload.fields import FIELDS
+from gemmsmith.tuner.workload.fields import FIELDS, Workload
 from gemmsmith.tuner.workload.spec import Spec
 
 MAIN = ("m", "n", "k", "dtype", "name")
@@ -22,7 +25,7 @@ _GROUPS = {
     "Gates and experts": "gate|widths|groups|top_k|expert_parallel",
     "Scales, and quantised or sparse weights": "scale.*|.*_from|group_size|zero_point|act_order|sparse",
     "Types and layouts": ".*_dtype|accumulate|batch_invariant|.*_layout",
-    "Epilogue": "activation|bias|add_c",
+    "Epilogue": "activation|bias|add_c|epilogue",
     "Strides, alignment and batch": "ld.|.*_offset_factor|batch.*|stride_.",
     "More": ".*",
 }
@@ -59,7 +62,9 @@ def job_fields(gpus: list[str]) -> list[Field]:
 
 
 def filled(form: Mapping[str, Any]) -> dict[str, str]:
-    return {name: value.strip() for name, value in form.items() if isinstance(value, str) and value.strip()}
+    """An epilogue stays as it is, since its errors count lines and columns."""
+    texts = {name: value for name, value in form.items() if isinstance(value, str) and value.strip()}
+    return {name: text if name == "epilogue" else text.strip() for name, text in texts.items()}
 
 
 def workload_of(values: Mapping[str, str]) -> dict[str, str]:
@@ -68,6 +73,22 @@ def workload_of(values: Mapping[str, str]) -> dict[str, str]:
         readings = f"write {text.replace(',', '')} or {text.replace(',', ', ')!r}"
         raise InvalidInput("m", f"{text!r} may be one number or several; {readings}")
     return {name: values[name] for name in FIELDS if name in values}
+
+
+def checked_epilogue(values: Mapping[str, str]) -> tuple[Field, InvalidInput | None]:
+    """Its field, whose hint says what a call would take and give, and any mistake in it. Sizes may be left out."""
+    field = workload_fields()["epilogue"]
+    if field.name not in values:
+        return field, None
+    given = {name: value for name, value in values.items() if name in FIELDS and name != "name"}
+    try:
+        w = Workload.parse({"n": MAX_BLOCK, "k": MAX_BLOCK} | given | {"m": 1})
+    except InvalidInput as error:
+        return field, error if error.field == field.name else None
+    graph = w.written_graph
+    takes = [*(f"the array {tensor.name}" for tensor in graph.inputs), *map("the number {}".format, graph.number_slots)]
+    gives = f"gives {', '.join(store.tensor.name for store in graph.stores)}"
+    return replace(field, hint=f"A call takes {', '.join(takes)}, and {gives}" if takes else f"A call {gives}"), None
 
 
 def check_top_k(spec: Spec, values: Mapping[str, str]) -> None:
@@ -81,7 +102,8 @@ def check_top_k(spec: Spec, values: Mapping[str, str]) -> None:
 def address_of(fields: Mapping[str, Any], arch: str, gpu: str | None) -> str:
     """Of the form, filled in with a workload that has been tuned before."""
     share = {EXPERT_PARALLEL.name: True} if fields.get("top_k", 0) > fields.get("groups", 1) else {}
-    return address("/submit", **fields, **share, arch=arch, gpu=gpu)
+    typed = {**fields, **share, "epilogue": in_lines(fields.get("epilogue", ""))}
+    return address("/submit", **typed, arch=arch, gpu=gpu)
 
 
 def as_typed(error: InvalidInput, values: Mapping[str, str]) -> InvalidInput:

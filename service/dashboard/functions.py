@@ -38,14 +38,13 @@ class TunedFunction:
 
     @classmethod
     def read(cls, session: Session, function_id: str, gpu: str, arch: str, name: str | None = None) -> "TunedFunction":
-        if not (latest := queries.newest(session, 0, 1, function_id=function_id)):
-            raise NotFound(f"no function has the id {function_id}")
-        asked, tuned_on = Spec.parse(latest[0].request["workload"]), places.of_functions(session, [function_id])
-        place = places.pick(tuned_on, gpu, arch, tuned_on[0] if tuned_on else Place(latest[0].arch, None))
+        tuned_on = places.of_functions(session, [function_id])
+        asked, first = _origin(session, function_id, tuned_on)
+        place = places.pick(tuned_on, gpu, arch, first)
         values = places.tuned_values_of_m(session, function_id, place)
         workloads = [asked.workloads[0].replace(m=m) for m in values] or asked.workloads
-        name = name or snippets.bundled_name(results.function_names(session, [function_id])[function_id], workloads[0])
-        spec = Spec.of(name, workloads)
+        given_name = results.function_names(session, [function_id]).get(function_id, asked.name)
+        spec = Spec.of(name or snippets.bundled_name(given_name, workloads[0]), workloads)
         kernels = places.serving(session, spec.workloads, place, pins=())
         return cls(spec, tuned_on, place, kernels, DispatchTable.of(session, spec, place, kernels) if kernels else None)
 
@@ -58,6 +57,16 @@ class TunedFunction:
         """The address of a job that would tune and race whatever it lacks."""
         fields = self.spec.fields() | {"m": ", ".join(map(str, self.by_m))}
         return form.address_of(fields, *self.place)
+
+
+def _origin(session: Session, function_id: str, tuned_on: list[Place]) -> tuple[Spec, Place]:
+    """What was last asked for, and the place to show first. A function that `copy` brought has kernels but no job."""
+    for job in queries.newest(session, 0, 1, function_id=function_id):
+        return Spec.parse(job.request["workload"]), tuned_on[0] if tuned_on else Place(job.arch, None)
+    for place in tuned_on:
+        for kernel in results.history(session, function_id, *place, PAGE_SIZE):
+            return Spec.of(kernel.name, [kernel.workload]), place
+    raise NotFound(f"no function has the id {function_id}")
 
 
 @router.get("")

@@ -23,14 +23,21 @@ def of(request: Request, title: str, name: str, workload: Workload, /, **query: 
     prefix, folder = _prefix_and_folder(request, title, query)
     url = server(request) + address(f"{request.url.path}/bundle.tar.gz", **query, prefix=prefix)
     token = ' -H "Authorization: Bearer $GEMMSMITH_TOKEN"' * (request.state.caller != access.LOCAL)
+    symbol, load = symbols(prefix, [name])[name], f"gemm = gemmsmith.load({folder!r})[{name!r}]"
     return {
         # The archive has no dates: without -m, `make` would take a new bundle for older than its objects.
         "curl": f"mkdir -p {folder} &&\n  curl -fsS{token} {quote(url)} |\n  tar -xzm -C {folder}",
         "CMake": (
             f"add_subdirectory({folder})\n"
-            f"target_link_libraries(app PRIVATE {prefix})  # {prefix}.h declares {symbols(prefix, [name])[name]}(&args)"
+            f"target_link_libraries(app PRIVATE {prefix})  # {prefix}.h declares {symbol}(&args)"
         ),
-        "Python": f"import gemmsmith\n\ngemm = gemmsmith.load({folder!r})[{name!r}]\n{calls.python(workload)}",
+        "Python": f"import gemmsmith\n\n{load}\n{calls.python(workload)}",
+        "PyTorch": (
+            f"import gemmsmith.torch\n\n{load}\n"
+            f"operator = gemmsmith.torch.Operator(gemm)  # which torch.compile can trace\n"
+            f"{calls.python(workload, 'operator')}"
+        ),
+        "C": f'#include "{prefix}.h"\n\n{calls.c(workload, symbol)}',
     }
 
 

@@ -36,7 +36,8 @@ def submit_page(request: Request, database: Db) -> Response:
     """The query fills the form in."""
     values = form.filled(request.query_params)
     if request.headers.get("HX-Target") == "applicable":
-        response = render(request, "applicable.html", **_applicable(database, values))
+        epilogue = form.checked_epilogue(values)
+        response = render(request, "applicable.html", epilogue=epilogue, **_applicable(database, values))
         response.headers["HX-Replace-Url"] = request.url.path + varied(request)
         return response
     return _page(request, database, values)

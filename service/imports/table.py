@@ -18,6 +18,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_COLUMNS = 500
 _LINE = re.compile(r".*\n|.+")  # StringIO would copy the text, at four bytes a character
+_EPILOGUE = "epilogue"
+_CODE = re.compile(r"[=()\[\]#]")
 _ERROR_CELL = re.compile(r"#+#|#N/?[AVD]|#[^\sa-z]+[!?]")
 
 
@@ -70,17 +72,21 @@ class Table:
     def _is_comment(self, cells: list[str]) -> bool:
         """Also a row that is commented out, but not a spreadsheet's error, a label such as #1, or an open quote."""
         first, *others = (cell for cell in cells if cell)
-        if not first.startswith("#") or self._swallows_lines(cells):
+        opens_an_epilogue = self.columns[0] == _EPILOGUE and "\n" in cells[0]
+        if not first.startswith("#") or opens_an_epilogue or self._swallows_lines(cells):
             return False
         label = first[1:2].isdigit() and self.columns[0] in ("", "name")
         return not others or (first == cells[0] and not label and not _ERROR_CELL.fullmatch(first))
 
     def _swallows_lines(self, cells: list[str]) -> bool:
-        """Only a remark may run over several lines, and then none of them may look like a row."""
+        """Only a remark or an epilogue may run over several lines, and then none of them may look like a row."""
         broken = [(column, cell) for column, cell in zip_longest(self.columns, cells, fillvalue="") if "\n" in cell]
-        lines = (line.split(self.delimiter) for _, cell in broken for line in cell.split("\n")[1:])
+        later = ((column, line) for column, cell in broken for line in cell.split("\n")[1:])
+        lines = (
+            line.split(self.delimiter) for column, line in later if not (column == _EPILOGUE and _CODE.search(line))
+        )
         like_rows = (sum(part.strip(' "')[:1].isdigit() for part in line) >= 2 and len(line) >= 3 for line in lines)
-        return any(column not in REMARKS for column, _ in broken) or any(like_rows)
+        return any(column not in (*REMARKS, _EPILOGUE) for column, _ in broken) or any(like_rows)
 
     def _convert(self, convert: Callable[[Cells], Fields], cells: list[str]) -> Fields:
         pairs = list(zip_longest(self.columns, cells, fillvalue=""))

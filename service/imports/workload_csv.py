@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import pairwise
 
 from gemmsmith.models.rows import Fields, LeftOut, Row
 from gemmsmith.service.imports.table import REMARKS, Cells, Table
@@ -14,6 +15,7 @@ from gemmsmith.tuner.workload.spec import Spec
 
 # A spreadsheet would run a name that starts like a formula, and # starts a comment: both get an apostrophe.
 _FORMULA = r"(?='*[=+@#-])"
+_STATEMENT = re.compile(r"\w+\s*(\[\s*m\b.*=|:\s*\w+\d$)")  # an output or a type, without which the rest is still valid
 _SYNONYMS = dict.fromkeys(("b", "bs", "batch_size", "batch_count"), "batch")
 
 
@@ -27,6 +29,9 @@ def read(table: Table) -> Iterator[Row | LeftOut]:
             raise InvalidInput("file", f"line {table.header_line}: {problem}; {remedy}")
 
     def convert(cells: Cells) -> Fields:
+        for column, following in pairwise(cells):
+            if column == "epilogue" and table.delimiter == ";" and cells[column] and _STATEMENT.match(cells[following]):
+                raise InvalidInput(column, f"seems to go on under {following}; quote a cell that holds ';'")
         name = re.sub(f"^'{_FORMULA}", "", cells.pop("name", ""))
         if re.fullmatch(r"(grand |sub)?totals?:?", name.lower()):
             raise InvalidInput("name", f"{name!r} looks like a row of sums; remove the row, or rename it")

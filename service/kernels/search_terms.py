@@ -51,7 +51,7 @@ def _has_size(kernel: type[KernelRow], size: int) -> Condition:
 
 
 def _of_fields(word: str) -> Iterator[Condition]:
-    """A field that is set, as `gate`; one of its choices, as `halves`; or both, as `top_k=2`.
+    """A field that is set, as `gate`; one of its choices, as `halves`; both, as `top_k=2`; or a name in its epilogue.
 
     A job's workload is far smaller to read than a manifest, and has only the fields that differ from their defaults.
     """
@@ -66,3 +66,5 @@ def _of_fields(word: str) -> Iterator[Condition]:
             yield func.coalesce(stored, Workload.model_fields[field.name].default).in_(named)
         elif word in field.choices and field.name not in ("dtype", "out_dtype"):
             yield stored == word
+        elif field.name == "epilogue" and re.fullmatch(r"[a-z_][a-z0-9_]+", word):
+            yield and_(stored.is_not(None), func.lower(stored).regexp_match(f"(^|[^a-z0-9_]){word}($|[^a-z0-9_])"))

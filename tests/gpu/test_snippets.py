@@ -1,5 +1,6 @@
 """The dashboard's snippets, run as they are shown."""
 
+import ctypes
 import re
 import shutil
 import subprocess
@@ -71,18 +72,50 @@ def test_the_snippets_of_a_model_a_function_and_a_kernel_multiply(server, tmp_pa
     expected = a.get().astype("f4") @ weight.get().T.astype("f4") + bias.get()  # small integers, and so exact
     pages = model, function_page(m=M, n=N, k=K, dtype="f16", bias=True), f"/kernels/{job['kernel_id']}"
     shown = [snippets(server.http.get(page)) for page in pages]
-    for curl, _, _ in shown:
+    for curl, *_ in shown:
         subprocess.run(["bash", "-ec", curl], check=True)
-    for _, _, python in shown:
+    for _, _, python, *_ in shown:
         exec(python, names := {"a": a, "b": weight.T, "bias": bias})
         np.testing.assert_array_equal(names["d"].get(), expected)
 
-    declared = [re.search(r"(\S+) declares (\w+)", cmake).groups() for _, cmake, _ in shown]
+    declared = [re.search(r"(\S+) declares (\w+)", cmake).groups() for _, cmake, *_ in shown]
     source = {
         "includes": "\n".join(f'#include "{header}"' for header, _ in declared),
         "checks": "\n".join(f"CHECK({symbol});" for _, symbol in declared),
         "expected": np.float16(K + 1).view("u2"),
     }
     (tmp_path / "app.c").write_text(PROGRAM % (source | {"m": M, "n": N}))
-    (tmp_path / "CMakeLists.txt").write_text(PROJECT + "\n".join(cmake for _, cmake, _ in shown))
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT + "\n".join(cmake for _, cmake, *_ in shown))
     subprocess.run("cmake -B build && cmake --build build -j && build/app", shell=True, check=True)
+
+
+def test_the_snippets_of_a_function_with_an_epilogue_give_its_outputs(server, tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+
+    text = "d[m, n] = acc + gain * residual[m, n]; largest[m] = row_max(d)"
+    fields = {"m": M, "n": N, "k": K, "dtype": "f16", "epilogue": text}
+    eventually(lambda: any(worker["gpu"] for worker in server.http.get("/v1/workers").json()["items"]))
+    job_id = server.http.post("/v1/jobs", json={"workload": fields, "budget": {"trials": 2}}).json()["id"]
+    job = server.http.get(f"/v1/jobs/{job_id}", params={"wait": 150}).json()
+    assert job["state"] == "succeeded", job
+
+    monkeypatch.chdir(tmp_path)
+    _, curl, cmake, python, pytorch, c = snippets(server.http.get(function_page(**fields)))
+    subprocess.run(["bash", "-ec", curl], check=True)
+    a, weight, residual = (torch.randint(-2, 3, shape).half().cuda() for shape in ((M, K), (N, K), (M, N)))
+    whole = a.double() @ weight.double().T + 3 * residual  # small integers, and so exact
+    expected = whole.half(), whole.amax(1).float()
+    for code in (python, pytorch):
+        exec(code, names := {"a": a, "b": weight.T, "residual": residual, "gain": 3})
+        torch.testing.assert_close((names["d"], names["largest"]), expected, rtol=0, atol=0)
+
+    (tmp_path / "app.c").write_text(c)
+    project = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_library(app SHARED app.c)\n"
+    (tmp_path / "CMakeLists.txt").write_text(project + cmake)
+    subprocess.run("cmake -B build -DCMAKE_POSITION_INDEPENDENT_CODE=ON && cmake --build build", shell=True, check=True)
+    call = ctypes.CDLL(str(tmp_path / "build/libapp.so"))[re.search(r"call_\w+", c)[0]]
+    d, largest = map(torch.zeros_like, expected)
+    workspace = torch.empty(names["gemm"].workspace_bytes(M), dtype=torch.uint8, device="cuda")
+    *arrays, scratch = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (a, weight, d, residual, largest, workspace))
+    assert call(ctypes.c_int64(M), *arrays, ctypes.c_double(3), scratch, None) == 0
+    torch.testing.assert_close((d, largest), expected, rtol=0, atol=0)

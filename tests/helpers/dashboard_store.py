@@ -65,7 +65,7 @@ def text(response, status=200):
 
 
 def snippets(response):
-    """curl, CMake and Python, as they are shown."""
+    """Any epilogue, and then curl, CMake, Python, PyTorch and C, as they are shown."""
     assert response.status_code == 200, response.text
     return [html.unescape(snippet) for snippet in re.findall(r"<pre[^>]*><code>(.*?)</code>", response.text, re.S)]
 

@@ -90,9 +90,9 @@ def prescribed(kernel, launch, m, inputs, pdl):
     return kernel.cubin, launch.function, config, [*maps, b"".join(map(word, launch.words))]
 
 
-def build_redirected(functions, folder):
+def build_redirected(functions, folder, *sources):
     (folder / "redirect.c").write_text(REDIRECT)
-    return build_library(functions, folder, folder / "redirect.c", "-Wl,--wrap=dlopen")
+    return build_library(functions, folder, folder / "redirect.c", *sources, "-Wl,--wrap=dlopen")
 
 
 class MockGpu:

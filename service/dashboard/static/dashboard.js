@@ -49,6 +49,13 @@ on("htmx:afterSwap", ({ target }) => {
   }
 });
 
+// An answer replaces a field's note, but not the field, where someone may be typing.
+on("htmx:afterSwap", () => {
+  for (const field of document.querySelectorAll(".field [aria-describedby]")) {
+    field.ariaInvalid = field.parentElement.querySelector(".error") ? "true" : null;
+  }
+});
+
 function report(text) {
   trouble.textContent = text;
   trouble.hidden = !text;

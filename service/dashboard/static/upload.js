@@ -41,13 +41,10 @@ form.addEventListener("htmx:sendError", async (event) => {
   preview.scrollIntoView({ block: "nearest" });
 });
 
-// A preview replaces the fields' notes, but not the fields, where someone may be typing.
 preview.addEventListener("htmx:afterSwap", () => {
   tune.disabled = !document.getElementById("previewed");
-  for (const field of form.querySelectorAll("[aria-describedby]")) {
-    const note = document.getElementById(field.getAttribute("aria-describedby"));
-    field.ariaInvalid = note.matches(".error") ? "true" : null;
-    if (field.ariaInvalid) field.closest("details")?.toggleAttribute("open", true);
-    if (field.ariaInvalid && !document.activeElement.matches("input")) note.scrollIntoView({ block: "nearest" });
+  for (const note of form.querySelectorAll(".field .error")) {
+    note.closest("details")?.toggleAttribute("open", true);
+    if (!document.activeElement.matches("input, textarea")) note.scrollIntoView({ block: "nearest" });
   }
 });

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from datetime import timedelta
 import pytest
 from browser import PATIENCE_MS, command, download, fill, follow, open_jobs, press, refresh, says, secret, sign_in
 from dashboard_store import add_job, add_model, compiled, function_page, put
-from in_process import H100, H200, SMALL, on_sqlite
+from in_process import H100, H200, SMALL, on_sqlite, serving
 from playwright.sync_api import expect
 from support import eventually
 
@@ -25,6 +26,7 @@ from gemmsmith.service.jobs import finals
 from gemmsmith.service.jobs import store as jobs
 from gemmsmith.service.server.app import create_app
 from gemmsmith.service.store import registry, tokens
+from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.store.tables import JobRow, KernelRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.tuner.measure.trial import Trial
@@ -241,6 +243,38 @@ def test_a_function_keeps_the_name_of_the_first_job_that_tuned_it(api, visit):
     assert list(gemmsmith.load(download(visit(function_page()), "Download the bundle"))) == ["up"]
 
 
+def test_kernels_that_never_raced_each_other_are_searched_for_again_only_as_the_notice_says(api, visit):
+    put(api, "kept", 1.5, m=32)
+    put(api, "revoked", 1.5)
+    put(api, "runner-up", 1.2, best=False)
+    add_job(api, "job")
+    api.http.post("/v1/kernels/revoked/revoke", json={"reason": "wrong"})
+    page = visit(function_page())
+    says(page, "main", "never raced against their neighbours.* searches again only at an M whose best .* revoked")
+    follow(page, "One job")
+    fill(page, trials=1)
+    press(page, "Tune")
+    says(page, "h1", "queued")
+    job = api.run(open_jobs(api)[0]["id"])
+    assert {trial["m"] for trial in api.http.get(f"/v1/jobs/{job['id']}/trials").json()["items"]} == {64}
+    expect(visit(function_page()).locator("main")).not_to_contain_text("never raced against")
+
+
+def test_a_kernel_that_was_copied_from_another_store_leads_to_its_function(api, visit, blank_sqlite, tmp_path):
+    shutil.copy(blank_sqlite, tmp_path)
+    with serving(Settings.of(tmp_path)) as laptop:
+        put(laptop, "aa", 1.5, m=32)
+        put(laptop, "bb", 0.8)
+        put(laptop, "draft", n=128)
+        laptop.command("copy", api.database.settings.database_url)
+    assert api.count(JobRow) == 0
+    follow(page := visit("/kernels/bb"), "its function, at every M")
+    says(page, "#tuned", "32 ▲ 1.50×.* 64 ▼ 0.80×")
+    assert list(gemmsmith.load(download(page, "Download the bundle"))) == ["gemm_n64_k256_s8"]
+    follow(visit("/kernels/draft"), "its function, at every M")
+    says(page, "#tuned", "64 draft")
+
+
 def test_a_revoked_kernel_gives_its_reason_everywhere_and_leads_to_what_serves(api, visit):
     put(api, "aa", 1.5)
     job = api.submit().json()["id"]
@@ -309,21 +343,19 @@ def test_the_snippets_of_three_pages_work_side_by_side_whatever_the_name(api, vi
     folder.mkdir()
     shown = []
     for path in (f"/kernels/{kernel_id}", function_page(), model):
-        shown.append(visit(path).locator(".snippet code").all_text_contents())
+        shown.append(visit(path).locator("#use code").all_text_contents())
         subprocess.run(["bash", "-ec", shown[-1][0]], cwd=folder, check=True)
     assert [len(list(subfolder.iterdir())) for subfolder in folder.iterdir()] == [3]
     assert all(path.stat().st_mtime for path in folder.rglob("*"))  # or `make` would keep an older bundle's objects
 
-    for (_, _, python), names in zip(shown, ([name], [name], [name, "k"]), strict=True):
+    for (_, _, python, *_), names in zip(shown, ([name], [name], [name, "k"]), strict=True):
         bundle = re.search(r"load\('(.*?)'\)", python)[1]
         assert f"gemmsmith.load({bundle!r})[{name!r}]" in python
         assert set(gemmsmith.load(folder / bundle)) == set(names)
-    declared = [re.search(r"(\S+) declares (\w+)", cmake).groups() for _, cmake, _ in shown]
-    includes = "".join(f'#include "{header}"\n' for header, _ in declared)
-    calls = " + ".join(f"{symbol}(0)" for _, symbol in declared)
-    (folder / "app.c").write_text(f"{includes}int main(void) {{ return {calls}; }}\n")
+    calls = " + ".join(re.search(r"declares (\w+)", cmake)[1] + "(0)" for _, cmake, *_ in shown)
+    (folder / "app.c").write_text("\n".join([*(c for *_, c in shown), f"int main(void) {{ return {calls}; }}\n"]))
     project = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
-    (folder / "CMakeLists.txt").write_text(project + "\n".join(cmake for _, cmake, _ in shown))
+    (folder / "CMakeLists.txt").write_text(project + "\n".join(cmake for _, cmake, *_ in shown))
     subprocess.run("cmake -B build && cmake --build build", shell=True, cwd=folder, check=True)
 
 

@@ -1,10 +1,15 @@
 """The call that a snippet shows, for each kind of workload."""
 
+import ctypes
 import re
 
 import pytest
+from c_api import STRICT, build, build_mock_driver
+from mock_gpu import build_redirected, invented
 
 from gemmsmith.service.dashboard import calls
+from gemmsmith.tuner.bundle.files import bundle_files
+from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.workload.fields import Workload
 
 LAYER = {"groups": 4, "top_k": 2, "gate": "halves"}
@@ -51,3 +56,49 @@ def test_only_what_must_be_transposed_is_said_to_be():
         "b",
         "b_scale",
     ]
+
+
+def test_an_epilogues_names_keep_clear_of_the_snippets_own():
+    text = "d[m, n] = acc * gemm * gemm_[n] + values[m, n] * global_scale; scales[m] = row_max(d)"
+    w = workload(NVFP4 | {"epilogue": text})
+    assert calls.python(w) == PACK + (
+        "d, scales_ = gemm(a, b, gemm_=gemm_, values=values_, gemm=gemm__, global_scale=global_scale_, "
+        "alpha=global_scale)"
+    )
+    names = [variable.name for variable in calls.variables(w)]
+    assert names == ["a", "values", "scales", "d", "gemm_", "values_", "scales_", "gemm__", "global_scale_"]
+
+
+def test_c_compiles_for_every_kind_of_argument_and_any_name(tmp_path):
+    kinds = [
+        BLOCK | {"a_from": "bf16"} | LAYER,
+        NVFP4,
+        {"groups": 4},
+        {"add_c": True},
+        {"widths": "32,32", "bias": True},
+    ]
+    kinds.append({"epilogue": "d[m, n] = acc * int + args[n] + tensors[m] * NULL; float[m] = row_sum(d)"})
+    (tmp_path / "gemmsmith.h").write_bytes(bundle_files({"f": [Entry(invented(0), 8)]})["gemmsmith.h"])
+    for fields in kinds:
+        (tmp_path / "app.c").write_text(f'#include "gemmsmith.h"\n{calls.c(workload(fields), "gemmsmith_f")}\n')
+        build("cc", *STRICT, "-fsyntax-only", tmp_path / "app.c")
+
+
+def test_python_and_c_pass_an_epilogue_its_arguments_as_shown(tmp_path):
+    torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+    from computing_gpu import ComputingLibrary, function_for, kernel_for
+
+    w = workload({"dtype": "f32", "epilogue": "s[m] = row_max(acc); d[m, n] = acc * gemm + int[m, n]"})
+    a, b, added = torch.randn(8, 256), torch.randn(64, 256).T, torch.randn(8, 64)
+    expected = (a @ b).amax(1), a @ b * 3 + added
+    (tmp_path / "app.c").write_text(f'#include "gemmsmith.h"\n{calls.c(w, "gemmsmith_f")}\n')
+    built = build_redirected({"f": [Entry(kernel_for(w), 8)]}, tmp_path, tmp_path / "app.c")
+    (folder := tmp_path / "copies").mkdir()
+    with ComputingLibrary(built, build_mock_driver(tmp_path / "mock.so"), folder).in_pytorch() as gpu:
+        exec(calls.python(w), names := {"gemm": function_for(w), "a": a, "b": b, "int": added, "gemm_": 3})
+        torch.testing.assert_close((names["s"], names["d"]), expected)
+
+        s, d, workspace = torch.empty(8), torch.empty(8, 64), torch.empty(16)
+        *arrays, scratch = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (a, b, d, added, s, workspace))
+        assert gpu.c.call_gemmsmith_f(ctypes.c_int64(8), *arrays, ctypes.c_double(3), scratch, None) == 0
+        torch.testing.assert_close((s, d), expected)

@@ -2,13 +2,16 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from browser import LLAMA, download, fill, follow, open_jobs, press, says
+from browser import LLAMA, download, fill, follow, open_jobs, press, refresh, says
 from dashboard_store import add_model, add_spans, put
-from in_process import H100, H200, on_sqlite
+from in_process import H100, H200, SMALL, on_sqlite
 from playwright.sync_api import expect
+from sqlalchemy import event
+from support import eventually
 from typer.testing import CliRunner
 
 import gemmsmith
@@ -127,6 +130,55 @@ def test_a_model_tells_the_time_left_at_its_own_pace(api, visit):
         )
     api.register()
     says(visit(model), "#progress", "about 30 min left")
+
+
+def test_a_model_of_2000_layers_is_polled_seldom_and_costs_no_more_queries_than_a_small_one(api, visit):
+    def queries_for(path):
+        statements = []
+        event.listen(api.database.engine, "before_cursor_execute", note := lambda *call: statements.append(call[2]))
+        visit(path)
+        event.remove(api.database.engine, "before_cursor_execute", note)
+        return len(statements)
+
+    def model_of(count, shapes):
+        layers = [{"name": f"layer{index}", "job_id": job_ids[index % shapes]} for index in range(count)]
+        return api.http.post("/v1/models", json={"name": "model", "layers": layers}).json()["url"]
+
+    for n in range(1, 13):
+        put(api, f"kernel{n}", 1.5, n=64 * n)
+    job_ids = [api.submit(SMALL | {"n": 64 * n, "m": [1, 64]}).json()["id"] for n in range(1, 13)]
+    small = model_of(4, shapes=2)
+    few = queries_for(small), queries_for("/")
+    large = model_of(2000, shapes=12)
+    assert queries_for(large) <= few[0] and queries_for("/") <= few[1]
+
+    expect(visit(small).locator("#model")).to_have_attribute("hx-trigger", "every 2s")
+    expect((page := visit(large)).locator("#model")).to_have_attribute("hx-trigger", "every 10s")
+    follow(page, "Next →")
+    expect(page.locator("#layers .name")).to_have_text([f"layer{index}" for index in range(50, 100)])
+    for job_id in job_ids:
+        api.http.delete(f"/v1/jobs/{job_id}")
+    expect(refresh(page).locator("#model[hx-trigger]")).to_have_count(0)
+
+
+def test_a_model_that_pytorch_tunes_gets_its_page_and_names_its_functions(api, site, visit, capsys):
+    torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
+    from gemmsmith.torch import tune
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mixer = torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16)
+
+    api.register()
+    with ThreadPoolExecutor(1) as pool:
+        tuning = pool.submit(tune, Block(), m=1, trials=1, server=site.url)
+        eventually(lambda: [api.run(job["id"]) for job in open_jobs(api)] == [] and tuning.done())
+        assert tuning.result().covered == 1
+    page = visit(re.search(rf"page is {site.url}(\S+)", capsys.readouterr().err)[1])
+    says(page, "#model", "Block 1 layer in 1 job .* for PyTorch .* mixer 1 × 64 × 64 .* ▲ 1.10× .* torch.swap")
+    expect(visit("/functions").locator(".name")).to_have_text("mixer")
+    listed_as(visit, "Block .*tuned")
 
 
 def test_a_file_that_the_command_tunes_gets_its_page(api, site, visit, tmp_path):

@@ -29,7 +29,7 @@ def test_a_build_that_fetches_again_has_the_new_cubin_and_not_the_revoked_one(ap
 
     def tuned_and_built():
         kernel_id = api.run(open_jobs(api)[0]["id"])["kernel_id"]
-        curl, cmake, _ = snippets(api.http.get(site.url + model))
+        curl, cmake, *_ = snippets(api.http.get(site.url + model))
         if not Path("CMakeLists.txt").exists():
             Path("CMakeLists.txt").write_text(PROJECT + cmake)
             Path("app.c").write_text(PROGRAM % re.search(r"(\S+) declares (\w+)", cmake).groups())
