@@ -25,11 +25,11 @@ _packed = {}  # [groups, k, n] in f32, with the columns in their packed order, b
 
 def function_for(w):
     span = Span(arch="sm_90", min_m=1, max_m=8, kernel_id=w.id, speedup=0.9)
-    return Function(w.default_name, [Entry(_kernel_for(w), w.max_m)], [span])
+    return Function(w.default_name, [Entry(packing_kernel_for(w), w.max_m)], [span])
 
 
 @cache
-def _kernel_for(w):
+def packing_kernel_for(w):
     kernel, changes = kernel_for(w), {}
     for operand, prefix, part in zip(("b", "down"), ("", "down_"), w.parts if w.group_size else (), strict=False):
         words = [Word(value=Formula(constant=len(_workloads))), Word(scalar="row_stride"), Word(scalar="k_stride")]

@@ -254,6 +254,10 @@ def test_a_failure_leaves_the_gemm_to_inductor(backend, monkeypatch, capsys, cap
     assert reason in capsys.readouterr().out + caplog.text
 
 
+def test_emulating_eager_rounding_keeps_every_result_out_of_the_epilogue(backend):
+    assert run(backend, two_gemms, options={"emulate_precision_casts": True}) == ["plain", "bias"]
+
+
 def test_a_graph_that_needs_gradients_is_inductors(backend, caplog):
     t = Tensors(torch.float32)
     with torch.enable_grad():
@@ -292,7 +296,7 @@ def test_a_dynamic_m_far_from_those_tuned_gets_a_graph_of_inductors(backend):
     compiled = dynamic(backend.compile(function, options={"m": "1..16"}))
     for length, launches in ((5, 1), (8, 1), (9, 0), (99, 0), (3, 1)):
         assert len(check(backend, compiled, function, partial(Tensors, torch.bfloat16, 2, length))) == launches
-    assert len(backend.graphs) == 2
+    assert len(backend.graphs) == len(backend.tuned) == 2
 
 
 def test_a_dynamic_fusion_must_not_lose_much_at_any_m(backend):

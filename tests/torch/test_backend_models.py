@@ -83,7 +83,7 @@ def test_generate_compiles_its_steps_over_a_static_cache(backend):
 
 
 def test_out_has_the_functions_of_every_graph_and_serves_as_a_bundle(backend, tmp_path):
-    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh()).bfloat16()
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).bfloat16()
     inputs = [torch.randn(m, 16).bfloat16() for m in (3, 9)]
     for x in inputs:
         backend.compile(model, dynamic=False, options={"out": tmp_path / "kernels"})(x)
@@ -113,14 +113,18 @@ def test_the_shards_of_a_dtensor_are_fused_up_to_the_all_reduce(backend):
     assert [(w.n, w.k, w.activation, w.epilogue) for w in launches] == [(64, 64, "silu", None), (64, 64, "none", None)]
 
 
-def test_inductors_code_hands_an_output_to_the_cache_and_copies_nothing_else(backend):
+def test_inductors_code_stores_a_table_once_and_updates_a_cache_in_place(backend):
     backend.inductor = True
-    layer, x, cache = nn.Linear(16, 32).bfloat16(), torch.randn(2, 1, 16).bfloat16(), torch.zeros(2, 4, 9, 8).bfloat16()
+    layer, x, cache = nn.Linear(32, 32).bfloat16(), torch.randn(2, 1, 32).bfloat16(), torch.zeros(2, 4, 9, 8).bfloat16()
 
     def step(x, cache, position):
-        cache.index_copy_(2, position, layer(x).tanh().view(2, 1, 4, 8).transpose(1, 2))
+        table = x[..., :8].cos()[:, None]
+        for _ in range(2):
+            keys = layer(x).view(2, 1, 4, 8).transpose(1, 2) * table
+            x = keys.transpose(1, 2).flatten(2)
+        cache.index_copy_(2, position, keys)
 
     step(x, expected := cache.clone(), position := torch.tensor([3]))
     _, (*_, code) = run_and_get_code(backend.compile(step), x, cache, position)
     assert distance(cache, expected) < 0.01
-    assert (code.count("epilogue.default.direct("), code.count("empty_strided_cpu(")) == (1, 0)
+    assert (code.count("epilogue.default.direct("), code.count("empty_strided_cpu(")) == (2, 1)

@@ -15,12 +15,13 @@ from torch._functorch import config as autograd_config
 from torch._guards import TracingContext, tracing
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["stable_topological_sort"]
+__all__ = ["force_stride_order", "stable_topological_sort"]
 
 Pass = Callable[[Any, Mapping[Any, Any], bool], None]  # takes a graph, its inputs' values, and if it is for inference
 
@@ -32,6 +33,11 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
 
 def is_autotuning() -> bool:
     return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def rounds_as_eager() -> bool:
+    """Whether the user wants every result rounded to its tensor's type, even within a kernel."""
+    return bool(config.emulate_precision_casts)
 
 
 def reset_cuda_graphs() -> None:

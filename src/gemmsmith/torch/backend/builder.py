@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from gemmsmith.torch.backend.nodes import Graph, Node, Size, Unsupported, example, is_tensor, shape_of
 from gemmsmith.torch.backend.symbols import Symbols
+from gemmsmith.tuner.runtime.inductor_internals import force_stride_order
 
 aten = torch.ops.aten
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
@@ -66,7 +67,12 @@ class Builder:
         return self.permute(copied, inverse(order))
 
     def zeros(self, length: int, like: Node) -> Node:
-        return self.call(aten.full.default, [length], 0, dtype=example(like).dtype, device=example(like).device)
+        dtype, device = example(like).dtype, example(like).device
+        return self.stored_once(self.call(aten.full.default, [length], 0, dtype=dtype, device=device))
+
+    def stored_once(self, node: Node) -> Node:
+        """Of a vector or a matrix. Inductor would otherwise compute a cheap one again for each call that reads it."""
+        return self.call(force_stride_order, node, [*shape_of(node)[1:], 1])
 
     def _size(self, size: Size) -> Node | int:
         if isinstance(size, int) or size.is_Integer:

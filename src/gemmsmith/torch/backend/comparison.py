@@ -14,36 +14,33 @@ from gemmsmith.tuner.workload.fields import Workload
 # The nodes run in f32, so only the kernel's input and output are rounded, each by about a fifth of the type's epsilon.
 # A gate can double the first error, and the worst row is worse than the mean.
 _EPSILONS = 1.5
-_LEAST = {"f32": 1e-4, "tf32": 3e-3}  # what the order of the sums, or the rounding of the factors, may cost
-_OF_8_BITS = 0.07  # the two sides quantise inputs that differ by a factor, so their errors are independent
+# By A's type. For f32 and tf32 it is what the order of the sums, or the rounding of the factors, may cost.
+_TOLERANCES = {"f16": _EPSILONS * 2**-10, "bf16": _EPSILONS * 2**-7, "f32": 1e-4, "tf32": 3e-3}
+_OF_8_BITS = 0.07  # the two sides' inputs differ by a rounding, so some are quantised to neighbouring values
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def compare(subgraphs: Subgraphs, inputs: Sequence[Tensor], w: Workload) -> None:
     """Raises Unsupported unless they agree."""
     found, expected = _run(subgraphs.ours, inputs, in_f32=False), _run(subgraphs.stock, inputs, in_f32=True)
-    least = _OF_8_BITS if w.a_from != "none" else _LEAST.get(w.a_dtype, _EPSILONS * torch.finfo(_type_of(w)).eps)
+    least = _TOLERANCES.get(w.a_dtype, _OF_8_BITS)
     for ours, theirs in zip(found, expected, strict=True):
         distance = _distance(ours, theirs)
         if not distance <= max(least, _EPSILONS * torch.finfo(ours.dtype).eps):
             raise Unsupported(f"the graph computes something else: on a test input they differ by {distance:.2g}")
 
 
-def _type_of(w: Workload) -> torch.dtype:
-    return torch.bfloat16 if w.given_a_dtype == "bf16" else torch.float16
-
-
 def _distance(found: Tensor, expected: Tensor) -> float:
     """Of the worst row, relative to its own norm or to the mean one. Where the graph gives no number, nor must we."""
     if found.shape != expected.shape:
         return float("inf")
-    finite = expected.to(found.dtype).isfinite()
+    finite, found = expected.to(found.dtype).float().isfinite(), found.float()
     if not finite.any() or (found.isfinite() != finite).float().mean() > 1e-3:
         return float("inf")
     finite &= found.isfinite()
     found, expected = (torch.where(finite, side.float(), 0).reshape(-1, side.shape[-1]) for side in (found, expected))
     norms = expected.norm(dim=-1)
-    return float(((found - expected).norm(dim=-1) / norms.clamp(min=norms.mean())).max())
+    return float(((found - expected).norm(dim=-1) / norms.clamp(min=float(norms.mean()) or 1)).max())
 
 
 def _run(graph: Graph, inputs: Sequence[Tensor], *, in_f32: bool) -> Any:

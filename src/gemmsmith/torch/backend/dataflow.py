@@ -1,10 +1,11 @@
-"""The graph as it will be once some norms are applied after their GEMMs, and each node's owner in it."""
+"""The graph as it will be once GEMMs take over norms and quantising, and each node's owner in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gemmsmith.torch.backend.gemms import Gemm, input_of
 from gemmsmith.torch.backend.nodes import Graph, Node, is_fusible, is_view
 from gemmsmith.torch.backend.norms import Norm
+from gemmsmith.torch.backend.quantising import QuantisedInput
 
 
 class Dataflow:
@@ -13,8 +14,10 @@ class Dataflow:
     So whatever else a fusion reads is ready before its GEMM starts, and fusions cannot depend on each other in a cycle.
     """
 
-    def __init__(self, graph: Graph, gemms: Sequence[Gemm], norms: Sequence[Norm]) -> None:
-        self.norms = {gemm: norm for norm in norms for gemm in norm.gemms}
+    def __init__(
+        self, graph: Graph, gemms: Sequence[Gemm], norms: Mapping[Gemm, Norm], quantised: Mapping[Gemm, QuantisedInput]
+    ) -> None:
+        self.norms, self.quantised = norms, quantised
         self._gemms = {call: gemm for gemm in gemms for call in gemm.calls}
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes if node.is_impure()}  # of those in use
         for node in reversed(graph.nodes):
@@ -34,8 +37,10 @@ class Dataflow:
         return any(map(self.needs_memory, self.users[user])) if is_view(user) else not is_fusible(user)
 
     def _inputs(self, node: Node) -> list[Node]:
-        if node not in self._gemms or not (norm := self.norms.get(self._gemms[node])):
+        if not (gemm := self._gemms.get(node)):
             return node.all_input_nodes  # type: ignore[no-any-return]
-        others = (other for other in node.all_input_nodes if other is not input_of(node))
+        norm = self.norms.get(gemm)
+        a = self.quantised.get(gemm) or [norm.scaled if norm else input_of(node)]
         # The source counts as read, so that a model's last layer shares the function of those that must store it.
-        return [norm.source, norm.scaled, norm.factor, *others]
+        others = (other for other in node.all_input_nodes if other is not input_of(node))
+        return [*a, *((norm.source, norm.factor) if norm else ()), *others]

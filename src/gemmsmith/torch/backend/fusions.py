@@ -12,12 +12,14 @@ from gemmsmith.torch.backend.dataflow import Dataflow
 from gemmsmith.torch.backend.expressions import Expr, apply, in_order, side_by_side, substituted, sum_of, text_of
 from gemmsmith.torch.backend.gemms import GATED, Gemm
 from gemmsmith.torch.backend.nodes import FLOATS, Node, Unsupported, example, is_fusible, is_tensor
+from gemmsmith.torch.backend.quantising import FP8, QuantisedInput
 from gemmsmith.torch.backend.tracing import Trace, Value
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.arguments import projection_names
 from gemmsmith.tuner.workload.fields import Workload
 
 _MOST_OUTPUTS = 4
+_TYPES = FLOATS | {FP8: "e4m3"}
 
 
 class Extent(IntEnum):
@@ -25,14 +27,20 @@ class Extent(IntEnum):
 
     GEMM = 1
     EPILOGUE = 2
-    NORMS = 3  # also the norm before, and the outputs that spare a kernel after
+    NORMS = 3  # also the norm before or an input in FP8, and the outputs that spare a kernel after
+    QUANTISING = 4  # also an output in FP8, with its scales
 
 
 class Output(NamedTuple):
     expr: Expr
     dtype: torch.dtype
     projection: int
-    of_row: bool
+    block: int = 1
+    of_row: bool = False
+
+    @property
+    def indices(self) -> str:
+        return "m" if self.of_row else "m, n" if self.block == 1 else f"m, n // {self.block}"
 
 
 @dataclass(eq=False)
@@ -44,6 +52,7 @@ class Fusion:
     absorbed: set[Node]  # with those, all that it computes
     neighbours: list[Node]  # the nodes after it that would have shared a kernel with the absorbed ones
     results: list[Node]  # those of its stored nodes and its neighbours that the rest of the graph reads
+    quantised: QuantisedInput | None  # its input, if the GEMM before quantises that
 
 
 def plan_fusion(gemm: Gemm, extent: Extent, dataflow: Dataflow, builder: Builder) -> Fusion:
@@ -84,12 +93,14 @@ class _Planner:
 
     def _is_worth_storing(self, node: Node) -> bool:
         value = self._values[node]
+        if any(node in quantised for quantised in self._dataflow.quantised.values()):
+            return self._extent == Extent.QUANTISING
         storable = is_tensor(node) and example(node).dtype in FLOATS and self._trace.is_whole(value)
         if self._extent == Extent.GEMM or not storable or (value.block > 1 and not value.of_row):
             return False
         needed = any(map(self._dataflow.needs_memory, self._readers(node)))
         if value.of_row or self._follows_from_others(value.expr):
-            return needed and self._extent == Extent.NORMS
+            return needed and self._extent >= Extent.NORMS
         return needed or example(node).element_size() <= self._dtype.itemsize
 
     def _follows_from_others(self, expr: Expr) -> bool:
@@ -100,7 +111,7 @@ class _Planner:
 
     def _output(self, node: Node) -> Output:
         value = self._values[node]
-        return Output(value.expr, example(node).dtype, value.projection, value.of_row)
+        return Output(value.expr, example(node).dtype, value.projection, value.block, value.of_row)
 
     @property
     def _is_gated(self) -> bool:
@@ -110,7 +121,7 @@ class _Planner:
         """A stored node for which a workload has no room."""
         outputs = set(map(self._output, self._stored))
         if self._is_gated or len(self._gemm.widths) == 1:
-            fits = len(outputs) <= _MOST_OUTPUTS and not all(output.of_row for output in outputs)
+            fits = len(outputs) <= _MOST_OUTPUTS and any(output.block == 1 for output in outputs)
             return None if fits else self._last(self._stored)
         for projection in range(len(self._gemm.widths)):  # each has a D, all of one type, and no further output
             nodes = [node for node in self._stored if self._values[node].projection == projection]
@@ -122,7 +133,7 @@ class _Planner:
     def _finished(self) -> Fusion:
         gemm, nodes = self._gemm, sorted(self._stored)
         if self._is_gated or len(gemm.widths) == 1:
-            outputs = sorted(dict.fromkeys(map(self._output, nodes)), key=lambda output: output.of_row)
+            outputs = sorted(dict.fromkeys(map(self._output, nodes)), key=lambda output: output.block)
             places = [outputs.index(self._output(node)) for node in nodes]
         else:
             outputs, places = [self._all_projections()], [self._values[node].projection for node in nodes]
@@ -140,7 +151,9 @@ class _Planner:
         neighbours = self._neighbours()
         results = [node for node in (*nodes, *neighbours) if set(self._readers(node)).difference(neighbours)]
         workload = Workload.parse(fields | epilogue | {"m": 1})
-        return Fusion(gemm, workload, inputs | arrays, stored, absorbed, neighbours, results)
+        return Fusion(
+            gemm, workload, inputs | arrays, stored, absorbed, neighbours, results, self._dataflow.quantised.get(gemm)
+        )
 
     def _all_projections(self) -> Output:
         """One expression for all their columns."""
@@ -148,7 +161,7 @@ class _Planner:
         starts = [columns.start for columns in self._gemm.columns]
         exprs = (stored.get(index) or self._trace.result(index) for index in range(len(starts)))
         alike = [substituted(expr, sum_of(index), sum_of(0)) for index, expr in enumerate(exprs)]
-        return Output(side_by_side(alike, starts), self._dtype, 0, of_row=False)
+        return Output(side_by_side(alike, starts), self._dtype, 0)
 
     def _product(self) -> tuple[dict[str, Any], dict[str, Node]]:
         """The fields and the inputs, but for the epilogue's."""
@@ -157,6 +170,9 @@ class _Planner:
         fields |= {"widths": gemm.widths} if gemm.widths[1:] else {}
         fields |= {"gate": "halves", "n": gemm.widths[0]} if self._is_gated else {}
         inputs = {"a": norm.scaled if norm else builder.reshape(gemm.a, (-1, fields["k"]))} | gemm.scales
+        if quantised := self._dataflow.quantised.get(gemm):
+            fields |= {"a_from": "none", "out_dtype": FLOATS[self._dtype]}
+            inputs |= {"a": quantised.values, "a_scale": quantised.scales}
         inputs |= zip(projection_names("b", len(gemm.weights)), gemm.weights, strict=True)
         if fields["bias"]:
             biases = (
@@ -174,9 +190,9 @@ class _Planner:
                     return {"activation": name}, {}
         names = ["d", *(f"y{index}" for index in range(1, len(outputs)))]
         named = list(zip(names, outputs, strict=True))
-        targets = {f"{name}[{'m' if output.of_row else 'm, n'}]": output.expr for name, output in named}
+        targets = {f"{name}[{output.indices}]": output.expr for name, output in named}
         text, inputs = text_of(targets, n, gated=self._is_gated)
-        return {"epilogue": "".join(f"{name}: {FLOATS[output.dtype]}; " for name, output in named) + text}, inputs
+        return {"epilogue": "".join(f"{name}: {_TYPES[output.dtype]}; " for name, output in named) + text}, inputs
 
     def _neighbours(self) -> list[Node]:
         owners, found = self._dataflow.owners, dict[Node, None]()

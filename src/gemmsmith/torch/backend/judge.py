@@ -16,7 +16,7 @@ from gemmsmith.torch.backend.nodes import Node, Unsupported, example, size_of
 from gemmsmith.torch.backend.subgraphs import Subgraphs, extract
 from gemmsmith.torch.backend.symbols import Values, evaluated
 from gemmsmith.torch.operators.policy import LARGE_M
-from gemmsmith.torch.operators.registry import Tensor, register
+from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.torch.races import recorded_speedups
 from gemmsmith.tuner.manifest.kernel import choose
 from gemmsmith.tuner.runtime import driver
@@ -32,6 +32,10 @@ _WORST = 0.9  # with a dynamic M, a fusion may lose this much at one M if it win
 _RACED = (8, 100, 700, 4000)  # about these values of a dynamic M
 _SMALL_M = 16  # a kernel for this many rows has the smallest tiles
 _log = logging.getLogger("gemmsmith.torch")
+
+
+class NotTuned(Unsupported):
+    """No smaller fusion would do better."""
 
 
 @dataclass
@@ -63,17 +67,17 @@ class Judge:
         low, high = min(tuned), max(tuned)
         holds = bool if symbols.is_unbounded(size_of(rows)) else statically_known_true
         if (high < LARGE_M and not holds(rows <= high)) or (low > _SMALL_M and not holds(rows >= low // 2)):
-            raise Unsupported("its M is not among those that were tuned")
+            raise NotTuned("its M is not among those that were tuned")
         wanted = sorted({min(max(m, low), high) for m in _RACED})
         return [symbols.giving(size_of(rows), m) for m in wanted]
 
     def _speedup(
         self, fusion: Fusion, function: Function, replacements: Mapping[Node, Node], values: Values, m: int
     ) -> float:
-        raced = extract(fusion, replacements, self.builder, values, neighbours=True)
-        if (pattern := f"{register(function)}\n{raced.pattern}") not in self._verdicts:
+        raced = extract(fusion, replacements, self.builder, values, raced=True)
+        if (pattern := f"{raced.pattern}\n{raced.ours}") not in self._verdicts:
             try:
-                alone = extract(fusion, replacements, self.builder, values, neighbours=False)
+                alone = extract(fusion, replacements, self.builder, values, raced=False)
                 compare(alone, alone.inputs(self.known), fusion.workload)
                 self._verdicts[pattern] = self._raced(fusion, function, raced, m)
             except Exception as error:  # of a kernel, of Inductor, or for lack of memory

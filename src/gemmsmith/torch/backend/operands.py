@@ -13,6 +13,7 @@ from gemmsmith.torch.backend.nodes import (
     Unsupported,
     example,
     is_cast,
+    is_fusible,
     is_tensor,
     kind,
     shape_of,
@@ -51,6 +52,7 @@ class Operands:
 
     def _input(self, node: Node, coordinates: Coordinates, width: int) -> Input:
         dims, builder = coordinates.dims, self._builder
+        is_table = not self._owners[node] and is_fusible(source_of(node))  # which every layer may read
         shape = (1,) * (len(dims) - example(node).ndim) + shape_of(node)
         rows, columns = (_varying(coordinates.along(axis), shape) for axis in ("m", "n"))
         period = block = 1
@@ -77,7 +79,7 @@ class Operands:
             others = [place for place in range(len(dims)) if place not in kept]
             node = builder.permute(builder.expand(node, spread), others + kept)
         node = builder.reshape(node, [-1] * bool(row) + [length] * bool(columns))
-        return Input(node, row, period if columns else 0, block)
+        return Input(builder.stored_once(node) if is_table else node, row, period if columns else 0, block)
 
 
 def _varying(places: Sequence[int], shape: Sequence[object]) -> list[int]:

@@ -10,14 +10,15 @@ from gemmsmith.torch.backend.dataflow import Dataflow
 from gemmsmith.torch.backend.functions import Functions
 from gemmsmith.torch.backend.fusions import Extent, Fusion, plan_fusion
 from gemmsmith.torch.backend.gemms import KINDS, OURS, Gemm, find_gemms
-from gemmsmith.torch.backend.judge import Judge, Race, Speedups, reason_of
+from gemmsmith.torch.backend.judge import Judge, NotTuned, Race, Speedups, reason_of
 from gemmsmith.torch.backend.layers import Layer, layer_of
 from gemmsmith.torch.backend.nodes import Graph, Node, is_view, kind, view_users
 from gemmsmith.torch.backend.norms import find_norms
+from gemmsmith.torch.backend.quantising import quantised_input, takes_blocks
 from gemmsmith.torch.backend.replacements import exposed_nodes, replacements_of
 from gemmsmith.torch.operators.registry import Tensor, register, workload_of
 from gemmsmith.tuner.runtime.function import Function
-from gemmsmith.tuner.runtime.inductor_internals import stable_topological_sort
+from gemmsmith.tuner.runtime.inductor_internals import rounds_as_eager, stable_topological_sort
 from gemmsmith.tuner.runtime.torch_internals import arguments_of
 
 
@@ -26,14 +27,14 @@ class Decision:
     """What became of one GEMM."""
 
     layer: Layer
-    extent: int = Extent.NORMS  # of the next fusion to try, or 0
+    extent: int  # of the next fusion to try, or 0
     fusion: Fusion | None = None
     function: Function | None = None
     speedups: Speedups = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)  # of the larger fusions, from the largest
 
     def refuse(self, error: Exception) -> None:
-        self.extent, self.fusion = self.extent - 1, None
+        self.extent, self.fusion = 0 if isinstance(error, NotTuned) else self.extent - 1, None
         self.refusals.append(reason_of(error))
 
 
@@ -45,28 +46,47 @@ class Plan:
             gemms, left = list[Gemm](), {node: obstacle for node in graph.nodes if kind(node) in KINDS}
         else:
             gemms, left = find_gemms(self.builder)
+        self._own_quantisers: set[Gemm] = set()
         self._norms = find_norms(gemms, self.builder)
-        self._open = {gemm: Decision(layer_of(gemm.calls)) for gemm in gemms}
+        largest = Extent.GEMM if rounds_as_eager() else Extent.QUANTISING
+        self._open = {gemm: Decision(layer_of(gemm.calls), largest) for gemm in gemms}
         self.decisions = list(self._open.values())
         for call, reason in left.items():  # our own operators keep their functions, which needs no reason
             self.decisions.append(Decision(layer_of([call]), 0, refusals=[reason] * (kind(call) not in OURS)))
 
     def fusions(self) -> dict[Fusion, Decision]:
-        """The largest that have not been refused. A norm waits only if all the GEMMs that read it will apply it."""
-        decisions = self._open
-        norms = [norm for norm in self._norms if all(decisions[gemm].extent == Extent.NORMS for gemm in norm.gemms)]
-        dataflow, fusions = Dataflow(self.builder.graph, list(decisions), norms), {}
+        """The largest that have not been refused."""
+        while (fusions := self._planned()) is None:
+            pass
+        return fusions
+
+    def _planned(self) -> dict[Fusion, Decision] | None:
+        """None if one has had to shrink. A norm waits only if all the GEMMs that read it will apply it."""
+        decisions, builder = self._open, self.builder
+        waiting = (norm for norm in self._norms if all(decisions[gemm].extent >= Extent.NORMS for gemm in norm.gemms))
+        norms = {gemm: norm for norm in waiting for gemm in norm.gemms}
+        quantised = {
+            gemm: quantised_input(norms[gemm].scaled if gemm in norms else gemm.a, gemm.fields["k"], builder)
+            for gemm, decision in decisions.items()
+            if decision.extent >= Extent.NORMS and takes_blocks(gemm) and gemm not in self._own_quantisers
+        }
+        dataflow, fusions = Dataflow(builder.graph, list(decisions), norms, quantised), {}
         for gemm, decision in decisions.items():
             decision.fusion = None
             if decision.extent and gemm in dataflow.owned:
                 try:
-                    fusion = plan_fusion(gemm, Extent(decision.extent), dataflow, self.builder)
+                    fusion = plan_fusion(gemm, Extent(decision.extent), dataflow, builder)
                 except Exception as error:  # of an operator in a form that was not foreseen
                     decision.refuse(error)
-                    return self.fusions()
+                    return None
                 if not _is_in_graph(fusion):
                     fusions[fusion] = decision
-        return fusions
+
+        # A GEMM quantises its own input sooner than Inductor would.
+        stored = {node for fusion in fusions for node in fusion.stored}
+        unserved = [gemm for gemm, nodes in quantised.items() if not stored.issuperset(nodes)]
+        self._own_quantisers.update(unserved)
+        return None if unserved else fusions
 
 
 def fuse_gemms(

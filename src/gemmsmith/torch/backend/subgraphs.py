@@ -21,6 +21,7 @@ from gemmsmith.torch.backend.nodes import (
     source_of,
     strides_of,
 )
+from gemmsmith.torch.backend.quantising import FP8
 from gemmsmith.torch.backend.symbols import Values, evaluated
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.workload.arguments import packed_strides
@@ -54,27 +55,29 @@ class Subgraphs:
                 inputs.append(known[node].detach())
                 continue
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            memory = torch.empty(span, dtype=dtype, device=self.device)
+            memory = torch.empty(span, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self.device)
             if role == "operand":
                 memory.uniform_(0.5, 1.5, generator=random)
             else:
                 memory.normal_(std=1 / sqrt(self.k) if role == "weight" else 1, generator=random)
-            inputs.append(memory.as_strided(shape, strides))
+            inputs.append(memory.to(dtype).as_strided(shape, strides))
         return inputs
 
 
 def extract(
-    fusion: Fusion, replacements: Mapping[Node, Node], builder: Builder, values: Values, *, neighbours: bool
+    fusion: Fusion, replacements: Mapping[Node, Node], builder: Builder, values: Values, *, raced: bool
 ) -> Subgraphs:
-    """With `neighbours`, both graphs go on through those."""
-    outputs = fusion.results if neighbours else list(fusion.stored)
+    """To be `raced`, both go on through the neighbours, and ours is given what the GEMM before has quantised."""
+    outputs = fusion.results if raced else list(fusion.stored)
     inside = {*fusion.absorbed, *fusion.neighbours, *builder.made}
+    quantised = list(map(source_of, fusion.quantised)) if raced and fusion.quantised else []
+    inside.difference_update(quantised)
     stock, ours = (_needed(outputs, inside, replaced) for replaced in ({}, replacements))
     given = [node for node in {**stock, **ours} if not _is_computed(node, inside)]
 
     gemm = fusion.gemm
     roles = {node: "a" for node in _needed([gemm.a], inside, {}) if node in given and shape_of(node)[-1:] != (1,)}
-    roles |= {source_of(weight): "weight" for weight in gemm.weights}
+    roles |= dict.fromkeys(quantised[:1], "a") | {source_of(weight): "weight" for weight in gemm.weights}
     if gemm.is_quantised:
         roles |= {source_of(node): "constant" for node in (*gemm.weights, *gemm.scales.values())}
     arguments = {node: _argument(node, roles.get(node, "operand"), values) for node in given}

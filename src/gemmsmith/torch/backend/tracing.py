@@ -25,6 +25,7 @@ from gemmsmith.torch.backend.nodes import (
 )
 from gemmsmith.torch.backend.operands import Operands
 from gemmsmith.torch.backend.pointwise import COMPARISONS, POINTWISE, expression_of
+from gemmsmith.torch.backend.quantising import FP8
 from gemmsmith.tuner.epilogue.language import MAX_BLOCK
 
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max"}
@@ -43,7 +44,7 @@ class Value:
 
 class Trace:
     def __init__(self, gemm: Gemm, dataflow: Dataflow, builder: Builder) -> None:
-        self._gemm, self._norm = gemm, dataflow.norms.get(gemm)
+        self._gemm, self._norm, self._made = gemm, dataflow.norms.get(gemm), builder.made
         self.operands = Operands(gemm, dataflow, builder)
         self.values = {
             node: Value(self.result(projection), coordinates, projection)
@@ -81,7 +82,8 @@ class Trace:
                 raise Unsupported("a view leaves out rows, or mixes them with columns")
             return replace(source, coordinates=coordinates)
         dtype = getattr(example(node), "dtype", None)
-        if dtype not in FLOATS and not (name in COMPARISONS and dtype == torch.bool):
+        is_scaled = dtype == FP8 and node in self._made  # or else it might saturate, which PyTorch's cast does not
+        if dtype not in FLOATS and not is_scaled and not (name in COMPARISONS and dtype == torch.bool):
             raise Unsupported("an epilogue has only floating values")
         if source and name == CAST:  # as in Inductor's own kernels, nothing is rounded before it is stored
             return source
