@@ -15,10 +15,11 @@ from gemmsmith.tuner.space.draft import draft
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
+from quantised_checkpoints import CASES, check_logits, write  # noqa: E402
 from tiny_models import distance, logits, tiny, with_random_norms  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from gemmsmith.torch import tuning_client  # noqa: E402
+from gemmsmith.torch import from_pretrained, tuning_client  # noqa: E402
 from gemmsmith.torch.backend import race  # noqa: E402
 from gemmsmith.torch.backend.compiler import compile_graph  # noqa: E402
 
@@ -29,8 +30,10 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hid
 
 @cache
 def drafted(spec):
-    kernel = draft(spec.workloads[-1], ARCHS[driver.gpu(0).arch])
-    return Function(spec.name, [Entry(kernel, kernel.manifest.max_m)])
+    """With a kernel for the least M, and one for the greatest."""
+    ends = dict.fromkeys((spec.workloads[0], spec.workloads[-1]))
+    *first, last = (draft(w, ARCHS[driver.gpu(0).arch]) for w in ends)
+    return Function(spec.name, [*(Entry(kernel, 64) for kernel in first), Entry(last, last.manifest.max_m)])
 
 
 def drafts(specs, *_, **__):
@@ -78,6 +81,13 @@ def test_generate_replays_cuda_graphs_over_a_static_cache(all_fused):
     found = generate(cache_implementation="static", compile_config=transformers.CompileConfig(backend=compile_graph))
     expected = model.float()(found.sequences, attention_mask=torch.ones_like(found.sequences)).logits[:, 2:-1]
     assert distance(torch.stack(found.logits, 1), expected) < 0.05
+    all_fused()
+
+
+def test_a_block_fp8_model_quantises_in_its_gemms(all_fused, tmp_path, capsys):
+    stock, model = write(CASES["fp8_block"], tmp_path), from_pretrained(tmp_path, m=16)
+    capsys.readouterr()
+    check_logits(torch.compile(model, backend=compile_graph), stock, CASES["fp8_block"])
     all_fused()
 
 

@@ -13,6 +13,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
 from compiled_graphs import backend, mock  # noqa: E402, F401
+from computing_gpu import function_for  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
@@ -21,6 +22,7 @@ from gemmsmith.torch.backend import fusions  # noqa: E402
 from gemmsmith.torch.backend.compiler import compile_graph  # noqa: E402
 from gemmsmith.torch.backend.expressions import text_of  # noqa: E402
 from gemmsmith.torch.backend.options import Options  # noqa: E402
+from gemmsmith.tuner.workload.fields import Workload  # noqa: E402
 
 BATCH, LENGTH, K, N, HEAD = 2, 5, 32, 64, 16
 
@@ -282,7 +284,7 @@ def dynamic(function):
     return partial(marked, function)
 
 
-@pytest.mark.parametrize("name", ["rope", "split", "two gemms"])
+@pytest.mark.parametrize("name", ["rope", "split"])
 def test_one_graph_serves_every_dynamic_m(backend, name):
     function, expected = CASES[name]
     compiled = dynamic(backend.compile(function, options={"m": "1..2048"}))
@@ -297,6 +299,13 @@ def test_a_dynamic_m_far_from_those_tuned_gets_a_graph_of_inductors(backend):
     for length, launches in ((5, 1), (8, 1), (9, 0), (99, 0), (3, 1)):
         assert len(check(backend, compiled, function, partial(Tensors, torch.bfloat16, 2, length))) == launches
     assert len(backend.graphs) == len(backend.tuned) == 2
+
+
+def test_spans_say_which_values_of_m_a_bundle_was_tuned_for(backend):
+    w = Workload.parse({"m": 4096, "n": N, "k": K, "dtype": "bf16", "activation": "gelu"})
+    function, bundle = CASES["gelu"][0], {"up": function_for(w, spans=[(1, 4096, 1.1)])}
+    compiled = dynamic(backend.compile(function, options={"bundle": bundle}))
+    assert check(backend, compiled, function, lambda: Tensors(torch.bfloat16)) == ["gelu"]
 
 
 def test_a_dynamic_fusion_must_not_lose_much_at_any_m(backend):

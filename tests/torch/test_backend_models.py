@@ -65,6 +65,14 @@ def test_a_tuned_model_is_fused_further(backend, family, expected):
     assert epilogues(backend, backend.compile(tuned), stock) == expected
 
 
+def test_stock_experts_are_counted_as_left_alone(backend, capsys):
+    weights, ends = torch.randn(2, 16, 16).bfloat16(), torch.tensor([3, 8], dtype=torch.int32)
+    backend.compile(lambda x: nn.functional.grouped_mm(x @ weights[0], weights, offs=ends))(
+        torch.randn(8, 16).bfloat16()
+    )
+    assert "Left alone, 66.7%: 1 × _grouped_mm: for experts, call gemmsmith.torch.tune" in capsys.readouterr().out
+
+
 def test_one_graph_serves_every_batch_and_length(backend):
     compiled = backend.compile(model := model_of("qwen3"), dynamic=True, options={"m": 16})
     for batch, length in ((2, 5), (4, 3)):
@@ -83,7 +91,7 @@ def test_generate_compiles_its_steps_over_a_static_cache(backend):
 
 
 def test_out_has_the_functions_of_every_graph_and_serves_as_a_bundle(backend, tmp_path):
-    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).bfloat16()
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh()).bfloat16()
     inputs = [torch.randn(m, 16).bfloat16() for m in (3, 9)]
     for x in inputs:
         backend.compile(model, dynamic=False, options={"out": tmp_path / "kernels"})(x)

@@ -33,7 +33,7 @@ from gemmsmith.tuner.workload.rules import WIDTH_MULTIPLE
 
 GATED = -1  # in the place of a projection, for what is made of both the gate and the up one
 OURS = ("gemmsmith.linear", "gemmsmith.fused", "gemmsmith.quantised", "gemmsmith.experts")
-KINDS = ("mm", "addmm", *OURS)
+KINDS = ("mm", "addmm", "_grouped_mm", *OURS)
 _ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")  # which an epilogue has too
 
 
@@ -70,7 +70,7 @@ class Gemm:
 
 
 def input_of(call: Node) -> Node:
-    return call.args[1][0] if kind(call) == "gemmsmith.quantised" else call.args[kind(call) != "mm"]
+    return call.args[1][0] if kind(call) == "gemmsmith.quantised" else call.args[kind(call) in ("addmm", *OURS)]
 
 
 def find_gemms(builder: Builder) -> tuple[list[Gemm], dict[Node, str]]:
@@ -111,6 +111,8 @@ def _latest_calls(graph: Graph) -> dict[Node, Node | None]:
 
 
 def _read(call: Node, builder: Builder) -> Gemm:
+    if kind(call) == "_grouped_mm":
+        raise Unsupported("for experts, call gemmsmith.torch.tune before compiling")
     a = input_of(call)
     try:
         TORCH.device("a", example(a))

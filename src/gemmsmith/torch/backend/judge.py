@@ -21,7 +21,7 @@ from gemmsmith.torch.races import recorded_speedups
 from gemmsmith.tuner.manifest.kernel import choose
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.arrays import TORCH
-from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 from gemmsmith.tuner.runtime.inductor_internals import is_autotuning
 from gemmsmith.tuner.workload.fields import digest
 
@@ -64,6 +64,7 @@ class Judge:
         if isinstance(size_of(rows), int):
             return [symbols.hints]
         tuned = [entry.kernel.manifest.workload.m for entry in calls_of(function).entries]
+        tuned += (end for span in spans_of(function) for end in (span.min_m, span.max_m))
         low, high = min(tuned), max(tuned)
         holds = bool if symbols.is_unbounded(size_of(rows)) else statically_known_true
         if (high < LARGE_M and not holds(rows <= high)) or (low > _SMALL_M and not holds(rows >= low // 2)):

@@ -32,4 +32,5 @@ def _path(call: Node) -> str:
 def _weights(call: Node) -> int:
     if kind(call) in OURS:
         return sum(part.groups * part.b_columns * part.k for part in workload_of(call.args[0]).parts)
-    return prod(size for size in shape_of(call.args[-1]) if isinstance(size, int))
+    weight = call.args[2 if kind(call) == "addmm" else 1]
+    return prod(size for size in shape_of(weight) if isinstance(size, int))
