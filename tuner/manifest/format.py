@@ -54,7 +54,9 @@ class Formula(Value):
     cap: int | None = None
 
     def __call__(self, m: int) -> int:
-        value = self.constant + sum(scale * ceil_div(m, step) for scale, step in self.terms)
+        value = self.constant
+        for scale, step in self.terms:  # a call at a new M evaluates about 60, most of them constant
+            value += scale * ceil_div(m, step)
         return value if self.cap is None else min(value, self.cap)
 
     def __add__(self, other: "Formula") -> "Formula":

@@ -53,7 +53,7 @@ class Calls:
         self.outputs = [argument.keyword for argument in output_arguments(self.workload)]
         self._buffers = {argument.keyword: argument.name for argument in arguments_of(self.workload)}
         self._buffers["workspace"] = "workspace"
-        self.keywords = Keywords(self.workload)
+        self.keywords, self._distinct_pairs = Keywords(self.workload), distinct_pairs(self.workload)
         self._known: dict[object, Call] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -139,7 +139,7 @@ class Calls:
     def _distinct(self, views: Mapping[str, View]) -> list[tuple[str, str]]:
         """Each output that is given, with each array that it must not be."""
         given = {self._buffers[name]: name for name in views}
-        return [(given[one], given[other]) for one, other in distinct_pairs(self.workload) if {one, other} <= {*given}]
+        return [(given[one], given[other]) for one, other in self._distinct_pairs if {one, other} <= {*given}]
 
     def _rows(self, views: Mapping[str, View]) -> int:
         shape, a = views["a"].shape, self.workload.operand("a")

@@ -1,7 +1,7 @@
 """The operator `gemmsmith::quantised`: a function with all its arguments given, which nothing can stand in for."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -20,6 +20,7 @@ def inputs_of(w: Workload) -> tuple[str, ...]:
     return ("a", "ids", "weights") if w.top_k else ("a",)
 
 
+@lru_cache(maxsize=1024)  # since each new M asks
 def constants_of(w: Workload) -> tuple[str, ...]:
     return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), *outputs_of(w)))
 
