@@ -1,11 +1,15 @@
 """Races vLLM's engine with and without the plug-in, on random weights.
 
-python benchmarks/vllm_models.py [llama] [qwen3] [fp8] [gptq] [--m 1..2048] [--layers 8] [--profile]
+python benchmarks/vllm_models.py [llama] [qwen3] [fp8] [gptq] [--bundles FOLDER | --m 1..2048] [--layers 8]
 
-Every engine has a process of its own, and all stay on the GPU, which takes about 70 GB. The two of a model have the
-same weights and take shuffled turns. A time is the median of the wall clock: for a step of decoding, or for a request
-with one new token. With few layers a step may wait for the host, so the GPU's own time follows, from the profiler.
-Kernels are tuned first, by `gemmsmith tune --for vllm`, and stay in the local store.
+Engines run as under `vllm serve`: the core has a process of its own, with asynchronous scheduling, CUDA graphs, prefix
+caching and statistics. It streams to a front end that lacks HTTP and a tokeniser, for which no step waits.
+
+All engines start side by side and stay on the GPU, which takes about 70 GB. Then one runs at a time. The two of a model
+have the same weights and prompts, and take shuffled turns. A time is the median of the front end's wall clock, between
+tokens or to the first. With few layers a step may wait for the host, so the GPU's own time follows, from the profiler.
+
+Without --bundles, kernels are tuned first by `gemmsmith tune --for vllm`, and stay in the local store.
 """
 
 import argparse
@@ -18,27 +22,27 @@ import subprocess
 import sys
 import time
 import traceback
-import zlib
-from collections import Counter, defaultdict
-from contextlib import contextmanager
-from functools import partial
+from collections import defaultdict
+from contextlib import suppress
+from itertools import count
 from math import inf
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from tempfile import TemporaryDirectory
-from uuid import uuid4
 
 import numpy as np
-from filelock import FileLock
+import psutil
 
 # Without these, vLLM looks for its own address through a socket aimed at a public one, and reports usage.
-os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")  # as `vllm serve` has them
+os.environ.setdefault("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for every M, and `warm_up` for those that count
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # as vLLM gives its own workers
 
-ROUNDS, CONTEXT, STEPS, UNTIMED_STEPS, PREFILLS = 9, 128, 32, 8, 3
+ROUNDS, CONTEXT, NEW_TOKENS, PREFILLS = 9, 128, 48, 3
+UNTIMED_STEPS = 8  # at either end of decoding, since requests start and end at different steps
+STEP_MARK = "spin_kernel"  # see vllm_worker.py
 LAUNCH_GAP_US = 5  # a longer pause between two kernels is a wait for the host
-KERNELS_SHOWN = 14
-SPREAD = 0.02  # of weights
 SHARED = {"num_attention_heads": 32, "head_dim": 128, "hidden_act": "silu", "dtype": "bfloat16"}
 LLAMA = SHARED | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
 LLAMA |= {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
@@ -66,186 +70,165 @@ WORK = "decode=1,decode=16,decode=64,prefill=2048"
 TOLERANCES = {"llama": 0.05, "qwen3": 0.25, "fp8": 0.25, "gptq": 0.05}
 
 
-def randomise(name, parameter):
-    """vLLM's own dummy weights are tiny, so they draw little power and route oddly."""
-    import torch
+class FrontEnd:
+    """That of one side. Both sides get the same calls, and so draw the same prompts."""
 
-    torch.manual_seed(zlib.crc32(name.encode()))
-    if name.endswith("qweight"):
-        nibbles = (torch.randn(*parameter.shape, 8, device=parameter.device) * 2.5 + 8).round().clamp(0, 15).long()
-        parameter.copy_((nibbles << torch.arange(0, 32, 4, device=parameter.device)).sum(-1))
-    elif name.endswith(("scales", "weight_scale_inv")):
-        parameter.uniform_(0.8, 1.2).mul_(SPREAD / (2.5 if name.endswith("scales") else 100))
-    elif parameter.dtype == torch.float8_e4m3fn:
-        parameter.copy_((torch.randn(parameter.shape, device=parameter.device) * 100).clamp(-448, 448))
-    elif "norm" in name:
-        parameter.fill_(1)
-    elif parameter.is_floating_point() and parameter.ndim > 1:
-        parameter.normal_(std=SPREAD)
-    elif name.endswith(("g_idx", "qzeros")):
-        parameter.zero_()  # which vLLM does not read
+    def __init__(self, folder, options):
+        from vllm import LLM, ModelRegistry
 
-
-class Engine:
-    """One side, in its own process."""
-
-    def __init__(self, folder, options, lock):
-        from vllm import LLM
-        from vllm.model_executor.model_loader import register_model_loader
-        from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-        import gemmsmith.vllm
-
-        @register_model_loader("random")
-        class Loader(DummyModelLoader):
-            def load_weights(self, model, model_config):
-                for name, parameter in model.named_parameters():
-                    randomise(name, parameter.data)
-
-            def load_model(self, *arguments, **named):
-                with FileLock(lock):  # so that the plug-in's races do not meet each other
-                    return super().load_model(*arguments, **named)
-
-        gemmsmith.vllm.register()  # as its entry point does, where the package is installed
+        config = json.loads((folder / "config.json").read_text())
+        (model,) = config["architectures"]
+        ModelRegistry.register_model(model, ModelRegistry.models[model].load_model_cls())  # which saves a subprocess
+        self.folder, self.random, self.ids = folder, np.random.default_rng(0), map(str, count())
         self.llm = LLM(
             str(folder),
             load_format="random",
+            worker_extension_cls="vllm_worker.Watcher",
             skip_tokenizer_init=True,
-            enable_prefix_caching=False,
+            disable_log_stats=False,
             max_model_len=4096,
             max_num_seqs=64,
             max_num_batched_tokens=2048,
             gpu_memory_utilization=0.05,
-            kv_cache_memory_bytes=json.loads((folder / "config.json").read_text())["num_hidden_layers"] << 26,
+            kv_cache_memory_bytes=config["num_hidden_layers"] << 26,
             attention_backend="TRITON_ATTN",
             compilation_config={"cudagraph_capture_sizes": [1, 16, 64]},
             additional_config={} if options is None else {"gemmsmith": options},
         )
 
-    def submit(self, mode, size, new_tokens, **sampling):
+    def generate(self, mode, size, **sampling):
+        """The seconds after which each step's tokens came, for the steps that had every request."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        prompts = np.random.default_rng(size).integers(100_000, size=(size, CONTEXT) if mode == "decode" else (1, size))
-        sampling |= {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}  # as `generate` asks
-        settings = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, **sampling)
-        for prompt in prompts.tolist():
-            self.llm.llm_engine.add_request(uuid4().hex, {"prompt_token_ids": prompt}, settings)
-
-    def advance(self, steps=inf):
-        engine = self.llm.llm_engine
-        while steps > 0 and engine.has_unfinished_requests():
-            engine.step()
-            steps -= 1
-
-    def watched(self, mode, size, watch):
-        """Runs the steps that count inside the context `watch`, and returns how many they are.
-
-        Requests start and end at different steps, so the first and the last steps of decoding do not count.
-        """
-        decoding = mode == "decode"
-        self.submit(mode, size, STEPS + 2 * UNTIMED_STEPS if decoding else 1)
-        self.advance(UNTIMED_STEPS * decoding)
-        with watch:
-            self.advance(STEPS if decoding else inf)
-        self.advance()
-        return STEPS if decoding else 1
+        shape, tokens = ((size, CONTEXT), NEW_TOKENS) if mode == "decode" else ((1, size), 1)
+        sampling |= {"detokenize": False, "output_kind": RequestOutputKind.DELTA}
+        settings, engine = (
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **sampling),
+            self.llm.llm_engine,
+        )
+        self.llm.sleep(level=0)  # so that all requests wait, and the two sides form the same batches
+        for prompt in self.random.integers(100_000, size=shape).tolist():
+            engine.add_request(next(self.ids), {"type": "token", "prompt_token_ids": prompt}, settings)
+        times, began = [], time.perf_counter()
+        self.llm.wake_up(tags=["scheduling"])
+        while engine.has_unfinished_requests():
+            if len(engine.step()) == shape[0]:
+                times.append(time.perf_counter() - began)
+        return times
 
     def seconds(self, mode, size):
-        times = []
-        for _ in range(PREFILLS if mode == "prefill" else 1):
-            steps = self.watched(mode, size, stopwatch(times))
-        return median(times) / steps
+        if mode == "prefill":
+            return median(self.generate(mode, size)[0] for _ in range(PREFILLS))
+        times = self.generate(mode, size)[UNTIMED_STEPS:-2]
+        return (times[-1] - times[0]) / (len(times) - 1)
 
-    def logits(self, mode, size):
-        """Those of a step with the whole batch, after the same tokens on both sides."""
-        seen = []
-
-        def watch(model):
-            return model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].float().cpu()))
-
-        (hook,) = self.llm.apply_model(watch)
-        self.submit(mode, size, 2 * UNTIMED_STEPS if mode == "decode" else 1, allowed_token_ids=[7])
-        self.advance()
-        hook.remove()
-        return seen[UNTIMED_STEPS if mode == "decode" else 0].numpy()
+    def warm_up(self, work):
+        """Returns the logits of a step with the whole batch, after the same tokens on both sides."""
+        logits, file = {}, str(self.folder / "logits.npy")
+        for mode, size in work:
+            self.llm.collective_rpc("watch_logits")
+            self.generate(mode, size, allowed_token_ids=[7])
+            self.llm.collective_rpc("save_logits", args=(file, UNTIMED_STEPS if mode == "decode" else 0))
+            logits[mode, size] = np.load(file)
+            self.seconds(mode, size)
+        return logits
 
     def kernels(self, mode, size):
         """The start, end and name of each, and how many steps they make up."""
-        from torch.profiler import ProfilerActivity, profile
-
-        steps = self.watched(mode, size, profiler := profile(activities=[ProfilerActivity.CUDA]))
-        events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-        found = sorted((event.time_range.start, event.time_range.end, event.name) for event in events)
-        if mode == "decode":  # the host runs ahead of the GPU, so cut at a kernel that each step has once
-            counts = Counter(name for *_, name in found)
-            marker = min(counts, key=lambda name: abs(counts[name] - steps))
-            places = [index for index, kernel in enumerate(found) if kernel[2] == marker]
-            found, steps = found[places[1] : places[-2]], len(places) - 3
-        return found, steps
-
-
-@contextmanager
-def stopwatch(times):
-    began = time.perf_counter()
-    yield
-    times.append(time.perf_counter() - began)
+        self.llm.collective_rpc("watch_kernels")
+        self.generate(mode, size)
+        self.llm.collective_rpc("save_kernels", args=(str(file := self.folder / "kernels.json"),))
+        found, steps = json.loads(file.read_text()), 1
+        if mode == "decode":
+            marks = [index for index, (*_, name) in enumerate(found) if STEP_MARK in name][UNTIMED_STEPS:-UNTIMED_STEPS]
+            found, steps = found[marks[0] : marks[-1]], len(marks) - 1
+        return [kernel for kernel in found if STEP_MARK not in kernel[2]], steps
 
 
 def serve(connection, log, *arguments):
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    engine = Engine(*arguments)
+    front_end = FrontEnd(*arguments)
     while True:
         method, *request = connection.recv()
-        connection.send(getattr(engine, method)(*request))
+        connection.send(getattr(front_end, method)(*request))
 
 
 class Side:
+    """A front end in a process of its own."""
+
     def __init__(self, folder, options, log):
-        self.log, (self.connection, theirs) = log, multiprocessing.Pipe()
-        arguments = theirs, log, folder, options, folder.parent / "loading.lock"
-        self.process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
+        self.folder, self.log, (self.connection, theirs) = folder, log, multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, log, folder, options))
         self.process.start()
         theirs.close()
 
     def __call__(self, *request):
-        try:
+        self.ask(*request)
+        return self.answer()
+
+    def ask(self, *request):
+        with suppress(OSError):  # which `answer` explains
             self.connection.send(request)
+
+    def answer(self):
+        try:
             return self.connection.recv()
         except (EOFError, OSError):
-            raise RuntimeError(f"an engine stopped:\n{self.log.read_text()[-2500:]}") from None
+            raise RuntimeError(f"an engine stopped:\n{self.log.read_text()[-4000:]}") from None
+
+    def is_loading(self):
+        return self.process.is_alive() and not (self.folder / "loaded").exists()
+
+    def stop(self):
+        with suppress(psutil.NoSuchProcess):
+            front_end = psutil.Process(self.process.pid)
+            for process in (*front_end.children(recursive=True), front_end):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
-def measure(name, sides, mode, size):
+def at_once(models, *request):
+    """Each model's two answers. A model whose engine has failed is dropped."""
+    for sides in models.values():
+        for side in sides.values():
+            side.ask(*request)
+    answers = {name: [isolated(side.answer) for side in sides.values()] for name, sides in models.items()}
+    return {name: pair for name, pair in answers.items() if all(pair)}
+
+
+def measure(name, sides, work, logits):
     """Prints a line, and returns whether the logits agree."""
-    stock, tuned = (side("logits", mode, size) for side in sides.values())
+    stock, tuned = (of_side[work] for of_side in logits)
     distance = np.median(np.linalg.norm(tuned - stock, axis=1) / np.linalg.norm(stock, axis=1))
     times = {label: [] for label in sides}
     for _ in range(ROUNDS):
         for label in random.sample(list(sides), 2):
-            times[label].append(sides[label]("seconds", mode, size))
+            times[label].append(sides[label]("seconds", *work))
     before, after = map(median, times.values())
+    low, _, high = quantiles(np.divide(*times.values()))
     agree = distance <= TOLERANCES[name]
     print(
-        f"{name} {mode} {size}: {before / after:.3f}×; stock {1000 * before:.3f} ms, tuned {1000 * after:.3f} ms; "
+        f"{name} {work[0]} {work[1]}: {before / after:.3f}× (half the rounds {low:.2f} to {high:.2f}); "
+        f"stock {1000 * before:.3f} ms, tuned {1000 * after:.3f} ms; "
         f"logits {distance:.1e} apart{'' if agree else ', WHICH IS MORE THAN ROUNDING'}; "
         f"{(stock.argmax(1) == tuned.argmax(1)).sum()} of {len(stock)} greedy tokens equal"
     )
     return agree
 
 
-def profile(name, sides, mode, size, listed):
+def profile(name, sides, work, shown):
     """The GPU's own time for a step. In a list, a kernel that starts early counts its wait for the one before."""
-    profiles = {label: side("kernels", mode, size) for label, side in sides.items()}
+    profiles = {label: side("kernels", *work) for label, side in sides.items()}
     before, after = (busy_us(kernels) / steps / 1000 for kernels, steps in profiles.values())
-    print(f"{name} {mode} {size}, on the GPU: {before / after:.3f}×; stock {before:.3f} ms, tuned {after:.3f} ms")
-    for label, (kernels, steps) in profiles.items() if listed else ():
+    print(f"{name} {work[0]} {work[1]}, on the GPU: {before / after:.3f}×; stock {before:.3f} ms, tuned {after:.3f} ms")
+    for label, (kernels, steps) in profiles.items():
         times = defaultdict(list)
         for start, end, kernel in kernels:
             times[re.sub("void |at::native::", "", kernel)[:110]].append(end - start)
         print(f"  {label}: {len(kernels) / steps:.0f} kernels")
-        for kernel, durations in sorted(times.items(), key=lambda named: -sum(named[1]))[:KERNELS_SHOWN]:
+        for kernel, durations in sorted(times.items(), key=lambda named: -sum(named[1]))[:shown]:
             print(f"  {sum(durations) / steps:8.1f} µs {len(durations) / steps:4.0f} ×  {kernel}")
     return True
 
@@ -256,17 +239,6 @@ def busy_us(kernels):
         busy += max(0, end - (reached if start - reached < LAUNCH_GAP_US else start))
         reached = max(reached, end)
     return busy
-
-
-def plug_ins_log(name, sides):
-    """Waits for both engines."""
-    for side in sides.values():
-        side("seconds", "prefill", CONTEXT)
-    print(
-        *(f"{name}: {line}" for line in re.findall(r"gemmsmith (?:runs|leaves|took) .*", side.log.read_text())),
-        sep="\n",
-    )
-    return True
 
 
 def isolated(function, *arguments):
@@ -292,45 +264,65 @@ def tune(config, tuning):
     print(f"{config.parent.name}: tune took {time.perf_counter() - began:.0f} s")
 
 
-def run(options, scratch):
-    logs, tuning = options.logs or scratch, {"m": options.m} | ({"trials": options.trials} if options.trials else {})
-    for name in options.models:
-        (scratch / name).mkdir()
-        config = CONFIGS[name] | {"num_hidden_layers": options.layers, "max_position_embeddings": 8192}
-        (scratch / name / "config.json").write_text(json.dumps(config))
-        if not options.tuned:
-            tune(scratch / name / "config.json", tuning)
-    models = {
-        name: {
-            label: Side(scratch / name, given, logs / f"{name}-{label}.log")
-            for label, given in (("stock", None), ("tuned", tuning))
-        }
-        for name in options.models
+def plan(name, options, scratch):
+    """What each side is made from."""
+    config = CONFIGS[name] | {"num_hidden_layers": options.layers, "max_position_embeddings": 8192}
+    config["timed_prefills"] = [size for mode, size in options.only if mode == "prefill"]  # for vllm_worker.py
+    folders = {label: scratch / f"{name}-{label}" for label in ("stock", "tuned")}
+    for folder in folders.values():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+    if options.bundles:
+        plug_in = {"bundle": str(options.bundles.absolute() / name)}
+    else:
+        plug_in = {"m": options.m} | ({"trials": options.trials} if options.trials else {})
+        tune(folders["tuned"] / "config.json", plug_in)
+    return {
+        label: (folder, plug_in if label == "tuned" else None, (options.logs or scratch) / f"{folder.name}.log")
+        for label, folder in folders.items()
     }
+
+
+def race(models, options, scratch):
+    began = time.perf_counter()
+    while any(side.is_loading() for sides in models.values() for side in sides.values()):
+        time.sleep(0.1)
+    (scratch / "loaded").touch()
+    print(f"loaded after {time.perf_counter() - began:.0f} s")
+    logits = at_once(models, "warm_up", options.only)
+    started = {name: models[name] for name in logits}
+    print(f"warm after {time.perf_counter() - began:.0f} s")
+    for name, sides in started.items():
+        for line in re.findall(r"gemmsmith (?:runs|leaves|took) .*", sides["tuned"].log.read_text()):
+            print(f"{name}: {line}")
+    cases = [(name, sides, work) for name, sides in started.items() for work in options.only]
+    results = [isolated(measure, name, sides, work, logits[name]) for name, sides, work in cases]
+    print(f"timed after {time.perf_counter() - began:.0f} s")
+    at_once(started, "kernels", "prefill", CONTEXT)  # the profiler is slow to start, and then slows every launch
+    results += [isolated(profile, *case, options.kernels) for case in cases]
+    return all(results) and started == models
+
+
+def run(options, scratch):
+    planned = {name: plan(name, options, scratch) for name in options.models}
+    models = {name: {label: Side(*given) for label, given in sides.items()} for name, sides in planned.items()}
     try:
-        started = {name: sides for name, sides in models.items() if isolated(plug_ins_log, name, sides)}
-        results = [
-            isolated(action, name, sides, *work)
-            for action in (measure, partial(profile, listed=options.profile))  # the profiler slows later launches
-            for name, sides in started.items()
-            for work in options.only
-        ]
+        return race(models, options, scratch)
     finally:
         for sides in models.values():
             for side in sides.values():
-                side.process.kill()
-    return all(results) and started == models
+                side.stop()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="|".join(CONFIGS))
     parser.add_argument("--only", type=work_of, default=WORK, help="default: %(default)s")
-    parser.add_argument("--profile", action="store_true", help="list the longest kernels of each side")
+    parser.add_argument("--kernels", type=int, default=8, help="list so many of each side's longest kernels")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--m", default="1..2048")
     parser.add_argument("--trials", type=int, help="candidates for each M")
-    parser.add_argument("--tuned", action="store_true", help="the store already has the kernels")
+    parser.add_argument("--bundles", type=Path, help="a folder with a bundle for each model, under its name")
     parser.add_argument("--logs", type=Path, help="keep the engines' logs in this folder")
     options = parser.parse_args()
     if unknown := set(options.models) - set(CONFIGS):
