@@ -1,4 +1,7 @@
-"""The plug-in in vLLM's real engine, with real kernels: tiny checkpoints against their dequantised models."""
+"""The plug-in in vLLM's real engine, with real kernels: tiny checkpoints against their dequantised models.
+
+For a vLLM that was built without Marlin's experts, set INTEGER_MOE_BACKEND=emulation and deselect experts_mxfp4.
+"""
 
 import multiprocessing
 import os
@@ -14,7 +17,8 @@ from vllm_checkpoints import CHECKPOINTS, write
 
 pytestmark = pytest.mark.gpu
 
-COMPILED = ("w4a16", "fp8_block", "experts")
+COMPILED = ("w4a16", "fp8_block", "experts", "experts_w4a16", "experts_gpt_oss")
+INTEGER_EXPERTS = ("experts_gptq", "experts_awq", "experts_w4a16")  # the start of their names
 PROMPT = [3 + 7 * index % 90 for index in range(21)]
 ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
@@ -63,10 +67,12 @@ def check(name, folder, compiled=False):
         gpu_memory_utilization=0.01,
         kv_cache_memory_bytes=1 << 24,
         attention_backend="TRITON_ATTN",
+        moe_backend=os.environ.get("INTEGER_MOE_BACKEND", "auto") if name.startswith(INTEGER_EXPERTS) else "auto",
         additional_config={"gemmsmith": {"m": 16}},
     )
-    assert [left for left in made[0].left if not left.path.endswith(".gate")] == []
+    assert [left for left in made[0].left if not left.path.endswith((".gate", ".router"))] == []
     assert len(made[0].taken) >= 4
+    assert any(site.workload.top_k for site in made[0].taken) == ("experts" in name)
 
     def off():
         """In a step of prefill, and two of decoding."""
@@ -77,6 +83,7 @@ def check(name, folder, compiled=False):
 
     distances = [off()]
     if compiled:
+        print("before sleep:", distances)
         llm.sleep(1)
         llm.wake_up()
         distances.append(off())

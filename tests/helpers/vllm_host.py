@@ -12,7 +12,7 @@ import torch
 import vllm.platforms
 from quantised_checkpoints import E2M1
 from safetensors.torch import load_file
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 
@@ -39,18 +39,20 @@ vllm.platforms.current_platform = Host()
 from vllm import config as configs  # noqa: E402
 from vllm import distributed  # noqa: E402
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402, F401
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402, F401
 from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32  # noqa: E402
 from vllm.model_executor.model_loader import base_loader, get_model, reload, utils  # noqa: E402, F401
 from vllm.model_executor.models import ModelRegistry  # noqa: E402
 from vllm.model_executor.utils import replace_parameter  # noqa: E402
 from vllm.v1.worker.worker_base import WorkerBase  # noqa: E402
+from vllm_experts import stand_in_experts  # noqa: E402
 
 QUANTISATION = "vllm.model_executor.layers.quantization"
 SCHEMES = f"{QUANTISATION}.compressed_tensors.schemes.compressed_tensors"
 IS_OLDEST = vllm.__version__.startswith("0.26")
 
 for name in (
+    "GptOssForCausalLM",
     "LlamaForCausalLM",
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
@@ -160,23 +162,6 @@ class Mxfp4Kernel(Kernel):
         return linear(x.float(), values * (2.0 ** (layer.weight_scale - 127.0)).repeat_interleave(32, 1)).to(x.dtype)
 
 
-def experts(method, layer, x, topk_weights, topk_ids, **shared):
-    """Where the method `reorders`, as FlashInfer's does, up comes before gate."""
-    ids, d = (
-        topk_ids if layer.expert_map is None else layer.expert_map[topk_ids],
-        torch.zeros(x.shape, dtype=torch.float32),
-    )
-    for expert, (first, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
-        gate, up = linear(x.float(), first.float()).chunk(2, -1)[:: -1 if method.reorders else 1]
-        d += linear(silu(gate) * up, down.float()) * (topk_weights * (ids == expert)).sum(1, keepdim=True)
-    return d.to(x.dtype)
-
-
-def process_experts(method, layer):
-    if method.reorders:
-        replace_parameter(layer, "w13_weight", torch.cat(layer.w13_weight.chunk(2, 1)[::-1], 1))
-
-
 @contextmanager
 def stand_in_kernels():
     with pytest.MonkeyPatch.context() as patch:
@@ -192,8 +177,5 @@ def stand_in_kernels():
         awq = import_module(f"{QUANTISATION}.auto_awq")
         patch.setattr(awq, "AutoAWQLinearMethod", awq.AutoAWQMarlinLinearMethod)
         patch.setattr(torch.accelerator, "empty_cache", lambda: None)
-        patch.setattr(UnquantizedFusedMoEMethod, "apply", experts)
-        patch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", process_experts)
-        patch.setattr(UnquantizedFusedMoEMethod, "is_monolithic", False)
-        patch.setattr(UnquantizedFusedMoEMethod, "reorders", False, raising=False)
+        stand_in_experts(patch)
         yield

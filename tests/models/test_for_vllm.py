@@ -27,9 +27,9 @@ def test_m_is_the_plug_ins_by_default():
 
 
 def test_what_the_plug_in_leaves_is_left_out():
-    found = imported(MOE | {"quantization_config": GPTQ}, engine="vllm")
+    found = imported(MOE | {"quantization_config": GPTQ | {"desc_act": True}}, engine="vllm")
     assert [spec.workloads[0].b_dtype for spec in found.specs] == ["s4", "s4", "bf16", "bf16"]
-    assert "experts is 4-bit GPTQ, which the plug-in leaves to vLLM" in found.reasons[0]
+    assert "experts is 4-bit GPTQ with act-order, which the plug-in leaves to vLLM" in found.reasons[0]
 
 
 @pytest.mark.parametrize("given", [{"dtype": "f32"}, {"group_size": "64"}, {"ep": 2}])

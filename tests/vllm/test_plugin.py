@@ -16,19 +16,26 @@ if not find_spec("vllm"):
 
 import torch
 import vllm_host as host
-from quantised_checkpoints import edit_tensors
+from quantised_checkpoints import edit_config, edit_tensors
 from quantised_fixtures import gpu, mock  # noqa: F401
 from quantised_gpu import function_for
 from tiny_models import distance
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import (
+    Mxfp4MoeBackend,
+    mxfp4_round_up_hidden_size_and_intermediate_size,
+)
 from vllm_checkpoints import CHECKPOINTS, write
+from vllm_experts import topk_softmax
 
 import gemmsmith.vllm
 from gemmsmith.models.rows import Options
+from gemmsmith.models.sources import builder, builder_process
 from gemmsmith.service.imports.files import read_path
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.packing import packed_bytes
 
 DENSE = [name for name in CHECKPOINTS if "experts" not in name and (host.IS_OLDEST or "act_order" not in name)]
+QUANTISED_EXPERTS = [name for name in CHECKPOINTS if name.startswith("experts_")]
 BLOCK = "model.layers.0"
 
 
@@ -37,6 +44,7 @@ def engine(gpu, tmp_path, monkeypatch, caplog):  # noqa: F811
     """Loads models. Each race gives `speedup(site, m)`."""
     entry_points(group="vllm.general_plugins")["gemmsmith"].load()()  # as vLLM does, and so more than once
     monkeypatch.setenv("GEMMSMITH_DATA_DIR", str(tmp_path / "store"))
+    monkeypatch.setattr(builder_process, "run", builder.describe)  # for gpt-oss, without a subprocess
     monkeypatch.setattr(gemmsmith.vllm.log, "handlers", [caplog.handler])
     caplog.set_level(logging.INFO, gemmsmith.vllm.log.name)
     starts = count()
@@ -82,13 +90,40 @@ def locked(folder, **options):
 
 def routed(model, stock):
     """The result of vLLM's experts, for this rank's share of them, and of transformers'."""
-    x, weights = torch.randn(5, 256).bfloat16(), torch.rand(5, 4)
-    ids = torch.rand(5, 4).argsort().int()
-    found = model.model.layers[0].mlp.experts.routed_experts.forward_modular(x=x, topk_weights=weights, topk_ids=ids)
-    return found, stock.model.layers[0].mlp.experts(x.float(), ids.long(), weights)
+    x, logits, layer = torch.randn(5, 256).bfloat16(), torch.randn(5, 4).bfloat16(), experts_of(model)
+    weights, ids = logits.float().softmax(1).topk(4)
+    if layer.quant_method.is_monolithic:
+        found = layer.forward_monolithic(x=x, router_logits=logits, input_ids=None)
+    else:
+        found = layer.forward_modular(x=x, topk_weights=weights, topk_ids=ids.int())
+    return found, stock.model.layers[0].mlp.experts(x.float(), ids, weights)
 
 
-@pytest.mark.parametrize(("name", "ep"), [("bf16", None), ("gptq", None), ("experts", None), ("experts", 2)])
+def scramble(folder):
+    """Spoils a checkpoint's matrices, and returns what puts them back."""
+    file = folder / "model.safetensors"
+    original = file.read_bytes()
+    edit_tensors(folder, lambda tensors: tensors.update({k: v.flip(0) for k, v in tensors.items() if v.ndim > 1}))
+
+    def restore():
+        file.unlink()
+        file.write_bytes(original)
+
+    return restore
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts.routed_experts
+
+
+def held_bytes(layer):
+    """Of all memory that a layer's parameters, or Triton's tensors in it, keep."""
+    others = [value.storage.data for value in vars(layer).values() if isinstance(value, SimpleNamespace)]
+    storages = [tensor.untyped_storage() for tensor in (*layer.parameters(), *others)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(("name", "ep"), [("bf16", None), ("gptq", None), ("experts", None), ("experts_awq", 2)])
 def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep, tmp_path):
     """This comes first: once vLLM has loaded a model, it has threads whose locks a forked rank would wait for."""
     stock, fork = write(name, tmp_path), multiprocessing.get_context("fork")
@@ -96,7 +131,7 @@ def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep
 
     def rank(index):
         with engine.start(rank=index, tensor_parallel_size=2, enable_expert_parallel=bool(ep)) as model:
-            if name == "experts":
+            if "experts" in name:
                 found, expected = routed(model, stock)
                 error = distance(host.distributed.tensor_model_parallel_all_reduce(found.float()), expected)
             else:
@@ -112,7 +147,7 @@ def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep
         assert process.exitcode == 0
         error, launches, tuned = results.get()
         assert error < 0.02
-        assert launches == (1 if name == "experts" else 5)
+        assert launches == (1 if "experts" in name else 5)
         assert tuned == locked(tmp_path, tp=2, ep=ep)
 
 
@@ -132,9 +167,62 @@ def test_experts_are_ours_even_where_vllm_reorders_them(engine, reorders, tmp_pa
     monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", reorders)
     with engine.start() as model:
         assert distance(*routed(model, stock)) < 0.01
-        assert model.model.layers[0].mlp.experts.routed_experts.w13_weight.ndim == (1 if reorders else 3)
+        assert experts_of(model).w13_weight.ndim == (1 if reorders else 3)
     assert [w.top_k for w in engine.gpu.launches] == [4]
     assert {w.id for w in engine.gpu.tuned} <= locked(tmp_path)
+
+
+@pytest.mark.parametrize("name", QUANTISED_EXPERTS)
+def test_quantised_experts_are_ours_and_pinned_and_reload_with_no_second_copy(engine, name, tmp_path, caplog):
+    stock = write(name, tmp_path)
+    restore = scramble(tmp_path)
+    with engine.start() as model:
+        assert re.search("runs .*experts at", caplog.text), caplog.text
+        assert distance(*routed(model, stock)) > 0.5
+        layer, (w,) = experts_of(model), engine.gpu.launches
+        before = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr(), held_bytes(layer)
+        assert not w.group_size or held_bytes(layer) < 1.2 * w.groups * sum(map(packed_bytes, w.parts))
+        restore()
+        host.reload_weights(model, engine.config, tmp_path)
+        assert distance(*routed(model, stock)) < CHECKPOINTS[name].rounding / 2
+        assert engine.gpu.launches == [w, w]
+        assert (layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr(), held_bytes(layer)) == before
+    assert {w.id for w in engine.gpu.tuned if w.top_k} <= locked(tmp_path)
+
+
+def test_a_lock_pads_each_ranks_share_of_gpt_oss_as_vllm_does(tmp_path):
+    write("experts_gpt_oss", tmp_path)
+    for tp, ep in ((2, None), (4, None), (2, 2)):
+        specs = read_path(tmp_path / "config.json", Options(engine="vllm", tp=tp, ep=ep)).specs
+        _, n = mxfp4_round_up_hidden_size_and_intermediate_size(Mxfp4MoeBackend.TRITON, 256, 192 if ep else 192 // tp)
+        assert [w.n for spec in specs if (w := spec.workloads[0]).top_k] == [n]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "reason"),
+    [
+        ("experts_fp8_tensor", {"activation_scheme": "static"}, "fixed scales for FP8 activations"),
+        *[("experts_gptq", {"desc_act": True}, "act-order")] * host.IS_OLDEST,
+    ],
+)
+def test_experts_in_a_format_that_no_kernel_has_are_left_and_not_pinned(engine, name, change, reason, tmp_path, caplog):
+    write(name, tmp_path)
+    edit_config(tmp_path, quantization_config=CHECKPOINTS[name].config | change)
+    with engine.start():
+        assert not any(w.top_k for w in engine.gpu.tuned)
+    assert not any(
+        spec.workloads[0].top_k for spec in read_path(tmp_path / "config.json", Options(engine="vllm")).specs
+    )
+    assert re.search(f"leaves .*experts to vLLM: .*{reason}", caplog.text)
+
+
+def test_experts_whose_kernel_routes_otherwise_than_their_router_are_left(engine, tmp_path, monkeypatch, caplog):
+    write("experts_gpt_oss", tmp_path)
+    monkeypatch.setattr(
+        "vllm._custom_ops.topk_softmax", lambda w, ids, _, logits, *__, **___: topk_softmax(w, ids, _, logits / 2, True)
+    )
+    with engine.start():
+        assert re.search("leaves .*experts to vLLM: vLLM computes something else", caplog.text)
 
 
 @pytest.mark.parametrize("reason", ["code of its own", "a model's own method", "activation_clamp_value", "dummy"])
@@ -240,23 +328,35 @@ def test_an_mlp_that_touches_its_gate_is_not_fused(engine, tmp_path, monkeypatch
 @pytest.mark.parametrize("name", ["bf16", "fp8_tensor", "w4a16", "awq", "mxfp4", "experts"])
 def test_weights_are_reloaded_where_graphs_read_them(engine, name, tmp_path, monkeypatch):
     stock = write(name, tmp_path)
-    original = (tmp_path / "model.safetensors").read_bytes()
-    edit_tensors(tmp_path, lambda tensors: tensors.update({k: v.flip(0) for k, v in tensors.items() if v.ndim == 2}))
+    restore = scramble(tmp_path)
     monkeypatch.setattr(host.UnquantizedFusedMoEMethod, "reorders", True)
 
     def error():
-        return distance(*routed(model, stock)) if name == "experts" else off(outputs(model), outputs(stock))
+        return distance(*routed(model, stock)) if "experts" in name else off(outputs(model), outputs(stock))
 
     with engine.start() as model:
         before = {path: tensor.data_ptr() for path, tensor in model.named_parameters() if "scale" not in path}
         assert error() > 0.5
-        (tmp_path / "model.safetensors").unlink()
-        (tmp_path / "model.safetensors").write_bytes(original)
+        restore()
         host.reload_weights(model, engine.config, tmp_path)
         engine.gpu.launches.clear()
         assert error() < CHECKPOINTS[name].rounding
-        assert len(engine.gpu.launches) == (1 if name == "experts" else 5)
+        assert len(engine.gpu.launches) == (1 if "experts" in name else 5)
         assert before.items() <= {path: tensor.data_ptr() for path, tensor in model.named_parameters()}.items()
+
+
+def test_a_compiled_graph_follows_a_weight_that_is_replaced(engine, tmp_path):
+    write("bf16", tmp_path)
+    with engine.start() as model:
+        layer, x = model.model.layers[0].self_attn.o_proj, torch.randn(3, 256).bfloat16()
+        for weight in (layer.weight, torch.nn.Parameter(layer.weight.flip(0), requires_grad=False)):
+            layer.weight = weight
+            for given in (weight, weight.detach()):
+                found = torch.ops.gemmsmith.vllm_linear(x, given, layer.bias, 256)
+                assert distance(found, x.float() @ weight.float().T + layer.bias) < 0.01
+        assert len(engine.gpu.launches) == 4
+        with pytest.raises(GemmsmithError, match="a weight of no layer"):
+            torch.ops.gemmsmith.vllm_linear(x, weight.clone(), None, 256)
 
 
 def test_batch_invariance_takes_a_layer_at_every_m_or_none(engine, tmp_path, monkeypatch):

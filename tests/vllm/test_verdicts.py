@@ -6,10 +6,14 @@ from gemmsmith.vllm.verdicts import Verdict, sizes_to_race
 
 
 def test_an_m_is_taken_if_it_won_or_lies_between_two_wins():
-    verdict = Verdict.by_size({2: 1.1, 4: 1.1, 6: 1.005, 8: 1.2, 10: 0.9})
+    verdict = Verdict.by_size({2: 1.1, 4: 1.1, 6: 1.005, 8: 1.2, 10: 0.9}, captured=[10])
     assert [m for m in range(13) if verdict.takes(m)] == [2, 3, 4, 8]
     assert str(verdict) == "M = 2..4, 8"
-    assert not Verdict.by_size({1: 1.0})
+    assert not Verdict.by_size({1: 1.0}, captured=[1])
+
+
+def test_a_draw_is_taken_only_outside_cuda_graphs():
+    assert str(Verdict.by_size({8: 1.005, 16: 1.005, 32: 1.0, 64: 0.995}, captured=[8])) == "M = 16..32"
 
 
 @pytest.mark.parametrize(

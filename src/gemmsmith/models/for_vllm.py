@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gemmsmith.models.description import Checkpoint, describe
 from gemmsmith.models.for_any import on_one_gpu
-from gemmsmith.models.formats import MXFP4, Format, plain
+from gemmsmith.models.formats import ALL_OF_K, MXFP4, Format, plain
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer
 from gemmsmith.models.names import Named
 from gemmsmith.models.needs import Need, Needs, check_fields
@@ -14,13 +14,17 @@ from gemmsmith.models.sources.config import Config
 from gemmsmith.models.types import spelt
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
 _SIXTEEN_BITS = ("f16", "bf16")
 _VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple, and then divides it
+_GPT_OSS_STEP = 64  # and likewise each rank's share of gpt-oss's MXFP4 experts, for its default kernel on Hopper
 
 
 def fields_of(layer: Layer, dtype: str, stored: Format) -> Fields:
     """The workload of one rank's share of a layer. With a gate, `n` is the width of its result."""
+    if layer.top_k and stored.group_size == ALL_OF_K:  # which experts' kernels lack, so the scale is repeated
+        stored = replace(stored, group_size=max(GROUP_SIZES))
     return layer.fields() | {"b_layout": "col"} | stored.fields(dtype, layer.k)
 
 
@@ -37,7 +41,7 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
     if dtype not in _SIXTEEN_BITS:
         raise InvalidInput("dtype", f"should be f16 or bf16 with --for vllm, not {dtype}")
 
-    padded = [_padded(layer) if layer.role == "head" else layer for layer in model.layers]
+    padded = [_padded(layer, options) for layer in model.layers]
     layers, notes = on_one_gpu(replace(model, layers=padded), replace(options, fields={}, fuse=True, experts=True))
     yield from notes
     scheme = config.find("quantization_config")
@@ -52,8 +56,14 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
         yield Need(layer, fields_of(layer, dtype, stored))
 
 
-def _padded(head: Named) -> Named:
-    return replace(head, n=ceil_div(head.n, _VOCABULARY_STEP) * _VOCABULARY_STEP)
+def _padded(layer: Named, options: Options) -> Named:
+    if layer.role == "head":
+        step = _VOCABULARY_STEP
+    elif layer.activation == "swiglu_oai" and layer.format == MXFP4:
+        step = _GPT_OSS_STEP * (1 if options.ep else options.tp)
+    else:
+        return layer
+    return replace(layer, n=ceil_div(layer.n, step) * step)
 
 
 def _as_called(layer: Named, activation: str, tp: int) -> Named:
@@ -73,10 +83,14 @@ def _format(layer: Named, dtype: str, is_dynamic_fp8: bool) -> Format | None:
     if not stored or not stored.quantised:
         return plain(dtype)
     if stored.a_dtype == stored.b_dtype == "e4m3" and stored.scale == "tensor":
-        return None if experts else replace(stored, scale="row") if is_dynamic_fp8 else stored
+        return replace(stored, scale="row") if is_dynamic_fp8 else None if experts else stored
     if stored.a_dtype == stored.b_dtype == "e4m3" and stored.scale:
         return stored
-    if experts or stored.a_dtype or not (stored == MXFP4 or stored.b_dtype in ("s4", "u4", "s8", "u8")):
+    if (
+        (experts and stored.act_order)
+        or stored.a_dtype
+        or not (stored == MXFP4 or stored.b_dtype in ("s4", "u4", "s8", "u8"))
+    ):
         return None
     if stored == MXFP4 or not stored.symmetric:
         return stored

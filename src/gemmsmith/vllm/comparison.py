@@ -19,12 +19,13 @@ _FP8_MAX = 448
 
 
 def compare(site: Site, our_layer: Module) -> None:
-    """Raises Unsupported unless they agree."""
+    """Raises Unsupported unless they agree. Rows that would share a scale with far larger ones get their own call."""
     w, random = site.workload, torch.Generator(site.device).manual_seed(0)
-    x = _sample(site, random)
-    inputs = site.inputs(x, random)
-    found = site.ours(our_layer, *inputs)
-    expected = site.stock(site.layer, x.clone(), *inputs[1:])  # which may write over x
+    parts = _sample(site, random).chunk(len(_SCALES) if site.weights.scales_rows_together else 1)
+    calls = [site.inputs(x, random) for x in parts]
+    found = torch.cat([site.ours(our_layer, *inputs) for inputs in calls])
+    # vLLM may write over x, and return memory that its next call uses again.
+    expected = torch.cat([site.stock(site.layer, *inputs).clone() for inputs in calls])
     if not expected.isfinite().all() or not expected.any():
         raise Unsupported("its weights give vLLM only zeros, or no finite result, so it cannot be checked")
     distance = worst_row(found, expected)
@@ -39,5 +40,5 @@ def _sample(site: Site, random: torch.Generator) -> Tensor:
         x = (x * 128).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float()
         x[:, ::SCALE_BLOCK] = _FP8_MAX
         x /= 128
-    scales = x.new_tensor(_SCALES).repeat(ROWS // len(_SCALES))
+    scales = x.new_tensor(_SCALES).repeat_interleave(ROWS // len(_SCALES))
     return (x * scales[:, None]).to(site.layer.params_dtype)

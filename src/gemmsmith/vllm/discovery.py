@@ -14,8 +14,9 @@ from gemmsmith.models.for_vllm import fields_of
 from gemmsmith.models.layers import Layer, Module
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.vllm.experts import ExpertsSite, experts_of
-from gemmsmith.vllm.formats import ACTIVATION_TYPES, Unsupported, Weights, expert_weights_of, weights_of
+from gemmsmith.vllm.expert_formats import expert_weights_of
+from gemmsmith.vllm.experts import ExpertsSite, MonolithicSite, experts_of
+from gemmsmith.vllm.formats import ACTIVATION_TYPES, Unsupported, Weights, weights_of
 from gemmsmith.vllm.gate import GateSite, activation_after
 from gemmsmith.vllm.linear import LinearSite
 from gemmsmith.vllm.site import Site
@@ -41,13 +42,11 @@ def sites_of(model: Module, config: Any) -> Iterator[Site | Left]:
                 raise Unsupported(f"its type is {layer.params_dtype}")
             if users[id(layer.quant_method)] > 1:
                 raise Unsupported("it shares its method with another layer")
+            parent = model.get_submodule(path.rpartition(".")[0])
             if isinstance(layer, RoutedExperts):
-                if config.load_config.load_format == "dummy":  # after which real weights may be loaded in place
-                    raise Unsupported("dummy weights are too small to show which rows are the gate's")
-                shape, weights = experts_of(path, layer), expert_weights_of(layer)
-                yield ExpertsSite(path, layer, weights, _workload(layer, shape, weights))
+                yield _experts_site(path, layer, parent, config)
             else:
-                yield _linear_site(path, layer, model.get_submodule(path.rpartition(".")[0]), ranks)
+                yield _linear_site(path, layer, parent, ranks)
         except Unsupported as error:
             yield Left(path, str(error))
         except InvalidInput as error:
@@ -59,6 +58,18 @@ def _multiplies(path: str, module: Module) -> bool:
     if isinstance(module, VocabParallelEmbedding):
         return isinstance(module, ParallelLMHead) or path.endswith("lm_head")
     return isinstance(module, LinearBase | RoutedExperts)
+
+
+def _experts_site(path: str, layer: Module, runner: Module, config: Any) -> ExpertsSite:
+    if config.load_config.load_format == "dummy":  # after which real weights may be loaded in place
+        raise Unsupported("dummy weights are too small to show which rows are the gate's")
+    shape = experts_of(path, layer)
+    weights = expert_weights_of(layer, shape)
+    if not layer.quant_method.is_monolithic:
+        return ExpertsSite(path, layer, weights, _workload(layer, shape, weights))
+    if getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts:
+        raise Unsupported("vLLM's kernel records which experts it chooses")
+    return MonolithicSite(path, layer, weights, _workload(layer, shape, weights), runner.router)
 
 
 def _linear_site(path: str, layer: Module, parent: Module, ranks: int) -> LinearSite:

@@ -32,9 +32,9 @@ class GateSite(LinearSite):
     mlp: Module
     activation: Module
 
-    def stock(self, layer: Module, x: Tensor, *given: Tensor | None) -> Tensor:
+    def stock(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
         """With vLLM's kernel for the activation, since nothing compiles what an operator calls."""
-        h = super().stock(layer, x, *given)
+        h = super().stock(layer, x, bias)
         activate = self.activation.forward_cuda if h.is_cuda else self.activation.forward_native
         return activate(h)
 

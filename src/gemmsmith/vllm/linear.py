@@ -2,46 +2,52 @@
 
 vLLM compiles one graph for every M, so M is looked at inside the operator. The operator finds its site by the weight's
 address. A name would make each block's graph differ, and vLLM would compile them all.
+
+The head, and every layer of a long prefill, runs outside CUDA graphs. So each line of a call counts towards host time.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.operators.library import define, traced
+from gemmsmith.torch.operators.quantised import constants_of, multiply
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.vllm.formats import method_of
-from gemmsmith.vllm.site import Method, Site
+from gemmsmith.vllm.site import Inputs, Method, Site
 from gemmsmith.vllm.verdicts import Verdict
 
-_installed: WeakValueDictionary[tuple[int, int], "LinearSite"] = WeakValueDictionary()  # by address and width
+_installed: dict[tuple[int, int], ref["LinearSite"]] = {}  # by address and width
 
 
 @dataclass(eq=False)
 class LinearSite(Site):
     width: int = field(init=False)  # of the result
+    weight_name: str = field(init=False)
+    _bias_index: int | None = field(init=False)  # among the function's tensors
     _stock_apply: Method = field(init=False)
 
     def __post_init__(self) -> None:
-        self.width, self._stock_apply = self.workload.n, self.layer.quant_method.apply
+        w, self.weight_name, self._stock_apply = self.workload, self.weights.names["b"], self.layer.quant_method.apply
+        self.width, self._bias_index = w.n, 1 + constants_of(w).index("bias") if w.bias else None
 
-    def stock(self, layer: Module, x: Tensor, *given: Tensor | None) -> Tensor:
-        """A call gives its bias, or None. A trial gives nothing, and has the layer's own."""
-        return self._stock_apply(layer, x, self._bias(layer, given))
+    def stock(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._stock_apply(layer, x, bias)
 
-    def ours(self, layer: Module, x: Tensor, *given: Tensor | None) -> Tensor:
-        operands, bias = self.weights.operands(layer), self._bias(layer, given)
-        if self.workload.bias:
-            return self.launch((x,), operands | {"bias": torch.zeros_like(layer.bias) if bias is None else bias})
-        d = self.launch((x,), operands)
-        return d if bias is None else d.add_(bias)
+    def ours(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        tensors = self.tensors(layer, x)
+        if self._bias_index:
+            tensors[self._bias_index] = torch.zeros_like(layer.bias) if bias is None else bias
+        elif bias is not None:
+            return multiply(self.key, tensors).add_(bias)
+        return multiply(self.key, tensors)
 
-    def _bias(self, layer: Module, given: tuple[Tensor | None, ...]) -> Tensor | None:
-        return given[0] if given else None if getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
+    def inputs(self, x: Tensor, random: torch.Generator) -> Inputs:
+        return x, None if getattr(self.layer, "skip_bias_add", False) else getattr(self.layer, "bias", None)
 
     def rival(self) -> list[Any]:
         method = method_of(self.layer)
@@ -54,41 +60,40 @@ class LinearSite(Site):
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict
         self.layer.requires_unquantized_input = True  # or else vLLM may quantise it in the kernel before
-        _installed[self.address, self.width] = self
+        _installed[self.address, self.width] = ref(self)
 
     def apply(self, layer: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not isinstance(x, torch.Tensor):  # FP8 values with their scales
             return self.stock(layer, x, bias)
         if traced():
-            return torch.ops.gemmsmith.vllm_linear.default(x, getattr(layer, self.weights.name), bias, self.width)
-        return self.multiply(x, bias)
-
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.verdict.takes(x.numel() // x.shape[-1]):
-            return self.ours(self.layer, x, bias)
-        return self.stock(self.layer, x.contiguous(), bias).contiguous()
+            return torch.ops.gemmsmith.vllm_linear.default(x, getattr(layer, self.weight_name), bias, self.width)
+        return (self.ours if self.verdict.takes(x.numel() // self.workload.k) else self.stock)(layer, x, bias)
 
     @property
     def address(self) -> int:
-        return int(getattr(self.layer, self.weights.name).data_ptr())
+        return int(getattr(self.layer, self.weight_name).data_ptr())
 
 
 def vllm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, width: int) -> Tensor:
-    address = weight.data_ptr()
-    site = _installed.get((address, width))
-    if site is None or site.address != address:
-        site = _moved(address, width)
-    return site.multiply(x, bias)
+    known = _installed.get((weight.data_ptr(), width))
+    site = known() if known else None
+    if site is None or site.layer._parameters[site.weight_name] is not weight:
+        site = _site_of(weight.data_ptr(), width, site)
+    if site.verdict.takes(x.numel() // site.workload.k):
+        return site.ours(site.layer, x, bias)
+    return site.stock(site.layer, x.contiguous(), bias).contiguous()
 
 
-def _moved(address: int, width: int) -> LinearSite:
-    """Someone has given a layer new storage, which vLLM allows where there are no CUDA graphs."""
-    sites = list(_installed.values())
+def _site_of(address: int, width: int, likely: LinearSite | None) -> LinearSite:
+    """The weight is an alias, or its layer has new storage, which vLLM allows where there are no CUDA graphs."""
+    if likely and likely.address == address:
+        return likely
+    sites = {(site.address, site.width): site for known in _installed.values() if (site := known())}
     _installed.clear()
-    _installed.update({(site.address, site.width): site for site in sites})
-    if (address, width) not in _installed:
+    _installed.update({place: ref(site) for place, site in sites.items()})
+    if (address, width) not in sites:
         raise GemmsmithError("a compiled graph has a weight of no layer that gemmsmith took; restart vLLM")
-    return _installed[address, width]
+    return sites[address, width]
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, width: int) -> Tensor:

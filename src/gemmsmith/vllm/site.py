@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmsmith.models.layers import Module
-from gemmsmith.torch.operators.quantised import constants_of, multiply
+from gemmsmith.torch.operators.quantised import constants_of
 from gemmsmith.torch.operators.registry import Tensor, register
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function
@@ -16,7 +16,7 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.vllm.formats import Weights
 from gemmsmith.vllm.verdicts import Verdict
 
-Inputs = tuple[Tensor, ...]  # x and, for experts, their ids and weights
+Inputs = tuple[Tensor, ...]  # x, and then a bias or what routes it
 Method = Callable[..., Tensor]  # of a layer and its inputs
 
 
@@ -28,10 +28,11 @@ class Site:
     workload: Workload  # at any M
     verdict: Verdict = field(init=False)  # once it is installed
     key: str = field(init=False)  # of its function
-    _constants: tuple[str, ...] = field(init=False)
+    _constants: list[tuple[str, Callable[[Tensor], Tensor] | None]] = field(init=False)  # parameters and conversions
 
     def bind(self, function: Function) -> None:
-        self.key, self._constants = register(function), constants_of(self.workload)
+        names, conversions, self.key = self.weights.names, self.weights.conversions, register(function)
+        self._constants = [(names.get(name, name), conversions.get(name)) for name in constants_of(self.workload)]
 
     def stock(self, layer: Module, *inputs: Tensor) -> Tensor:
         """vLLM's result. The `layer` is this site's or a twin of it, here and in `ours`."""
@@ -42,7 +43,7 @@ class Site:
 
     def inputs(self, x: Tensor, random: torch.Generator) -> Inputs:
         """Those of a call with this x."""
-        return (x,)
+        raise NotImplementedError
 
     def rival(self) -> list[Any]:
         """The objects through which vLLM would multiply. Their classes tell one rival from another."""
@@ -52,8 +53,12 @@ class Site:
         """Sends the layer's calls to `ours`, at the values of M that the verdict takes."""
         raise NotImplementedError
 
-    def launch(self, inputs: Inputs, operands: Mapping[str, Tensor]) -> Tensor:
-        return multiply(self.key, (*inputs, *map(operands.__getitem__, self._constants)))
+    def tensors(self, layer: Module, *inputs: Tensor) -> list[Tensor]:
+        """Those that the function takes. None is kept, since vLLM may replace a parameter at any time."""
+        tensors, parameters = [*inputs], layer._parameters
+        for name, convert in self._constants:
+            tensors.append(convert(parameters[name]) if convert else parameters[name])
+        return tensors
 
     @property
     def device(self) -> torch.device:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import vllm
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.utils import replace_parameter
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.operators.registry import Tensor
@@ -54,7 +53,7 @@ class Takeover:
             stock(layer)
             return
         stock(layer)
-        if all(_holds(getattr(layer, name, None), data) for name, data in repacked.items()):
+        if all(_holds(layer._parameters.get(name), data) for name, data in repacked.items()):
             repacked = {}
         try:
             verdict = self._verdict(site, repacked)
@@ -62,7 +61,7 @@ class Takeover:
             self._leave(site, error)
             return
         if repacked:
-            _replace(layer, repacked)
+            site.weights.replace(layer, repacked)
             method.process_weights_after_loading = partial(_reload, site, function, stock)
         site.install(verdict)
         self.taken.append(site)
@@ -71,7 +70,10 @@ class Takeover:
         our_layer = twin(site.layer, repacked) if repacked else site.layer
         compare(site, our_layer)
         speedups = self._raced(site, our_layer)
-        verdict = (Verdict.for_all if repacked or site.workload.batch_invariant else Verdict.by_size)(speedups)
+        if repacked or site.workload.batch_invariant:
+            verdict = Verdict.for_all(speedups)
+        else:
+            verdict = Verdict.by_size(speedups, self._captured)
         if not verdict:
             raise Unsupported(f"vLLM is as fast: our speedup is {geometric_mean(speedups.values()):.2f}")
         return verdict
@@ -91,9 +93,13 @@ class Takeover:
             return race.speedups(site, our_layer, sizes)
 
         if (kind := (*of.values(), str(largest))) not in self._speedups:
-            sizes = sizes_to_race(self.config.compilation_config.cudagraph_capture_sizes or (), largest)
+            sizes = sizes_to_race(self._captured, largest)
             self._speedups[kind] = recorded_speedups(self.races, of, sizes, run, log)
         return self._speedups[kind]
+
+    @property
+    def _captured(self) -> list[int]:
+        return self.config.compilation_config.cudagraph_capture_sizes or []
 
     def _leave(self, site: Site, error: Exception) -> None:
         log.debug("gemmsmith leaves %s", site.path, exc_info=error)
@@ -106,12 +112,7 @@ def _reload(site: Site, function: Function, stock: Process, layer: Module) -> No
     """New weights have come in the checkpoint's layout. vLLM copies the result to where its graphs read it."""
     repacked = site.weights.repacked(layer, function)
     stock(layer)
-    _replace(layer, repacked)
-
-
-def _replace(layer: Module, parameters: Mapping[str, Tensor]) -> None:
-    for name, data in parameters.items():
-        replace_parameter(layer, name, data)
+    site.weights.replace(layer, repacked)
 
 
 def _holds(parameter: Tensor | None, data: Tensor) -> bool:

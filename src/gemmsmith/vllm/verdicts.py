@@ -20,9 +20,10 @@ class Verdict:
     everywhere: bool = False
 
     @classmethod
-    def by_size(cls, speedups: Mapping[int, float]) -> "Verdict":
-        sizes = tuple(sorted(speedups))
-        return cls(sizes, tuple(speedups[m] >= WIN for m in sizes))
+    def by_size(cls, speedups: Mapping[int, float], captured: Collection[int]) -> "Verdict":
+        """Above the sizes of CUDA graphs a draw is enough, since handing a call back to vLLM costs host time."""
+        sizes, largest = tuple(sorted(speedups)), max(captured, default=0)
+        return cls(sizes, tuple(speedups[m] >= (WIN if m <= largest else 1) for m in sizes))
 
     @classmethod
     def for_all(cls, speedups: Mapping[int, float]) -> "Verdict":
