@@ -38,7 +38,6 @@ MOST_STAGES = 16
 BAND_ROWS = 2048
 LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
-EARLY_FETCH_REGISTERS = 32  # of sums, that leave room for an epilogue's inputs throughout the main loop
 FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
@@ -217,8 +216,7 @@ class Warpgroup(KernelTemplate):
             slices = self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (1 + self._overlapped)
             operands += slices * (4 if self.x.quantised else 1) + 16
         if self.rows:
-            both = operands + self.rows.registers if self.rows.crew.early else max(operands, self.rows.registers)
-            return self._sum_registers + both + 40
+            return self._sum_registers + max(operands, self.rows.registers) + 40
         fused = w.bias or w.add_c or w.scale == "row" or w.applies_a_function or w.gate != "none"
         return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
 
@@ -285,7 +283,7 @@ class Warpgroup(KernelTemplate):
         threads, lines = (self.team * 128, s.block_m) if s.swap or s.split_k > 1 else (32, s.warp_m // 4)
         lines = ceil_div(lines, s.split_k)
         staged = lines if s.split_k > 1 else min(lines, MOST_AHEAD * threads * 8 // power_of_two_from(s.block_n))
-        early = self._sum_registers <= EARLY_FETCH_REGISTERS and not (self.x.packing or self.x.widened or self.grouped)
+        early = not (self.promote or self.x.packing or self.x.widened or self.grouped)  # whose loops need no registers
         return Crew(threads, lines, staged, s.block_n + (4 if s.swap else 8), early)
 
     def _chunk_with(self, stages: int) -> int:

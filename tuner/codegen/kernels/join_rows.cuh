@@ -19,11 +19,6 @@ DEVICE u32 rows_in_groups(const Call &call) {
 extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) join_rows(const __grid_constant__ Call call) {
   start_next_kernel(); // this one is over before that is ready, so it should get ready beside the GEMM
   const RowOfBatch own(call, u64(blockIdx.x) * (REDUCE_THREADS / 32) + threadIdx.x / 32);
-  // The parameters' first use would otherwise miss the cache after the wait.
-  const u64 *words = reinterpret_cast<const u64 *>(&call);
-  u64 mixed = words[sizeof call / 8 - 1];
-  UNROLL for (u32 i = 0; i < sizeof call / 8; i += 8) mixed ^= words[i];
-  if (mixed == 1) start_next_kernel(); // which does nothing more, but the compiler must keep
   wait_for_previous_kernel();
   if (own.row >= call.m || (GROUPED && own.row >= rows_in_groups(call))) return;
   RowExpression::finish_row(own.tile(call, 0), {own.row, 0});

@@ -123,7 +123,7 @@ template <Store> struct Writer {
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     const OutputTile output = OutputTile::of(call, tile);
     const StagedLines lines{tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
-    if (!Row::EARLY || Row::LINES > Epilogue::ROUND) Epilogue::prefetch(output, lines);
+    if constexpr (!Row::EARLY) Epilogue::prefetch(output, lines);
     if constexpr (!Row::EARLY) multiply();
     Epilogue epilogue(output, lines);
     if constexpr (Row::EARLY) multiply();
