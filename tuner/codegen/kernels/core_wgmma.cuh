@@ -89,10 +89,10 @@ DEVICE void issue(auto *sums, u32 stage, u32 top, u32 first_k, bool add) {
 }
 
 // One batch of instructions stays in flight while the next is made ready and issued. ptxas sees which registers that
-// batch still reads, and gives the next one others.
+// batch still reads, and gives the next one others. `steps_left` is told how many, in each step.
 template <class Op, u32 COUNT>
 DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank,
-                                auto &&all_issued) {
+                                auto &&all_issued, auto &&steps_left) {
   Ring previous;
   if constexpr (RAGGED) pin(sums); // or ptxas moves them between loops of different widths, and serialises
   ROLLED for (u32 step = 0; step < steps; step++) {
@@ -102,6 +102,7 @@ DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 st
       wgmma_wait<1>();
       if (step && k == 0) previous.release(rank);
     }
+    steps_left(steps - step);
     previous = ring;
     ring.advance();
   }
@@ -115,7 +116,7 @@ DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 st
 // tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
 DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
-                             auto &&all_issued) {
+                             auto &&all_issued, auto &&) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }

@@ -197,7 +197,7 @@ template <Store HOW> struct Writer {
   // `multiply` runs the main loop, which fills `sums`.
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     prefetch_for_epilogue(call, tile);
-    multiply();
+    multiply([](u32) {});
     const Epilogue epilogue(call, tile);
     const Coordinate corner = corner_in_d(tile.x + top, tile.y);
     if constexpr (SPLIT > 1) {

@@ -16,6 +16,8 @@
 
 constexpr u32 TILE_ROWS = SWAP ? Y::BLOCK : X::BLOCK, TILE_COLUMNS = SWAP ? X::BLOCK : Y::BLOCK;
 constexpr u32 NEIGHBOURS = SWAP || GATE_RUN == 1 ? 1 : 2; // of a thread's sums that lie together in a line
+// Before the main loop's end. Inputs that came sooner would be pushed out of L2 again by the operands.
+constexpr u32 PREFETCH_STEPS = 1024 / BLOCK_K;
 
 struct StagedLines {
   const u32 first_row, end_row, top, part; // `part` is this block's, of a split K
@@ -123,10 +125,17 @@ template <Store> struct Writer {
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     const OutputTile output = OutputTile::of(call, tile);
     const StagedLines lines{tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
-    if constexpr (!Row::EARLY) Epilogue::prefetch(output, lines);
-    if constexpr (!Row::EARLY) multiply();
+    if constexpr (!Row::EARLY) {
+      Epilogue::prefetch(output, lines);
+      multiply([](u32) {});
+    }
     Epilogue epilogue(output, lines);
-    if constexpr (Row::EARLY) multiply();
+    if constexpr (Row::EARLY) {
+      multiply([&](u32 steps_left) {
+        if (Row::LINES > Epilogue::ROUND && steps_left == least(tile.steps, PREFETCH_STEPS))
+          Epilogue::prefetch(output, lines);
+      });
+    }
 
     if constexpr (SPLIT > 1) {
       if (SHARERS == 1) cluster_wait();
