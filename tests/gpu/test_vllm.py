@@ -67,6 +67,7 @@ def check(name, folder, compiled=False):
         gpu_memory_utilization=0.01,
         kv_cache_memory_bytes=1 << 24,
         attention_backend="TRITON_ATTN",
+        compilation_config={"cudagraph_capture_sizes": [1, 2, 4]} if compiled else {},  # gpt-oss would capture dozens
         moe_backend=os.environ.get("INTEGER_MOE_BACKEND", "auto") if name.startswith(INTEGER_EXPERTS) else "auto",
         additional_config={"gemmsmith": {"m": 16}},
     )
