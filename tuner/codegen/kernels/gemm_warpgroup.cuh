@@ -84,12 +84,13 @@ struct Block {
         continue;
       }
       Scales scales(call, tile, tile.x + top + warp % 4 * 16, tile.y);
-      writer.write(tile, top, sums, [&](auto &&steps_left) {
+      writer.write(tile, top, sums, [&] {
         // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
         if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
         auto pass_turn = [&] {
           if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
         };
+        auto steps_left = [&](u32 count) { writer.in_main_loop(tile, top, count); };
         const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
         multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn, steps_left);
       });

@@ -197,7 +197,7 @@ template <Store HOW> struct Writer {
   // `multiply` runs the main loop, which fills `sums`.
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     prefetch_for_epilogue(call, tile);
-    multiply([](u32) {});
+    multiply();
     const Epilogue epilogue(call, tile);
     const Coordinate corner = corner_in_d(tile.x + top, tile.y);
     if constexpr (SPLIT > 1) {
@@ -210,5 +210,6 @@ template <Store HOW> struct Writer {
     }
   }
 
+  DEVICE void in_main_loop(const Tile &, u32, u32) const {}
   DEVICE void drain() const { staging.drain(); }
 };

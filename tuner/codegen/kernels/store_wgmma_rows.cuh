@@ -121,21 +121,22 @@ template <Store> struct Writer {
       named_sync(1 + (PINGPONG ? warp / 4 : 0), Row::CREW);
   }
 
+  DEVICE StagedLines lines_of(const Tile &tile, u32 top) const {
+    return {tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
+  }
+
+  DEVICE void in_main_loop(const Tile &tile, u32 top, u32 steps_left) const {
+    if (Row::EARLY && Row::LINES > Epilogue::ROUND && steps_left == least(tile.steps, PREFETCH_STEPS))
+      Epilogue::prefetch(OutputTile::of(call, tile), lines_of(tile, top));
+  }
+
   // Where registers allow, the first inputs are fetched before the main loop.
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     const OutputTile output = OutputTile::of(call, tile);
-    const StagedLines lines{tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
-    if constexpr (!Row::EARLY) {
-      Epilogue::prefetch(output, lines);
-      multiply([](u32) {});
-    }
+    const StagedLines lines = lines_of(tile, top);
+    if constexpr (!Row::EARLY) Epilogue::prefetch(output, lines), multiply();
     Epilogue epilogue(output, lines);
-    if constexpr (Row::EARLY) {
-      multiply([&](u32 steps_left) {
-        if (Row::LINES > Epilogue::ROUND && steps_left == least(tile.steps, PREFETCH_STEPS))
-          Epilogue::prefetch(output, lines);
-      });
-    }
+    if constexpr (Row::EARLY) multiply();
 
     if constexpr (SPLIT > 1) {
       if (SHARERS == 1) cluster_wait();
