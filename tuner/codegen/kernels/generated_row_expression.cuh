@@ -44,7 +44,7 @@ struct RowExpression {
     if (lane_id() == 0) *Squares::address(tile, tile.call.tensor1, at) = total;
   }
 
-  static DEVICE void prefetch(const OutputTile &tile, RunAt at) {
+  static DEVICE void prefetch(const OutputTile &tile, Coordinate at) {
     prefetch_into_l2(Residual::address(tile, tile.call.tensor0, at));
   }
 };
