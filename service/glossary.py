@@ -21,7 +21,7 @@ _MEANINGS = {
     "epilogue": "Your own formula for the outputs, as in d[m, n] = acc + residual[m, n]",
     "scale": "What shares one scale of A or B",
     "a_from": "A arrives in this type, and the call quantises it",
-    "scale_dtype": "Of FP4 weights: e8m0 is MXFP4, and e4m3 NVFP4",
+    "scale_dtype": "Of FP4 or FP8 weights in groups: e8m0 is MXFP4 or MXFP8, and e4m3 NVFP4",
     "act_order": "The groups of K are permuted, as in GPTQ",
     "batch_invariant": "A row has the same bits at every M",
     "widths": "Of two or three layers that share A, as in 4096,1024,1024",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sqlalchemy import ColumnElement, Text, and_, cast, exists, func, or_, select
+from sqlalchemy import ColumnElement, Text, and_, cast, exists, false, func, or_, select
 from sqlalchemy.orm import aliased
 
 from gemmsmith.service.catalogue import types_named
@@ -13,7 +13,11 @@ from gemmsmith.tuner.workload.fields import Workload
 
 Condition = ColumnElement[bool]
 
-_FORMATS = {"mxfp4": "scale_dtype=e8m0", "nvfp4": "scale_dtype=e4m3"}
+_FORMATS = {
+    "mxfp4": ("b_dtype=e2m1", "scale_dtype=e8m0"),
+    "mxfp8": ("b_dtype=e4m3", "scale_dtype=e8m0"),
+    "nvfp4": ("scale_dtype=e4m3",),
+}
 
 
 def split(search: str) -> list[str]:
@@ -24,8 +28,9 @@ def split(search: str) -> list[str]:
 def of_job(word: str) -> Condition:
     """Part of its name or of a layer's, or a field of its workload."""
     layers = select(LayerRow.job_id).where(LayerRow.name.icontains(word, autoescape=True))
-    fields = _of_fields(_FORMATS.get(word.lower(), word.lower()))
-    return or_(JobRow.name.icontains(word, autoescape=True), JobRow.id.in_(layers), *fields)
+    terms = _FORMATS.get(word.lower(), [word.lower()])
+    fields = and_(*(or_(false(), *_of_fields(term)) for term in terms))
+    return or_(JobRow.name.icontains(word, autoescape=True), JobRow.id.in_(layers), fields)
 
 
 def of_kernel(word: str) -> Condition:

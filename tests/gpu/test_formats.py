@@ -19,6 +19,7 @@ DEVICE = "cuda"
 IDS_INT64 = 2
 QUANTISING = ["e4m3_tensor", "e4m3_row", "e4m3_block", "s8_tensor", "s8_row"]
 NAMES = ["gpt_oss", "qwen3_fp8", "block_fp8", "fp8_weights", "nvfp4", "act_order_gptq", *QUANTISING]
+NAMES += ["mxfp8", "mxfp8_experts"]
 
 
 @pytest.fixture(scope="module")
@@ -98,13 +99,23 @@ def test_a_static_scale_saturates_an_infinity(name, function, arguments):
     assert torch.equal(function(**arguments), saturated)
 
 
-@pytest.mark.parametrize(("name", "operand", "place"), [("gpt_oss", "down", [2, 1, 150]), ("nvfp4", "b", [16, 199])])
+@pytest.mark.parametrize(
+    ("name", "operand", "place"), [("gpt_oss", "down", [2, 1, 150]), ("nvfp4", "b", [16, 199]), ("mxfp8", "b", [8, 3])]
+)
 def test_pack_names_a_scale_that_is_nan(name, operand, place, layers, function):
     given = uploaded(layers[name].packed[operand])
     given["scales"].view(torch.uint8)[tuple(place)] = 0xFF
     with pytest.raises(InvalidInput) as error:
         function.pack(**given, operand=operand)
     assert f"the scale at {place} is NaN" in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["mxfp8"])
+def test_pack_names_a_value_that_is_nan(name, layers, function):
+    given = uploaded(layers[name].packed["b"])
+    given["values"].view(torch.uint8)[70, 9] = 0xFF
+    with pytest.raises(InvalidInput, match=r"the value at \[70, 9\] is NaN"):
+        function.pack(**given)
 
 
 @pytest.mark.parametrize("name", NAMES)

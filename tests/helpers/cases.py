@@ -141,6 +141,7 @@ CASES = [
     *(f"16x256x256 a_dtype=bf16 b_dtype=e4m3 b_layout=row scale=block pin={family}" for family in ("mma", "wgmma")),
     "27x419x84 b_dtype=e5m2 b_layout=row gate=halves",
     *(f"70x203x274 a_dtype={a} b_dtype=e2m1 group_size={size}" for a in ("f16", "bf16") for size in (16, 32)),
+    *(f"70x203x275 a_dtype=bf16 b_dtype=e4m3 scale_dtype=e8m0 pin={family}" for family in ("mma", "wgmma")),
     f"{RAGGED} b_dtype=u4 group_size=32 zero_point=true act_order=true",
     "900x264x272 dtype=s8 scale=row groups=9",
     *(
@@ -149,6 +150,7 @@ CASES = [
         for types in (
             "dtype=e4m3 scale=block a_from=bf16",
             "a_dtype=bf16 b_dtype=e2m1 group_size=32",
+            "a_dtype=bf16 b_dtype=e4m3 scale_dtype=e8m0",
             "b_dtype=e2m1 group_size=16 scale=tensor",
             "b_dtype=u4 group_size=64 zero_point=true",
             "a_dtype=bf16 b_dtype=e4m3 scale=row",

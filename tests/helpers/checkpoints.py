@@ -15,6 +15,7 @@ import gemmsmith
 M, N, K = 37, 200, 272  # none a multiple of a block
 EXPERTS, TOP_K = 4, 2
 FP8 = torch.float8_e4m3fn
+MXFP8 = "a_dtype=bf16 b_dtype=e4m3 group_size=32 scale_dtype=e8m0"
 
 
 @dataclass
@@ -135,6 +136,34 @@ def nvfp4():
     )
 
 
+def mxfp8_matrix(*shape):
+    """What `pack` takes, with every finite code, and its meaning by PyTorch's own types."""
+    *rows, k = shape
+    codes = random_bytes(*shape)
+    values = torch.where(codes % 128 == 127, 0, codes).view(FP8)
+    scales = (114 + random_bytes(*rows, -(-k // 32)) % 5).view(torch.float8_e8m0fnu)
+    meaning = values.double() * scales.float().repeat_interleave(32, -1)[..., :k]
+    return {"values": values.mT, "scales": scales.mT}, meaning
+
+
+def mxfp8():
+    x, (given, meaning) = tokens(K), mxfp8_matrix(N, K)
+    return Layer(f"{M}x{N}x{K} {MXFP8}", x.double() @ meaning.T, {"a": x}, {"b": given})
+
+
+def packed_experts(types, matrix):
+    hidden, width = 288, 160
+    x, routed = tokens(hidden), routing()
+    (up, gate_up_proj), (down, down_proj) = matrix(EXPERTS, 2 * width, hidden), matrix(EXPERTS, hidden, width)
+    experts = Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=EXPERTS))
+    return Layer(
+        f"{M}x{width}x{hidden} {types} groups={EXPERTS} top_k={TOP_K} gate=halves activation=silu",
+        through(experts, x, routed, gate_up_proj=gate_up_proj, down_proj=down_proj),
+        {"a": x} | routed,
+        {"b": up, "down": down},
+    )
+
+
 def gptq_tensors(group_size):
     """`qweight`, `qzeros`, `scales` and `g_idx` of 4-bit act-order weights, and the [k, n] matrix that they mean."""
     groups, shifts = -(-K // group_size), torch.arange(0, 32, 4)
@@ -164,6 +193,8 @@ MAKERS = {
     "block_fp8": partial(fp8_linear, "fp8"),
     "fp8_weights": partial(fp8_linear, "bf16"),
     "nvfp4": nvfp4,
+    "mxfp8": mxfp8,
+    "mxfp8_experts": partial(packed_experts, MXFP8, mxfp8_matrix),
     "act_order_gptq": act_order_gptq,
     "e4m3_block": partial(fp8_linear, "from_bf16"),
     **{f"{kind}_{scale}": partial(quantising, kind, scale) for kind in ("e4m3", "s8") for scale in ("tensor", "row")},

@@ -99,6 +99,13 @@ def mxfp4(n, k):
     return {"weight_packed": data, "weight_scale": (exponents + 127).byte()}, weight
 
 
+def mxfp8(n, k, name="weight_scale"):
+    values, exponents = (torch.randn(n, k) * 90).clamp(-448, 448), torch.randint(-12, -9, (n, k // 32))
+    values = values.to(torch.float8_e4m3fn)
+    weight = values.float() * (2.0**exponents).repeat_interleave(32, 1)
+    return {"weight": values, name: (exponents + 127).byte()}, weight
+
+
 def nvfp4(n, k, modelopt=False, shared=True):
     (data, values), scales = e2m1(n, k), steps(n, k // 16, size=200).to(torch.float8_e4m3fn)
     whole = torch.tensor(SPREAD / 600) * (1 if shared else 0.5 + torch.rand(()))
@@ -158,6 +165,7 @@ CASES = {
     "fp8_block": Case(block_fp8, BLOCKS, **A8),
     "fp8_inverse_row": Case(partial(inverse_fp8, per="row"), INVERSE),
     "mxfp4": Case(mxfp4, compressed(num_bits=4, type="float", strategy="group", group_size=32)),
+    "mxfp8": Case(mxfp8, compressed(num_bits=8, type="float", strategy="group", group_size=32)),
     "nvfp4": Case(nvfp4, NVFP4),
     "experts_gptq": Case(gptq, GPTQ, "mixtral", **F16),
     "experts_fp8_block": Case(block_fp8, BLOCKS, "qwen3_moe", **A8),
@@ -172,6 +180,9 @@ CASES = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4"},
         "qwen3_moe",
         layers=r".*experts.*",
+    ),
+    "experts_mxfp8": Case(
+        partial(mxfp8, name="weight_scale_inv"), {"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "qwen3_moe"
     ),
     "experts_gpt_oss": Case(mxfp4, {"quant_method": "mxfp4"}, "gpt_oss", layers=r".*experts"),
 }

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from gemmsmith import Function
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.codegen.source import FP4_SUM_SHIFT
+from gemmsmith.tuner.codegen.source import SUM_SHIFT
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Word
 from gemmsmith.tuner.manifest.kernel import Entry, Kernel
 from gemmsmith.tuner.manifest.span import Span
@@ -102,13 +102,14 @@ def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):
     n, k, fp4, groups = w.b_columns, w.k // (1 + (w.b_dtype == "e2m1")), w.b_dtype == "e2m1", -(-w.k // w.group_size)
     bits = _tensor(source, Array("u8", (w.groups, n, k), (n * k, row_stride, k_stride), 1), None).long()
     order = _tensor(order, Array("s32", (k,), (1,), 4), None) if order else None
-    strides = (n * groups, *((groups, 1) if fp4 and k_stride == 1 else (1, n)))
-    table = Array("u8" if fp4 else w.a_dtype, (w.groups, n, groups), strides, 1)
+    strides = (n * groups, *((groups, 1) if w.scale_dtype and k_stride == 1 else (1, n)))
+    table = Array("u8" if w.scale_dtype else w.a_dtype, (w.groups, n, groups), strides, 1)
     tables = [_tensor(address, table, None) for address in (scales, zeros) if address]
-    if fp4:
-        bits = torch.stack([bits % 16, bits // 16], -1).flatten(2)
+    if w.scale_dtype:
+        bits = torch.stack([bits % 16, bits // 16], -1).flatten(2) if fp4 else bits
         scale = 2.0 ** (tables[0] - 127.0) if w.scale_dtype == "e8m0" else tables[0].view(torch.float8_e4m3fn).float()
-        values, tables = E2M1[bits], [scale * 2.0 ** (126 - FP4_SUM_SHIFT if w.a_dtype == "bf16" else 0)]
+        values = E2M1[bits] if fp4 else bits.byte().view(torch.float8_e4m3fn).float()
+        tables = [scale * 2.0 ** ((126 if fp4 else 120) - SUM_SHIFT if w.a_dtype == "bf16" else 0)]
     else:
         bits, scale = bits if order is None else bits[..., order], tables[0].float()
         values = bits.byte().view(torch.int8 if w.b_dtype[0] == "s" else torch.uint8).float()
@@ -141,6 +142,8 @@ def units(w, bits, tables):
         sign, size, i = q >> 3, q & 7, nibble % 4
         placed = torch.where(i < 3, (sign << 15 | size << 6) >> 3 * i, sign << 14 | (size & 4) << 11 | (size & 3) << 10)
         fields = placed << nibble // 4 * 16
+    elif w.b_dtype == "e4m3":
+        fields = (nibble // 2 % 2 == plane) * (q << nibble % 2 * 16 + nibble // 4 * 8)
     else:
         fields = ((q ^ (w.b_dtype[0] == "s") << width - 1) >> 4 * plane & 15) << 4 * nibble
     parts = [fields.sum(-1).int()]

@@ -15,6 +15,7 @@ PAIRS = [(dtype, dtype) for dtype in ("f16", "f16", "bf16", "bf16", "bf16", "tf3
 PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for a in kind for b in kind]
 PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
 PAIRS += [(a, b) for a in ("f16", "bf16") for b in ("e2m1", "e4m3", "e5m2")] + [("e4m3", "e4m3")] * 3
+PAIRS += [("bf16", "e4m3")] * 2  # for MXFP8 too
 
 
 def random_workload(seed):
@@ -67,6 +68,7 @@ def _fields(draw, a, b, experts):
 
     m, n, k = int(3000 ** draw.random()), size(3000), 0 if draw.random() < 0.01 else size(5000)
     quantised = DTYPES[a].bits == 16 and DTYPES[b].integer
+    mxfp8 = (a, b) == ("bf16", "e4m3")
     fields = {
         "m": m,
         "n": n,
@@ -83,7 +85,7 @@ def _fields(draw, a, b, experts):
         "activation": sometimes(0.4, *(name for name in ACTIVATIONS if name != "none")),
         "scale": sometimes(0.5, "tensor", "row", "block"),
         "a_from": sometimes(0.4, "f16", "bf16"),
-        "scale_dtype": draw.choice(["e8m0", "e4m3"]) if b == "e2m1" else None,
+        "scale_dtype": draw.choice(["e8m0", "e4m3"]) if b == "e2m1" else sometimes(0.6, "e8m0") if mxfp8 else None,
         "act_order": sometimes(0.3, True) if quantised else None,
         "group_size": draw.choice([32, 64, 128, k]) if quantised else None,
         "zero_point": sometimes(0.5, True) if quantised else None,

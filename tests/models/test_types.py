@@ -13,6 +13,7 @@ BF16 = {"dtype": "bf16"}
 FP8 = {"a_dtype": "e4m3", "b_dtype": "e4m3", "a_from": "bf16", "out_dtype": "bf16"}
 U4 = {"a_dtype": "bf16", "b_dtype": "u4", "group_size": 128, "zero_point": True}
 FP4 = {"a_dtype": "bf16", "b_dtype": "e2m1"}
+MXFP8 = {"a_dtype": "bf16", "b_dtype": "e4m3", "group_size": 32, "scale_dtype": "e8m0"}
 AS_U4 = {"b_dtype": "u4", "group_size": "128", "zero_point": "True"}
 
 
@@ -37,6 +38,8 @@ TOKEN = CHANNEL | {"strategy": "token"}
         ({"quant_method": "fp8", "activation_scheme": "static"}, FP8 | {"scale": "tensor"}),
         ({"quant_method": "fbgemm_fp8", "modules_to_not_convert": None}, FP8 | {"scale": "row"}),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, FP4 | {"group_size": 16, "scale_dtype": "e4m3"}),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, MXFP8),
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, MXFP8),
         ({"quant_method": "awq", "bits": 4, "group_size": 256}, U4),
         (GPTQ, U4),
         (GPTQ | {"desc_act": True}, U4 | {"act_order": True}),

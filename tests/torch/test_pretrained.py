@@ -47,7 +47,7 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_model(gpu, written, tm
     assert (quantised, set(held.values())) == (set(), {CASES[name].dtype})
 
 
-@pytest.mark.parametrize("name", ["experts_fp8_block", "experts_gpt_oss"])
+@pytest.mark.parametrize("name", ["experts_fp8_block", "experts_mxfp8", "experts_gpt_oss"])
 def test_transformers_reads_the_same_weights_from_a_checkpoint(written, tmp_path, name):
     stock = written(name)
     edit_config(tmp_path, quantization_config=CASES[name].config | {"dequantize": True})

@@ -82,6 +82,7 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         for weights in (
             {"a_dtype": "bf16", "b_dtype": "e2m1", "group_size": 16},
             {"a_dtype": "bf16", "b_dtype": "e4m3", "scale": "row"},
+            {"a_dtype": "bf16", "b_dtype": "e4m3", "group_size": 32},
         )
     ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),

@@ -18,7 +18,7 @@ from gemmsmith.tuner.workload.arguments import EXTRAS
 
 SORT_THREADS = 1024
 COMBINE_THREADS = 128
-FP4_SUM_SHIFT = 32  # part of the format of packed e2m1 weights: see widen_e2m1
+SUM_SHIFT = 32  # part of the format of packed e2m1 and MXFP8 weights: see widen_e2m1
 
 _OUTSIDE_NAMESPACES = ("types.cuh", "convert.cuh")  # which depend on no constant
 _C_TYPES: dict[Type, str] = {"f64": "double", "f32": "float", "f16": "f16", "bf16": "bf16", "s32": "int", "u32": "u32"}
@@ -109,7 +109,7 @@ def _problem(gemm: KernelTemplate) -> Constants:
         "SCALE": f"Scale::{w.scale}",
         "SCALES_A": w.scales_a,
         "B_SCALES_ALONG_K": w.b_layout == "col",
-        "SUM_SHIFT": FP4_SUM_SHIFT if (w.a_dtype, w.b_dtype) == ("bf16", "e2m1") else 0,
+        "SUM_SHIFT": SUM_SHIFT if w.scale_dtype and w.a_dtype == "bf16" else 0,
         "GATE": f"Gate::{w.gate}",
         "GROUPS": w.groups,
         "TOP_K": role.top_k,

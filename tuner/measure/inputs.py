@@ -128,7 +128,7 @@ class Inputs:
         self.matrices[name] = replace(matrix, address=self.buffers[name].address)
 
     def _group_scales(self, name: str, part: Workload, pattern: Pattern) -> None:
-        """They bring the weights to about 1. Those of e2m1 lie along K, as in a checkpoint."""
+        """They bring the weights to about 1. Those of one byte lie along K, as in a checkpoint."""
         rows, columns = ceil_div(part.k, part.group_size or 1), part.b_columns
         strides = (rows * columns, 1, rows) if part.scale_dtype else (rows * columns, columns, 1)
         matrix = DeviceMatrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)

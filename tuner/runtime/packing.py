@@ -16,7 +16,7 @@ from gemmsmith.tuner.workload.arguments import dense
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 
-_FP4_SCALES = {"e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
+_BYTE_SCALES = {"e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,17 @@ def pack(calls: Calls, operand: str | None, arrays: Mapping[str, Any], stream: A
 
 
 def pack_signature(w: Workload, m: int, k_major: bool = True) -> dict[str, Expected]:
-    """FP4's scales lie as its values do, which `k_major` tells."""
+    """Scales of one byte lie as their values do, which `k_major` tells."""
     assert w.packed_operand
     operand, stack = w.operand(w.packed_operand).at(m), (w.groups,) * (w.groups > 1)
     if w.scale_dtype and w.group_size:
         rows, n = ceil_div(w.k, w.group_size), w.b_columns
         strides = (*[rows * n] * len(stack), *((1, rows) if k_major else (n, 1)))
         remedy = "lay the scales out like the values, with no gaps: transpose both or neither"
+        floats = "float4_e2m1fn_x2" if w.b_dtype == "e2m1" else "float8_e4m3fn"
         return {
-            "values": Expected(("uint8", "float4_e2m1fn_x2"), (*stack, w.k // 2, n), None, 1),
-            "scales": Expected(("uint8", _FP4_SCALES[w.scale_dtype]), (*stack, rows, n), strides, 1, remedy=remedy),
+            "values": Expected(("uint8", floats), (*stack, w.k // operand.per_byte, n), None, 1),
+            "scales": Expected(("uint8", _BYTE_SCALES[w.scale_dtype]), (*stack, rows, n), strides, 1, remedy=remedy),
         }
     dtypes = ("int8",) if operand.dtype == "s4" else array_types(operand.dtype)  # one value to an element
     signature = {"values": Expected(dtypes, (*stack, operand.rows, operand.columns), None, 1)}
@@ -109,9 +110,12 @@ def _unpackable(w: Workload, row: int, k: int) -> InvalidInput:
         group, column = divmod(row, w.b_columns)
         dtype, place = w.b_dtype, [*[group] * (w.groups > 1), k, column]
     if w.scale_dtype and w.group_size:
+        nan = f"the value at {place} is NaN"
+        if k % w.group_size:  # a scale is refused at its group's start
+            return InvalidInput("values", nan)
         place[-2] //= w.group_size
         limit = "2^33 or more" if w.a_dtype == "bf16" else "out of range with an f16 A; use bf16"
-        return InvalidInput("scales", f"the scale at {place} is NaN, or {limit}")
+        return InvalidInput("scales", f"the scale at {place} is NaN, or {limit}" + f"; or {nan}" * (dtype == "e4m3"))
     out_of_range = f"the value at {place} is outside the range of {dtype}"
     if w.group_size:
         problem = out_of_range

@@ -23,7 +23,7 @@ from gemmsmith.tuner.epilogue.printer import canonical_text
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.workload import rules
 from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
-from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
+from gemmsmith.tuner.workload.rules import BYTE_SCALES
 
 SCALE_BLOCK = 128
 MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
@@ -132,7 +132,7 @@ class Workload(BaseModel):
             raise InvalidInput(str(first["loc"][0]), "is required" if first["type"] == "missing" else problem) from None
         if "out_dtype" not in given:
             workload = workload.replace(out_dtype=workload.default_out_dtype)
-        workload = workload._with_fp4_format()
+        workload = workload._with_byte_scales()
         rules.check(workload)
         if workload.gate != "none" and not workload.separate_weights:  # it has one B and one D either way
             workload = workload.replace(widths=None)
@@ -308,9 +308,9 @@ class Workload(BaseModel):
             return "s32" if a.signed or b.signed else "u32"
         return "f32" if self.a_dtype == "tf32" else self.a_dtype
 
-    def _with_fp4_format(self) -> "Workload":
+    def _with_byte_scales(self) -> "Workload":
         """Either of `group_size` and `scale_dtype` tells the other."""
-        for scale_dtype, size in FP4_GROUP_SIZES.items() if self.b_dtype == "e2m1" else ():
+        for scale_dtype, size in BYTE_SCALES.get(self.b_dtype, {}).items():
             if (self.scale_dtype, self.group_size) in ((scale_dtype, None), (None, size)):
                 return self.replace(scale_dtype=scale_dtype, group_size=size)
         return self

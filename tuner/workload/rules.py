@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 GROUP_SIZES = (32, 64, 128)
 FP4_GROUP_SIZES = {"e8m0": 32, "e4m3": 16}  # of MXFP4 and NVFP4, by the type of their scales
+BYTE_SCALES = {"e2m1": FP4_GROUP_SIZES, "e4m3": {"e8m0": 32}}  # likewise for each type of weights: e4m3's is MXFP8
 WIDTH_MULTIPLE = 8  # the fewest rows in a box of TMA, and 16 bytes of a 16-bit D
 INTEGER_ACTIVATIONS = [name for name, activation in ACTIVATIONS.items() if activation.serves_integers]
 _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  # whose members multiply
@@ -32,9 +33,12 @@ def _types(w: Workload) -> None:
     if a == "e2m1":
         raise InvalidInput("a_dtype", "e2m1 is for weights alone; give it as b_dtype, with f16 or bf16 A")
     grouped = w.weights_only and b not in FP8_TYPES
-    if grouped != bool(w.group_size):
+    if w.weights_only and b == "e4m3" and w.group_size:
+        if a != "bf16":
+            raise InvalidInput("a_dtype", f"must be bf16 with MXFP8, whose weights {a} cannot hold")
+    elif grouped != bool(w.group_size):
         problem = f"is needed for {a} times {b}" if grouped else f"does not apply to {a} times {b}"
-        raise InvalidInput("group_size", f"{problem}: it goes with f16 or bf16 A and e2m1 or 4- or 8-bit integer B")
+        raise InvalidInput("group_size", f"{problem}: it goes with f16 or bf16 A and e2m1, e4m3 or integer B")
     partners = next((kind for kind in _KINDS if a in kind), (a,))
     if b not in partners and not w.weights_only:
         raise InvalidInput("b_dtype", f"{a} cannot multiply {b}; use {' or '.join(partners)}")
@@ -90,8 +94,12 @@ def _quantised_weights(w: Workload) -> None:
         if w.k % 2 or (w.top_k and w.n % 2):
             raise InvalidInput("k" if w.k % 2 else "n", "must be even with e2m1, which has two values to a byte")
         _leave_out(w, "e2m1", "zero_point", "act_order")
+    elif w.b_dtype == "e4m3" and (w.group_size or w.scale_dtype):
+        if BYTE_SCALES["e4m3"].get(w.scale_dtype or "", 0) != w.group_size:
+            raise InvalidInput("group_size", "should be 32 with scale_dtype e8m0 (MXFP8), or both be left out")
+        _leave_out(w, "MXFP8", "zero_point", "act_order")
     elif w.scale_dtype:
-        raise InvalidInput("scale_dtype", f"applies to b_dtype e2m1, not {w.b_dtype}")
+        raise InvalidInput("scale_dtype", f"applies to b_dtype e2m1 or e4m3, not {w.b_dtype}")
     elif w.group_size and w.group_size not in (*GROUP_SIZES, *([] if w.top_k else [w.k])):
         raise InvalidInput("group_size", "should be 32, 64" + (" or 128" if w.top_k else f", 128 or all of K ({w.k})"))
     for field in ("zero_point", "act_order"):

@@ -44,7 +44,7 @@ class Format:
 
 MXFP4 = Format("MXFP4", "e2m1", group_size=32, scale_dtype="e8m0")
 NVFP4 = Format("NVFP4", "e2m1", group_size=16, scale_dtype="e4m3")
-MXFP8 = Format("MXFP8", "e4m3", "e4m3", group_size=32, scale_dtype="e8m0")
+MXFP8 = Format("MXFP8", "e4m3", group_size=32, scale_dtype="e8m0")
 
 
 def plain(dtype: str) -> Format:

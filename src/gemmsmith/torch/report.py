@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.models.formats import MXFP4, NVFP4, PLAIN_TYPES
+from gemmsmith.models.formats import MXFP4, MXFP8, NVFP4, PLAIN_TYPES
 from gemmsmith.torch.layers.site import Site
 from gemmsmith.torch.operators.policy import ALWAYS, Policy, archs_without_spans, races_of
 from gemmsmith.tuner.manifest.span import label_of
@@ -149,6 +149,8 @@ def _format(w: Workload) -> str:
         return w.b_dtype
     if w.b_dtype == "e2m1":
         name = (MXFP4 if w.group_size == MXFP4.group_size else NVFP4).title
+    elif w.scale_dtype:
+        name = MXFP8.title
     else:
         kind = f"{'INT' if DTYPES[w.b_dtype].integer else 'FP'}{DTYPES[w.b_dtype].bits}"
         name = f"{kind} in groups of {w.group_size}" if w.group_size else f"{kind} by {w.scale}"

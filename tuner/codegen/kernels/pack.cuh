@@ -30,10 +30,11 @@ template <class P> DEVICE u32 element(const Packer &job, u32 row, u64 k) {
   const u64 at = rows_before(job) * (K / PER_WORD) + source_row(row) * job.row_stride + k / PER_WORD * job.k_stride;
   const u32 bits = reinterpret_cast<const Word<(P::BITS + 7) / 8> *>(job.source)[at];
   if (P::BITS == 4 && !P::MANTISSA && u8(bits + (P::SIGNED ? 8 : 0)) > 15) refuse(job, row, k);
+  if (P::PACKING == Packing::quantised && P::MANTISSA == 3 && (bits & 127) == 127) refuse(job, row, k); // a NaN
   return P::BITS == 4 ? bits >> k % PER_WORD * 4 & 15 : bits;
 }
 
-// A scale or a zero, as a unit keeps it. Those of e2m1 are bytes, laid out like the values, and are widened here.
+// A scale or a zero, as a unit keeps it. Those of floats are bytes, laid out like the values, and are widened here.
 template <class P> DEVICE u16 scale_of(const Packer &job, const char *scales, u32 row, u64 k) {
   constexpr u64 IN_A_ROW = (u64(K) + P::GROUP_SIZE - 1) / P::GROUP_SIZE;
   if (row >= job.rows || k >= K) return 0;
@@ -47,7 +48,8 @@ template <class P> DEVICE u16 scale_of(const Packer &job, const char *scales, u3
   const float scale = e8m0 ? __uint_as_float(max(bits << 23, 1u << 22))
                            : __uint_as_float(bits >> 7 << 31 | (bits & 127) << 20) * 0x1p120f;
   if ((!e8m0 && (bits & 127) == 127) || scale >= (half ? 0x1p14f : 0x1p33f)) refuse(job, row, k);
-  return narrow<typename P::Real>(half ? scale : scale * __uint_as_float(127 + 126 - SUM_SHIFT << 23)).bits;
+  constexpr u32 SHORTFALL = P::BITS == 4 ? 126 : 120; // the power of two that a widened bf16 lacks
+  return narrow<typename P::Real>(half ? scale : scale * __uint_as_float(127 + SHORTFALL - SUM_SHIFT << 23)).bits;
 }
 
 // Writes the two kept cells of a group of four, and returns their positions as four bits of metadata.
@@ -97,8 +99,11 @@ template <class P> DEVICE void pack_quantised(const Packer &job, char *unit, u32
       const u64 k = first_k + step * 16 + nibble / 2 % 2 * 8 + lane % 4 * 2 + nibble / 4;
       const u32 bits = element<P>(job, row + nibble % 2 * 8, k), q = bits ^ P::SIGNED << P::BITS - 1;
       UNROLL for (u32 plane = 0; plane < Unit::PLANES; plane++) {
-        planes[plane] |=
-            P::MANTISSA ? placed_e2m1(bits, nibble % 4) << nibble / 4 * 16 : (q >> 4 * plane & 15) << 4 * nibble;
+        if constexpr (Unit::MXFP8)
+          planes[plane] |= nibble / 2 % 2 == plane ? bits << nibble % 2 * 16 + nibble / 4 * 8 : 0;
+        else
+          planes[plane] |=
+              P::MANTISSA ? placed_e2m1(bits, nibble % 4) << nibble / 4 * 16 : (q >> 4 * plane & 15) << 4 * nibble;
       }
     }
     UNROLL for (u32 plane = 0; plane < Unit::PLANES; plane++) {

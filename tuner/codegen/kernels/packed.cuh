@@ -30,9 +30,11 @@ template <u32 BITS> struct SparseUnit {
 };
 
 // 128 of K in planes of 4 bits. A word holds one lane's A fragment of a 16 x 16 step; four steps make 16 bytes.
+// MXFP8's two planes hold whole bytes instead, two registers each.
 // Scales follow, and then zeros: a word for each group, strip and pair of rows that a lane holds.
 template <class Q> struct QuantisedUnit {
   static constexpr u32 K = 128, PLANES = Q::BITS / 4, GROUPS = K / Q::GROUP, VALUE_BYTES = UNIT_ROWS * K * Q::BITS / 8;
+  static constexpr bool MXFP8 = Q::MANTISSA == 3;
   using T = typename Q::Real;
 
   static DEVICE u32 word(u32 strip, u32 step, u32 plane, u32 lane) {
@@ -57,7 +59,9 @@ template <class Q> struct QuantisedUnit {
         const u32 own_row = i % 2 ? 0x3232 : 0x1010;
         const u32 top = planes[PLANES - 1].at[step];
         u32 q = Q::MANTISSA ? widen_e2m1<T>(top, i) : widen_integers<T, Q::SIGNED ? 8 : 0>(top >> 4 * i);
-        if constexpr (PLANES == 2)
+        if constexpr (MXFP8)
+          q = widen_mxfp8(planes[i / 2].at[step], i % 2);
+        else if constexpr (PLANES == 2)
           q = fma2<T>(q, power_of_two<T>(4), widen_integers<T, 0>(planes[0].at[step] >> 4 * i));
         if constexpr (Q::ZERO_POINT) q = fma2<T>(__byte_perm(zeros, 0, own_row), power_of_two<T>(0) | 0x8000 * BOTH, q);
         fragments[step][i] = fma2<T>(q, __byte_perm(scales, 0, own_row));

@@ -49,6 +49,12 @@ template <class T> DEVICE u32 widen_e2m1(u32 word, u32 i) {
   return SAME<T, bf16> ? pair : fma2<T>(pair + (pair & 0x1c0 * BOTH) * 7, power_of_two<T>(14));
 }
 
+// The e4m3 pair in one half of a word, as bf16 at 2^-120 of its value. As with e2m1, its scale makes that up.
+DEVICE u32 widen_mxfp8(u32 word, u32 half) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(half ? 0xb3a2 : 0x9180)); // each under copies of its sign
+  return word << 4 & 0x87f0 * BOTH;
+}
+
 // An A fragment of 16 x 16, from a swizzled tile of FP8 weights as they lie.
 template <class Operand> DEVICE void fetch_fp8(u32 *fragment, u32 tile, u32 top, u32 k) {
   using Format = typename Operand::Format;

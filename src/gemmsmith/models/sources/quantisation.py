@@ -197,6 +197,8 @@ def _rules(q: Settings, config: Config) -> Quantisation | None:
             return Quantisation(rules, _fp8(q))
         case "fbgemm_fp8":
             return Quantisation(rules, formats.scaled("e4m3", "row"))
+        case "mxfp8":
+            return Quantisation(rules, MXFP8)
         case "mxfp4":
             return Quantisation([*rules, _Rule(Modules(["experts"]), MXFP4)], None)
         case "awq":

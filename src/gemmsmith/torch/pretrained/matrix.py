@@ -8,7 +8,7 @@ import torch
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.runtime.packed_integers import nibbles
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
-from gemmsmith.tuner.workload.rules import FP4_GROUP_SIZES
+from gemmsmith.tuner.workload.rules import BYTE_SCALES, FP4_GROUP_SIZES
 
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _LEAST_NOT_FINITE = {"e4m3": 0x7F, "e5m2": 0x7C}  # without the sign
@@ -22,7 +22,7 @@ class QuantisedMatrix:
     b_dtype: str
     group_size: int | None
     # values   [n, k], one integer or FP8 to a byte, or [n, k / 2] for e2m1
-    # scales   [n, ceil(k / group_size)] in A's type, or bytes for e2m1; zeros likewise
+    # scales   [n, ceil(k / group_size)] in A's type, or bytes for floats; zeros likewise
     # factors  f32 [n, 1], or [n, ceil(k / 128)] for blocks
     # bias     [n, 1]
     arrays: dict[str, Tensor]
@@ -68,7 +68,7 @@ class QuantisedMatrix:
 
     def _scales(self) -> Tensor:
         scales = self.arrays["scales"]
-        if self.b_dtype != "e2m1":
+        if self.b_dtype not in BYTE_SCALES:
             return scales.float()
         return from_e8m0(scales) if self.group_size == FP4_GROUP_SIZES["e8m0"] else scales.view(_FP8["e4m3"]).float()
 

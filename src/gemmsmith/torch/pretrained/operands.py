@@ -19,6 +19,7 @@ from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.runtime.function import Function, calls_of
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
+from gemmsmith.tuner.workload.rules import BYTE_SCALES
 
 OPERANDS = ("b", "down")
 _BIASES = {"b": "bias", "down": "down_bias"}
@@ -148,7 +149,7 @@ def _given(function: Function, operand: str, matrix: QuantisedMatrix) -> dict[st
 
 def packed(function: Function, operand: str, matrix: QuantisedMatrix) -> Tensor:
     arrays = matrix.arrays
-    if matrix.b_dtype == "e2m1":
+    if matrix.b_dtype in BYTE_SCALES:
         tables = {"scales": arrays["scales"].contiguous().mT}
     else:
         tables = {name: arrays[name].mT.contiguous() for name in ("scales", "zeros") if name in arrays}

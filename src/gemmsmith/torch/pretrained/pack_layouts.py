@@ -11,7 +11,7 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes, packing_of
 
-_WIDENED = 2.0**94  # what `pack` multiplies FP4's scales by, for a bf16 A
+_WIDENED = {"e2m1": 2.0**94, "e4m3": 2.0**88}  # what `pack` multiplies their scales by, for a bf16 A
 
 
 class Layout(NamedTuple):
@@ -69,7 +69,9 @@ def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | 
     if layout.zero_point:
         arrays["zeros"] = tables[1]
     if layout.scale_dtype:
-        arrays = {"values": values[:, 0::2] | values[:, 1::2] << 4, "scales": _narrowed(tables[0], layout)}
+        arrays["scales"] = _narrowed(tables[0], layout)
+    if layout.b_dtype == "e2m1":
+        arrays["values"] = values[:, 0::2] | values[:, 1::2] << 4
     if layout.halves:
         arrays = {name: torch.cat((array[0::2], array[1::2])) for name, array in arrays.items()}
     return arrays, order
@@ -78,6 +80,10 @@ def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | 
 def _values(data: Tensor, layout: Layout) -> Tensor:
     """One to a byte, with the padding."""
     blocks, planes = len(data), layout.bits // 4
+    if layout.b_dtype == "e4m3":
+        # [block, unit, strip, step / 4, k / 8 % 2, lane / 4, lane % 4, step % 4, half of the strip, k % 2]
+        fields = data.reshape(blocks, layout.units, 4, 2, 2, 8, 4, 4, 2, 2)
+        return fields.permute(0, 2, 8, 5, 1, 3, 7, 4, 6, 9).reshape(blocks * UNIT_ROWS, -1)
     fields = _e2m1(data) if layout.scale_dtype else nibbles(torch, data)
     # [block, unit, strip, step / 4, plane, lane / 4, lane % 4, step % 4, k % 2, k / 8 % 2, half of the strip]
     fields = fields.reshape(blocks, layout.units, 4, 2, planes, 8, 4, 4, 2, 2, 2)
@@ -95,7 +101,7 @@ def _e2m1(data: Tensor) -> Tensor:
 
 
 def _narrowed(scales: Tensor, layout: Layout) -> Tensor:
-    scales = scales.float() / (_WIDENED if layout.a_dtype == torch.bfloat16 else 1)
+    scales = scales.float() / (_WIDENED[layout.b_dtype] if layout.a_dtype == torch.bfloat16 else 1)
     if layout.scale_dtype == "e8m0":
         return (scales.view(torch.int32) >> 23).to(torch.uint8)
     return scales.to(torch.float8_e4m3fn).view(torch.uint8)

@@ -100,7 +100,7 @@ class Stored:
         shapes = self._shapes()
         own = {part: self._tensor(part).to(device).reshape(shapes[part]) for part in ("values", "scales")}
         own |= {part: self._tensor(part).to(device).reshape(shapes[part]) for part in shapes.keys() & {"zeros", "bias"}}
-        if self.format.b_dtype == "e2m1":
+        if self.format.scale_dtype:
             arrays = {part: own[part].view(torch.uint8) for part in ("values", "scales")}
             if self.global_scale is not None:
                 arrays["factors"] = torch.full((self.n, 1), self.global_scale, dtype=torch.float32, device=device)
@@ -140,8 +140,8 @@ class Stored:
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         n, k, groups, shapes = self.n, self.k, ceil_div(self.k, self._group_size), dict[str, tuple[int, ...]]()
-        if self.format.b_dtype == "e2m1":
-            shapes = {"values": (n, k // 2), "scales": (n, groups)}
+        if self.format.scale_dtype:
+            shapes = {"values": (n, k // 2 if self.format.b_dtype == "e2m1" else k), "scales": (n, groups)}
             shapes |= {"divisor" if "divisor" in self._names else "multiplier": ()} if self.format == NVFP4 else {}
         elif self.format.scale == "block":
             shapes = {"values": (n, k), "scales": (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))}
