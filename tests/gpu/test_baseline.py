@@ -1,7 +1,7 @@
 """A speedup means nothing unless the baseline does the same work."""
 
 import pytest
-from cases import LAYOUTS, parse
+from cases import LAYOUTS, W4A8, parse
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.space.draft import draft
@@ -45,3 +45,16 @@ def test_the_baseline_computes_the_workload(case, harness):
     for run in calls:
         run((call := judged.call()).arguments)
         assert judged.judge(call) is None
+
+
+@pytest.mark.parametrize("further", ["", "gate=halves activation=silu", "groups=4 top_k=2"])
+def test_w4a8_is_raced_against_bf16(further, harness):
+    from gemmsmith.tuner.measure.baseline import tune_baseline
+    from gemmsmith.tuner.measure.timing import Rotation
+    from gemmsmith.tuner.runtime.launcher import Launcher
+
+    workload = parse(f"64x128x256 {W4A8} b_dtype=s4 group_size=128 {further}")[0]
+    kernel = draft(workload, ARCHS[harness.gpu.arch])
+    rotation = Rotation(harness, workload, 2, Launcher(kernel.manifest, kernel.cubin, harness.gpu.index))
+    unfused = ["our plain kernel"] * workload.applies_a_function
+    assert tune_baseline(harness, workload, rotation, kernel).name.startswith(("bf16 ", *unfused))

@@ -20,6 +20,7 @@ IDS_INT64 = 2
 QUANTISING = ["e4m3_tensor", "e4m3_row", "e4m3_block", "s8_tensor", "s8_row"]
 NAMES = ["gpt_oss", "qwen3_fp8", "block_fp8", "fp8_weights", "nvfp4", "act_order_gptq", *QUANTISING]
 NAMES += ["mxfp8", "mxfp8_experts"]
+NAMES += ["w4a8", "w4a8_zeros", "w4a8_mxfp4", "w4a8_experts", "w4a8_mxfp4_experts"]
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,14 @@ def test_pack_names_a_value_that_is_nan(name, layers, function):
     given = uploaded(layers[name].packed["b"])
     given["values"].view(torch.uint8)[70, 9] = 0xFF
     with pytest.raises(InvalidInput, match=r"the value at \[70, 9\] is NaN"):
+        function.pack(**given)
+
+
+@pytest.mark.parametrize(("name", "zero"), [("w4a8_zeros", 7.5), ("w4a8_zeros", 16)])
+def test_pack_names_a_zero_that_fp8_cannot_take(name, zero, layers, function):
+    given = uploaded(layers[name].packed["b"])
+    given["zeros"][2, 9] = zero
+    with pytest.raises(InvalidInput, match=r"\[64, 9\] .* zero is no whole number"):
         function.pack(**given)
 
 

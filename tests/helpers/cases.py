@@ -13,6 +13,8 @@ LAYOUTS = [f"a_layout={a} b_layout={b}" for a in ("row", "col") for b in ("row",
 RAGGED = "131x203x275"
 ONE_F64_FRAGMENT = "2x264x40 dtype=f64 a_layout=col ldb=48 b_offset_factor=2"  # for each warp of its draft
 
+W4A8 = "a_dtype=e4m3 a_from=bf16 scale=row"
+W4A8_WEIGHTS = ("b_dtype=s4 group_size=128", "b_dtype=u4 group_size=64 zero_point=true", "b_dtype=e2m1 group_size=32")
 CASES = [
     # wgmma: tiles, clusters, swaps, splits and stores
     "2056x2312x520 dtype=bf16 pin=wgmma",
@@ -143,6 +145,7 @@ CASES = [
     *(f"70x203x274 a_dtype={a} b_dtype=e2m1 group_size={size}" for a in ("f16", "bf16") for size in (16, 32)),
     *(f"70x203x275 a_dtype=bf16 b_dtype=e4m3 scale_dtype=e8m0 pin={family}" for family in ("mma", "wgmma")),
     f"{RAGGED} b_dtype=u4 group_size=32 zero_point=true act_order=true",
+    *(f"300x203x658 {W4A8} {weights} pin={family}" for weights in W4A8_WEIGHTS for family in ("mma", "wgmma")),
     "900x264x272 dtype=s8 scale=row groups=9",
     *(
         f"{m}x192x272 groups=16 top_k=2 gate=halves activation=silu bias=true {types}"
@@ -154,12 +157,14 @@ CASES = [
             "b_dtype=e2m1 group_size=16 scale=tensor",
             "b_dtype=u4 group_size=64 zero_point=true",
             "a_dtype=bf16 b_dtype=e4m3 scale=row",
+            f"{W4A8} {W4A8_WEIGHTS[0]}",
         )
     ),
 ]
 
 # Each is run with elastic schedules alone.
 ELASTIC_CASES = [
+    f"1100x520x656 {W4A8} {W4A8_WEIGHTS[0]}",
     "700x4096x264 dtype=bf16",
     "300x776x136 bias=true add_c=true activation=gelu",
     "1000x17000x72 b_layout=row out_dtype=f32",

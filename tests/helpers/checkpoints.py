@@ -1,6 +1,6 @@
 """Small layers as checkpoints store them, each with what another implementation makes of it. All on the CPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ M, N, K = 37, 200, 272  # none a multiple of a block
 EXPERTS, TOP_K = 4, 2
 FP8 = torch.float8_e4m3fn
 MXFP8 = "a_dtype=bf16 b_dtype=e4m3 group_size=32 scale_dtype=e8m0"
+W4A8 = "a_dtype=e4m3 a_from=bf16 scale=row"
 
 
 @dataclass
@@ -151,14 +152,46 @@ def mxfp8():
     return Layer(f"{M}x{N}x{K} {MXFP8}", x.double() @ meaning.T, {"a": x}, {"b": given})
 
 
-def packed_experts(types, matrix):
+def int4_matrix(*shape, size=128, signed=True, zero_point=False):
+    *rows, k = shape
+    groups, lowest = (*rows, -(-k // size)), -8 * signed
+    q = torch.randint(lowest, lowest + 16, shape, dtype=torch.int8 if signed else torch.uint8)
+    tables = {"scales": (2 ** torch.empty(groups).uniform_(-8, -5)).bfloat16()}
+    tables |= {"zeros": torch.randint(lowest, lowest + 16, groups).bfloat16()} if zero_point else {}
+    spread = {name: table.double().repeat_interleave(size, -1)[..., :k] for name, table in tables.items()}
+    given = {"values": q.mT} | {name: table.mT.contiguous() for name, table in tables.items()}
+    return given, (q.double() - spread.get("zeros", 0)) * spread["scales"]
+
+
+def mxfp4_matrix(*shape):
+    """Its scales lie up to 2^13 apart."""
+    *rows, k = shape
+    blocks, scales = random_bytes(*rows, k // 32, 16), 109 + random_bytes(*rows, k // 32) % 14
+    meaning = convert_moe_packed_tensors(blocks.view(-1, *blocks.shape[-3:]), scales.view(-1, *scales.shape[-2:]))
+    return {"values": blocks.flatten(-2).mT, "scales": scales.mT}, meaning.mT.reshape(shape).double()
+
+
+def w4a8(types, matrix):
+    x, (given, meaning), b_scale = tokens(288), matrix(N, 288), 0.5 + torch.rand(N)
+    wanted = quantised(x, FP8)[2] @ meaning.T * b_scale
+    return Layer(f"{M}x{N}x288 {W4A8} {types}", wanted, {"a": x, "b_scale": b_scale}, {"b": given})
+
+
+def w4a8_experts(types, matrix):
+    layer = packed_experts(f"{W4A8} {types}", matrix, lambda x: quantised(x, FP8)[2])
+    for operand, given in layer.packed.items():
+        layer.arguments[f"{operand}_scale"] = torch.ones(EXPERTS, given["values"].shape[-1])
+    return replace(layer, error=4e-2)  # as for `qwen3_fp8`
+
+
+def packed_experts(types, matrix, multiplied=lambda x: x):
     hidden, width = 288, 160
     x, routed = tokens(hidden), routing()
     (up, gate_up_proj), (down, down_proj) = matrix(EXPERTS, 2 * width, hidden), matrix(EXPERTS, hidden, width)
     experts = Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=EXPERTS))
     return Layer(
         f"{M}x{width}x{hidden} {types} groups={EXPERTS} top_k={TOP_K} gate=halves activation=silu",
-        through(experts, x, routed, gate_up_proj=gate_up_proj, down_proj=down_proj),
+        through(experts, multiplied(x), routed, gate_up_proj=gate_up_proj, down_proj=down_proj),
         {"a": x} | routed,
         {"b": up, "down": down},
     )
@@ -195,6 +228,13 @@ MAKERS = {
     "nvfp4": nvfp4,
     "mxfp8": mxfp8,
     "mxfp8_experts": partial(packed_experts, MXFP8, mxfp8_matrix),
+    "w4a8": partial(w4a8, "b_dtype=s4 group_size=128", int4_matrix),
+    "w4a8_zeros": partial(
+        w4a8, "b_dtype=u4 group_size=32 zero_point=true", partial(int4_matrix, size=32, signed=False, zero_point=True)
+    ),
+    "w4a8_mxfp4": partial(w4a8, "b_dtype=e2m1 group_size=32", mxfp4_matrix),
+    "w4a8_experts": partial(w4a8_experts, "b_dtype=s4 group_size=128", int4_matrix),
+    "w4a8_mxfp4_experts": partial(w4a8_experts, "b_dtype=e2m1 group_size=32", mxfp4_matrix),
     "act_order_gptq": act_order_gptq,
     "e4m3_block": partial(fp8_linear, "from_bf16"),
     **{f"{kind}_{scale}": partial(quantising, kind, scale) for kind in ("e4m3", "s8") for scale in ("tensor", "row")},

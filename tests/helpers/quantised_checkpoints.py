@@ -159,6 +159,7 @@ CASES = {
     "w4a16_zeros_act_order": Case(
         partial(packed, symmetric=False, act_order=True), compressed(**W4, symmetric=False, actorder="group")
     ),
+    "w4a8": Case(packed, compressed(FP8, **W4), **A8),
     "w8a8_int8": Case(int8, compressed(INT8, num_bits=8, type="int", strategy="channel"), rounding=0.06),
     "fp8_tensor": Case(tensor_fp8, {"quant_method": "fp8", "activation_scheme": "static"}, **A8),
     "fp8_weights_only": Case(eight_bits, compressed(num_bits=8, type="float", strategy="channel")),
@@ -168,6 +169,9 @@ CASES = {
     "mxfp8": Case(mxfp8, compressed(num_bits=8, type="float", strategy="group", group_size=32)),
     "nvfp4": Case(nvfp4, NVFP4),
     "experts_gptq": Case(gptq, GPTQ, "mixtral", **F16),
+    "experts_w4a8_zeros": Case(
+        partial(packed, symmetric=False), compressed(FP8, **W4, symmetric=False), "qwen3_moe", **A8
+    ),
     "experts_fp8_block": Case(block_fp8, BLOCKS, "qwen3_moe", **A8),
     "experts_fp8_row": Case(
         eight_bits, compressed(FP8, num_bits=8, type="float", strategy="channel"), "qwen3_moe", **A8

@@ -103,7 +103,7 @@ def _pack(w, row_stride, k_stride, packed, source, scales, zeros, order):
     bits = _tensor(source, Array("u8", (w.groups, n, k), (n * k, row_stride, k_stride), 1), None).long()
     order = _tensor(order, Array("s32", (k,), (1,), 4), None) if order else None
     strides = (n * groups, *((groups, 1) if w.scale_dtype and k_stride == 1 else (1, n)))
-    table = Array("u8" if w.scale_dtype else w.a_dtype, (w.groups, n, groups), strides, 1)
+    table = Array("u8" if w.scale_dtype else w.given_a_dtype, (w.groups, n, groups), strides, 1)
     tables = [_tensor(address, table, None) for address in (scales, zeros) if address]
     if w.scale_dtype:
         bits = torch.stack([bits % 16, bits // 16], -1).flatten(2) if fp4 else bits
@@ -138,7 +138,9 @@ def units(w, bits, tables):
     block, unit, strip, high, plane, lane, low, nibble = grid(4, 2, planes, 32, 4, 8)
     k = unit * 128 + (high * 4 + low) * 16 + nibble // 2 % 2 * 8 + lane % 4 * 2 + nibble // 4
     q = padded(bits % 2**width)[block * 64 + strip * 16 + lane // 4 + nibble % 2 * 8, k]
-    if w.b_dtype == "e2m1":
+    if w.w4a8:
+        fields, tables = _w4a8_fields(w, padded(bits % 16), grid(4, 2, 32, 2, 2, 8)), _w4a8_tables(w, *tables)
+    elif w.b_dtype == "e2m1":
         sign, size, i = q >> 3, q & 7, nibble % 4
         placed = torch.where(i < 3, (sign << 15 | size << 6) >> 3 * i, sign << 14 | (size & 4) << 11 | (size & 3) << 10)
         fields = placed << nibble // 4 * 16
@@ -151,8 +153,25 @@ def units(w, bits, tables):
     for table in tables:
         expanded = padded(table.repeat_interleave(w.group_size, 1)[:, : w.k])
         expanded = expanded[block * 64 + strip * 16 + half * 8 + row, unit * 128 + group * packing.group]
-        parts.append(expanded.to(getattr(torch, DTYPES[w.a_dtype].array)))
+        parts.append(expanded.to(getattr(torch, DTYPES[w.given_a_dtype].array)))
     return torch.cat([part.flatten(2).view(torch.uint8) for part in parts], 2).numpy().tobytes()
+
+
+def _w4a8_fields(w, bits, grid):
+    """Of integers."""
+    block, unit, strip, high, lane, low, lower, nibble = grid
+    half, byte = nibble // 4, nibble % 4
+    k = unit * 128 + (high * 2 + low) * 32 + half * 16 + lane % 4 * 4 + byte
+    q = bits[block * 64 + strip * 16 + lower * 8 + lane // 4, k]
+    if w.b_dtype == "u4" or w.zero_point:
+        return (q ^ 8 * (w.b_dtype == "s4")) << 8 * byte + 4 * half
+    placed = torch.where(q < 8, q, 0x80 | 15 - q) << 8 * byte + 4 * half
+    return placed % 2**32 | placed >> 32
+
+
+def _w4a8_tables(w, scales, *zeros):
+    whole = ((table + 0x80 + 8 * (w.b_dtype == "s4")).short().view(torch.bfloat16) for table in zeros)
+    return [scales * 2**9, *whole]
 
 
 @contextmanager

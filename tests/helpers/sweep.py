@@ -16,6 +16,7 @@ PAIRS += [(a, b) for kind in (("s8", "u8"), ("s4", "u4"), ("e4m3", "e5m2")) for 
 PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
 PAIRS += [(a, b) for a in ("f16", "bf16") for b in ("e2m1", "e4m3", "e5m2")] + [("e4m3", "e4m3")] * 3
 PAIRS += [("bf16", "e4m3")] * 2  # for MXFP8 too
+PAIRS += [("e4m3", b) for b in ("s4", "u4", "e2m1")]
 
 
 def random_workload(seed):
@@ -67,7 +68,7 @@ def _fields(draw, a, b, experts):
         return draw.choice([value, -(-value // 8) * 8, -(-value // 64) * 64])
 
     m, n, k = int(3000 ** draw.random()), size(3000), 0 if draw.random() < 0.01 else size(5000)
-    quantised = DTYPES[a].bits == 16 and DTYPES[b].integer
+    quantised = (DTYPES[a].bits == 16 or a == "e4m3") and DTYPES[b].integer
     mxfp8 = (a, b) == ("bf16", "e4m3")
     fields = {
         "m": m,
@@ -92,6 +93,8 @@ def _fields(draw, a, b, experts):
         "sparse": sometimes(0.2, "a", "b"),
         "gate": sometimes(0.25, "halves", "interleaved"),
     }
+    if a == "e4m3" and DTYPES[b].bits == 4:
+        fields |= {"a_from": "bf16", "scale": "row"}
     if experts:
         top_k = sometimes(0.7, 1, 2, 3, 8)
         fields |= dict.fromkeys(("a_layout", "batch", "add_c", "sparse"))

@@ -50,6 +50,7 @@ TOKEN = CHANNEL | {"strategy": "token"}
             compressed(INT4 | {"actorder": "group"}),
             {"a_dtype": "bf16", "b_dtype": "s4", "group_size": 64, "act_order": True},
         ),
+        (compressed(INT4, TOKEN), FP8 | {"b_dtype": "s4", "group_size": 64, "scale": "row"}),
         (compressed(CHANNEL, TOKEN), FP8 | {"scale": "row"}),
         (compressed(CHANNEL), {"a_dtype": "bf16", "b_dtype": "e4m3", "scale": "row"}),
         (

@@ -85,7 +85,7 @@ def _pack_alignment(manifest: Manifest) -> dict[str, int]:
     if not manifest.pack:
         return {}
     operand, w = manifest.pack.operand, manifest.workload
-    value, scale = DTYPES[w.a_dtype if operand == "a" else w.b_dtype].bytes(1), DTYPES[w.a_dtype].bytes(1)
+    value, scale = DTYPES[w.a_dtype if operand == "a" else w.b_dtype].bytes(1), DTYPES[w.given_a_dtype].bytes(1)
     sizes = {"source": value, "scales": 1 if w.scale_dtype else scale, "zeros": scale, "order": 4}
     used = {word.buffer for word in manifest.pack.launch.words}
     return {name: size for name, size in sizes.items() if name in used} | {"packed": manifest.alignment[operand]}

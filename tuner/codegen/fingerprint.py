@@ -26,6 +26,7 @@ from gemmsmith.tuner.workload.fields import Workload, digest
 
 _SIZES = {"m": 512, "n": 512, "k": 2048}
 _PORTABLE = Schedule("mma_m16n8k8_f16_f16_f32", 64, 64, 64, 32, 32, 3, 8, 8, 8)
+_W4A8 = {"a_dtype": "e4m3", "a_from": "bf16", "scale": "row"}
 _EVERY_FUNCTION = "d[m, n] = " + " + ".join(
     ["(-acc < m) / (acc <= n) - (acc > x[m]) * (acc >= y[n]) * (acc == z) * (acc != 1)"]
     + [f"{name}({', '.join(['acc'] * function.arity)})" for name, function in FUNCTIONS.items()]
@@ -84,6 +85,14 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
             {"a_dtype": "bf16", "b_dtype": "e4m3", "scale": "row"},
             {"a_dtype": "bf16", "b_dtype": "e4m3", "group_size": 32},
         )
+    ),
+    (
+        _W4A8 | {"b_dtype": "s4", "group_size": 128},
+        Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 128, 128, 128, 64, 4, 16, 16, 8, swap=True, store="tma"),
+    ),
+    (
+        _W4A8 | {"b_dtype": "e2m1", "group_size": 32},
+        Schedule("mma_m16n8k32_e4m3_e4m3_f32", 8, 64, 128, 8, 16, 3, 16, 16, 8, swap=True),
     ),
     ({"groups": 16, "gate": "interleaved", "bias": True}, _PORTABLE),
     *(({"gate": "halves", "activation": name}, _PORTABLE) for name in ACTIVATIONS),

@@ -28,6 +28,7 @@ WIDE_INSTRUCTIONS_PER_CYCLE = 64  # sheet: dp4a, f64 fma and the m8n8k4 f64 mma
 F64_MMA_PER_CYCLE = 128  # sheet
 EMULATED_4_BIT_PER_CYCLE = 100  # measured: 51 TOP/s
 DEQUANTISED_PER_CYCLE = 40  # fitted: weights
+WIDENED_TO_FP8_PER_CYCLE = 70  # sheet: 64 bit operations a cycle, of which four weights take 3.5
 
 
 def bound_by(*times: float, sharpness: int) -> float:

@@ -213,8 +213,8 @@ def _packed(gemm: KernelTemplate) -> Constants:
         "MANTISSA": dtype.mantissa,
         "ORDERED": w.act_order,
     }
-    if w.weights_only:
-        constants["Real"] = _C_TYPES[w.a_dtype]
+    if w.widens_b:
+        constants["Real"] = _C_TYPES[w.with_16_bit_a.a_dtype]
     if packing and w.group_size:
         constants |= {"GROUP": packing.group, "GROUP_SIZE": w.group_size, "ZERO_POINT": w.zero_point}
     return constants

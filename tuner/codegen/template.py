@@ -17,7 +17,7 @@ from gemmsmith.intrins.ptx import Form
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import Outliner
-from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE
+from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE, WIDENED_TO_FP8_PER_CYCLE
 from gemmsmith.tuner.codegen.rows import Crew, Rows
 from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.target import even_share
@@ -272,7 +272,8 @@ class KernelTemplate(ABC):
 
     @property
     def _dequantising_cycles(self) -> float:
-        return self.x.block * self.schedule.block_k / DEQUANTISED_PER_CYCLE if self.x.quantised else 0
+        rate = WIDENED_TO_FP8_PER_CYCLE if self.workload.w4a8 else DEQUANTISED_PER_CYCLE
+        return self.x.block * self.schedule.block_k / rate if self.x.quantised else 0
 
     # Their source and launch.
 
@@ -345,7 +346,7 @@ class KernelTemplate(ABC):
             cluster=cluster,
             clusters=clusters,
             bits=bits,
-            quantised=name == "b" and w.weights_only,
+            quantised=name == "b" and w.widens_b,
             gathered=name == "a" and self.role.gathers,
             separate=name == "b" and w.separate_weights,
             gate_run=0 if name == "a" or w.gate == "none" else self._long_run() if in_halves(w) else 1,

@@ -212,7 +212,9 @@ class Warpgroup(KernelTemplate):
     def registers(self) -> int:
         w, operands = self.workload, self.y.block // 2 if self.promote else 0
         operands += self._scale_registers
-        if self.x.packing or self.x.widened:
+        if w.w4a8:
+            operands += self._batch_k // 8
+        elif self.x.packing or self.x.widened:
             slices = self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (1 + self._overlapped)
             operands += slices * (4 if self.x.quantised else 1) + 16
         if self.rows:
@@ -247,6 +249,8 @@ class Warpgroup(KernelTemplate):
     @property
     def _batch_k(self) -> int:
         """How much of K is issued at once. Long batches of weights have been measured only for dense integers."""
+        if self.workload.w4a8 and self.x.packing:
+            return self.x.packing.group
         if self.promote or not self.x.quantised:
             return 128 if self.promote else self.schedule.block_k
         measured = DTYPES[self.workload.b_dtype].integer and not self.grouped
@@ -390,10 +394,10 @@ class Warpgroup(KernelTemplate):
         if self._overlapped and not self.x.quantised:
             return busy * (LONE_GROUP if self.team * together == 1 else 1)
         promoting = y.block * x.warp / 128 if self.promote else 0  # an addition for each of a thread's sums
-        stalls = (
-            depth / max(128, self._batch_k) * (BATCH_WAIT_CYCLES + promoting)
-            + 2 * self._dequantising_cycles / self.team
-        )
+        batches, exposed = depth / max(128, self._batch_k), 2.0
+        if self.workload.w4a8:  # only a batch's first fragment is made while no instruction runs
+            batches, exposed = depth / self._batch_k, 2 * multiply.shape.k / self._batch_k
+        stalls = batches * (BATCH_WAIT_CYCLES + promoting) + exposed * self._dequantising_cycles / self.team
         return rates.bound_by(busy, (busy / self.team + stalls) / together, sharpness=4)
 
     @property

@@ -53,10 +53,10 @@ def tune_baseline(
 ) -> Baseline | None:
     """`kernel`, any of ours for this workload, lends its epilogue. `plain` is its twin, if that is already compiled."""
     if workload.groups > 1:
-        found = grouped_baseline(harness, workload, rotation.sets)
+        found = grouped_baseline(harness, workload.with_16_bit_a, rotation.sets)
         return Baseline(*found, rotation) if found else None
     rivals, fused = [], False
-    for whole, name in _stand_ins(workload):
+    for whole, name in _stand_ins(workload.with_16_bit_a):
         operands = rotation if whole == workload else Rotation(harness, whole, len(rotation.sets))
         rivals = [Baseline(name, call, operands) for call in cublaslt_calls(harness, whole, operands.sets[0])]
         fused = bool(rivals) and not whole.applies_a_function  # a bias or a scale costs cuBLASLt less than any pass
@@ -65,7 +65,7 @@ def tune_baseline(
             rivals += [Baseline(f"{name} and an epilogue kernel", call, operands) for call in calls]
         if rivals:
             break
-    if workload.a_from != "none":
+    if workload.a_from != "none" and not workload.w4a8:
         rivals = _after_quantising(harness, kernel, rotation, rivals)
     if workload.applies_a_function or (has_epilogue(workload) and not fused):
         call = own_two_pass_call(harness, workload, kernel, plain)

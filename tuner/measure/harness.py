@@ -41,6 +41,9 @@ class Pattern(IntEnum):
     EXTREME = 3
     SMALL_POSITIVE = 4
     RANDOM_POSITIVE = 5
+    SOMETIMES_TINY = 6
+    ANY_U4 = 7
+    ANY_S4 = 8
 
 
 @dataclass(frozen=True)

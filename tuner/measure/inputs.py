@@ -131,12 +131,18 @@ class Inputs:
         """They bring the weights to about 1. Those of one byte lie along K, as in a checkpoint."""
         rows, columns = ceil_div(part.k, part.group_size or 1), part.b_columns
         strides = (rows * columns, 1, rows) if part.scale_dtype else (rows * columns, columns, 1)
-        matrix = DeviceMatrix(part.scale_dtype or part.a_dtype, (part.groups, rows, columns), strides)
+        matrix = DeviceMatrix(part.scale_dtype or part.given_a_dtype, (part.groups, rows, columns), strides)
         half = 2 if part.scale_dtype else 2 ** (part.operand("b").bits - 1)
+        random_w4a8 = part.w4a8 and self._kind != "exact"
         self._add(
-            f"{name}_scales", matrix, pattern, magnitude=(self.shrinking(name) if part.scale == "none" else 1) / half
+            f"{name}_scales",
+            matrix,
+            Pattern.SOMETIMES_TINY if random_w4a8 and part.scale_dtype else pattern,
+            magnitude=(self.shrinking(name) if part.scale == "none" else 1) / half,
         )
-        if part.zero_point:
+        if part.zero_point and random_w4a8:
+            self._add(f"{name}_zeros", matrix, Pattern.ANY_S4 if part.b_dtype == "s4" else Pattern.ANY_U4)
+        elif part.zero_point:
             self._add(f"{name}_zeros", matrix, pattern, magnitude=1 if self._kind == "exact" else half)
 
     def _upload(self, name: str, array: NDArray[Any]) -> None:

@@ -48,6 +48,7 @@ class Scaling(NamedTuple):
     rows: int = 1
     columns: int = 1
     groups: Buffer | None = None
+    window: int = 0
 
 
 class Reference:
@@ -148,6 +149,9 @@ class Reference:
     def _scaling(self, w: Workload, name: str) -> Scaling:
         """Of the weights of that name."""
         inputs = self._inputs
+        if w.group_size and w.w4a8:  # which rounds no weight, but for MXFP4's that are far below their neighbours
+            window = 128 // w.group_size if w.scale_dtype else 0
+            return Scaling(inputs[f"{name}_scales"], inputs[f"{name}_zeros"], rows=w.group_size, window=window)
         if w.group_size:
             groups = None if inputs.order is None else self._indices(np.argsort(inputs.order) // w.group_size)
             real = replace(ABSENT, dtype=w.a_dtype)
@@ -186,7 +190,7 @@ class Reference:
     ) -> None:
         indices = (array.address if array else 0 for array in (rows, scaling.groups))
         matrices = (*scaling.scales.words, *scaling.zeros.words, *scaling.real.words)
-        words = (scaling.rows, scaling.columns, *indices, squared, transposed, dense.address)
+        words = (scaling.rows, scaling.columns, *indices, scaling.window, squared, transposed, dense.address)
         self._harness.over("expand", matrix, *matrices, *words)
 
     def _doubles(self, count: int) -> Buffer:

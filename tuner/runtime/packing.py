@@ -74,7 +74,7 @@ def pack_signature(w: Workload, m: int, k_major: bool = True) -> dict[str, Expec
     dtypes = ("int8",) if operand.dtype == "s4" else array_types(operand.dtype)  # one value to an element
     signature = {"values": Expected(dtypes, (*stack, operand.rows, operand.columns), None, 1)}
     if w.group_size:
-        scales = expected_of(dense(w.a_dtype, *stack, ceil_div(w.k, w.group_size), w.b_columns))
+        scales = expected_of(dense(w.given_a_dtype, *stack, ceil_div(w.k, w.group_size), w.b_columns))
         signature |= dict.fromkeys(("scales", "zeros") if w.zero_point else ("scales",), scales)
     if w.act_order:
         signature["order"] = expected_of(dense("s32", w.k))
@@ -114,11 +114,12 @@ def _unpackable(w: Workload, row: int, k: int) -> InvalidInput:
         if k % w.group_size:  # a scale is refused at its group's start
             return InvalidInput("values", nan)
         place[-2] //= w.group_size
-        limit = "2^33 or more" if w.a_dtype == "bf16" else "out of range with an f16 A; use bf16"
+        limit = "2^33 or more" if w.given_a_dtype == "bf16" else "out of range with an f16 A; use bf16"
         return InvalidInput("scales", f"the scale at {place} is NaN, or {limit}" + f"; or {nan}" * (dtype == "e4m3"))
     out_of_range = f"the value at {place} is outside the range of {dtype}"
     if w.group_size:
-        problem = out_of_range
+        with_zero = w.w4a8 and w.zero_point and k % w.group_size == 0
+        problem = out_of_range + ", or its group's zero is no whole number in that range" * with_zero
     elif DTYPES[dtype].bits == 4:
         problem = f"more than 2 of the 4 pairs along K from {place} are not zero, or {out_of_range}"
     else:

@@ -15,7 +15,7 @@ _WIDENED: dict[Type, Type] = {"s4": "s8", "u4": "u8"}
 
 def swaps(multiply: Multiply, workload: Workload) -> list[bool]:
     """The sides on which `multiply` can take the operands: False for A first, True for B first."""
-    a, b = workload.a_dtype, workload.a_dtype if workload.weights_only else workload.b_dtype
+    a, b = workload.a_dtype, workload.a_dtype if workload.widens_b else workload.b_dtype
     if multiply.bits == 8 and not multiply.sparse:
         a, b = _WIDENED.get(a, a), _WIDENED.get(b, b)
     if workload.packed_operand or workload.weights_only:

@@ -199,6 +199,21 @@ class Workload(BaseModel):
         return DTYPES[self.a_dtype].bits == 16 and DTYPES[self.b_dtype].bits <= 8
 
     @property
+    def w4a8(self) -> bool:
+        """Whether a 4-bit B is widened to FP8."""
+        return self.a_dtype == "e4m3" and DTYPES[self.b_dtype].bits == 4
+
+    @property
+    def widens_b(self) -> bool:
+        """Whether the tensor cores get B in A's type, which is wider than its own."""
+        return self.weights_only or self.w4a8
+
+    @property
+    def with_16_bit_a(self) -> "Workload":
+        """For W4A8, the same weights times an A that is not quantised; or else itself."""
+        return self.replace(a_dtype="bf16", a_from="none", scale="none") if self.w4a8 else self
+
+    @property
     def sums_in_one_order(self) -> bool:
         """Whether every kernel must. Integer sums are the same in any."""
         return self.batch_invariant and not DTYPES[self.a_dtype].integer

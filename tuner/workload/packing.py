@@ -1,4 +1,4 @@
-"""The sizes of packed operands. `kernels/packed.cuh` has their layout."""
+"""The sizes of packed operands. `kernels/packed.cuh` and `kernels/w4a8.cuh` have their layout."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -36,7 +36,10 @@ def packing_of(workload: Workload) -> Packing | None:
     if workload.group_size:
         kind, unit_k = "quantised", 128
         group = workload.group_size if workload.group_size in GROUP_SIZES or workload.scale_dtype else unit_k
-        unit_bytes = UNIT_ROWS * (unit_k * bits // 8 + unit_k // group * 2 * (1 + workload.zero_point))
+        shifts = 0
+        if workload.w4a8 and workload.scale_dtype:  # a unit has one scale, and a byte for each of its groups
+            group, shifts = unit_k, unit_k // group
+        unit_bytes = UNIT_ROWS * (unit_k * bits // 8 + unit_k // group * 2 * (1 + workload.zero_point) + shifts)
         details = f"{workload.a_dtype}-g{workload.group_size}{'-zeros' if workload.zero_point else ''}"
         details += "-ordered" * workload.act_order + f"-e{workload.groups}" * (workload.groups > 1)
     else:

@@ -21,7 +21,7 @@ _KINDS: tuple[tuple[Type, ...], ...] = (FP8_TYPES, ("s8", "u8"), ("s4", "u4"))  
 
 
 def check(w: Workload) -> None:
-    for rule in (_types, _epilogue, _scales, _quantised_weights, _packing, _gate, _groups, _layer, _widths):
+    for rule in (_types, _epilogue, _w4a8, _scales, _quantised_weights, _packing, _gate, _groups, _layer, _widths):
         rule(w)
 
 
@@ -31,16 +31,17 @@ def _types(w: Workload) -> None:
         if dtype in ("s32", "u32"):
             raise InvalidInput(field, f"{dtype} is an output type only; integer inputs are s8, u8, s4 or u4")
     if a == "e2m1":
-        raise InvalidInput("a_dtype", "e2m1 is for weights alone; give it as b_dtype, with f16 or bf16 A")
-    grouped = w.weights_only and b not in FP8_TYPES
+        raise InvalidInput("a_dtype", "e2m1 is for weights alone; give it as b_dtype, with f16, bf16 or e4m3 A")
+    grouped = w.widens_b and b not in FP8_TYPES
     if w.weights_only and b == "e4m3" and w.group_size:
         if a != "bf16":
             raise InvalidInput("a_dtype", f"must be bf16 with MXFP8, whose weights {a} cannot hold")
     elif grouped != bool(w.group_size):
         problem = f"is needed for {a} times {b}" if grouped else f"does not apply to {a} times {b}"
-        raise InvalidInput("group_size", f"{problem}: it goes with f16 or bf16 A and e2m1, e4m3 or integer B")
+        pairs = "f16 or bf16 A and e2m1, e4m3 or integer B, or with e4m3 A and 4-bit B"
+        raise InvalidInput("group_size", f"{problem}: it goes with {pairs}")
     partners = next((kind for kind in _KINDS if a in kind), (a,))
-    if b not in partners and not w.weights_only:
+    if b not in partners and not w.widens_b:
         raise InvalidInput("b_dtype", f"{a} cannot multiply {b}; use {' or '.join(partners)}")
     outputs: tuple[Type, ...] = ("f64",) if a == "f64" else ("f16", "bf16", "f32")
     if DTYPES[a].integer and w.scale == "none":
@@ -63,11 +64,22 @@ def _epilogue(w: Workload) -> None:
         raise InvalidInput("out_dtype", f"must be f16, bf16 or f32 with an epilogue, not {w.out_dtype}")
 
 
+def _w4a8(w: Workload) -> None:
+    if not w.w4a8:
+        return
+    for field, needed in (("a_from", "bf16"), ("scale", "row")):
+        if getattr(w, field) != needed:
+            raise InvalidInput(field, f"must be {needed} with e4m3 A and 4-bit B")
+    if w.scale_dtype == "e4m3":
+        raise InvalidInput("a_dtype", "must be f16 or bf16 with NVFP4, whose scaled values FP8 cannot hold")
+    _leave_out(w, "e4m3 A and 4-bit B", "accumulate", "act_order", "sparse")
+
+
 def _scales(w: Workload) -> None:
-    if w.b_dtype == "e2m1":
+    if w.b_dtype == "e2m1" and not w.w4a8:
         if w.scale not in ("none", "tensor"):
             raise InvalidInput("scale", "can only be tensor with e2m1, for NVFP4's global scale of each expert")
-    elif w.scale != "none" and (DTYPES[w.b_dtype].bits > 8 or w.group_size):
+    elif w.scale != "none" and (DTYPES[w.b_dtype].bits > 8 or w.group_size) and not w.w4a8:
         raise InvalidInput("scale", f"applies to FP8 and integer inputs, not {w.a_dtype}; use alpha")
     if w.scale == "block":
         if w.b_dtype not in FP8_TYPES:

@@ -1,6 +1,6 @@
 """How a layer's weights are stored, in the fields of a workload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from gemmsmith.models.rows import Fields
@@ -61,6 +61,11 @@ def scaled(dtype: str, scale: str, *, weights_only: bool = False) -> Format:
 def blocks(shape: list[int]) -> str:
     """The `scale` of blocks of this shape."""
     return "block" if shape == [SCALE_BLOCK, SCALE_BLOCK] else f"block of {' × '.join(map(str, shape))}"
+
+
+def w4a8(weights: Format) -> Format:
+    """4-bit integers, times activations that are quantised to FP8 for each token."""
+    return replace(weights, title=f"{weights.title} with FP8 activations", a_dtype="e4m3", scale="row")
 
 
 def integers(method: str, bits: int, group_size: int, *, symmetric: bool, act_order: bool = False) -> Format:

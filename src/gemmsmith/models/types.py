@@ -79,7 +79,7 @@ def _can_run(fields: Fields, stored: Format, k: int) -> bool:
         return False
     if stored.scale == "tensor" and scale == "none":  # alpha carries the scales
         return True
-    if stored.scale:
+    if stored.scale and not stored.group_size:
         return scale in (stored.scale, *_SPREADS_TO.get(stored.scale, ()))
     size = whole(fields.get("group_size"))
     if stored.scale_dtype:

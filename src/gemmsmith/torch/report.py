@@ -101,7 +101,7 @@ def races_in_words(function: Function) -> str:
     if archs_without_spans(function):
         manifests = [entry.kernel.manifest for entry in calls_of(function).entries]
         races = ((manifest.speedup, manifest.workload.m) for manifest in manifests)
-    rival = "16-bit cuBLASLt" if calls_of(function).workload.weights_only else "cuBLASLt"
+    rival = "16-bit cuBLASLt" if calls_of(function).workload.widens_b else "cuBLASLt"
     words = (f"{'untimed' if speedup is None else f'{speedup:.2f}× {rival}'} at M = {m}" for speedup, m in races)
     return f"{function.name} is {', '.join(words)}"
 
@@ -139,12 +139,12 @@ def _table(served: dict[Function, list[Site]], total: int) -> Iterator[str]:
     if bands:
         partial = any(cell.endswith("*") for row in rows for cell in row[4:])
         yield "Speedups are over tuned cuBLASLt doing the same fused work." + " * PyTorch keeps some M there." * partial
-    if any(sites[0].workload.weights_only for sites in served.values()):
+    if any(sites[0].workload.widens_b for sites in served.values()):
         yield _WIDENED
 
 
 def _format(w: Workload) -> str:
-    """Of the weights, with a mark if they multiply a 16-bit input."""
+    """Of the weights, with a mark if their rival has 16 bits."""
     if w.b_dtype in PLAIN_TYPES:
         return w.b_dtype
     if w.b_dtype == "e2m1":
@@ -154,7 +154,7 @@ def _format(w: Workload) -> str:
     else:
         kind = f"{'INT' if DTYPES[w.b_dtype].integer else 'FP'}{DTYPES[w.b_dtype].bits}"
         name = f"{kind} in groups of {w.group_size}" if w.group_size else f"{kind} by {w.scale}"
-    return name + "†" * w.weights_only
+    return name + " times FP8" * w.w4a8 + "†" * w.widens_b
 
 
 def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:

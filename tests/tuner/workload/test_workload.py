@@ -10,6 +10,7 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.roofline import least_bytes
 from gemmsmith.tuner.workload.spec import Spec
 
+W4A8 = {"a_dtype": "e4m3", "a_from": "bf16", "scale": "row"}
 SIZES = {"m": 16, "n": 32, "k": 64}
 
 
@@ -90,6 +91,10 @@ def test_default_output_types(fields, out):
         ({"b_dtype": "e4m3", "scale_dtype": "e8m0"}, "a_dtype: must be bf16 with MXFP8"),
         ({"a_dtype": "bf16", "b_dtype": "e4m3", "group_size": 64}, "group_size: should be 32 with scale_dtype e8m0"),
         ({"dtype": "e4m3", "scale_dtype": "e8m0"}, "group_size: does not apply to e4m3 times e4m3"),
+        ({"a_dtype": "e4m3", "b_dtype": "s4", "group_size": 32}, "a_from: must be bf16 with e4m3 A and 4-bit B"),
+        (W4A8 | {"b_dtype": "s4"}, "group_size: is needed for e4m3 times s4"),
+        (W4A8 | {"b_dtype": "e2m1", "group_size": 16}, "a_dtype: must be f16 or bf16 with NVFP4"),
+        (W4A8 | {"b_dtype": "u4", "group_size": 32, "act_order": True}, "act_order: True is not supported"),
         ({"scale": "row"}, "scale: applies to FP8 and integer inputs"),
         ({"dtype": "s8", "activation": "gelu"}, "activation: gelu needs a float out_dtype"),
         ({"dtype": "f32", "sparse": "b"}, "sparse: is supported for f16"),

@@ -7,6 +7,7 @@
 #include "generated_constants.cuh"
 #include "packed.cuh"
 #include "types.cuh"
+#include "w4a8.cuh"
 #include "widen.cuh"
 
 template <class Op, class X> struct MmaCore {
@@ -18,7 +19,7 @@ template <class Op, class X> struct MmaCore {
 
   struct Fragments {
     typename Op::Input x[ALONG_X * Op::A_REGISTERS], y[ALONG_Y * Op::B_REGISTERS];
-    u32 metadata[ALONG_X];
+    u32 metadata[ALONG_X]; // of sparse values, or W4A8's scales
   };
   typename Op::Accumulator sums[ALONG_X][ALONG_Y][Op::D_REGISTERS];
 
@@ -65,6 +66,10 @@ template <class Op, class X> struct MmaCore {
         if constexpr (X::PACKING == Packing::sparse) {
           constexpr u32 PER_CELL = X::BITS == 4 ? 2 : 1;
           to.metadata[i] = SparseUnit<X::BITS>::template metadata<Op::K / PER_CELL>(unit, strip, inside / PER_CELL);
+        } else if constexpr (W4A8) {
+          const W4a8Weights<typename X::Format, 1> weights(unit, strip, inside / Op::K);
+          weights.widen(to.x + i * 4, 0);
+          to.metadata[i] = weights.scales;
         } else {
           auto *fragment = reinterpret_cast<u32(*)[4]>(to.x + i * 4);
           QuantisedUnit<typename X::Format>::template dequantise<1>(fragment, unit, strip, inside / 16);
@@ -89,8 +94,12 @@ template <class Op, class X> struct MmaCore {
           Op::run(into, x, y, from.metadata[i]);
         else
           Op::run(into, x, y);
-        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_SEPARATELY; e++) sums[i][j][e] +=
-            scales.scaled(part[e], i, j * 4 + e);
+        UNROLL for (u32 e = 0; e < Op::D_REGISTERS * ADDS_SEPARATELY; e++) {
+          if constexpr (W4A8)
+            sums[i][j][e] += part[e] * scale_of_sum(from.metadata[i], e);
+          else
+            sums[i][j][e] += scales.scaled(part[e], i, j * 4 + e);
+        }
       }
     }
   }

@@ -10,6 +10,7 @@
 #include "tiling.cuh"
 #include "tma_loader.cuh"
 #include "types.cuh"
+#include "w4a8.cuh"
 #include "widen.cuh"
 
 constexpr u32 ROWS = WARP_X / 64;
@@ -151,8 +152,47 @@ DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32
   pin(sums);
 }
 
+// A batch is one group of weights, whose scale multiplies its sums. Each fragment is made while the instruction before
+// it runs.
+template <class Op, class X>
+DEVICE void multiply_w4a8(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued,
+                          auto &&) {
+  constexpr u32 SLICES_HERE = BATCH_K / Op::K;
+  UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
+  typename Op::Accumulator part[Op::D_REGISTERS];
+  bool seen_full = false;
+  ROLLED for (u32 step = 0; step < steps; step++, ring.advance()) {
+    ring.wait_until_full(seen_full);
+    const u64 y_tile = describe_tile<Y>(ring.stage() + Y_OFFSET, 0);
+    UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
+      UNROLL for (u32 r = 0; r < ROWS; r++) {
+        const u32 unit = ring.stage() + unit_in_stage<X>(top + r * 64, k), strip = threadIdx.x / 32 % STRIPS;
+        const W4a8Weights<typename X::Format, SLICES_HERE> weights(unit, strip, k % X::UNIT_K / Op::K);
+        u32 fragments[SLICES_HERE][4];
+        UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
+          weights.widen(fragments[s], s);
+          pin(fragments[s]);
+          wgmma_fence();
+          Op::run(part, fragments[s], y_tile + descriptor_step<Y>(0, k + s * Op::K), s > 0);
+        }
+        wgmma_commit();
+        const bool last = k + BATCH_K == BLOCK_K && r == ROWS - 1;
+        if (last) seen_full = ring.next_is_full();
+        wgmma_wait<0>();
+        if (last) ring.release(rank);
+        pin(part);
+        UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += part[i] * scale_of_sum(weights.scales, i);
+      }
+    }
+  }
+  all_issued();
+  pin(sums);
+}
+
 template <class Op, u32 COUNT = ROWS> DEVICE void multiply_with(auto &&...arguments) {
-  if constexpr (OVERLAPPED)
+  if constexpr (W4A8)
+    multiply_w4a8<Op, X>(arguments...);
+  else if constexpr (OVERLAPPED)
     multiply_overlapped<Op, COUNT>(arguments...);
   else
     multiply_in_turn<Op>(arguments...);

@@ -96,7 +96,7 @@ struct Packed {
   static constexpr auto SIGNED = false;
   static constexpr u32 MANTISSA = 0;     // bits; 0 for an integer
   static constexpr auto ORDERED = false; // act-order: K is packed in the order of its groups
-  using Real = bf16;                     // what weights are widened to
+  using Real = bf16;                     // what weights are widened to; for W4A8, the type of their scales
   static constexpr u32 GROUP = 128;      // of K that shares a scale within a packed unit
   static constexpr u32 GROUP_SIZE = 128; // of K that shares a scale in the workload
   static constexpr auto ZERO_POINT = false;

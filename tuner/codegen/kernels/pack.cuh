@@ -6,6 +6,7 @@
 #include "generated_constants.cuh"
 #include "packed.cuh"
 #include "types.cuh"
+#include "w4a8.cuh"
 #include "widen.cuh"
 
 // Packing interleaves a gate's halves, so that kernels find each pair side by side.
@@ -34,19 +35,25 @@ template <class P> DEVICE u32 element(const Packer &job, u32 row, u64 k) {
   return P::BITS == 4 ? bits >> k % PER_WORD * 4 & 15 : bits;
 }
 
-// A scale or a zero, as a unit keeps it. Those of floats are bytes, laid out like the values, and are widened here.
-template <class P> DEVICE u16 scale_of(const Packer &job, const char *scales, u32 row, u64 k) {
+DEVICE float from_e8m0(u32 bits) { return __uint_as_float(max(bits << 23, 1u << 22)); }
+
+// Of a value's scale or zero. Those of floats are bytes, laid out like the values.
+template <class P> DEVICE u64 scale_index(const Packer &job, u32 row, u64 k) {
   constexpr u64 IN_A_ROW = (u64(K) + P::GROUP_SIZE - 1) / P::GROUP_SIZE;
-  if (row >= job.rows || k >= K) return 0;
   const u64 group = k / P::GROUP_SIZE, first = rows_before(job) * IN_A_ROW;
   const bool along_k = P::MANTISSA && job.k_stride == 1;
-  const u64 at = first + (along_k ? source_row(row) * IN_A_ROW + group : group * job.rows + source_row(row));
+  return first + (along_k ? source_row(row) * IN_A_ROW + group : group * job.rows + source_row(row));
+}
+
+// A scale or a zero, as a QuantisedUnit keeps it.
+template <class P> DEVICE u16 scale_of(const Packer &job, const char *scales, u32 row, u64 k) {
+  if (row >= job.rows || k >= K) return 0;
+  const u64 at = scale_index<P>(job, row, k);
   if constexpr (P::MANTISSA == 0) return reinterpret_cast<const u16 *>(scales)[at];
 
   const u32 bits = u8(scales[at]);
   const bool e8m0 = P::GROUP_SIZE == 32, half = SAME<typename P::Real, f16>;
-  const float scale = e8m0 ? __uint_as_float(max(bits << 23, 1u << 22))
-                           : __uint_as_float(bits >> 7 << 31 | (bits & 127) << 20) * 0x1p120f;
+  const float scale = e8m0 ? from_e8m0(bits) : __uint_as_float(bits >> 7 << 31 | (bits & 127) << 20) * 0x1p120f;
   if ((!e8m0 && (bits & 127) == 127) || scale >= (half ? 0x1p14f : 0x1p33f)) refuse(job, row, k);
   constexpr u32 SHORTFALL = P::BITS == 4 ? 126 : 120; // the power of two that a widened bf16 lacks
   return narrow<typename P::Real>(half ? scale : scale * __uint_as_float(127 + SHORTFALL - SUM_SHIFT << 23)).bits;
@@ -121,6 +128,60 @@ template <class P> DEVICE void pack_quantised(const Packer &job, char *unit, u32
   }
 }
 
+// The e8m0 scales of a row's four groups in a unit. Integers have none, and so no shifts.
+template <class P> struct Exponents {
+  u32 of_step[4], largest = 0;
+
+  DEVICE Exponents(const Packer &job, u32 row, u64 first_k) {
+    UNROLL for (u32 step = 0; step < 4; step++) {
+      const u64 k = first_k + step * 32;
+      of_step[step] = P::MANTISSA && row < job.rows && k < K ? u8(job.scales[scale_index<P>(job, row, k)]) : 0;
+      if (of_step[step] >= 127 + 33) refuse(job, row, k);
+      largest = max(largest, of_step[step]);
+    }
+  }
+
+  DEVICE u32 shift(u32 step) const { return least(largest - of_step[step], MOST_SHIFT); }
+
+  // Where a shift falls short, the values make up the rest: each becomes the nearest e2m1.
+  DEVICE u32 rescaled(u32 nibble, u32 step) const {
+    const u32 rest = least(largest - of_step[step] - shift(step), 5u);
+    const float halves = float(0xc8643210 >> 4 * (nibble & 7) & 15) / (1 << rest);
+    return rest ? nibble & 8 | least(__float2uint_rn(halves), 5u) : nibble;
+  }
+};
+
+// An integer's zero point, as a W4a8Unit keeps it.
+template <class P> DEVICE u8 whole_zero(const Packer &job, u32 row, u64 k) {
+  const float given = widen(bf16{scale_of<P>(job, job.zeros, row, k)}), zero = given + P::SIGNED * 8;
+  if (!(zero >= 0 && zero <= 15 && given == truncf(given))) refuse(job, row, k);
+  return 0x80 | u32(zero);
+}
+
+// A lane packs its words of the upper or the `lower` of its two rows.
+template <class P> DEVICE void pack_w4a8(const Packer &job, char *unit, u32 top, u64 first_k, u32 lower) {
+  using Unit = W4a8Unit<P>;
+  const u32 strip = threadIdx.x / 32, lane = lane_id(), row = top + strip * 16 + lower * 8 + lane / 4;
+  const Exponents<P> exponents(job, row, first_k);
+  UNROLL for (u32 step = 0; step < 4; step++) {
+    u32 word = 0;
+    ROLLED for (u32 i = 0; i < 8; i++) {
+      const u32 nibble = element<P>(job, row, first_k + step * 32 + i / 4 * 16 + lane % 4 * 4 + i % 4);
+      word |= Unit::placed(exponents.rescaled(nibble, step), i / 4, i % 4);
+    }
+    *reinterpret_cast<u32 *>(unit + Unit::word(strip, 2 * step + lower, 0, lane)) = word;
+    if (P::MANTISSA && lane % 4 == 0) unit[Unit::shifts(strip, lane) + 4 * lower + step] = exponents.shift(step);
+  }
+  if (lane % 4) return;
+  for (u32 group = 0; group < Unit::GROUPS; group++) {
+    const u64 k = first_k + group * P::GROUP;
+    auto keep = [&](u32 offset, u16 bits) { reinterpret_cast<u16 *>(unit + offset)[lower] = bits; };
+    const float scale = P::MANTISSA ? from_e8m0(exponents.largest) : widen(bf16{scale_of<P>(job, job.scales, row, k)});
+    keep(Unit::scale(strip, group, lane), narrow<bf16>(scale * from_e8m0(127 - Unit::EXCESS)).bits);
+    if (P::ZERO_POINT) keep(Unit::zero(strip, group, lane), whole_zero<P>(job, row, k));
+  }
+}
+
 template <class P> DEVICE void pack_unit(const Packer &job) {
   char *unit = job.packed + u64(blockIdx.x) * X::UNIT_BYTES;
   const u32 top = blockIdx.x % (gridDim.x / GROUPS) / X::UNITS * UNIT_ROWS;
@@ -129,6 +190,8 @@ template <class P> DEVICE void pack_unit(const Packer &job) {
     reinterpret_cast<u32 *>(job.packed + u64(gridDim.x) * X::UNIT_BYTES)[k] = job.order[k];
   if constexpr (P::PACKING == Packing::sparse)
     pack_sparse<P>(job, unit, top, first_k);
+  else if constexpr (W4A8)
+    ROLLED for (u32 lower = 0; lower < 2; lower++) pack_w4a8<P>(job, unit, top, first_k, lower);
   else
     pack_quantised<P>(job, unit, top, first_k);
 }

@@ -1,6 +1,6 @@
 // Makes inputs, and the factors of the reference's products.
 
-enum Pattern : i64 { UNIT, SMALL, RANDOM, EXTREME, SMALL_POSITIVE, RANDOM_POSITIVE };
+enum Pattern : i64 { UNIT, SMALL, RANDOM, EXTREME, SMALL_POSITIVE, RANDOM_POSITIVE, SOMETIMES_TINY, ANY_U4, ANY_S4 };
 
 struct Filling {
   Matrix matrix;
@@ -23,6 +23,11 @@ __device__ double draw(const Filling &f, u64 random, i64 outer) {
     return 1 + (random & 1);
   case RANDOM_POSITIVE:
     return 0.5 + uniform;
+  case SOMETIMES_TINY:
+    return scalbn(0.5 + uniform, random & 3 ? 0 : -int(random >> 2 & 15));
+  case ANY_U4:
+  case ANY_S4:
+    return int(random & 15) - (f.pattern == ANY_S4 ? 8 : 0);
   case EXTREME:
     return lowest + (outer % 4 < 2 ? outer & 1 : random & 1) * (count - 1); // whole lines, to overflow sums
   default:
@@ -55,6 +60,7 @@ struct Expansion {
   i64 scale_rows, scale_columns; // of the matrix, that share a scale
   const i64 *rows;               // which of the matrix's each row is, or null for all in order
   const i64 *groups;             // each row's row of scales, or null where they go in order
+  i64 window;                    // rows of scales, none of which counts for less than 2^-11 of their largest; or 0
   i64 squared, transposed;
   double *dense; // [batch][row][column], or transposed [batch][column][row]
 };
@@ -66,7 +72,13 @@ extern "C" __global__ void expand(const Expansion e) {
     if (e.scales.data) {
       const i64 down = e.groups ? e.groups[source] : source / e.scale_rows, across = column / e.scale_columns;
       if (e.zeros.data) value = e.real.round(value - e.zeros.at(b, down, across));
-      value = e.real.round(value * e.scales.at(b, down, across));
+      const double scale = e.scales.at(b, down, across);
+      double floor = 0;
+      for (i64 i = 0; i < e.window; i++) {
+        const i64 neighbour = down - down % e.window + i;
+        if (neighbour < e.scales.rows) floor = fmax(floor, e.scales.at(b, neighbour, across) / 2048);
+      }
+      value = floor > fabs(scale) ? e.matrix.round(value * scale / floor) * floor : e.real.round(value * scale);
     }
     const i64 inside = e.transposed ? column * e.matrix.rows + row : row * e.matrix.columns + column;
     e.dense[b * e.matrix.rows * e.matrix.columns + inside] = e.squared ? value * value : value;

@@ -284,11 +284,13 @@ def _compressed_format(w: Values, a: Values | None) -> Format:
         known := {(4, 16): NVFP4, (4, 32): MXFP4, (8, 32): MXFP8}.get((w.num_bits, w.group_size))
     ):
         return known
-    if w.type == "int" and not a and w.strategy != "block":
+    w4a8 = a is not None and (w.num_bits, a.num_bits, a.type, a.symmetric) == (4, 8, "float", True)
+    if w.type == "int" and (w4a8 or not a) and w.strategy != "block":
         size = w.group_size if w.strategy == "group" else ALL_OF_K
         act_order = w.actorder in (True, "group", "dynamic")
         found = formats.integers("compressed-tensors", w.num_bits, size, symmetric=w.symmetric, act_order=act_order)
-        return replace(found, b_dtype=f"s{w.num_bits}", zero_point=not w.symmetric)
+        found = replace(found, b_dtype=f"s{w.num_bits}", zero_point=not w.symmetric)
+        return formats.w4a8(found) if w4a8 else found
     alike = not a or (a.num_bits, a.type, a.symmetric) == (8, w.type, True)
     if w.num_bits == 8 and w.symmetric and alike and w.strategy in ("tensor", "channel", "block"):
         by_row = w.strategy == "channel" or (a is not None and a.strategy == "token")

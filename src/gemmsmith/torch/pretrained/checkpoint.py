@@ -19,7 +19,9 @@ from gemmsmith.tuner.workload.fields import Workload
 STACKS = ("gate_up_proj", "down_proj")
 
 _LAYOUTS = ("", "gptq", "gptq_v2", "awq")
-_SUPPORTED = "4- and 8-bit GPTQ, AWQ, compressed-tensors W4A16, W8A16 and W8A8, FP8, MXFP8, MXFP4 and NVFP4"
+_SUPPORTED = (
+    "4- and 8-bit GPTQ, AWQ, compressed-tensors W4A16, W8A16, W8A8 and W4A8 in FP8, FP8, MXFP8, MXFP4 and NVFP4"
+)
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # Experts in one tensor have their parts beside it. These are the endings, and what a single matrix calls each.
 _STACKED = {"": "weight", "_blocks": "weight", "_scales": "weight_scale", "_bias": "bias"}

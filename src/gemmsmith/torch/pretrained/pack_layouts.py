@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     units: int
     unit_k: int
     unit_bytes: int
+    w4a8: bool = False  # of integers, which are all that a checkpoint asks that for
 
 
 def layout_of(w: Workload) -> Layout | None:
@@ -39,7 +40,7 @@ def layout_of(w: Workload) -> Layout | None:
         n=w.b_columns,
         k=w.k,
         b_dtype=w.b_dtype,
-        a_dtype=getattr(torch, DTYPES[w.a_dtype].array),
+        a_dtype=getattr(torch, DTYPES[w.given_a_dtype].array),
         scale_dtype=w.scale_dtype,
         bits=DTYPES[w.b_dtype].bits,
         groups=ceil_div(w.k, w.group_size),
@@ -49,6 +50,7 @@ def layout_of(w: Workload) -> Layout | None:
         units=packing.units,
         unit_k=packing.unit_k,
         unit_bytes=packing.unit_bytes,
+        w4a8=w.w4a8,
     )
 
 
@@ -68,6 +70,10 @@ def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | 
     arrays = {"values": values, "scales": tables[0]}
     if layout.zero_point:
         arrays["zeros"] = tables[1]
+    if layout.w4a8:
+        arrays["scales"] = tables[0] / 2**9
+    if layout.w4a8 and layout.zero_point:
+        arrays["zeros"] = (tables[1].view(torch.int16) % 16 - 8 * (layout.b_dtype == "s4")).to(layout.a_dtype)
     if layout.scale_dtype:
         arrays["scales"] = _narrowed(tables[0], layout)
     if layout.b_dtype == "e2m1":
@@ -80,6 +86,8 @@ def unpacked(data: Tensor, layout: Layout) -> tuple[dict[str, Tensor], Tensor | 
 def _values(data: Tensor, layout: Layout) -> Tensor:
     """One to a byte, with the padding."""
     blocks, planes = len(data), layout.bits // 4
+    if layout.w4a8:
+        return _w4a8_integers(data, layout)
     if layout.b_dtype == "e4m3":
         # [block, unit, strip, step / 4, k / 8 % 2, lane / 4, lane % 4, step % 4, half of the strip, k % 2]
         fields = data.reshape(blocks, layout.units, 4, 2, 2, 8, 4, 4, 2, 2)
@@ -90,6 +98,19 @@ def _values(data: Tensor, layout: Layout) -> Tensor:
     fields = fields.permute(4, 0, 2, 10, 5, 1, 3, 7, 9, 6, 8).reshape(planes, blocks * UNIT_ROWS, -1)
     values = fields[0] if planes == 1 else fields[0] | fields[1] << 4
     return (values - 2 ** (layout.bits - 1)).view(torch.int8) if layout.b_dtype[0] == "s" else values
+
+
+def _w4a8_integers(data: Tensor, layout: Layout) -> Tensor:
+    """As `W4a8Unit::placed` has them."""
+    words = data.contiguous().view(*data.shape[:2], -1, 4)
+    low, high = words & 15, words >> 4
+    if layout.b_dtype == "s4" and not layout.zero_point:
+        signs = high >> 3, (low >> 3).roll(-1, -1)
+        low, high = ((size & 7 ^ 8) ^ sign * 15 for size, sign in zip((low, high), signs, strict=True))
+    # [k / 16 % 2, block, unit, strip, step / 2, lane / 4, lane % 4, step % 2, half of the strip, k % 4]
+    fields = torch.stack((low, high)).view(2, len(data), layout.units, 4, 2, 8, 4, 2, 2, 4)
+    values = fields.permute(1, 3, 8, 5, 2, 4, 7, 0, 6, 9).reshape(len(data) * UNIT_ROWS, -1)
+    return (values - 8).view(torch.int8) if layout.b_dtype == "s4" else values
 
 
 def _e2m1(data: Tensor) -> Tensor:

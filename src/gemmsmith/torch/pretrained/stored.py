@@ -110,6 +110,8 @@ class Stored:
             arrays |= {
                 part: array.to(dtype).expand(self.n, -1)[:, group] for part, array in arrays.items() if part != "values"
             }
+            if self.format.scale:  # W4A8's kernels take one for each output too
+                arrays["factors"] = torch.ones((self.n, 1), dtype=torch.float32, device=device)
         else:
             arrays = self._scaled(own["values"], own["scales"])
         if self.bias:
