@@ -31,6 +31,11 @@ def generate(plan: Plan) -> str:
     return _layer(plan)
 
 
+def epilogue_alone(gemm: KernelTemplate) -> str:
+    """What another kernel needs to apply this one's epilogue. With no main loop, it compiles in a moment."""
+    return amalgamate(["whole_rows.cuh" if gemm.rows else "epilogue.cuh"], _generated(gemm, None))
+
+
 def _layer(plan: Plan) -> str:
     """A layer of experts has the kernel template twice, in two namespaces, each with its own constants."""
     (up, down), (before_up, before_down), d = plan.gemms, plan.preparings, plan.workload.operand("d")
@@ -60,7 +65,6 @@ def _files(gemm: KernelTemplate, preparing: Preparing | None) -> list[str]:
         "repack.cuh": repacking_of(gemm.a) or repacking_of(gemm.b),
         "reduce_rows.cuh" if gemm.rows else "reduce.cuh": gemm.schedule.slices_k > 1,
         "join_rows.cuh": gemm.joins_rows,
-        "whole_rows.cuh": gemm.rows,  # which a baseline's second pass needs too
         "pack.cuh": gemm.x.packing,
     }
     return [gemm.FILE, *filter(passes.get, passes), *([preparing.file] if preparing else [])]

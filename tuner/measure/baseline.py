@@ -17,6 +17,7 @@ from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.parameters import call_of
 from gemmsmith.tuner.codegen.plan import Plan
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.cublaslt import Matmul
 from gemmsmith.tuner.measure.grouped_baseline import grouped_baseline
@@ -25,7 +26,7 @@ from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sources import second_pass_source
 from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
 from gemmsmith.tuner.measure.trial import Spacing
-from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin, with_current_source
+from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
@@ -35,7 +36,7 @@ CLOSE = 1.1  # times the best in a quick race: near enough to be timed well
 
 Call = Callable[[Arguments], None]
 
-_lenders: dict[str, Kernel] = {}  # a function's kernels all have one epilogue, which is then compiled only once
+_lenders: dict[str, KernelTemplate] = {}  # a function's kernels all have one epilogue, which is then compiled only once
 
 
 @dataclass
@@ -124,15 +125,13 @@ class _SecondPass:
 
     def __init__(self, harness: Harness, w: Workload, kernel: Kernel) -> None:
         self._harness, self._workload = harness, w
-        kernel = _lenders[w.function_id] = _lenders.get(w.function_id) or with_current_source(kernel)
+        own = Plan(kernel.manifest.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule).main
+        gemm = _lenders.setdefault(w.function_id, own)
         self._products = Buffer(harness, bare(w).operand("d").total_bytes)
-        self._function = harness.load(kernel.source + second_pass_source(w.epilogue_graph), "second_pass")[
-            "second_pass"
-        ]
+        self._function = harness.load(second_pass_source(gemm), "second_pass")["second_pass"]
         self._scales = Buffer(harness, 4 * max(w.m, w.b_columns) * w.batch)  # for those that a stand-in lacks
-        widest = kernel.manifest.schedule.d_offset_factor
+        rows, widest = gemm.rows, gemm.schedule.d_offset_factor
         run = min(widest, 128 // bare(w).operand("d").bits) if w.n % widest == 0 else 1
-        rows = Plan(kernel.manifest.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule).main.rows
         self._blocks = (
             ceil_div(w.batch * w.m, rows.of_a_block) if rows else ceil_div(w.batch * w.m * w.n // run, THREADS)
         )

@@ -2,6 +2,8 @@
 
 from importlib.resources import files
 
+from gemmsmith.tuner.codegen.source import epilogue_alone
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.epilogue.graph import Epilogue
 from gemmsmith.tuner.epilogue.reference import reference_source
 
@@ -15,8 +17,8 @@ def _read(name: str) -> str:
 REFERENCE = _read("matrix.cuh") + _read("reference.cu")
 
 
-def second_pass_source(epilogue: Epilogue) -> str:
-    return _read("second_pass_rows.cu" if epilogue.by_rows else "second_pass.cu")
+def second_pass_source(gemm: KernelTemplate) -> str:
+    return epilogue_alone(gemm) + _read("second_pass_rows.cu" if gemm.rows else "second_pass.cu")
 
 
 def comparison_source(epilogue: Epilogue) -> str:

@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
-from gemmsmith.intrins.arch import ARCHS, Arch
+from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup, best_store
-from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 
 
@@ -56,11 +53,3 @@ def plain_twin(w: Workload, arch: Arch, schedule: Schedule) -> tuple[Workload, S
         schedule = replace(schedule, store="direct" if schedule.split_k * schedule.slices_k > 1 else best_store(plain))
     schedules = schedule, replace(schedule, stages=schedule.stages - 1)
     return next(((plain, schedule) for schedule in schedules if not Plan(plain, arch, schedule).fault()), None)
-
-
-def with_current_source(kernel: Kernel) -> Kernel:
-    """The kernel or, if it is stale, a draft of its workload: `second_pass.cu` needs this code generator's names."""
-    manifest = kernel.manifest
-    if manifest.provenance.generator == codegen_fingerprint():
-        return kernel
-    return draft(manifest.workload, ARCHS[manifest.arch])

@@ -1,4 +1,4 @@
-// The epilogue as a kernel of its own, to follow a GEMM that does not fuse it. It is appended to a kernel's source.
+// The epilogue as a kernel of its own, to follow a GEMM that does not fuse it. It follows `epilogue_alone`.
 
 template <class Raw> DEVICE void finish_rows(const Call &call, const Raw *products) {
   constexpr u32 RUN = N % D_RUN == 0 ? least<u32>(D_RUN, 16 / sizeof(Raw)) : 1, RUNS_A_ROW = N / RUN;
