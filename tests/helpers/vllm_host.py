@@ -38,6 +38,7 @@ vllm.platforms.current_platform = Host()
 
 from vllm import config as configs  # noqa: E402
 from vllm import distributed  # noqa: E402
+from vllm.model_executor.layers import rotary_embedding  # noqa: E402
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402, F401
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402, F401
 from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32  # noqa: E402
@@ -78,6 +79,7 @@ def engine_config(folder, options=None, **parallel):
 def loaded(config, rendezvous, rank=0):
     """The model of one rank. Ranks meet through the file `rendezvous`."""
     ranks = config.parallel_config.tensor_parallel_size
+    rotary_embedding._ROPE_DICT.clear()  # as in a new process: the compile key counts the operators that are built
     WorkerBase(config, rank, rank, f"file://{rendezvous}")
     with configs.set_current_vllm_config(config), torch.no_grad():
         distributed.init_distributed_environment(ranks, rank, f"file://{rendezvous}", rank, "gloo")
