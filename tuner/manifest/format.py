@@ -55,7 +55,7 @@ class Formula(Value):
 
     def __call__(self, m: int) -> int:
         value = self.constant
-        for scale, step in self.terms:  # a call at a new M evaluates about 60, most of them constant
+        for scale, step in self.terms:
             value += scale * ceil_div(m, step)
         return value if self.cap is None else min(value, self.cap)
 

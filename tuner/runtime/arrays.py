@@ -127,20 +127,23 @@ class _Torch(Library):
             raise InvalidInput(name, "is not on a CUDA device")
         return int(array.get_device())
 
-    def guard(self, *arrays: Any) -> Callable[..., bool]:
-        """PyTorch's own says no to any tensor that comes twice, as when `c` is `out`, so it sees each only once."""
+    def guard(self, *arrays: Any, any_rows: Sequence[Any] = ()) -> Callable[..., bool]:
+        """PyTorch's own says no to any tensor that comes twice, as when `c` is `out`, so it sees each only once.
+
+        In the places of `any_rows`, the first size may differ.
+        """
         identities = list(map(id, arrays))
         firsts = list(map(identities.index, identities))
         distinct = itemgetter(*sorted(set(firsts)))
         if len(set(firsts)) in (1, len(arrays)):
-            return self._guard(arrays)
-        check, repeated = self._guard(distinct(arrays)), itemgetter(*firsts)
+            return self._guard(arrays, any_rows)
+        check, repeated = self._guard(distinct(arrays), any_rows), itemgetter(*firsts)
         return lambda *others: (
             len(others) == len(firsts) and all(map(is_, others, repeated(others))) and check(*distinct(others))
         )
 
-    def _guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return self._internals.tensor_guard(arrays)  # type: ignore[no-any-return]
+    def _guard(self, arrays: Sequence[Any], any_rows: Sequence[Any]) -> Callable[..., bool]:
+        return self._internals.tensor_guard(arrays, any_rows)  # type: ignore[no-any-return]
 
     def streams(self, name: str, array: Any) -> Callable[[], int]:
         return self._internals.current_stream(self.device(name, array))  # type: ignore[no-any-return]
@@ -154,6 +157,19 @@ class _Torch(Library):
             if current_device() == device:
                 return on_current_device(shape, strides, kind)
             return torch.empty_strided(shape, strides, dtype=kind, device=torch.device("cuda", device))
+
+        return allocate
+
+    def row_allocator(self, row: Ints, dtype: str, device: int) -> Callable[[int], Any]:
+        """Makes contiguous tensors with any number of such rows."""
+        torch, strides = sys.modules["torch"], packed_strides((1, *row))
+        kind, current_device = getattr(torch, dtype), self._internals.current_device()
+        on_current_device = self._internals.empty_strided_cuda()
+
+        def allocate(rows: int) -> Any:
+            if current_device() == device:
+                return on_current_device((rows, *row), strides, kind)
+            return torch.empty((rows, *row), dtype=kind, device=torch.device("cuda", device))
 
         return allocate
 

@@ -17,7 +17,7 @@ Caller = Callable[[Sequence[Any], float, float, Sequence[float], Any], Any]
 _GIVEN_OUTPUTS = """
 def run(arrays, alpha, beta, numbers, stream):
     {names} = arrays
-    if launch(current_stream() if stream is None else stream_handle(stream), alpha, beta, {words}):
+    if launch(current_stream() if stream is None else stream_handle(stream), m, alpha, beta, {words}):
         return {outputs}
 """
 _NEW_OUTPUTS = """
@@ -27,7 +27,7 @@ def run(arrays, alpha, beta, numbers, stream):
         stream, {new} = current_stream(), {allocations}
     else:
         {new}, = allocate_on(stream := stream_handle(stream))
-    if launch(stream, alpha, beta, {words}):
+    if launch(stream, m, alpha, beta, {words}):
         return {outputs}
 """
 
@@ -50,7 +50,7 @@ def _caller(
     """`reader` finds the addresses of the arrays that are given, and `maker` allocates the other outputs."""
     variables = {name: f"array{index}" for index, name in enumerate([*names, *call.missing_outputs])}
     given = [variables[name] for name in names]
-    numbers = [f"numbers[{index}]" for index in range(len(calls.workload.epilogue_graph.number_slots))]
+    numbers = [f"numbers[{index}]" for index in range(len(calls.keywords.numbers))]
     allocators = {
         variables[name]: maker.allocator(array.shape, array.strides or (), array.dtypes[0], call.device)
         for name, array in call.missing_outputs.items()
@@ -71,6 +71,7 @@ def _caller(
     )
     constants = {
         "launch": partial(_with_scratch, call) if call.missing_workspace_bytes else call.run,
+        "m": call.m,
         "address": reader.address,
         "new_address": maker.new_address,
         "current_stream": stream,

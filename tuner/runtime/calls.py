@@ -1,7 +1,7 @@
 """Checks a call, picks and loads its kernel, and prepares its launches: once for each form that its arrays take."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, NoReturn
 
@@ -15,7 +15,7 @@ from gemmsmith.tuner.runtime.prepared import Inputs, Run
 from gemmsmith.tuner.runtime.signature import (
     Expected,
     Keywords,
-    call_signature,
+    Signatures,
     check_all,
     packed_operands,
     workspace_signature,
@@ -32,12 +32,13 @@ _log = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
-    """`run` takes the stream, alpha, beta, the epilogue's numbers and each array's address.
+    """`run` takes the stream, `m`, alpha, beta, the epilogue's numbers and each array's address.
 
     Then it takes those of `missing_outputs`, which go by keyword, and of a workspace.
     """
 
     run: Run
+    m: int
     device: int
     missing_outputs: dict[str, Expected]
     missing_workspace_bytes: int
@@ -55,6 +56,9 @@ class Calls:
         self._buffers["workspace"] = "workspace"
         self.keywords, self._distinct_pairs = Keywords(self.workload), distinct_pairs(self.workload)
         self._known: dict[object, Call] = {}
+        # What one M leaves for the next. Both are by the arrays' names and types, and a run also by its path.
+        self._signatures: dict[object, Signatures] = {}
+        self._runs: dict[object, Run] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         """What has been prepared points into this process."""
@@ -78,6 +82,11 @@ class Calls:
                 remedy = "only `c`, or an epilogue's input [m, n] of the same type, may be overwritten"
                 raise InvalidInput(output, f"is also an input, {other}, which other tiles still read; {remedy}")
         raise AssertionError("a call that was refused passes every check")
+
+    def signatures(self, views: Mapping[str, View]) -> Signatures:
+        if (types := _types_of(views)) not in self._signatures:
+            self._signatures[types] = Signatures(self.workload, views)
+        return self._signatures[types]
 
     def launcher(self, device: int, m: int) -> Launcher:
         gpu = driver.gpu(device)
@@ -112,7 +121,7 @@ class Calls:
     def _check(self, views: Mapping[str, View], packed: PackedForm, pdl: bool) -> Call:
         w, device = self.workload, views["a"].device
         m = int(packed[0]) if packed and w.packed_operand == "a" else self._rows(views)
-        launcher, signature = self.launcher(device, m), call_signature(w, m, views)
+        launcher, signature = self.launcher(device, m), self.signatures(views).at(m, views)
         manifest, needed = launcher.manifest, launcher.manifest.workspace_bytes(m) if m else 0
         missing = {name: signature.pop(name) for name in self.outputs if name not in views}
         for name, given in zip(self.packed_operands, packed[1:] if packed else (), strict=False):
@@ -124,21 +133,30 @@ class Calls:
             signature["workspace"] = workspace_signature(views["workspace"], needed)
         check_all(signature, views, device)
 
-        buffers = {self._buffers[name]: signature[name] for name in views}
-        scalars = ["alpha", "beta", *w.epilogue_graph.number_slots.values()]
-        missing_bytes = 0 if "workspace" in views else needed
-        inputs = Inputs(
-            names=[*scalars, *buffers, *map(self._buffers.__getitem__, missing), *["workspace"] * bool(missing_bytes)],
+        launches, missing_bytes = manifest.path(m).launches if m else (), 0 if "workspace" in views else needed
+        empty = [name for name, view in views.items() if 0 in view.shape]
+        key = (_types_of(views), launcher, id(launches), pdl, not m, not missing_bytes, *empty)
+        if not (run := self._runs.get(key)):
+            expected = {name: signature[name] for name in views}
+            inputs = self._inputs(expected, [*missing, *["workspace"] * bool(missing_bytes)], launches_any=m > 0)
+            with driver.current(device):
+                run = self._runs[key] = launcher.prepare(launches, inputs, pdl)
+        return Call(run, m, device, missing, missing_bytes)
+
+    def _inputs(self, given: Mapping[str, Expected], missing: Sequence[str], *, launches_any: bool) -> Inputs:
+        buffers = {self._buffers[name]: expected for name, expected in given.items()}
+        scalars = ["alpha", "beta", *self.workload.epilogue_graph.number_slots.values()]
+        distinct = self._distinct(given) if launches_any else []
+        return Inputs(
+            names=[*scalars, *buffers, *map(self._buffers.__getitem__, missing)],
             fixed=_ABSENT | {"workspace": 0, "types": sum(buffer.type_bit for buffer in buffers.values())},
             alignments={name: buffer.alignment for name, buffer in buffers.items() if prod(buffer.shape)},
-            distinct=[(self._buffers[one], self._buffers[other]) for one, other in self._distinct(views) if m],
+            distinct=[(self._buffers[one], self._buffers[other]) for one, other in distinct],
         )
-        with driver.current(device):
-            return Call(launcher.prepare(m, inputs, pdl), device, missing, missing_bytes)
 
-    def _distinct(self, views: Mapping[str, View]) -> list[tuple[str, str]]:
+    def _distinct(self, keywords: Iterable[str]) -> list[tuple[str, str]]:
         """Each output that is given, with each array that it must not be."""
-        given = {self._buffers[name]: name for name in views}
+        given = {self._buffers[name]: name for name in keywords}
         return [(given[one], given[other]) for one, other in self._distinct_pairs if {one, other} <= {*given}]
 
     def _rows(self, views: Mapping[str, View]) -> int:
@@ -148,3 +166,7 @@ class Calls:
         if a.runs_along_m and a.bits == 4:  # two rows to a byte, so only `out` can tell an odd M
             return views["out"].shape[-2] if "out" in views and len(views["out"].shape) > 1 else 2 * shape[-2]
         return shape[-2]
+
+
+def _types_of(views: Mapping[str, View]) -> tuple[str, ...]:
+    return (*views, *[view.dtype for view in views.values()])

@@ -11,11 +11,12 @@ def closure(source: str, constants: Mapping[str, object]) -> Callable[..., Any]:
 
     No text from a manifest or a caller may be in it, but for the declared names of buffers and scalars.
     """
-    return _factory(source, tuple(constants))(*constants.values())
+    return factory(source, tuple(constants))(*constants.values())
 
 
 @lru_cache(maxsize=1024)
-def _factory(source: str, names: tuple[str, ...]) -> Callable[..., Callable[..., Any]]:
+def factory(source: str, names: tuple[str, ...]) -> Callable[..., Callable[..., Any]]:
+    """Takes the value of each name, and gives the closure."""
     namespace: dict[str, Callable[..., Callable[..., Any]]] = {}
     text = f"def factory({', '.join(names)}):{indent(source, '    ')}    return run"
     exec(compile(text, "<gemmsmith call>", "exec"), namespace)

@@ -37,7 +37,6 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuModuleUnload": [c_void_p],
     "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    "cuTensorMapEncodeTiled": [c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4],
     "cuTensorMapReplaceAddress": [c_void_p, c_void_p],
     "cuMemPoolCreate": [c_void_p, c_void_p],
     "cuMemPoolSetAttribute": [c_void_p, c_int, c_void_p],

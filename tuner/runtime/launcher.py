@@ -46,20 +46,19 @@ class Launcher:
         twin.manifest, twin._trusting = manifest, lru_cache(twin._prepare_trusting)
         return twin
 
-    def prepare(self, m: int, inputs: Inputs, overlap: bool) -> Run:
-        """`overlap` is programmatic dependent launch."""
-        launches = self.manifest.path(m).launches if m else ()
-        return self._preparer.prepare(launches, m, inputs, overlap and int(self.manifest.arch[3:]) >= 90)
+    def prepare(self, launches: Sequence[Launch], inputs: Inputs, overlap: bool) -> Run:
+        """`launches` are those of a path. `overlap` is programmatic dependent launch."""
+        return self._preparer.prepare(launches, inputs, overlap and int(self.manifest.arch[3:]) >= 90)
 
     def _prepare_trusting(self, m: int, overlap: bool) -> tuple[Run, list[str]]:
-        names = _inputs_of(self.manifest.path(m).launches)
-        return self.prepare(m, Inputs(names), overlap), names
+        names = _inputs_of(launches := self.manifest.path(m).launches)
+        return self.prepare(launches, Inputs(names), overlap), names
 
     def run(self, m: int, arguments: Arguments, stream: int, overlap: bool = True) -> None:
         """Trusts its arguments."""
         if m:
             run, names = self._trusting(m, overlap)
-            run(stream, *map({"types": 0, **arguments}.__getitem__, names))
+            run(stream, m, *map({"types": 0, **arguments}.__getitem__, names))
 
     def pack(self, m: int, arguments: Arguments, stream: int, operand: str | None = None) -> tuple[int, int] | None:
         """Packs, waits, and returns the first place that could not be packed: its row, through all groups, and K."""
@@ -69,10 +68,10 @@ class Launcher:
         launch, fault = pack.launch, c_uint64()
         if not launch.blocks(m):
             return None
-        run = self._preparer.prepare([launch], m, Inputs(["fault"], fixed=arguments), overlap=False)
+        run = self.prepare([launch], Inputs(["fault"], fixed=arguments), overlap=False)
         with driver.scratch(self.device, 8, stream) as address:
             driver.call("cuMemsetD8Async", address, 0xFF, 8, stream)
-            run(stream, address)
+            run(stream, m, address)
             driver.call("cuMemcpyDtoHAsync_v2", byref(fault), address, 8, stream)
         driver.call("cuStreamSynchronize", stream)
         return None if fault.value == _NO_FAULT else divmod(fault.value, k)

@@ -3,22 +3,21 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES, Type
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.arrays import View
 from gemmsmith.tuner.workload.arguments import EXTRAS, Array, arguments_of, packed_strides
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import MAX_SIZE
 
 EXTRA_NAMES = tuple(extra.name for extra in EXTRAS)
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     dtypes: tuple[str, ...]
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # None for any
@@ -82,13 +81,36 @@ def call_signature(w: Workload, m: int, views: Mapping[str, View]) -> dict[str, 
         if argument.name not in packed and (view or argument.needed):
             expected = expected_of(argument.array(w))
             if argument.tensor:
-                expected = replace(expected, remedy="lay it out like D")
+                expected = expected._replace(remedy="lay it out like D")
             if other := argument.alternative:
-                expected = replace(expected, dtypes=(*expected.dtypes, other.dtype(w)))
+                expected = expected._replace(dtypes=(*expected.dtypes, other.dtype(w)))
                 if view and view.dtype == other.dtype(w):
-                    expected = replace(expected, alignment=other.element_bytes, type_bit=other.bit)
+                    expected = expected._replace(alignment=other.element_bytes, type_bit=other.bit)
             signature[argument.keyword] = expected
     return signature
+
+
+class Signatures:
+    """`call_signature` at any M, for views that have these ones' names and types.
+
+    In most workloads M is only the first size of some arrays, which is quick to fill in. No size or stride falls as M
+    rises, so one that is the same at both ends of M's range is constant. And one that equals M at both ends is M, since
+    to divide, round or limit M would change one of them.
+    """
+
+    def __init__(self, w: Workload, views: Mapping[str, View]) -> None:
+        self._workload, self._least, most = w, call_signature(w, 1, views), call_signature(w, MAX_SIZE, views)
+        self.with_m_rows = [name for name, expected in most.items() if expected.shape[:1] == (MAX_SIZE,)]
+        self.only_rows_vary = self._with_rows(1) == self._least and self._with_rows(MAX_SIZE) == most
+
+    def at(self, m: int, views: Mapping[str, View]) -> dict[str, Expected]:
+        return self._with_rows(m) if self.only_rows_vary else call_signature(self._workload, m, views)
+
+    def _with_rows(self, m: int) -> dict[str, Expected]:
+        signature = self._least.copy()
+        for name in self.with_m_rows:
+            signature[name] = signature[name]._replace(shape=(m, *signature[name].shape[1:]))
+        return signature
 
 
 def with_extras(function: Callable[..., Any]) -> None:

@@ -1,12 +1,13 @@
 """Tensor maps, encoded once for a geometry and kept for each address that it is used at."""
 
 import ctypes
-from ctypes import c_uint32, c_uint64
-from weakref import WeakValueDictionary
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from functools import partial
+from typing import Any
 
 from cuda.bindings import driver as cu
 
-from gemmsmith.tuner.manifest.format import TensorMap
+from gemmsmith.tuner.manifest.format import Formula, TensorMap
 from gemmsmith.tuner.runtime import driver
 
 BYTES = 128
@@ -24,26 +25,43 @@ def _aligned(count: int) -> tuple[memoryview, int]:
 _zeros, UNUSED = _aligned(1)
 
 
-def encode(tensor_map: TensorMap, m: int) -> bytes:
-    """Its geometry: the map at an address that stands in for any."""
-    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
-    memory, pointer = _aligned(1)
-    driver.call(
-        "cuTensorMapEncodeTiled",
-        pointer,
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element.upper()}"),
-        3,
-        1024,
-        (c_uint64 * 3)(*(dim(m) for dim in tensor_map.dims)),
-        (c_uint64 * 2)(*(stride(m) for stride in tensor_map.strides)),
-        (c_uint32 * 3)(*(extent(m) for extent in tensor_map.box)),
-        (c_uint32 * 3)(1, 1, 1),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    return bytes(memory)
+class Encoder:
+    """Gives a map's geometry at any M: the map at an address that stands in for any. For one thread at a time."""
+
+    def __init__(self, tensor_map: TensorMap) -> None:
+        swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+        formulas = tensor_map.dims, tensor_map.strides, tensor_map.box
+        arrays: tuple[Any, ...] = (c_uint64 * 3)(), (c_uint64 * 2)(), (c_uint32 * 3)()
+        self._varying: list[tuple[Any, int, Formula]] = []
+        for array, sizes in zip(arrays, formulas, strict=True):
+            array[:] = [size(0) for size in sizes]
+            self._varying += [(array, index, size) for index, size in enumerate(sizes) if size.terms]
+        self._memory, pointer = _aligned(1)
+        self._encode = partial(
+            driver.unchecked("cuTensorMapEncodeTiled", waits=False),
+            c_void_p(pointer),
+            c_int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element.upper()}")),
+            c_uint32(3),
+            c_void_p(1024),
+            *arrays,
+            (c_uint32 * 3)(1, 1, 1),
+            c_int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            c_int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+            c_int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            c_int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+
+    @property
+    def depends_on_m(self) -> bool:
+        return bool(self._varying)
+
+    def geometry(self, m: int) -> bytes:
+        for array, index, size in self._varying:
+            array[index] = size(m)
+        self._memory[:] = _zeros
+        if result := self._encode():
+            raise driver.failure(result)
+        return bytes(self._memory)
 
 
 class Slots:
@@ -56,11 +74,6 @@ class Slots:
         self._memory, self._start = _aligned(SLOTS)
         self._replace_address = driver.typed("cuTensorMapReplaceAddress")
         self._owners: list[Pointers] = []  # of each slot in use
-        self._by_geometry = WeakValueDictionary[bytes, Pointers]()
-
-    def pointers(self, geometry: bytes) -> "Pointers":
-        """B has one geometry at every M, so that its maps outlast a change of M."""
-        return self._by_geometry.setdefault(geometry, Pointers(self, geometry))
 
     def fill(self, owner: "Pointers", address: int) -> int:
         if len(self._owners) == SLOTS:

@@ -39,9 +39,16 @@ BUILT_IN_FUNCTIONS = torch._C._nn.__name__  # the module of some in torch.nn.fun
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 
 
-def tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Tests that as many others have these tensors' types, shapes, strides and devices."""
-    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+def tensor_guard(tensors: Sequence[Any], any_rows: Sequence[Any] = ()) -> Callable[..., bool]:
+    """Tests that as many others have these tensors' types, shapes, strides and devices.
+
+    In the places of `any_rows`, the first size may differ.
+    """
+    sizes = strides = None
+    if free := set(map(id, any_rows)):
+        sizes = [[None, *tensor.shape[1:]] if id(tensor) in free else [*tensor.shape] for tensor in tensors]
+        strides = [[*tensor.stride()] for tensor in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return guards.check  # type: ignore[no-any-return]
 
 

@@ -13,6 +13,7 @@ from gemmsmith import Function, InvalidInput, Packed
 from gemmsmith.tuner.manifest.format import Formula, Launch, Path, Word
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.manifest.span import Span
+from gemmsmith.tuner.runtime import calls
 from gemmsmith.tuner.runtime.arrays import TORCH
 from gemmsmith.tuner.workload.arguments import arrays_of
 from gemmsmith.tuner.workload.fields import Workload
@@ -22,6 +23,9 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 from torch.nn.utils import prune  # noqa: E402
 
 from gemmsmith.torch import Operator, swap  # noqa: E402
+from gemmsmith.torch.operators.epilogue import epilogue  # noqa: E402
+from gemmsmith.torch.operators.quantised import quantised  # noqa: E402
+from gemmsmith.torch.operators.registry import register  # noqa: E402
 
 N, K = 32, 64
 
@@ -117,6 +121,66 @@ def test_a_layer_passes_addresses_and_makes_d_in_its_final_shape(gpu, bias, work
             assert (d.shape, d.is_contiguous(), bool(workspace)) == ((*shape, N), True, bool(workspace_bytes))
     gpu.launches.clear()
     assert (first(zeros(0, K)).shape, gpu.launches) == ((0, N), [])
+
+
+OPERATORS = pytest.mark.parametrize("operator", [quantised, epilogue])
+
+
+@OPERATORS
+def test_an_operator_checks_a_call_once_for_each_kernel_and_path_and_is_right_at_every_m(gpu, operator, monkeypatch):
+    fields = {"workload": kernel_for().manifest.workload, "workspace_bytes": Formula()}
+    small, large = (invented(seed, buffers=("a", "b", "d"), **fields) for seed in (1, 2))
+    key, weight = register(Function("f", [Entry(small, 20), Entry(large, 40)])), zeros(N, K)
+    checks, stock = [], calls.check_all
+    monkeypatch.setattr(calls, "check_all", lambda *given: checks.append(stock(*given)))
+    monkeypatch.setattr("gemmsmith.tuner.runtime.prepared._REMEMBERED_M", 16)
+    for m in (*range(1, 41), 39, 1, 39, 24, 32):
+        kernel, x = small if m <= 20 else large, zeros(m, K)
+        seen = gpu.expect(kernel, launches := kernel.manifest.path(m).launches)
+        (d,) = operator(key, [x, weight])
+        inputs = {"a": x.data_ptr(), "b": weight.data_ptr(), "d": d.data_ptr(), "alpha": 1, "beta": 0, "stream": STREAM}
+        assert seen == [prescribed(kernel, launch, m, inputs, True) for launch in launches]
+        assert (d.shape, d.stride()) == ((m, N), (N, 1))
+    assert len(checks) == len(small.manifest.paths) + len(large.manifest.paths)
+    gpu.launches.clear()
+    assert operator(key, [zeros(0, K), weight])[0].shape == (0, N)
+    with pytest.raises(InvalidInput, match="above the 40 rows"):
+        operator(key, [zeros(41, K), weight])
+    assert gpu.launches == []
+
+
+@pytest.mark.parametrize(
+    ("place", "wrong", "message"),
+    [
+        (0, lambda: zeros(5, K + 8), "a: has shape"),
+        (0, lambda: zeros(5, K, dtype=torch.float16), "a: has type"),
+        (1, lambda: zeros(4, 2, dtype=torch.int32), "ids: has shape"),
+        (2, lambda: zeros(6, 2, dtype=torch.float32), "weights: has shape"),
+        (3, lambda: zeros(5, N, K), "b: has shape"),
+    ],
+)
+def test_an_operator_refuses_at_a_new_m_what_it_would_at_the_first(gpu, place, wrong, message):
+    key = register(Function("f", [Entry(kernel_for(64, groups=4, top_k=2), 100)]))
+    matrices = zeros(4, N, K), zeros(4, K, N)
+
+    def call(m, changes):
+        good = zeros(m, K), zeros(m, 2, dtype=torch.int32), zeros(m, 2, dtype=torch.float32), *matrices
+        return quantised(key, [changes.get(index, tensor) for index, tensor in enumerate(good)])
+
+    call(4, {})
+    with pytest.raises(InvalidInput, match=message):
+        call(5, {place: wrong()})
+    assert len(gpu.launches) == 1
+
+
+@OPERATORS
+def test_the_stride_of_a_single_row_is_not_taken_for_that_of_several(gpu, operator):
+    kernel, weight, wide = kernel_for(64), zeros(N, K), zeros(3, 2 * K)
+    key = register(Function("f", [Entry(kernel, 100)]))
+    for m, is_copied in ((1, False), (3, True)):
+        seen = gpu.expect(kernel, kernel.manifest.paths[0].launches)
+        operator(key, [wide[:m, :K], weight])
+        assert (int.from_bytes(seen[0][3][0][8:16], "little") != wide.data_ptr()) == is_copied
 
 
 def test_a_layer_copies_an_input_that_is_strided_or_misaligned(gpu):

@@ -3,14 +3,14 @@
 Its tensors are the function's inputs, in the order of `keywords_of`. Each is contiguous, as a layer holds it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.torch.operators.call_counts import Route
-from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes
+from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes
 from gemmsmith.torch.operators.library import define, listed
 from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
 from gemmsmith.tuner.runtime.arrays import TORCH
@@ -24,25 +24,26 @@ def keywords_of(w: Workload) -> list[str]:
 
 
 def epilogue(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    form = key, len(tensors), tensors[0].shape, "epilogue"
-    for matches, route in routes.get(form, ()):
+    label = key, len(tensors), "epilogue"
+    for matches, route in routes.get(label, ()):
         if matches(*tensors):
             return listed(route(*tensors))
-    return listed(remembered(form, tensors, _route(key, tensors))(*tensors))
+    for matches, route in routes.get((label, tensors[0].shape), ()):
+        if matches(*tensors):
+            return listed(route(*tensors))
+    return listed(_new_route(key, label, tensors)(*tensors))
 
 
-def _route(key: str, tensors: Sequence[Tensor]) -> Route:
+def _new_route(key: str, label: Hashable, tensors: Sequence[Tensor]) -> Route:
     calls, copying = calls_of(function_of(key)), partial(_with_copies, key)
     if not all(tensor.is_contiguous() for tensor in tensors):
-        return copying
+        return remembered((label, tensors[0].shape), tensors, copying)
     w, packed, views = calls.workload, calls.packed_operands, {}
     by_columns = {"b", "b1", "b2"}.difference(packed) if w.b_layout == "col" else set()
     for keyword, tensor in zip(keywords_of(w), tensors, strict=True):
         turned = keyword in by_columns or (keyword == "b_scale" and w.scale == "block")
         views[keyword] = TORCH.view(keyword, tensor.mT if turned else tensor, 0)._replace(address=0)
-    packs = calls.entries[0].kernel.manifest.packs
-    call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
-    return launching_route(call, range(len(views)), tensors, copying)
+    return remembered_launch(label, calls, views, tensors, copying)
 
 
 def _with_copies(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:

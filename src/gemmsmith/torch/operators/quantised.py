@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import torch
 
 from gemmsmith.torch.operators.call_counts import Route
-from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes
+from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes
 from gemmsmith.torch.operators.library import define, listed
 from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
 from gemmsmith.tuner.errors import InvalidInput
@@ -20,27 +20,29 @@ def inputs_of(w: Workload) -> tuple[str, ...]:
     return ("a", "ids", "weights") if w.top_k else ("a",)
 
 
-@lru_cache(maxsize=1024)  # since each new M asks
+@lru_cache(maxsize=1024)
 def constants_of(w: Workload) -> tuple[str, ...]:
     return tuple(name for name in arrays_of(w) if name not in (*inputs_of(w), *outputs_of(w)))
 
 
 def multiply(key: str, tensors: Sequence[Tensor]) -> Tensor:
     """`tensors` are the inputs, with any leading dimensions, and then the constants, each with a row for an output."""
-    form = key, tensors[0].shape
-    for matches, route in routes.get(form, ()):
+    for matches, route in routes.get(key, ()):
         if matches(*tensors):
             return route(*tensors)
-    return remembered(form, tensors, _route(key, tensors))(*tensors)
+    for matches, route in routes.get((key, tensors[0].shape), ()):
+        if matches(*tensors):
+            return route(*tensors)
+    return _new_route(key, tensors)(*tensors)
 
 
-def _route(key: str, tensors: Sequence[Tensor]) -> Route:
+def _new_route(key: str, tensors: Sequence[Tensor]) -> Route:
     calls = calls_of(function_of(key))
     w, packed = calls.workload, calls.packed_operands
     inputs = inputs_of(w)
     copying = partial(_with_copies, key, len(inputs))
     if not all(tensor.is_contiguous() for tensor in tensors[: len(inputs)]):
-        return copying
+        return remembered((key, tensors[0].shape), tensors, copying)
     views = {}
     for name, tensor in zip((*inputs, *constants_of(w)), tensors, strict=True):
         if name in inputs:
@@ -48,9 +50,7 @@ def _route(key: str, tensors: Sequence[Tensor]) -> Route:
         elif (name in ("b", "down") and not packed) or (name.endswith("_scale") and w.scale == "block"):
             tensor = tensor.mT
         views[name] = TORCH.view(name, tensor, 0)._replace(address=0)
-    packs = calls.entries[0].kernel.manifest.packs
-    call = calls.prepared(views, (0, *(packs[name][1] for name in packed)) if packed else None)
-    return launching_route(call, range(len(views)), tensors, copying)
+    return remembered_launch(key, calls, views, tensors, copying)
 
 
 def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
