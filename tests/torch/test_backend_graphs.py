@@ -14,6 +14,8 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
 from compiled_graphs import backend, mock  # noqa: E402, F401
 from computing_gpu import function_for  # noqa: E402
+from torch._inductor.decomposition import select_decomp_table  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
@@ -21,7 +23,9 @@ from gemmsmith import GemmsmithError, InvalidInput  # noqa: E402
 from gemmsmith.torch.backend import fusions  # noqa: E402
 from gemmsmith.torch.backend.compiler import compile_graph  # noqa: E402
 from gemmsmith.torch.backend.expressions import text_of  # noqa: E402
+from gemmsmith.torch.backend.functions import Functions  # noqa: E402
 from gemmsmith.torch.backend.options import Options  # noqa: E402
+from gemmsmith.torch.backend.selection import fuse_gemms  # noqa: E402
 from gemmsmith.tuner.workload.fields import Workload  # noqa: E402
 
 BATCH, LENGTH, K, N, HEAD = 2, 5, 32, 64, 16
@@ -74,6 +78,16 @@ def twice(t):
     return (y := F.linear(t.x, t.w).relu()), y.clone()
 
 
+def copies(t):
+    y = F.linear(t.x, t.w).relu()
+    return y, y.clone(), (copy := y.clone()), copy.flatten(0, 1), y.mT.contiguous(), y.mT.contiguous()
+
+
+def complex_pairs(t):
+    pairs = F.linear(t.x, t.w).float().unflatten(-1, (2, -1)).mT.contiguous()
+    return (lengths := torch.view_as_complex(pairs).abs()) @ lengths.mT
+
+
 def written(t):
     y = F.linear(t.x, t.w) + t.h
     t.h.mul_(2)
@@ -97,6 +111,10 @@ CASES = {
     "nearly silu": (
         lambda t: (y := F.linear(t.x, t.w)) * torch.sigmoid(1.01 * y),
         "d[m, n] = acc * sigmoid(acc * 1.01)",
+    ),
+    "capped silu": (
+        lambda t: (y := F.linear(t.x, t.w)).sigmoid() * (y / 6e4).tanh() * 6e4,
+        "d[m, n] = sigmoid(acc) * tanh(acc / 60000) * 60000",
     ),
     "gate": (lambda t: F.silu(F.linear(t.x, t.w)) * F.linear(t.x, t.w1), "64,64 halves silu"),
     "halves": (halves, "32,32 halves d[m, n] = gate * gelu(up)"),
@@ -132,6 +150,9 @@ CASES = {
     ),
     "both": (both, "d[m, n] = acc; y1[m, n] = tanh(acc)"),
     "twice": (twice, "relu"),
+    "copies": (copies, "relu"),
+    "one gemm twice": (lambda t: (t.x @ t.back, t.x @ t.back), "plain | plain"),
+    "complex pairs": (complex_pairs, "d: f32; d[m, n] = acc"),
     "written": (written, "d[m, n] = acc + x0[m, n]"),
     "layer norm": (lambda t: F.layer_norm(t.h + F.linear(t.x, t.w), (N,)), "d[m, n] = acc + x0[m, n]"),
     "first column": (lambda t: (y := F.linear(t.x, t.w)) * y[..., :1], "plain"),
@@ -141,8 +162,13 @@ CASES = {
 }
 
 
+def sharing(tensors):
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    return list(map(addresses.index, addresses))
+
+
 def check(backend, compiled, function, make):
-    """Against the function in f32. The results also keep their strides, and share no more memory than they did."""
+    """Against the function in f32. The results also keep their strides, and share memory just as they did."""
     compiled(make())
     backend.gpu.launches.clear()
     found, eager, wide = tree_leaves(compiled(given := make())), tree_leaves(function(stock := make())), make()
@@ -154,7 +180,7 @@ def check(backend, compiled, function, make):
             theirs.squeeze().stride(),
         )
         assert (ours.float() - expected).norm() <= 0.01 * expected.norm()
-    assert len({tensor.data_ptr() for tensor in found}) == len({tensor.data_ptr() for tensor in eager})
+    assert sharing(found) == sharing(eager)
     torch.testing.assert_close(vars(given), vars(stock), rtol=0, atol=0)
     return [described(w) for w in backend.gpu.launches]
 
@@ -191,6 +217,46 @@ def test_a_norm_that_something_else_reads_is_not_put_off(backend):
         return (h := F.rms_norm(t.x, (K,), t.gamma)), F.linear(h, t.w)
 
     assert run(backend, shared) == ["plain"]
+
+
+def below_the_largest(y):
+    largest = y.float().amax(-1, keepdim=True)
+    return largest, (largest - y).sqrt().amin(-1)
+
+
+def among_the_largest(y):
+    least = (y.float() / 2).topk(3).values[..., -1:]
+    return least, (y.float() / 2 >= least).sum(-1) - (y >= y.topk(3).values[..., -1:]).sum(-1)
+
+
+@pytest.mark.parametrize("zeros", [below_the_largest, among_the_largest])
+def test_a_result_is_not_set_against_its_own_unrounded_value(backend, zeros):
+    t = Tensors(torch.bfloat16)
+    _, found = backend.compile(lambda x, w: zeros(F.linear(x, w)))(t.x, t.w)
+    assert backend.gpu.launches and (found == 0).all()
+
+
+def test_a_fusion_never_changes_the_order_of_collectives(backend):
+    def reduced(y):
+        return torch.ops._c10d_functional.all_reduce(y, "sum", "group")
+
+    def layers(x, w, w1, h):
+        y = F.linear(x, w)
+        return reduced(y), (y + reduced(h)).cumsum(0), F.linear(x, reduced(w1))
+
+    t = Tensors(torch.bfloat16)
+    module = make_fx(layers, select_decomp_table(), tracing_mode="fake")(t.x[0], t.w, t.w1, t.h[0])
+    order = [node for node in module.graph.nodes if "all_reduce" in node.name]
+    decisions = fuse_gemms(module.graph, Functions(Options()), lambda *_: 2, records=False)
+    assert [node for node in module.graph.nodes if node in order] == order
+    assert all(decision.fusion for decision in decisions)
+
+
+def test_an_epsilon_that_is_read_from_a_tensor_stays_a_variable(backend):
+    t = Tensors(torch.bfloat16)
+    compiled = backend.compile(lambda x, w, norm_eps: F.linear(x, w) + norm_eps.item())
+    for eps in (1.0, 3.0):
+        torch.testing.assert_close(compiled(t.x, t.w, torch.tensor(eps)), F.linear(t.x, t.w) + eps, rtol=0, atol=0.05)
 
 
 def test_a_residual_that_lies_by_columns_is_copied_only_for_the_caller(backend):

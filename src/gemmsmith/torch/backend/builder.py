@@ -27,18 +27,25 @@ class Builder:
         self._fake_mode = next(example(node).fake_mode for node in graph.nodes if is_tensor(node))
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """The node comes as early as it can, and so before the graph writes to any of its inputs."""
         key = target, repr((args, kwargs))
         if key not in self._known:
-            with self._fake_mode:
-                result = target(*map_arg(args, example), **kwargs)
-            inputs = [self._last_input]
-            map_arg(args, inputs.append)
-            with self.graph.inserting_after(max(inputs)):
-                self._known[key] = node = self.graph.call_function(target, args, kwargs)
-            node.meta["val"] = result
-            self.made.add(node)
+            self._known[key] = self.call_anew(target, *args, **kwargs)
         return self._known[key]
+
+    def call_anew(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """For a result that the caller may get, and so must share its memory with no other.
+
+        The node comes as early as it can, and so before the graph writes to any of its inputs.
+        """
+        with self._fake_mode:
+            result = target(*map_arg(args, example), **kwargs)
+        inputs = [self._last_input]
+        map_arg(args, inputs.append)
+        with self.graph.inserting_after(max(inputs)):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta["val"] = result
+        self.made.add(node)
+        return node
 
     def reshape(self, node: Node, shape: Sequence[Size]) -> Node:
         """The first size may be -1."""
@@ -63,7 +70,7 @@ class Builder:
 
     def copy(self, node: Node, order: Sequence[int]) -> Node:
         """Its dimensions lie in memory in that order."""
-        copied = self.call(aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format)
+        copied = self.call_anew(aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format)
         return self.permute(copied, inverse(order))
 
     def zeros(self, length: int, like: Node) -> Node:

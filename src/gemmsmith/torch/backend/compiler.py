@@ -36,7 +36,8 @@ def _fix_epsilons(graph: Graph) -> None:
     """With `dynamic=True`, every float is an input of Dynamo's graph. An epilogue needs a norm's as a constant."""
     for node in graph.find_nodes(op="call_method", target="item"):
         value, source = node.meta.get("example_value"), node.args[0]
-        if isinstance(value, torch.SymFloat) and source.op == "placeholder" and "_eps" in source.name:
+        is_attribute = isinstance(value, torch.SymFloat) and value.node.hint is not None  # and not a tensor's element
+        if is_attribute and source.op == "placeholder" and "_eps" in source.name:
             float(value)  # which adds a guard
 
 

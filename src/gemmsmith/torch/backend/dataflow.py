@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gemmsmith.torch.backend.gemms import Gemm, input_of
-from gemmsmith.torch.backend.nodes import Graph, Node, is_fusible, is_view
+from gemmsmith.torch.backend.nodes import Graph, Node, collectives_before, is_fusible, is_view
 from gemmsmith.torch.backend.norms import Norm
 from gemmsmith.torch.backend.quantising import QuantisedInput
 
@@ -19,6 +19,7 @@ class Dataflow:
     ) -> None:
         self.norms, self.quantised = norms, quantised
         self._gemms = {call: gemm for gemm in gemms for call in gemm.calls}
+        self._collectives = collectives_before(graph)
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes if node.is_impure()}  # of those in use
         for node in reversed(graph.nodes):
             for source in self._inputs(node) if node in self.users else ():
@@ -31,6 +32,10 @@ class Dataflow:
             earlier = map(self.owners.__getitem__, self._inputs(node))
             self.owners[node] = self._gemms.get(node) or max(earlier, key=places.__getitem__, default=None)
             self.owned.setdefault(self.owners[node], []).append(node)
+
+    def is_ready(self, node: Node, gemm: Gemm) -> bool:
+        """Whether the GEMM can wait for it."""
+        return self.owners[node] is not gemm and self._collectives[node] <= self._collectives[gemm.calls[0]]
 
     def needs_memory(self, user: Node) -> bool:
         """Whether Inductor would have to store the input of this node, in place of computing it on the way."""

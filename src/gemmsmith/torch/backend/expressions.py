@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "gelu": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
-_SAMPLES = (0.7, -1.3, 2.9, -0.2, 0.04, -2.6, 1.6, 5.5, -6.1, 21.0, -17.0)
+_SAMPLES = (0.7, -1.3, 2.9, -0.2, 0.04, -2.6, 1.6, 5.5, -6.1, 21.0, -17.0, 1e9)
 
 
 class Input(NamedTuple):

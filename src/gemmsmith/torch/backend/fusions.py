@@ -11,7 +11,18 @@ from gemmsmith.torch.backend.builder import Builder
 from gemmsmith.torch.backend.dataflow import Dataflow
 from gemmsmith.torch.backend.expressions import Expr, apply, in_order, side_by_side, substituted, sum_of, text_of
 from gemmsmith.torch.backend.gemms import GATED, Gemm
-from gemmsmith.torch.backend.nodes import FLOATS, Node, Unsupported, example, is_fusible, is_tensor
+from gemmsmith.torch.backend.nodes import (
+    FLOATS,
+    Node,
+    Unsupported,
+    example,
+    is_fusible,
+    is_returned,
+    is_tensor,
+    is_view,
+    kind,
+)
+from gemmsmith.torch.backend.pointwise import COMPARISONS
 from gemmsmith.torch.backend.quantising import FP8, QuantisedInput
 from gemmsmith.torch.backend.tracing import Trace, Value
 from gemmsmith.tuner.errors import InvalidInput
@@ -95,6 +106,8 @@ class _Planner:
         value = self._values[node]
         if any(node in quantised for quantised in self._dataflow.quantised.values()):
             return self._extent == Extent.QUANTISING
+        if is_view(node) and is_returned(node):  # it has to stay a view of its base
+            return False
         storable = is_tensor(node) and example(node).dtype in FLOATS and self._trace.is_whole(value)
         if self._extent == Extent.GEMM or not storable or (value.block > 1 and not value.of_row):
             return False
@@ -118,16 +131,27 @@ class _Planner:
         return any(self._values[node].projection == GATED for node in self._stored)
 
     def _surplus(self) -> Node | None:
-        """A stored node for which a workload has no room."""
+        """A stored node for which a workload has no room, or which does not go with another."""
         outputs = set(map(self._output, self._stored))
         if self._is_gated or len(self._gemm.widths) == 1:
             fits = len(outputs) <= _MOST_OUTPUTS and any(output.block == 1 for output in outputs)
-            return None if fits else self._last(self._stored)
+            return self._compared() if fits else self._last(self._stored)
         for projection in range(len(self._gemm.widths)):  # each has a D, all of one type, and no further output
             nodes = [node for node in self._stored if self._values[node].projection == projection]
             own = set(map(self._output, nodes))
             if len(own) > 1 or any(output.dtype != self._dtype for output in own):
                 return self._last(nodes)
+        return None
+
+    def _compared(self) -> Node | None:
+        """One of two outputs that meet in a comparison. Each is rounded by itself, so their ties would be lost."""
+        sources = {node: {node} for node in self._stored}
+        for node in self._dataflow.owned[self._gemm]:
+            if node not in self._values or node in self._given_back:
+                sources[node] = {found for source in node.all_input_nodes for found in sources.get(source, ())}
+                meet = kind(node) in COMPARISONS and len(set(map(self._output, sources[node]))) > 1
+                if meet and (last := self._last(sources[node])):
+                    return last
         return None
 
     def _finished(self) -> Fusion:

@@ -12,6 +12,7 @@ from gemmsmith.torch.backend.nodes import (
     Graph,
     Node,
     Unsupported,
+    collectives_before,
     example,
     is_cast,
     is_reshape,
@@ -77,14 +78,14 @@ def find_gemms(builder: Builder) -> tuple[list[Gemm], dict[Node, str]]:
     """In the order of their first calls, which is one that they can run in; and why each other call is left alone."""
     siblings: dict[object, list[Gemm]] = {}
     left = {}
-    latest = _latest_calls(builder.graph)
+    latest, collectives = _latest_calls(builder.graph), collectives_before(builder.graph)
     for call in (node for node in latest if kind(node) in KINDS):
         try:
             gemm = _read(call, builder)
         except Unsupported as reason:
             left[call] = str(reason)
             continue
-        shared = source_of(gemm.a, is_reshape), *gemm.fields.items()
+        shared = source_of(gemm.a, is_reshape), collectives[call], *gemm.fields.items()
         group = siblings.setdefault(shared if _is_joinable(gemm) else call, [])
         earlier = (latest[node] for node in call.all_input_nodes)
         if group and any(other and other >= group[0].calls[0] for other in earlier):  # its weights come too late

@@ -76,7 +76,7 @@ class Judge:
         self, fusion: Fusion, function: Function, replacements: Mapping[Node, Node], values: Values, m: int
     ) -> float:
         raced = extract(fusion, replacements, self.builder, values, raced=True)
-        if (pattern := f"{raced.pattern}\n{raced.ours}") not in self._verdicts:
+        if (pattern := f"{raced.device}\n{raced.pattern}\n{raced.ours}") not in self._verdicts:
             try:
                 alone = extract(fusion, replacements, self.builder, values, raced=False)
                 compare(alone, alone.inputs(self.known), fusion.workload)

@@ -1,6 +1,7 @@
 """What the nodes of a functional ATen graph are."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from math import prod
 from operator import getitem
 from typing import Any
@@ -17,6 +18,7 @@ SPLITS = {"split", "split_with_sizes", "unbind"}
 CAST = "convert_element_type"
 _VIEWS = _RESHAPES | SPLITS | {"permute", "slice", "select", "expand"}
 _OTHER_FUSIBLE = {CAST, "clone", "cat", "mean", "sum", "amax", "amin", "var", "var_mean"}
+_COLLECTIVES = ("_c10d_functional", "_dtensor")
 _OVERLOADS_APART = {"dtype", "Tensor_mode", "Scalar_mode"}  # which mean something else than their namesakes
 
 
@@ -93,6 +95,18 @@ def source_of(node: Node, passes: Callable[[Node], bool] = is_view) -> Node:
     while passes(node):
         node = node.args[0]
     return node
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the caller gets its memory."""
+    views = (user for user in node.users if is_view(user) or getattr(user.target, "is_view", False))
+    return any(user.op == "output" for user in node.users) or any(map(is_returned, views))
+
+
+def collectives_before(graph: Graph) -> dict[Node, int]:
+    """How many come up to each node. No fusion spans one, since it could reorder them on one rank and not another."""
+    counts = accumulate(int(kind(node).startswith(_COLLECTIVES)) for node in graph.nodes)
+    return dict(zip(graph.nodes, counts, strict=True))
 
 
 def view_users(node: Node) -> list[Node]:

@@ -26,19 +26,20 @@ _NARROW = 256  # columns. A table up to this wide is repeated for each row, so t
 
 class Operands:
     def __init__(self, gemm: Gemm, dataflow: Dataflow, builder: Builder) -> None:
-        self._gemm, self._owners, self._builder = gemm, dataflow.owners, builder
+        self._gemm, self._dataflow, self._builder = gemm, dataflow, builder
         self.computed: set[Node] = set()  # the nodes that the epilogue computes again, in place of reading them
 
     def expression(self, operand: object, coordinates: Coordinates, columns: range) -> Expr:
         """It is broadcast against a tensor with those coordinates, in the projection that has those columns."""
         if isinstance(operand, int | float):
             return number(operand)
-        if not is_tensor(operand) or example(operand).dtype not in FLOATS or self._owners[operand] is self._gemm:
+        is_floating = is_tensor(operand) and example(operand).dtype in FLOATS
+        if not is_floating or not self._dataflow.is_ready(operand, self._gemm):
             raise Unsupported("an operand is not a number, or a floating tensor that is ready")
         node: Node = operand
         if kind(node) == "full" and not example(node).ndim:
             return self.expression(node.args[1], coordinates, columns)
-        if not self._owners[node] and _is_cheap(node):
+        if not self._dataflow.owners[node] and _is_cheap(node):
             self.computed.add(node)
             if is_cast(node):
                 return self.expression(node.args[0], coordinates, columns)
@@ -52,7 +53,7 @@ class Operands:
 
     def _input(self, node: Node, coordinates: Coordinates, width: int) -> Input:
         dims, builder = coordinates.dims, self._builder
-        is_table = not self._owners[node] and is_fusible(source_of(node))  # which every layer may read
+        is_table = not self._dataflow.owners[node] and is_fusible(source_of(node))  # which every layer may read
         shape = (1,) * (len(dims) - example(node).ndim) + shape_of(node)
         rows, columns = (_varying(coordinates.along(axis), shape) for axis in ("m", "n"))
         period = block = 1

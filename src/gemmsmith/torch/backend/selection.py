@@ -12,7 +12,7 @@ from gemmsmith.torch.backend.fusions import Extent, Fusion, plan_fusion
 from gemmsmith.torch.backend.gemms import KINDS, OURS, Gemm, find_gemms
 from gemmsmith.torch.backend.judge import Judge, NotTuned, Race, Speedups, reason_of
 from gemmsmith.torch.backend.layers import Layer, layer_of
-from gemmsmith.torch.backend.nodes import Graph, Node, is_view, kind, view_users
+from gemmsmith.torch.backend.nodes import Graph, Node, is_returned, is_view, kind
 from gemmsmith.torch.backend.norms import find_norms
 from gemmsmith.torch.backend.quantising import quantised_input, takes_blocks
 from gemmsmith.torch.backend.replacements import exposed_nodes, replacements_of
@@ -138,7 +138,7 @@ def _share_views(graph: Graph) -> None:
     known: dict[object, Node] = {}
     for node in list(filter(is_view, graph.nodes)):
         first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
-        if first is not node and not any(user.op == "output" for user in view_users(node)):
+        if first is not node and not is_returned(node):
             node.replace_all_uses_with(first)
             graph.erase_node(node)
 

@@ -139,8 +139,10 @@ class Trace:
         width = prod(dims[place].size for place in places)
         one_d = len(gemm.widths) == 1 or source.projection == GATED
         of_row = one_d and width == gemm.widths[source.projection]
+        if of_row and kind(node) == "amax":
+            raise Unsupported("the row is rounded when it is stored, and could then exceed its maximum")
         if of_row:
-            expr = apply(f"row_{_REDUCTIONS[kind(node)]}", source.expr)
+            expr = apply("row_sum", source.expr)
         else:
             expr = self._across(f"block_{_REDUCTIONS[kind(node)]}", source, width)
         reshaped = coordinates.reshaped(shape_of(node))
