@@ -12,6 +12,7 @@ MAX_DEPTH = 32
 MAX_OPERATIONS = 128
 MAX_ACROSS_COLUMNS = 8
 MAX_NAME_LENGTH = 32
+MAX_TABLE = 2**30  # elements of an array with the index m % R
 MAX_BLOCK = 256  # columns of B, which is the widest tile
 
 OPERATORS: dict[type[ast.operator], Function] = {

@@ -272,6 +272,7 @@ class _Parser:
         if [axis for axis, _ in indices] not in (["m", "n"], ["m"], ["n"]):
             self._fail(subscript, "the indices should be [m, n], [m] or [n]")
         folds: dict[Axis, Fold] = dict(indices)
+        self._check_size(subscript, folds)
         axes: tuple[Axis, ...] = ("member", *folds) if "m" in folds else ("n",)
         tensor = Tensor(name.id, axes, rows=folds.get("m", UNFOLDED), columns=folds.get("n", UNFOLDED))
         dtype = self._types[name.id][0] if name.id in self._types else language.default_type(tensor)
@@ -285,6 +286,15 @@ class _Parser:
         if len(self._tensors.keys() - {"d"}) > MAX_TENSORS:
             self._fail(subscript, f"this passes the limit of {MAX_TENSORS} arrays besides D")
         return tensor
+
+    def _check_size(self, subscript: ast.Subscript, folds: Mapping[Axis, Fold]) -> None:
+        """An index with % fixes the array's length, and the tuner has to allocate all of it."""
+        n, rows = self._context.n, folds.get("m", UNFOLDED).modulus
+        columns = folds["n"].extent(n) if "n" in folds else 1
+        if columns > max(n, language.MAX_BLOCK):
+            self._fail(subscript, f"this array would have {columns} columns, but n is only {n}")
+        if rows * columns > language.MAX_TABLE:
+            self._fail(subscript, f"{rows} × {columns} elements pass an array's limit of {language.MAX_TABLE}")
 
     def _index(self, expression: ast.expr) -> tuple[Literal["m", "n"], Fold]:
         axis, fold = expression, UNFOLDED
