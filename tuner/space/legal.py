@@ -134,7 +134,8 @@ def _pinned(workload: Workload, arch: Arch, globs: Sequence[str]) -> tuple[list[
     usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     if not usable:
         nearest = _nearest_reason(list(MULTIPLIES), workload, arch)
-        raise InvalidInput("arch", f"nothing on {arch.name} serves this workload: {nearest}")
+        types = " by ".join(dict.fromkeys((workload.a_dtype, workload.b_dtype)))
+        raise InvalidInput("arch", f"nothing on {arch.name} serves this workload in {types}: {nearest}")
     if not globs:
         return usable, set()
     for glob in globs:

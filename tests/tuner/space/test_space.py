@@ -106,7 +106,7 @@ def test_every_schedule_honours_a_pin(pin):
         ("64x64x64 pin=mma_sp", "sm_90", "needs a sparse operand"),
         ("64x64x64 pin=ldmatrix_x4_trans", "sm_90", "no kernel for these types and layouts"),
         ("64x64x64 pin=wgma", "sm_90", "matches no intrinsic; did you mean wgmma"),
-        ("64x64x64 dtype=bf16", "sm_75", "nothing on sm_75 serves this workload: .*needs sm_80"),
+        ("64x64x64 dtype=bf16", "sm_75", "nothing on sm_75 serves this workload in bf16: .*needs sm_80"),
     ],
 )
 def test_a_pin_that_cannot_apply_is_refused_with_the_reason(case, arch, message):
