@@ -30,6 +30,14 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mock(tmp_path_factory):
+    """The file of a mock CUDA driver. Each `MockGpu` loads a copy of its own."""
+    from c_api import build_mock_driver
+
+    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
+
+
+@pytest.fixture(scope="session")
 def postgres():
     with Postgres() as cluster:
         yield cluster

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from c_api import build_mock_driver
 from computing_gpu import ComputingGpu, kernel_for
 from functorch.compile import make_boxed_func
 
@@ -80,11 +79,6 @@ class Backend:
     def _compile(self, inductor, module, inputs, **options):
         self.graphs.append(module.graph)
         return inductor(module, inputs, **options) if self.inductor else make_boxed_func(module.forward)
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture

@@ -3,17 +3,11 @@
 import shutil
 
 import pytest
-from c_api import build_mock_driver
 from quantised_checkpoints import CASES, edit_tensors, write
 from quantised_gpu import quantised_gpu
 
 DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts.1.up_proj"
 NARROW = {"hidden_size": 128, "intermediate_size": 128}
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import ctypes
 from contextlib import contextmanager, nullcontext
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from computing_gpu import ComputingGpu, _product, _tensor, _workloads, arrays_at, kernel_for, store
@@ -133,7 +134,7 @@ def units(w, bits, tables):
         return torch.nn.functional.pad(array, (0, packing.units * 128 - w.k, 0, blocks * 64 - w.b_columns))
 
     def grid(*sizes):
-        return torch.meshgrid(*map(torch.arange, (blocks, packing.units, *sizes)), indexing="ij")
+        return map(torch.from_numpy, np.ix_(*map(range, (blocks, packing.units, *sizes))))
 
     block, unit, strip, high, plane, lane, low, nibble = grid(4, 2, planes, 32, 4, 8)
     k = unit * 128 + (high * 4 + low) * 16 + nibble // 2 % 2 * 8 + lane % 4 * 2 + nibble // 4

@@ -17,7 +17,7 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 
 from model_configs import BLOCK_FP8, LLAMA, imported, options  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, edit_tensors, nvfp4, write  # noqa: E402
-from quantised_fixtures import NARROW, gpu, mock  # noqa: E402, F401
+from quantised_fixtures import NARROW, gpu  # noqa: E402, F401
 from quantised_gpu import function_for  # noqa: E402
 from tiny_models import CONFIGS, tiny  # noqa: E402
 

@@ -13,7 +13,7 @@ peft = pytest.importorskip("peft", reason="needs PEFT")
 
 from computing_gpu import bundle_for  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, write  # noqa: E402
-from quantised_fixtures import NARROW, gpu, mock, originals, written  # noqa: E402, F401
+from quantised_fixtures import NARROW, gpu, originals, written  # noqa: E402, F401
 from quantised_gpu import function_for  # noqa: E402
 from tiny_models import distance, gradients, logits, tiny, with_lora  # noqa: E402
 from transformers.trainer_utils import validate_quantization_for_training  # noqa: E402

@@ -11,7 +11,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
-from compiled_graphs import backend, mock  # noqa: E402, F401
+from compiled_graphs import backend  # noqa: E402, F401
 from tiny_models import CONFIGS, SIZES  # noqa: E402
 
 from gemmsmith.tuner.workload.spec import Spec  # noqa: E402

@@ -12,7 +12,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
-from compiled_graphs import backend, mock  # noqa: E402, F401
+from compiled_graphs import backend  # noqa: E402, F401
 from computing_gpu import function_for  # noqa: E402
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
@@ -350,10 +350,10 @@ def dynamic(function):
     return partial(marked, function)
 
 
-@pytest.mark.parametrize("name", ["rope", "split"])
-def test_one_graph_serves_every_dynamic_m(backend, name):
+@pytest.mark.parametrize(("name", "m"), [("rope", "1..2048"), ("split", "1..256")])
+def test_one_graph_serves_every_dynamic_m(backend, name, m):
     function, expected = CASES[name]
-    compiled = dynamic(backend.compile(function, options={"m": "1..2048"}))
+    compiled = dynamic(backend.compile(function, options={"m": m}))
     for batch, length in ((3, 5), (2, 77), (0, 4)):
         launches = check(backend, compiled, function, partial(Tensors, torch.bfloat16, batch, length))
         assert (" | ".join(launches), len(backend.graphs)) == ((expected, 1) if batch else ("", 2))
@@ -375,9 +375,10 @@ def test_spans_say_which_values_of_m_a_bundle_was_tuned_for(backend):
 
 
 def test_a_dynamic_fusion_must_not_lose_much_at_any_m(backend):
-    backend.speedup = lambda w, subgraphs: 0.8 if w.m > 1000 and w.activation == "gelu" else 2
+    backend.speedup = lambda w, subgraphs: 0.8 if w.m > 50 and w.activation == "gelu" else 2
     function = CASES["gelu"][0]
-    assert check(backend, dynamic(backend.compile(function)), function, lambda: Tensors(torch.bfloat16)) == ["plain"]
+    compiled = dynamic(backend.compile(function, options={"m": "1..128"}))
+    assert check(backend, compiled, function, lambda: Tensors(torch.bfloat16)) == ["plain"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
-from compiled_graphs import backend, function_of, mock  # noqa: E402, F401
+from compiled_graphs import backend, function_of  # noqa: E402, F401
 from computing_gpu import bundle_for  # noqa: E402
 from tiny_models import distance, logits, tiny, with_random_norms  # noqa: E402
 from torch import nn  # noqa: E402

@@ -11,7 +11,7 @@ pytest.importorskip("transformers", reason="needs transformers, an optional extr
 
 from compiled_graphs import Backend  # noqa: E402
 from quantised_checkpoints import CASES, check_logits  # noqa: E402
-from quantised_fixtures import gpu, mock, originals, written  # noqa: E402, F401
+from quantised_fixtures import gpu, originals, written  # noqa: E402, F401
 from quantised_gpu import packing_kernel_for  # noqa: E402
 from tiny_models import logits  # noqa: E402
 

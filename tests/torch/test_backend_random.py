@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
-from compiled_graphs import backend, mock  # noqa: E402, F401
+from compiled_graphs import backend  # noqa: E402, F401
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402

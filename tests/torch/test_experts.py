@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers", reason="needs transformers, a
 
 from computing_gpu import bundle_for  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, write  # noqa: E402
-from quantised_fixtures import gpu, mock  # noqa: E402, F401
+from quantised_fixtures import gpu  # noqa: E402, F401
 from tiny_models import distance, logits, tiny  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from transformers.activations import ACT2FN  # noqa: E402

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 from quantised_checkpoints import CASES, EXPERTS, check_logits, check_weights, edit_tensors  # noqa: E402
-from quantised_fixtures import DOWN, gpu, having, mock, originals, written  # noqa: E402, F401
+from quantised_fixtures import DOWN, gpu, having, originals, written  # noqa: E402, F401
 from tiny_models import logits, tiny  # noqa: E402
 from transformers import FineGrainedFP8Config  # noqa: E402
 from transformers.integrations.finegrained_fp8 import Fp8Quantize  # noqa: E402

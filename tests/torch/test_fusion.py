@@ -9,7 +9,6 @@ from functools import wraps
 from textwrap import indent
 
 import pytest
-from c_api import build_mock_driver
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
@@ -37,11 +36,6 @@ class Block(nn.Module):
 HEADS = ".view(2, 3, 2, 8).transpose(1, 2)"
 Q, K, V = (f"{name} = self.{name}(x){HEADS}" for name in "qkv")
 ATTENTION, GATED = f"{Q}\n{K}\n{V}\nreturn q, k, v", "return self.act(self.q(x)) * self.k(x)"
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-from c_api import build_mock_driver
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
@@ -25,11 +24,6 @@ LAUNCHES = {
     **{"bert": 10, "modernbert": 10, "t5": 27, "bart": 27},
     **dict.fromkeys(["qwen3_moe", "mixtral", "gpt_oss"], 4),
 }
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture(autouse=True)

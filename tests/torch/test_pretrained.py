@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers", reason="needs transformers, a
 
 import quantised_checkpoints as checkpoints  # noqa: E402
 from quantised_checkpoints import CASES, check_logits, check_weights, edit_config, edit_tensors, write  # noqa: E402
-from quantised_fixtures import DOWN, EXPERT, NARROW, gpu, having, mock, originals, written  # noqa: E402, F401
+from quantised_fixtures import DOWN, EXPERT, NARROW, gpu, having, originals, written  # noqa: E402, F401
 from quantised_gpu import function_for  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 from tiny_models import CONFIGS, distance, logits, tiny  # noqa: E402

@@ -17,7 +17,7 @@ transformers = pytest.importorskip("transformers", reason="needs transformers, a
 import quantised_checkpoints as checkpoints  # noqa: E402
 import safetensors.torch  # noqa: E402
 from quantised_checkpoints import CASES, INVERSE, W4, check_logits, edit_config, edit_tensors, write  # noqa: E402
-from quantised_fixtures import DOWN, EXPERT, NARROW, gpu, having, mock, originals, written  # noqa: E402, F401
+from quantised_fixtures import DOWN, EXPERT, NARROW, gpu, having, originals, written  # noqa: E402, F401
 from tiny_models import CONFIGS, distance, logits, tiny  # noqa: E402
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts  # noqa: E402
 

@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 pytest.importorskip("transformers", reason="needs transformers, an optional extra")
 
 from compiled_graphs import Backend, function_of  # noqa: E402
-from quantised_fixtures import gpu, mock  # noqa: E402, F401
+from quantised_fixtures import gpu  # noqa: E402, F401
 from quantised_gpu import packing_kernel_for  # noqa: E402
 
 TINY = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}

@@ -1,30 +1,24 @@
-"""The documented recipes on a mock GPU, which computes them with the epilogue's PyTorch version."""
+"""The documented recipes, traced, on a mock GPU. tests/tuner/runtime/test_epilogue_calls.py calls every one."""
 
 import pytest
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 
-from c_api import build_mock_driver  # noqa: E402
 from computing_gpu import ComputingGpu, function_for  # noqa: E402
 from recipes import RECIPES, arguments_for, check  # noqa: E402
 
 from gemmsmith.torch import Operator  # noqa: E402
 
 
-@pytest.fixture(scope="module")
-def mock_driver(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("driver") / "mock.so")
-
-
 @pytest.fixture(autouse=True)
-def gpu(mock_driver, tmp_path):
+def gpu(mock, tmp_path):
     torch.compiler.reset()
-    with ComputingGpu(mock_driver, tmp_path).in_pytorch() as gpu, torch.no_grad():
+    with ComputingGpu(mock, tmp_path).in_pytorch() as gpu, torch.no_grad():
         yield gpu
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_gives_its_formula_when_called_and_when_traced(name):
+@pytest.mark.parametrize("name", ["rope", "gated_residual", "fp8"])
+def test_projections_and_folded_indices_are_traced_with_a_dynamic_m(name):
     recipe = RECIPES[name]
     function = function_for(recipe.workload(70))
     operator = Operator(function)

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from types import MethodType, SimpleNamespace
 
 import pytest
-from c_api import build_mock_driver
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, an optional extra")
@@ -22,11 +21,6 @@ from gemmsmith.torch.layers import comparison  # noqa: E402
 from gemmsmith.torch.placement import wanted  # noqa: E402
 
 ROUNDING = 4e-3  # of a small model in f16
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture(autouse=True)

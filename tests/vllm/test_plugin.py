@@ -17,7 +17,7 @@ if not find_spec("vllm"):
 import torch
 import vllm_host as host
 from quantised_checkpoints import edit_config, edit_tensors
-from quantised_fixtures import gpu, mock  # noqa: F401
+from quantised_fixtures import gpu  # noqa: F401
 from quantised_gpu import function_for
 from tiny_models import distance
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import (

@@ -4,7 +4,7 @@ import ctypes
 import re
 
 import pytest
-from c_api import STRICT, build, build_mock_driver
+from c_api import STRICT, build
 from mock_gpu import build_redirected, invented
 
 from gemmsmith.service.dashboard import calls
@@ -84,7 +84,7 @@ def test_c_compiles_for_every_kind_of_argument_and_any_name(tmp_path):
         build("cc", *STRICT, "-fsyntax-only", tmp_path / "app.c")
 
 
-def test_python_and_c_pass_an_epilogue_its_arguments_as_shown(tmp_path):
+def test_python_and_c_pass_an_epilogue_its_arguments_as_shown(mock, tmp_path):
     torch = pytest.importorskip("torch", reason="needs PyTorch, an optional extra")
     from computing_gpu import ComputingLibrary, function_for, kernel_for
 
@@ -94,7 +94,7 @@ def test_python_and_c_pass_an_epilogue_its_arguments_as_shown(tmp_path):
     (tmp_path / "app.c").write_text(f'#include "gemmsmith.h"\n{calls.c(w, "gemmsmith_f")}\n')
     built = build_redirected({"f": [Entry(kernel_for(w), 8)]}, tmp_path, tmp_path / "app.c")
     (folder := tmp_path / "copies").mkdir()
-    with ComputingLibrary(built, build_mock_driver(tmp_path / "mock.so"), folder).in_pytorch() as gpu:
+    with ComputingLibrary(built, mock, folder).in_pytorch() as gpu:
         exec(calls.python(w), names := {"gemm": function_for(w), "a": a, "b": b, "int": added, "gemm_": 3})
         torch.testing.assert_close((names["s"], names["d"]), expected)
 

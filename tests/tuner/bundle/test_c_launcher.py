@@ -14,7 +14,6 @@ from c_api import (
     PackArgs,
     Status,
     build,
-    build_mock_driver,
     kernel_of,
     run,
 )
@@ -59,9 +58,9 @@ def functions():
 
 
 @pytest.fixture(scope="module")
-def built(functions, tmp_path_factory):
+def built(functions, mock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
-    return build_redirected(functions, folder), build_mock_driver(folder / "mock.so")
+    return build_redirected(functions, folder), mock
 
 
 class BenchmarkRunner(MockedLibrary):

@@ -3,7 +3,7 @@
 import ctypes
 
 import pytest
-from c_api import Args, Status, build_mock_driver
+from c_api import Args, Status
 from mock_gpu import build_redirected
 
 from gemmsmith import InvalidInput
@@ -45,10 +45,10 @@ WORKLOADS = {name: recipe.workload(M) for name, recipe in RECIPES.items()} | {
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built(mock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("epilogues")
     functions = {name: [Entry(kernel_for(w), w.max_m)] for name, w in WORKLOADS.items()}
-    return build_redirected(functions, folder), build_mock_driver(folder / "mock.so")
+    return build_redirected(functions, folder), mock
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import cupy
 import ml_dtypes
 import numpy as np
 import pytest
-from c_api import NO_PDL, WORKLOADS, Status, build_mock_driver, kernel_of
+from c_api import NO_PDL, WORKLOADS, Status, kernel_of
 from mock_gpu import (
     OTHER_SM_90,
     SM_80,
@@ -78,9 +78,9 @@ def functions():
 
 
 @pytest.fixture(scope="module")
-def built(functions, tmp_path_factory):
+def built(functions, mock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launchers")
-    return build_redirected(functions, folder), build_mock_driver(folder / "mock.so")
+    return build_redirected(functions, folder), mock
 
 
 @pytest.fixture

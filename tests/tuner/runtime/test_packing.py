@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import pytest
-from c_api import Status, build_mock_driver
+from c_api import Status
 from mock_gpu import MockedLibrary, build_redirected, invented
 
 from gemmsmith import Function, InvalidInput
@@ -59,9 +59,9 @@ def function(name):
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built(mock, tmp_path_factory):
     folder, functions = tmp_path_factory.mktemp("launcher"), {name: [Entry(kernel(name), 100)] for name in WORKLOADS}
-    return build_redirected(functions, folder), build_mock_driver(folder / "mock.so")
+    return build_redirected(functions, folder), mock
 
 
 @pytest.fixture

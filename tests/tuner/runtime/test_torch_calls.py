@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from c_api import build_mock_driver, kernel_of
+from c_api import kernel_of
 from mock_gpu import STREAM, MockGpu, invented, prescribed
 
 from gemmsmith import Function, InvalidInput, Packed
@@ -28,11 +28,6 @@ from gemmsmith.torch.operators.quantised import quantised  # noqa: E402
 from gemmsmith.torch.operators.registry import register  # noqa: E402
 
 N, K = 32, 64
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
 @pytest.fixture
