@@ -169,6 +169,14 @@ def test_an_operator_refuses_at_a_new_m_what_it_would_at_the_first(gpu, place, w
 
 
 @OPERATORS
+def test_a_weight_that_was_once_also_the_input_keeps_its_number_of_rows(gpu, operator):
+    key, both = register(Function("f", [Entry(kernel_for(), 100)])), zeros(N, K)
+    operator(key, [both, both])
+    with pytest.raises(InvalidInput, match="b: has shape"):
+        operator(key, [zeros(5, K), zeros(5, K)])
+
+
+@OPERATORS
 def test_the_stride_of_a_single_row_is_not_taken_for_that_of_several(gpu, operator):
     kernel, weight, wide = kernel_for(64), zeros(N, K), zeros(3, 2 * K)
     key = register(Function("f", [Entry(kernel, 100)]))

@@ -69,15 +69,20 @@ def remembered_launch(
     packed: PackedForm = (0, *formats) if formats else None
     call, given = calls.prepared(views, packed), dict(zip(views, tensors, strict=True))
     series = series_of(calls, views, packed)
-    if series is None or not all(_is_just(views[name], given[name]) for name in series.with_m_rows):
+    if series is None or not _rows_are_free(series.with_m_rows, views, given):
         route = launching_route(call, range(len(views)), tensors, realigned)
         return remembered((label, tensors[0].shape), tensors, route)
     matches = _guard_at_any_m(tensors, [[*views].index(name) for name in series.with_m_rows])
     return _remembered(label, matches, _route_at_any_m(call, series, tensors, realigned))
 
 
-def _is_just(view: View, tensor: Tensor) -> bool:
-    return (view.shape, view.strides) == (tensor.shape, tensor.stride())
+def _rows_are_free(with_m_rows: Sequence[str], views: Mapping[str, View], given: Mapping[str, Tensor]) -> bool:
+    """Whether each of those tensors is just as its view says, and is not also an array whose rows are fixed."""
+    fixed = {id(tensor) for name, tensor in given.items() if name not in with_m_rows}
+    return all(
+        (view.shape, view.strides) == (tensor.shape, tensor.stride()) and id(tensor) not in fixed
+        for view, tensor in ((views[name], given[name]) for name in with_m_rows)
+    )
 
 
 def _guard_at_any_m(tensors: Sequence[Tensor], with_m_rows: Sequence[int]) -> Callable[..., bool]:
