@@ -293,7 +293,7 @@ def race(models, options, scratch):
     started = {name: models[name] for name in logits}
     print(f"warm after {time.perf_counter() - began:.0f} s")
     for name, sides in started.items():
-        for line in re.findall(r"gemmsmith (?:runs|leaves|took) .*", sides["tuned"].log.read_text()):
+        for line in re.findall(r"gemmsmith (?:runs|fuses|leaves|took) .*", sides["tuned"].log.read_text()):
             print(f"{name}: {line}")
     cases = [(name, sides, work) for name, sides in started.items() for work in options.only]
     results = [isolated(measure, name, sides, work, logits[name]) for name, sides, work in cases]

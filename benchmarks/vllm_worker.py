@@ -3,6 +3,7 @@
 import json
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,9 +65,9 @@ class Loader(DummyModelLoader):
         """Where each size has its own verdict, those that are never timed need no race. DeepGEMM compiles for each."""
         from gemmsmith.vllm import race, takeover
 
-        speedups, raced, every_size = race.speedups, takeover.Takeover._raced, takeover.sizes_to_race
+        raced, raced_norm, every_size = takeover.Takeover._raced, takeover.Takeover._raced_norm, takeover.sizes_to_race
 
-        def in_turn(*arguments):
+        def in_turn(speedups, *arguments):
             with self.turn:
                 return speedups(*arguments)
 
@@ -77,7 +78,12 @@ class Loader(DummyModelLoader):
             takeover.sizes_to_race = timed_sizes if our_layer is site.layer else every_size
             return raced(self, site, our_layer)
 
-        race.speedups, takeover.Takeover._raced = in_turn, raced_where_it_counts
+        def raced_at_every_size(self, site):
+            takeover.sizes_to_race = every_size
+            return raced_norm(self, site)
+
+        race.speedups, race.norm_speedups = partial(in_turn, race.speedups), partial(in_turn, race.norm_speedups)
+        takeover.Takeover._raced, takeover.Takeover._raced_norm = raced_where_it_counts, raced_at_every_size
 
 
 class Watcher:

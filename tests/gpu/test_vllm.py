@@ -13,11 +13,12 @@ import pytest
 if not find_spec("vllm"):
     pytest.skip("needs vLLM", allow_module_level=True)
 
-from vllm_checkpoints import CHECKPOINTS, write
+from vllm_checkpoints import CHECKPOINTS, write, write_blocks
 
 pytestmark = pytest.mark.gpu
 
 COMPILED = ("w4a16", "fp8_block", "experts", "experts_w4a16", "experts_gpt_oss")
+NORMS = "norms"  # in the place of a checkpoint's name
 INTEGER_EXPERTS = ("experts_gptq", "experts_awq", "experts_w4a16")  # the start of their names
 PROMPT = [3 + 7 * index % 90 for index in range(21)]
 ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -47,11 +48,14 @@ def check(name, folder, compiled=False):
 
     import gemmsmith.vllm
     from gemmsmith.torch import tuning_client
+    from gemmsmith.torch.operators.launch_cache import routes
     from gemmsmith.vllm import race, takeover
 
-    stock, timed, made, offer = write(name, folder), race.speedups, [], takeover.Takeover.offer
+    stock = write_blocks(folder, "qwen2") if name == NORMS else write(name, folder)
+    timed, timed_norm, made, offer = race.speedups, race.norm_speedups, [], takeover.Takeover.offer
     tuning_client.obtain = drafts
     race.speedups = lambda site, layer, sizes: timed(site, layer, [16]) and dict.fromkeys(sizes, 2.0)
+    race.norm_speedups = lambda site, sizes: timed_norm(site, [1, 4, 16]) and dict.fromkeys(sizes, 2.0)
     takeover.Takeover.offer = lambda self, *given: made.append(self) or offer(self, *given)
     gemmsmith.vllm.register()
     llm = LLM(
@@ -71,7 +75,8 @@ def check(name, folder, compiled=False):
         moe_backend=os.environ.get("INTEGER_MOE_BACKEND", "auto") if name.startswith(INTEGER_EXPERTS) else "auto",
         additional_config={"gemmsmith": {"m": 16}},
     )
-    assert [left for left in made[0].left if not left.path.endswith((".gate", ".router"))] == []
+    assert [left for left in made[0].left if not left.path.endswith((".gate", ".router", "norm", "norms"))] == []
+    assert len(made[0].fused) == 5 * (name == NORMS), made[0].left
     assert len(made[0].taken) >= 4
     assert any(site.workload.top_k for site in made[0].taken) == ("experts" in name)
 
@@ -82,7 +87,10 @@ def check(name, folder, compiled=False):
         found = torch.tensor([[step[token].logprob for token in sorted(step)] for step in result.logprobs])
         return distance(found, stock(torch.tensor([[*PROMPT, *result.token_ids[:2]]])).logits[0, -3:])
 
+    routes.clear()
     distances = [off()]
+    # The prompt is longer than any CUDA graph, so the compiled code has called each function.
+    assert all(any(key in str(label) for label in routes) for site in made[0].fused for key in site.keys)
     if compiled:
         print("before sleep:", distances)
         llm.sleep(1)
@@ -92,7 +100,7 @@ def check(name, folder, compiled=False):
         llm.wake_up()
         llm.collective_rpc("reload_weights")
         distances.append(off())
-    assert max(distances) < CHECKPOINTS[name].rounding, distances
+    assert max(distances) < CHECKPOINTS["bf16" if name == NORMS else name].rounding, distances
     return distances
 
 
@@ -109,3 +117,7 @@ def test_an_eager_engine_gives_the_logits_of_the_dequantised_model(name, tmp_pat
 @pytest.mark.parametrize("name", COMPILED)
 def test_so_does_one_with_compilation_and_cuda_graphs_after_sleep_and_reloading(name, tmp_path):
     in_a_process(name, tmp_path, True)
+
+
+def test_so_does_one_whose_norms_are_fused(tmp_path):
+    in_a_process(NORMS, tmp_path, True)

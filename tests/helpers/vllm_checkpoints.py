@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
 from quantised_checkpoints import (
     A8,
     CASES,
@@ -13,6 +14,7 @@ from quantised_checkpoints import (
     Case,
     awq,
     compressed,
+    edit_tensors,
     eight_bits,
     integers,
     mxfp4,
@@ -98,3 +100,14 @@ CHECKPOINTS = {
 def write(name, folder):
     """Returns the transformers model that it stands for, in f32."""
     return write_checkpoint(CHECKPOINTS[name], folder)
+
+
+def write_blocks(folder, family="llama", **sizes):
+    """Three blocks in bf16, whose norms have weights and an epsilon that matter. Returns the same."""
+    sizes = {"num_hidden_layers": 3, "intermediate_size": 384, "rms_norm_eps": 0.01} | sizes
+    stock = write_checkpoint(Case(None, None, family, layers="", sizes=sizes), folder)
+    norms = {name: weight for name, weight in stock.named_parameters() if name.endswith("layernorm.weight")}
+    for weight in norms.values():
+        weight.copy_((0.25 + torch.rand_like(weight) / 2).bfloat16())
+    edit_tensors(folder, lambda tensors: tensors.update({name: weight.bfloat16() for name, weight in norms.items()}))
+    return stock

@@ -1,6 +1,7 @@
 """The real vLLM's models, layers and loader on a CPU, with plain PyTorch in the place of its GPU kernels."""
 
 import gc
+import logging
 import os
 from contextlib import contextmanager
 from importlib import import_module
@@ -12,7 +13,7 @@ import torch
 import vllm.platforms
 from quantised_checkpoints import E2M1
 from safetensors.torch import load_file
-from torch.nn.functional import linear
+from torch.nn.functional import linear, scaled_dot_product_attention
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 
@@ -30,6 +31,10 @@ class Host(Platform):
         return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
 
     @classmethod
+    def opaque_attention_op(cls):
+        return True
+
+    @classmethod
     def import_kernels(cls):
         pass
 
@@ -38,6 +43,7 @@ vllm.platforms.current_platform = Host()
 
 from vllm import config as configs  # noqa: E402
 from vllm import distributed  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers import rotary_embedding  # noqa: E402
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402, F401
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod  # noqa: E402, F401
@@ -50,6 +56,8 @@ from vllm_experts import stand_in_experts  # noqa: E402
 
 QUANTISATION = "vllm.model_executor.layers.quantization"
 SCHEMES = f"{QUANTISATION}.compressed_tensors.schemes.compressed_tensors"
+PASSES = "vllm.compilation.passes.pass_manager"
+INDUCTOR = {"fallback_by_default": True, "cpp.vec_isa_ok": False}  # so that it compiles no C++
 IS_OLDEST = vllm.__version__.startswith("0.26")
 
 for name in (
@@ -63,14 +71,15 @@ for name in (
 gc.freeze()  # vLLM collects garbage whenever it loads a model
 
 
-def engine_config(folder, options=None, **parallel):
+def engine_config(folder, options=None, compiled=False, **parallel):
     """`options` are the plug-in's, or None to leave it off."""
-    model = configs.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64)
+    model = configs.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=not compiled, max_model_len=64)
     limits = {"max_model_len": 64, "max_num_seqs": 16, "max_num_batched_tokens": 64}
     return configs.VllmConfig(
         model_config=model,
         parallel_config=configs.ParallelConfig(distributed_executor_backend="mp", **parallel),
         scheduler_config=configs.SchedulerConfig(is_encoder_decoder=False, **limits),
+        compilation_config=configs.CompilationConfig(compile_sizes=[], inductor_compile_config=dict(INDUCTOR)),
         additional_config={} if options is None else {"gemmsmith": options},
     )
 
@@ -90,6 +99,20 @@ def loaded(config, rendezvous, rank=0):
             torch.set_default_dtype(torch.float32)  # which vLLM leaves changed if loading fails
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
+
+
+def logits(model, config, ids):
+    """Of one sequence, through the model as the engine calls it, and so through its compiler if that is on."""
+
+    def attend(impl, layer, query, key, value, *_, output, **__):
+        q, k, v = (heads.transpose(0, 1).float() for heads in (query, key, value))
+        output.copy_(scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1))
+
+    with pytest.MonkeyPatch.context() as patch, set_forward_context(None, config), torch.inference_mode():
+        patch.setattr("vllm.v1.attention.backends.cpu_attn.CPUAttentionBackendImpl.forward", attend)
+        patch.setattr(f"{PASSES}.FixFunctionalizationPass.__call__", lambda *_: None)  # of vLLM's GPU operators
+        patch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's would have each graph printed
+        return model.compute_logits(model(input_ids=ids, positions=torch.arange(len(ids))))
 
 
 def compile_key(config):

@@ -21,6 +21,20 @@ def test_a_rank_has_its_share_of_a_padded_head_and_no_router():
     assert (layers["experts"]["groups"], layers["experts"]["n"]) == (3, 256)
 
 
+def test_a_model_on_one_rank_also_has_its_layers_with_their_norms():
+    def fused(config, **options):
+        found = imported(config, engine="vllm", **options)
+        assert not any(found.counts.get(spec.name) for spec in found.specs if spec.name.startswith("fused_"))
+        return {spec.name: spec.workloads[0].epilogue for spec in found.specs if spec.workloads[0].epilogue}
+
+    epilogues = fused(LLAMA | {"rms_norm_eps": 0.25, "dtype": "bfloat16"})
+    assert list(epilogues) == ["fused_qkv", "fused_out", "fused_gate_up", "fused_down"]
+    assert "/ 512 + 0.25" in epilogues["fused_out"]
+    for options in ({"tp": 2}, {"dtype": "f16"}, {"batch_invariant": "true"}):
+        assert fused(LLAMA, **options) == {}
+    assert fused(MOE) == fused(LLAMA | {"quantization_config": GPTQ}) == {}
+
+
 def test_m_is_the_plug_ins_by_default():
     specs = read_file(json.dumps(LLAMA).encode(), Options(engine="vllm")).specs
     assert {(spec.workloads[0].m, spec.workloads[-1].m) for spec in specs} == {(8, 8192)}

@@ -1,12 +1,8 @@
 """The plug-in inside the real vLLM's loader and layers, on a mock GPU that computes. .ci/run installs each release."""
 
-import logging
 import multiprocessing
 import re
-from contextlib import contextmanager
-from importlib.metadata import entry_points
 from importlib.util import find_spec
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +10,10 @@ import pytest
 if not find_spec("vllm"):
     pytest.skip("needs vLLM", allow_module_level=True)
 
+# ruff: noqa: F811  # of the fixtures
 import torch
 import vllm_host as host
-from quantised_checkpoints import edit_config, edit_tensors
+from quantised_checkpoints import edit_config
 from quantised_fixtures import gpu  # noqa: F401
 from quantised_gpu import function_for
 from tiny_models import distance
@@ -26,10 +23,9 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import (
 )
 from vllm_checkpoints import CHECKPOINTS, write
 from vllm_experts import topk_softmax
+from vllm_fixtures import engine, locked, scramble  # noqa: F401
 
-import gemmsmith.vllm
 from gemmsmith.models.rows import Options
-from gemmsmith.models.sources import builder, builder_process
 from gemmsmith.service.imports.files import read_path
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.packing import packed_bytes
@@ -37,33 +33,6 @@ from gemmsmith.tuner.workload.packing import packed_bytes
 DENSE = [name for name in CHECKPOINTS if "experts" not in name and (host.IS_OLDEST or "act_order" not in name)]
 QUANTISED_EXPERTS = [name for name in CHECKPOINTS if name.startswith("experts_")]
 BLOCK = "model.layers.0"
-
-
-@pytest.fixture(autouse=True)
-def engine(gpu, tmp_path, monkeypatch, caplog):  # noqa: F811
-    """Loads models. Each race gives `speedup(site, m)`."""
-    entry_points(group="vllm.general_plugins")["gemmsmith"].load()()  # as vLLM does, and so more than once
-    monkeypatch.setenv("GEMMSMITH_DATA_DIR", str(tmp_path / "store"))
-    monkeypatch.setattr(builder_process, "run", builder.describe)  # for gpt-oss, without a subprocess
-    monkeypatch.setattr(gemmsmith.vllm.log, "handlers", [caplog.handler])
-    caplog.set_level(logging.INFO, gemmsmith.vllm.log.name)
-    starts = count()
-
-    def race(site, our_layer, sizes):
-        engine.races.append(site.path)
-        return {m: engine.speedup(site, m) for m in sizes}
-
-    @contextmanager
-    def start(options={}, rank=0, **parallel):  # noqa: B006
-        engine.config = host.engine_config(tmp_path, options, **parallel)
-        with host.loaded(engine.config, tmp_path / f"rendezvous{next(starts)}", rank) as model:
-            gpu.launches.clear()
-            yield model
-
-    engine = SimpleNamespace(start=start, gpu=gpu, races=[], speedup=lambda site, m: 1.2)
-    monkeypatch.setattr("gemmsmith.vllm.race.speedups", race)
-    with host.stand_in_kernels():
-        yield engine
 
 
 def outputs(model, rows=5):
@@ -83,11 +52,6 @@ def off(found, expected):
     return max(distance(*pair) for pair in zip(found, expected, strict=True))
 
 
-def locked(folder, **options):
-    specs = read_path(folder / "config.json", Options(engine="vllm", **options)).specs
-    return {spec.workloads[0].id for spec in specs}
-
-
 def routed(model, stock):
     """The result of vLLM's experts, for this rank's share of them, and of transformers'."""
     x, logits, layer = torch.randn(5, 256).bfloat16(), torch.randn(5, 4).bfloat16(), experts_of(model)
@@ -97,19 +61,6 @@ def routed(model, stock):
     else:
         found = layer.forward_modular(x=x, topk_weights=weights, topk_ids=ids.int())
     return found, stock.model.layers[0].mlp.experts(x.float(), ids, weights)
-
-
-def scramble(folder):
-    """Spoils a checkpoint's matrices, and returns what puts them back."""
-    file = folder / "model.safetensors"
-    original = file.read_bytes()
-    edit_tensors(folder, lambda tensors: tensors.update({k: v.flip(0) for k, v in tensors.items() if v.ndim > 1}))
-
-    def restore():
-        file.unlink()
-        file.write_bytes(original)
-
-    return restore
 
 
 def experts_of(model):
@@ -352,11 +303,11 @@ def test_a_compiled_graph_follows_a_weight_that_is_replaced(engine, tmp_path):
         for weight in (layer.weight, torch.nn.Parameter(layer.weight.flip(0), requires_grad=False)):
             layer.weight = weight
             for given in (weight, weight.detach()):
-                found = torch.ops.gemmsmith.vllm_linear(x, given, layer.bias, 256)
+                found = torch.ops.gemmsmith.vllm_linear(x, given, layer.bias, 256, "")
                 assert distance(found, x.float() @ weight.float().T + layer.bias) < 0.01
         assert len(engine.gpu.launches) == 4
         with pytest.raises(GemmsmithError, match="a weight of no layer"):
-            torch.ops.gemmsmith.vllm_linear(x, weight.clone(), None, 256)
+            torch.ops.gemmsmith.vllm_linear(x, weight.clone(), None, 256, "")
 
 
 def test_batch_invariance_takes_a_layer_at_every_m_or_none(engine, tmp_path, monkeypatch):

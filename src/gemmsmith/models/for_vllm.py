@@ -1,5 +1,7 @@
 """`--for vllm`: the functions that the plug-in asks for on each rank. It needs no vLLM."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmsmith.models.description import Checkpoint, describe
@@ -13,9 +15,14 @@ from gemmsmith.models.sharding import REPLICATED
 from gemmsmith.models.sources.config import Config
 from gemmsmith.models.types import spelt
 from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.rules import GROUP_SIZES
 
+FUSED_NORM_MODELS = ("llama", "mistral", "qwen2", "qwen3")  # in vLLM, only a residual and RMSNorm join their layers
+
+_AFTER_NORM = {"out": (0, "gate_up"), "down": (1, "qkv")}  # by the role before it: how many blocks on, and the role
+_DEFAULT_EPS = 1e-6
 _SIXTEEN_BITS = ("f16", "bf16")
 _VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple, and then divides it
 _GPT_OSS_STEP = 64  # and likewise each rank's share of gpt-oss's MXFP4 experts, for its default kernel on Hopper
@@ -26,6 +33,21 @@ def fields_of(layer: Layer, dtype: str, stored: Format) -> Fields:
     if layer.top_k and stored.group_size == ALL_OF_K:  # which experts' kernels lack, so the scale is repeated
         stored = replace(stored, group_size=max(GROUP_SIZES))
     return layer.fields() | {"b_layout": "col"} | stored.fields(dtype, layer.k)
+
+
+def fields_around_norm(before: Fields, after: Fields, eps: float) -> tuple[Fields, Fields] | None:
+    """Those of two bf16 layers, with a residual and RMSNorm between them. What is not normalised could overflow f16."""
+    if after.get("gate", "none") == "none":
+        result = "acc * factor[m]" + " + shift[n]" * after.get("bias", False)  # the bias comes after the factor
+    elif after["activation"] == "silu" and not after.get("bias"):
+        result = "silu(gate * factor[m]) * (up * factor[m])"
+    else:
+        return None
+    norm = f"scaled[m, n] = d * gamma[n]; factor[m] = rsqrt(row_sum(d * d) / {before['n']} + {float(eps)})"
+    return (
+        before | {"epilogue": f"d[m, n] = acc + residual[m, n]; {norm}"},
+        after | {"bias": False, "activation": "none", "epilogue": f"d[m, n] = {result}"},
+    )
 
 
 def needs(checkpoint: Checkpoint, options: Options) -> Needs:
@@ -46,6 +68,7 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
     yield from notes
     scheme = config.find("quantization_config")
     is_dynamic_fp8 = isinstance(scheme, dict) and scheme.get("activation_scheme") == "dynamic"
+    in_bf16 = []
     for layer in layers:
         if options.tp > 1 and layer.role in REPLICATED:
             continue
@@ -53,7 +76,29 @@ def needs(checkpoint: Checkpoint, options: Options) -> Needs:
             yield LeftOut(1, f"{layer.name} is {layer.format and layer.format.title}, which the plug-in leaves to vLLM")
             continue
         layer = _as_called(layer, config.activation, options.tp)
-        yield Need(layer, fields_of(layer, dtype, stored))
+        yield (need := Need(layer, fields_of(layer, dtype, stored)))
+        in_bf16 += [need] * (stored == plain("bf16"))
+    if config.model_type in FUSED_NORM_MODELS and options.tp == 1 and not _is_batch_invariant(options):
+        yield from _with_norms(in_bf16, config)
+
+
+def _is_batch_invariant(options: Options) -> bool:
+    fields = {"m": 1, "n": 8, "k": 8, "batch_invariant": options.fields.get("batch_invariant")}  # in any spelling
+    return Workload.parse(fields).batch_invariant
+
+
+def _with_norms(needs: Sequence[Need], config: Config) -> Needs:
+    """The same layers again, each with its half of a norm."""
+    eps = config.values.get("rms_norm_eps", _DEFAULT_EPS)
+    if not isinstance(eps, int | float) or not 0 <= eps < 1:
+        raise InvalidInput("file", f"the config's rms_norm_eps should be a number from 0 to 1, not {eps!r}")
+    numbered = ((re.search(r"\.(\d+)\.", need.layer.path), need) for need in needs)
+    places = {(int(block[1]), need.layer.role): need for block, need in numbered if block}
+    for (block, role), before in places.items():
+        step, next_role = _AFTER_NORM.get(role, (0, ""))
+        after = places.get((block + step, next_role)) if next_role else None
+        if after and (fields := fields_around_norm(before.fields, after.fields, eps)):
+            yield from map(Need, (replace(need.layer, kind="fused_") for need in (before, after)), fields)
 
 
 def _padded(layer: Named, options: Options) -> Named:

@@ -44,7 +44,7 @@ _KINDS = {
     "shared_": re.compile(r"shared_(experts?|mlp)\."),
 }
 _HELPER = re.compile(r"\.((?:compressor\.)?indexer|compressor)\.(.+)")  # of sparse attention, with a q and k of its own
-_ORDER = ["", "cross_", "expert_", "shared_", "spare_"]
+_ORDER = ["", "cross_", "expert_", "shared_", "spare_", "fused_"]
 _VAGUE = re.compile(r"\d*|(in|out)(_proj.*)?|proj(ection)?|dense|linear|layers?|fc|gate_proj|w[a-z]?(_\w+)?|\w")
 
 EXPERT = re.compile(r"(.*\bexperts)\.(?:expert_)?\d+\.(\w+)")  # one layer of one expert
@@ -53,7 +53,8 @@ EXPERT = re.compile(r"(.*\bexperts)\.(?:expert_)?\d+\.(\w+)")  # one layer of on
 @dataclass(frozen=True)
 class Named(Layer):
     tower: str = ""  # vision_, audio_ or projector_, outside the language model
-    kind: str = ""  # cross_, expert_, shared_, or spare_ for a function that only an adapter or a hook needs
+    # cross_, expert_, shared_; spare_ for a function that only an adapter or a hook needs; fused_ for one with a norm
+    kind: str = ""
     role: str = ""
     format: Format | None = None  # None for the model's own type
 

@@ -54,8 +54,8 @@ def _distinct(needs: Iterable[Need]) -> Iterator[tuple[str, _Kind, int]]:
 
 def _row(name: str, need: Need, count: int, options: Options) -> Row | LeftOut:
     layer, fields = need.layer, {"name": name} | need.fields | ({} if "m" in options.fields else {"m": DEFAULT_M})
-    # Some calls depend on the routing, on an adapter or on the images.
-    calls = None if layer.kind in ("expert_", "spare_") or layer.tower else count
+    # Some calls depend on the routing, on an adapter, on a race or on the images.
+    calls = None if layer.kind in ("expert_", "spare_", "fused_") or layer.tower else count
     what = f"{name} ({f'{layer.groups} experts, ' * (layer.role == 'experts')}n={layer.n}, k={layer.k})"
     remedy = "" if options.engine else "; leave out --experts"
     if layer.role == "experts" and not layer.top_k:

@@ -7,6 +7,7 @@ from gemmsmith.torch.layers.comparison import worst_row
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.vllm.formats import Unsupported
+from gemmsmith.vllm.norms import NormSite, native_add_norm
 from gemmsmith.vllm.site import Site
 
 ROWS = 16
@@ -26,10 +27,22 @@ def compare(site: Site, our_layer: Module) -> None:
     found = torch.cat([site.ours(our_layer, *inputs) for inputs in calls])
     # vLLM may write over x, and return memory that its next call uses again.
     expected = torch.cat([site.stock(site.layer, *inputs).clone() for inputs in calls])
+    _check(found, expected, TOLERANCE_OF_FP8_EXPERTS if w.top_k and w.a_from != "none" else TOLERANCE)
+
+
+def compare_norm(site: NormSite) -> None:
+    random, layers = torch.Generator(site.before.device).manual_seed(0), (site.before.layer, site.after.layer)
+    inputs = site.inputs(_sample(site.before, random), random)
+    for found, expected in zip(
+        site.fused(layers, *inputs), site.unfused(native_add_norm, layers, *inputs), strict=True
+    ):
+        _check(found, expected, TOLERANCE)
+
+
+def _check(found: Tensor, expected: Tensor, tolerance: float) -> None:
     if not expected.isfinite().all() or not expected.any():
         raise Unsupported("its weights give vLLM only zeros, or no finite result, so it cannot be checked")
-    distance = worst_row(found, expected)
-    if not distance <= (TOLERANCE_OF_FP8_EXPERTS if w.top_k and w.a_from != "none" else TOLERANCE):
+    if not (distance := worst_row(found, expected)) <= tolerance:
         raise Unsupported(f"vLLM computes something else: on a test input the results differ by {distance:.2g}")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -19,16 +19,9 @@ from gemmsmith.vllm.experts import ExpertsSite, MonolithicSite, experts_of
 from gemmsmith.vllm.formats import ACTIVATION_TYPES, Unsupported, Weights, weights_of
 from gemmsmith.vllm.gate import GateSite, activation_after
 from gemmsmith.vllm.linear import LinearSite
-from gemmsmith.vllm.site import Site
+from gemmsmith.vllm.site import Left, Site
 
 _FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward, ReplicatedLinear.forward)
-
-
-class Left(NamedTuple):
-    """A layer that stays vLLM's."""
-
-    path: str
-    reason: str
 
 
 def sites_of(model: Module, config: Any) -> Iterator[Site | Left]:

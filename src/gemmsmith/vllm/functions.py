@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from gemmsmith.torch.layers.site import label_of
 from gemmsmith.tuner.bundle.load import load
 from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.vllm import log
-from gemmsmith.vllm.discovery import Left
+from gemmsmith.vllm.norms import NormSite
 from gemmsmith.vllm.options import Options
-from gemmsmith.vllm.site import Site
+from gemmsmith.vllm.site import Left, Site
 
 _RACES = "vllm-races"
 
@@ -21,8 +22,15 @@ class Functions(NamedTuple):
     failures: Mapping[str, str]  # why others are missing, by their names
     races: Path  # the folder that keeps theirs
 
+    def lack(self, *workloads: Workload) -> str | None:
+        """Why one of these has no function."""
+        names = (w.default_name for w in workloads if w.function_id not in self.by_id)
+        return next((self.failures.get(name, f"the bundle has no {name}") for name in names), None)
 
-def functions_for(sites: Sequence[Site], left: Sequence[Left], options: Options, config: Any) -> Functions:
+
+def functions_for(
+    sites: Sequence[Site], norms: Sequence[NormSite], left: Sequence[Left], options: Options, config: Any
+) -> Functions:
     if options.bundle:
         bundle = options.bundle.expanduser().absolute()
         return Functions(_by_id(load(bundle)), {}, bundle.with_name(f"{bundle.name}.{_RACES}"))
@@ -34,13 +42,15 @@ def functions_for(sites: Sequence[Site], left: Sequence[Left], options: Options,
     from gemmsmith.torch.tuning import specs_of
 
     ranks = config.parallel_config.tensor_parallel_size
+    fused = {(label_of(norm.path), w.default_name): w for norm in norms for w in norm.workloads}
+    calls = Counter((label_of(site.path), site.workload.default_name) for site in sites)
     page = ModelOutline(
         config.model_config.model,
-        layer_outlines(Counter((label_of(site.path), site.workload.default_name) for site in sites)),
+        layer_outlines({**calls, **dict.fromkeys(fused, 0)}),  # which would count their layers twice
         list(dict.fromkeys(f"{label_of(path)}: {reason}" for path, reason in left)),
         Engine.of("vllm", ranks, ranks if config.parallel_config.enable_expert_parallel else None),
     )
-    specs = specs_of((site.workload.fields() for site in sites), options.m)
+    specs = specs_of((w.fields() for w in (*(site.workload for site in sites), *fused.values())), options.m)
     log.info("gemmsmith needs %d functions. Tuning those that the store lacks takes some minutes", len(specs))
     functions, failures = tuning_client.obtain(specs, {site.gpu for site in sites}, trials=options.trials, model=page)
     return Functions(_by_id(functions), failures, tuning_client.local_settings().data_dir / _RACES)

@@ -27,6 +27,7 @@ _installed: dict[tuple[int, int], ref["LinearSite"]] = {}  # by address and widt
 @dataclass(eq=False)
 class LinearSite(Site):
     width: int = field(init=False)  # of the result
+    function_id: str = field(init=False)
     weight_name: str = field(init=False)
     _bias_index: int | None = field(init=False)  # among the function's tensors
     _stock_apply: Method = field(init=False)
@@ -34,6 +35,7 @@ class LinearSite(Site):
     def __post_init__(self) -> None:
         w, self.weight_name, self._stock_apply = self.workload, self.weights.names["b"], self.layer.quant_method.apply
         self.width, self._bias_index = w.n, 1 + constants_of(w).index("bias") if w.bias else None
+        self.function_id = w.function_id
 
     def stock(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._stock_apply(layer, x, bias)
@@ -66,7 +68,8 @@ class LinearSite(Site):
         if not isinstance(x, torch.Tensor):  # FP8 values with their scales
             return self.stock(layer, x, bias)
         if traced():
-            return torch.ops.gemmsmith.vllm_linear.default(x, getattr(layer, self.weight_name), bias, self.width)
+            weight = getattr(layer, self.weight_name)
+            return torch.ops.gemmsmith.vllm_linear.default(x, weight, bias, self.width, self.function_id)
         return (self.ours if self.verdict.takes(x.numel() // self.workload.k) else self.stock)(layer, x, bias)
 
     @property
@@ -74,7 +77,8 @@ class LinearSite(Site):
         return int(getattr(self.layer, self.weight_name).data_ptr())
 
 
-def vllm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, width: int) -> Tensor:
+def vllm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, width: int, function_id: str) -> Tensor:
+    """`function_id` tells a pass what the layer computes."""
     known = _installed.get((weight.data_ptr(), width))
     site = known() if known else None
     if site is None or site.layer._parameters[site.weight_name] is not weight:
@@ -96,8 +100,8 @@ def _site_of(address: int, width: int, likely: LinearSite | None) -> LinearSite:
     return sites[address, width]
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, width: int) -> Tensor:
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, width: int, function_id: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
-define(vllm_linear, _fake, "Tensor x, Tensor weight, Tensor? bias, int width")
+define(vllm_linear, _fake, "Tensor x, Tensor weight, Tensor? bias, int width, str function_id")

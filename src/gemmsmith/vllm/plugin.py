@@ -23,6 +23,9 @@ def prepare(config: Any) -> None:
     """Before any weights are read, so that a wrong option does not wait for them. `config` is vLLM's."""
     Options.parse(config.additional_config[OPTIONS_KEY])
     if ".".join(vllm.__version__.split(".")[:2]) in RELEASES:
+        from gemmsmith.vllm.norms import add_pass
+
+        add_pass(config)
         _wrap_loader()
     else:
         log.warning(_LEAVES_ALL, f"it knows vLLM {' and '.join(RELEASES)}, not {vllm.__version__}")
@@ -52,26 +55,29 @@ def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) 
         log.warning(_LEAVES_ALL, reason)
         process_weights()
         return
-    from gemmsmith.vllm.discovery import Left, sites_of  # which need a release that is known
+    from gemmsmith.vllm.discovery import sites_of  # which need a release that is known
     from gemmsmith.vllm.functions import functions_for
+    from gemmsmith.vllm.norms import norm_sites_of, obstacle_to_norms
+    from gemmsmith.vllm.site import Left
     from gemmsmith.vllm.takeover import Takeover
 
     found = list(sites_of(model, config))
     sites = [site for site in found if not isinstance(site, Left)]
+    norms = [Left("the norms", reason)] if (reason := obstacle_to_norms(config)) else list(norm_sites_of(model, sites))
     left = [site for site in found if isinstance(site, Left)]
-    functions, failures, races = functions_for(sites, left, options, config)
-    takeover = Takeover(config, races, left=left)
+    norm_sites = [norm for norm in norms if not isinstance(norm, Left)]
+    functions = functions_for(sites, norm_sites, left, options, config)
+    takeover = Takeover(config, functions, left=[*left, *(norm for norm in norms if isinstance(norm, Left))])
     for site in sites:
-        if function := functions.get(site.workload.function_id):
-            takeover.offer(site, function)
-        else:
-            name = site.workload.default_name
-            takeover.left.append(Left(site.path, failures.get(name, f"the bundle has no {name}")))
+        takeover.offer(site)
     process_weights()
+    takeover.offer_norms(norm_sites)
 
     layers = [config.additional_config.get(_LAYERS_KEY), *((site.path, site.key) for site in takeover.taken)]
+    layers += [(site.path, site.keys) for site in takeover.fused]
     config.additional_config = config.additional_config | {_LAYERS_KEY: digest(layers)}
     _log_lines("gemmsmith runs %s at %s", ((site.path, str(site.verdict)) for site in takeover.taken))
+    _log_lines("gemmsmith fuses %s into %s", ((site.path, "the layers around it") for site in takeover.fused))
     _log_lines("gemmsmith leaves %s to vLLM: %s", takeover.left)
     log.info("gemmsmith took %d of %d layers in %.1f s", len(takeover.taken), len(found), time.monotonic() - began)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,13 @@ from gemmsmith.vllm.verdicts import Verdict
 
 Inputs = tuple[Tensor, ...]  # x, and then a bias or what routes it
 Method = Callable[..., Tensor]  # of a layer and its inputs
+
+
+class Left(NamedTuple):
+    """A layer that stays vLLM's."""
+
+    path: str
+    reason: str
 
 
 @dataclass(eq=False)
