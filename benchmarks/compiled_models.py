@@ -140,8 +140,10 @@ def denoise(blocks, batch, length, normal):
 
 
 def see(model, batch, length, normal):
-    side = model.config.image_size
-    return lambda images: model(images).last_hidden_state, (normal(batch, 3, side, side),)
+    """With no mask, Inductor would compute attention in f32."""
+    images = normal(batch, 3, model.config.image_size, model.config.image_size)
+    mask = torch.ones(batch, model.embeddings.position_embeddings.shape[1], dtype=torch.bool, device=images.device)
+    return lambda images, mask: model(images, attention_mask=mask).last_hidden_state, (images, mask)
 
 
 def hear(model, batch, length, normal):

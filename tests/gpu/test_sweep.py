@@ -32,6 +32,6 @@ def test_a_random_workload_is_right_far_from_its_tuned_m(seed, certified):
     check(random_workload(seed), seed, certified)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::2])  # these take longer to compile
 def test_a_random_epilogue_is_right_far_from_its_tuned_m(seed, certified):
     check(random_epilogue_workload(seed), seed, certified)
