@@ -90,10 +90,10 @@ DEVICE void issue(auto *sums, u32 stage, u32 top, u32 first_k, bool add) {
 }
 
 // One batch of instructions stays in flight while the next is made ready and issued. ptxas sees which registers that
-// batch still reads, and gives the next one others. `steps_left` is told how many, in each step.
+// batch still reads, and gives the next one others.
 template <class Op, u32 COUNT>
 DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank,
-                                auto &&all_issued, auto &&steps_left) {
+                                auto &&all_issued) {
   Ring previous;
   if constexpr (RAGGED) pin(sums); // or ptxas moves them between loops of different widths, and serialises
   ROLLED for (u32 step = 0; step < steps; step++) {
@@ -103,7 +103,6 @@ DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 st
       wgmma_wait<1>();
       if (step && k == 0) previous.release(rank);
     }
-    steps_left(steps - step);
     previous = ring;
     ring.advance();
   }
@@ -117,7 +116,7 @@ DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 st
 // tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
 DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
-                             auto &&all_issued, auto &&) {
+                             auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
@@ -155,8 +154,7 @@ DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32
 // A batch is one group of weights, whose scale multiplies its sums. Each fragment is made while the instruction before
 // it runs.
 template <class Op, class X>
-DEVICE void multiply_w4a8(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued,
-                          auto &&) {
+DEVICE void multiply_w4a8(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   constexpr u32 SLICES_HERE = BATCH_K / Op::K;
   UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   typename Op::Accumulator part[Op::D_REGISTERS];

@@ -90,9 +90,8 @@ struct Block {
         auto pass_turn = [&] {
           if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
         };
-        auto steps_left = [&](u32 count) { writer.in_main_loop(tile, top, count); };
         const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
-        multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn, steps_left);
+        multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
       });
     } while (next(index, tile));
     writer.drain();

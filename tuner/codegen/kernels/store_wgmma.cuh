@@ -210,6 +210,5 @@ template <Store HOW> struct Writer {
     }
   }
 
-  DEVICE void in_main_loop(const Tile &, u32, u32) const {}
   DEVICE void drain() const { staging.drain(); }
 };

@@ -16,8 +16,6 @@
 
 constexpr u32 TILE_ROWS = SWAP ? Y::BLOCK : X::BLOCK, TILE_COLUMNS = SWAP ? X::BLOCK : Y::BLOCK;
 constexpr u32 NEIGHBOURS = SWAP || GATE_RUN == 1 ? 1 : 2; // of a thread's sums that lie together in a line
-// Before the main loop's end. Inputs that came sooner would be pushed out of L2 again by the operands.
-constexpr u32 PREFETCH_STEPS = 1024 / BLOCK_K;
 
 struct StagedLines {
   const u32 first_row, end_row, top, part; // `part` is this block's, of a split K
@@ -125,12 +123,8 @@ template <Store> struct Writer {
     return {tile.first_row(), least(tile.end_row(), tile.first_row() + TILE_ROWS), top, rank / SHARERS};
   }
 
-  DEVICE void in_main_loop(const Tile &tile, u32 top, u32 steps_left) const {
-    if (Row::EARLY && Row::LINES > Epilogue::ROUND && steps_left == least(tile.steps, PREFETCH_STEPS))
-      Epilogue::prefetch(OutputTile::of(call, tile), lines_of(tile, top));
-  }
-
-  // Where registers allow, the first inputs are fetched before the main loop.
+  // Where registers allow, the first inputs are fetched before the main loop. Asking L2 for the others as
+  // well, at any point of that loop, costs more than it saves.
   DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
     const OutputTile output = OutputTile::of(call, tile);
     const StagedLines lines = lines_of(tile, top);
