@@ -334,6 +334,11 @@ def test_a_graph_that_needs_gradients_is_inductors(backend, caplog):
     assert "needs gradients" in caplog.text
 
 
+def test_a_table_of_angles_is_no_layer_that_is_left_alone(backend, capsys):
+    run(backend, lambda t: (F.linear(t.x, t.w), torch.mm(t.gamma[:, None], t.per_head[None])))
+    assert "covers 100%" in capsys.readouterr().out
+
+
 def test_as_strided_keeps_the_layout_that_it_relies_on(backend, capsys):
     assert run(backend, lambda t: F.linear(t.x, t.w).as_strided((3, 3), (7, 1)) * 2) == []
     assert "as_strided" in capsys.readouterr().out

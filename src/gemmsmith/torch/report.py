@@ -161,7 +161,7 @@ def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:
     """The least and the greatest among the spans that a band of M touches."""
     races = [race for race in races_of(function) if race.min_m <= high and race.max_m >= low]
     if not (ours := list(filter(policy.accepts, races))):
-        return "PyTorch"
+        return "not raced" if policy == ALWAYS else "PyTorch"
     speedups = [] if archs_without_spans(function) else sorted(race.speedup for race in ours if race.speedup)
     ends = dict.fromkeys(f"{speedup:.2f}" for speedup in speedups[:1] + speedups[-1:])
     return ("–".join(ends) + "×" if ends else "untimed") + "*" * (ours != races)

@@ -79,7 +79,7 @@ def find_gemms(builder: Builder) -> tuple[list[Gemm], dict[Node, str]]:
     siblings: dict[object, list[Gemm]] = {}
     left = {}
     latest, collectives = _latest_calls(builder.graph), collectives_before(builder.graph)
-    for call in (node for node in latest if kind(node) in KINDS):
+    for call in (node for node in latest if kind(node) in KINDS and not _is_outer_product(node)):
         try:
             gemm = _read(call, builder)
         except Unsupported as reason:
@@ -97,6 +97,12 @@ def find_gemms(builder: Builder) -> tuple[list[Gemm], dict[Node, str]]:
         for chunk in _chunks(group)
     ]
     return sorted(gemms, key=lambda gemm: gemm.calls[0]), left
+
+
+def _is_outer_product(call: Node) -> bool:
+    """It sums nothing, and so is no layer. On a GPU, RoPE's table of angles is one."""
+    k = shape_of(call.args[0])[-1] if kind(call) == "mm" else None
+    return isinstance(k, int) and k == 1
 
 
 def _latest_calls(graph: Graph) -> dict[Node, Node | None]:
