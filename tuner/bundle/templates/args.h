@@ -6,10 +6,10 @@ typedef struct gemmsmith_pack_args {
   const void *values;    /* a 4-bit integer takes a byte; e2m1 is [k / 2, n] bytes, the lower k in the low half */
   int64_t row_stride;    /* in elements, or e2m1's bytes: (i, j) is at i * row_stride + j * column_stride */
   int64_t column_stride; /* (a linear layer's weight, stored [n, k], has the strides 1 and k) */
-  const void *scales;    /* [ceil(k / group_size), n], row-major, in A's given type. For e2m1 and e4m3 they are bytes, and
-                            column-major if row_stride is 1 */
-  const void *zeros;     /* likewise */
-  void *packed;          /* aligned to 16 bytes */
+  const void *scales; /* [ceil(k / group_size), n], row-major, in A's given type. For e2m1 and e4m3 they are bytes, and
+                         column-major if row_stride is 1 */
+  const void *zeros;  /* likewise */
+  void *packed;       /* aligned to 16 bytes */
   size_t packed_bytes;
   void *stream;
   int64_t bad_row;      /* set with GEMMSMITH_NOT_PACKABLE, to the first such place */
