@@ -73,7 +73,12 @@ class Anatomy:
         self._resources = manifest.resources
         self._plan = Plan(manifest.workload, ARCHS[manifest.arch], manifest.schedule).main
         self._member = self._plan.WARP_NOUN
-        self.launches = [launch.function for launch in manifest.path(manifest.workload.m).launches]
+        self._manifest = manifest
+
+    @property
+    def launches(self) -> list[str]:
+        """The functions that a call of the tuned M runs, in order."""
+        return [launch.function for launch in self._manifest.path(self._manifest.workload.m).launches]
 
     def levels(self) -> list[Level]:
         plan, s = self._plan, self._plan.schedule
