@@ -37,6 +37,19 @@ def mock(tmp_path_factory):
     return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
+@pytest.fixture
+def quick_compile(monkeypatch):
+    """Compiles in half the time, for a test that only asks whether something compiles. Nothing of it is cached."""
+    from gemmsmith.tuner.codegen import compiler
+
+    def quickly(source, arch):
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "--Ofast-compile=max"))
+            return compiler.compile_afresh(source, arch)
+
+    return quickly
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as cluster:

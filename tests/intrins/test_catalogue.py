@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from gemmsmith.intrins.arch import ARCHS, parse_arch
 from gemmsmith.intrins.catalogue import CATALOGUE, matching
-from gemmsmith.tuner.codegen.compiler import compile_source
 
 MAPPED = [(name, operand) for name, intrinsic in CATALOGUE.items() for operand in intrinsic.lanes]
 BATCHES = conformance.batches()
@@ -71,7 +70,7 @@ def test_the_conformance_probes_cover_the_catalogue():
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_each_intrinsic_assembles_for_its_oldest_architecture(name):
+def test_each_intrinsic_assembles_for_its_oldest_architecture(name, quick_compile):
     probes = BATCHES[name]
-    log = compile_source(conformance.source(probes), ARCHS[f"sm_{probes[0].min_arch}"]).log
+    log = quick_compile(conformance.source(probes), ARCHS[f"sm_{probes[0].min_arch}"]).log
     assert log.count("Compiling entry function") == len(probes)

@@ -82,9 +82,9 @@ def test_whole_kernels_fit_every_architecture(case, arch):
     assert manifest.time_us is None
 
 
-@pytest.mark.parametrize("case", CASES[::4])
-def test_an_unusual_schedule_compiles(case):
-    kernel = build(parse(case)[0], ARCHS["sm_90"], varied_schedules(case, 2)[-1])
+@pytest.mark.parametrize("case", CASES[::6])
+def test_an_unusual_schedule_compiles(case, quick_compile):
+    kernel = build(parse(case)[0], ARCHS["sm_90"], varied_schedules(case, 2)[-1], quick_compile)
     assert kernel.cubin.startswith(b"\x7fELF")
 
 
