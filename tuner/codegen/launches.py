@@ -250,8 +250,8 @@ class _Layer(Launches):
             **routing,
         )
 
-        first = self._given | routing
-        second = {name: word for name, word in first.items() if name in call_of(down.workload).members}
+        first, taken_by_down = self._given | routing, call_of(down.workload).members
+        second = {name: word for name, word in first.items() if name in taken_by_down}
         second |= {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
 
         def multiply(gemm: KernelTemplate, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:

@@ -201,6 +201,10 @@ class AcrossColumns(Node):
         shared_by = 1 if self.operation == "rotate_half" else self.width
         return Variation(operand.by_row, shared_by, needs_whole_row=not self.width, depth=operand.depth + 1)
 
+    def columns_of_a_result(self, n: int) -> int:
+        """How many of a row's `n` columns share one."""
+        return self.variation.shared_by or n
+
 
 class Store(NamedTuple):
     tensor: Tensor

@@ -124,7 +124,7 @@ class _SecondPass:
     """A kernel's epilogue alone, applied to the product that another call leaves in a buffer."""
 
     def __init__(self, harness: Harness, w: Workload, kernel: Kernel) -> None:
-        self._harness, self._workload = harness, w
+        self._harness, self._workload, self._call = harness, w, call_of(w)
         own = Plan(kernel.manifest.workload, ARCHS[kernel.manifest.arch], kernel.manifest.schedule).main
         gemm = _lenders.setdefault(w.function_id, own)
         self._products = Buffer(harness, bare(w).operand("d").total_bytes)
@@ -145,9 +145,9 @@ class _SecondPass:
         w = self._workload
         multiply(self.first(arguments))
         given = dict.fromkeys(("a_scale", "b_scale"), self._scales.address)
-        given |= {name: value for name, value in arguments.items() if name in call_of(w).members}
+        given |= {name: value for name, value in arguments.items() if name in self._call.members}
         given["row_parts"] = self._row_parts.address
-        words = call_of(w).words(
+        words = self._call.words(
             0, m=w.m, d_batch_stride=w.operand("d").stride, partials=self._products.address, **given
         )
         self._harness.launch(self._function, (self._blocks, 1), *words)

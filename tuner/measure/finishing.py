@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from gemmsmith.intrins.dtype import DTYPES
-from gemmsmith.tuner.epilogue.graph import AcrossColumns, Epilogue, Tensor
+from gemmsmith.tuner.epilogue.graph import Epilogue, Tensor
 from gemmsmith.tuner.measure.harness import ABSENT, Buffer, DeviceMatrix, Harness
 from gemmsmith.tuner.workload.fields import Workload
 
@@ -53,7 +53,7 @@ class Finishing:
     def ready(self, harness: Harness) -> "Finishing":
         """With the functions across columns evaluated."""
         w, nodes = self.workload, self.epilogue.across_columns
-        shapes = [(w.batch, self.rows, w.n // self._shared_by(node)) for node in nodes]
+        shapes = [(w.batch, self.rows, w.n // node.columns_of_a_result(w.n)) for node in nodes]
         ready = replace(self, across=[Buffer(harness, _TRUTH_BYTES * prod(shape)) for shape in shapes])
         for index, shape in enumerate(shapes):
             results = DeviceMatrix("f64", shape, (shape[1] * shape[2], shape[2], 1))
@@ -69,7 +69,7 @@ class Finishing:
         )
         tensors = [*map(self.tensors.__getitem__, self.epilogue.inputs), ABSENT]
         across = [
-            (_OPERATIONS.index(node.operation), node.width or w.n, self._shared_by(node), results.address)
+            (_OPERATIONS.index(node.operation), node.width or w.n, node.columns_of_a_result(w.n), results.address)
             for node, results in zip(self.epilogue.across_columns, self.across, strict=True)
         ]
         return (
@@ -82,6 +82,3 @@ class Finishing:
             *map(float, (*self.numbers, 0)),
             *(word for words in (*across, (0, 0, 0, 0)) for word in words),
         )
-
-    def _shared_by(self, node: AcrossColumns) -> int:
-        return node.variation.shared_by or self.workload.n

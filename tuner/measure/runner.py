@@ -55,7 +55,7 @@ class _Prepared:
         rotations = 1 if w.groups > 1 else 2
         doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
         across = w.epilogue_graph.across_columns
-        doubles += 4 * w.gemms[0].m * w.batch * sum(w.n // (node.variation.shared_by or w.n) for node in across)
+        doubles += 4 * w.gemms[0].m * w.batch * sum(w.n // node.columns_of_a_result(w.n) for node in across)
         return 8 * doubles + sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
 
     @cached_property

@@ -300,8 +300,9 @@ def overwritable(workload: Workload) -> list[tuple[str, str]]:
 def distinct_pairs(workload: Workload) -> list[tuple[str, str]]:
     """Each output, with each other argument that it must not be."""
     outputs, allowed = outputs_of(workload), overwritable(workload)
-    read = [argument.name for argument in arguments_of(workload) if argument.tensor]
-    read += [name for name in FACTORS if workload.k and name in arrays_of(workload)]
+    arguments = arguments_of(workload)
+    read = [argument.name for argument in arguments if argument.tensor]
+    read += [argument.name for argument in arguments if workload.k and argument.name in FACTORS]
     pairs = [*product(outputs, (name for name in read if name not in outputs))]
     further = [argument.name for argument in output_arguments(workload) if argument.tensor]
     pairs += product(further, (extra.name for extra in extras_of(workload) if extra.name not in (*read, *outputs)))

@@ -331,10 +331,10 @@ class Workload(BaseModel):
         return self
 
     def _with_canonical_epilogue(self) -> "Workload":
-        from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS  # which are declared in terms of a Workload
-
         if not self.epilogue:
             return self
+        from gemmsmith.tuner.workload.arguments import STANDARD_ARGUMENTS  # which are declared in terms of a Workload
+
         taken = (*CALL_KEYWORDS, *(argument.name for argument in STANDARD_ARGUMENTS if argument.applies(self)))
         graph = _parsed(self.epilogue, replace(self._epilogue_context, taken=taken))
         if len(text := canonical_text(graph, self.out_dtype)) > MAX_LENGTH:
