@@ -37,17 +37,12 @@ def mock(tmp_path_factory):
     return build_mock_driver(tmp_path_factory.mktemp("mock") / "mock.so")
 
 
-@pytest.fixture
-def quick_compile(monkeypatch):
-    """Compiles in half the time, for a test that only asks whether something compiles. Nothing of it is cached."""
-    from gemmsmith.tuner.codegen import compiler
+@pytest.fixture(scope="session")
+def quick_compile():
+    from quick_compiler import quick_compiler
 
-    def quickly(source, arch):
-        with monkeypatch.context() as patch:
-            patch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "--Ofast-compile=max"))
-            return compiler.compile_afresh(source, arch)
-
-    return quickly
+    with quick_compiler() as compile_source:
+        yield compile_source
 
 
 @pytest.fixture(scope="session")

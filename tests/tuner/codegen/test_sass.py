@@ -9,7 +9,7 @@ from machine_code import sass, unawaited_sums
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
-from gemmsmith.tuner.codegen.compiler import compile_source
+from gemmsmith.tuner.codegen.compiler import compile_afresh, compile_source
 from gemmsmith.tuner.codegen.fingerprint import panel
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.measure.sources import REFERENCE, comparison_source
@@ -86,6 +86,12 @@ def test_whole_kernels_fit_every_architecture(case, arch):
 def test_an_unusual_schedule_compiles(case, quick_compile):
     kernel = build(parse(case)[0], ARCHS["sm_90"], varied_schedules(case, 2)[-1], quick_compile)
     assert kernel.cubin.startswith(b"\x7fELF")
+
+
+def test_a_quick_compilation_leaves_later_ones_as_they_were(quick_compile):
+    kernel = drafted("17x33x65", "sm_80")
+    assert quick_compile(kernel.source, ARCHS["sm_80"]).cubin != kernel.cubin
+    assert compile_afresh(kernel.source, ARCHS["sm_80"]).cubin == kernel.cubin
 
 
 def test_one_compilation_serves_every_m():
