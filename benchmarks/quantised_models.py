@@ -6,10 +6,11 @@ Each side is a CUDA graph in a process of its own, so that all compile at once. 
 the median of the wall clock. Weights are random, and are made on the GPU; the head stays in bf16. A quantised side's
 logits are compared with PyTorch's for the same weights, dequantised. Only the values of M that race are tuned.
 
-The default needs about 70 GB of GPU memory.
+The default's five models have 58 GB of weights. Kernels stay in the local store, so only the first run tunes.
 """
 
 import argparse
+import gc
 import multiprocessing
 import random
 import sys
@@ -32,8 +33,8 @@ import gemmsmith
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.models import formats
 from gemmsmith.models.layers import Layer
-from gemmsmith.torch import tuning_client
-from gemmsmith.torch.backend import race as backend_race
+from gemmsmith.torch import races, tuning_client
+from gemmsmith.torch.backend import judge
 from gemmsmith.torch.backend.compiler import compile_graph
 from gemmsmith.torch.placement import place, wanted
 from gemmsmith.torch.pretrained.layers import QuantisedLinear
@@ -43,7 +44,7 @@ from gemmsmith.torch.tuning import specs_of
 from gemmsmith.tuner.manifest.kernel import Entry
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.space.draft import draft
-from gemmsmith.tuner.workload.spec import merge
+from gemmsmith.tuner.workload.spec import Spec, merge
 
 CONFIG = {
     **{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288},
@@ -52,6 +53,7 @@ CONFIG = {
 FORMATS = {"fp8": formats.scaled("e4m3", "block"), "gptq": formats.integers("GPTQ", 4, 128, symmetric=True)}
 TOLERANCES = {"fp8": 0.5, "gptq": 0.1}  # random layers magnify the rounding of activations. Unrelated logits give 1.4
 SPREAD = 0.02  # of weights, as transformers draws them
+TURN_S = 0.05
 
 
 class Side(NamedTuple):
@@ -61,6 +63,11 @@ class Side(NamedTuple):
     @property
     def rival(self):
         return self._replace(weights="bf16")
+
+    @property
+    def prefix(self):
+        """Of its functions' names. A function that two sides shared would be raced between their values of M too."""
+        return "_".join(map(str, (self.weights, *self.case, "")))
 
     def __str__(self):
         return compiled_models.label(self.weights, self.case)
@@ -130,13 +137,17 @@ class Runner:
             compiled_models.compiled(model, self.side.case, compiled_models.planning)()
         except compiled_models.Planned as planned:
             specs += planned.args[0]
-        return specs
+        return [Spec.of(self.side.prefix + spec.name, spec.workloads) for spec in merge(specs)]
 
     def compile(self, bundle=None):
         start, compiler = time.perf_counter(), ["inductor"]
         if bundle:
-            place(self.model, functions := gemmsmith.load(bundle))
+            loaded = gemmsmith.load(bundle)
+            functions = {name: loaded[name] for name in loaded if name.startswith(self.side.prefix)}
+            place(self.model, functions)
             compiler = [compile_graph, {"bundle": functions}]
+        torch.compiler.reset()  # which frees the model of `needs`
+        gc.collect()
         torch.cuda.empty_cache()
         self.call = models.captured(compiled_models.compiled(self.model, self.side.case, *compiler))
         print(f"{self.side} compiled in {time.perf_counter() - start:.0f} s")
@@ -145,6 +156,7 @@ class Runner:
         return models.distance(self.call(), self.expected)
 
     def seconds(self, repeats):
+        self.call()  # the GPU has to switch to this process first
         return models.seconds(self.call, repeats)
 
     def profile(self):
@@ -162,17 +174,20 @@ def in_process(side, layers, method, *arguments):
 
 
 def set_up_process(gpu_lock):
-    """Whatever chooses code by its time has the GPU to itself."""
+    """Whatever chooses code by its time, or needs gigabytes to check it, has the GPU to itself."""
 
     def alone(function):
         @wraps(function)
         def locked(*arguments, **options):
             with gpu_lock:
-                return function(*arguments, **options)
+                try:
+                    return function(*arguments, **options)
+                finally:
+                    torch.cuda.empty_cache()
 
         return locked
 
-    backend_race.speedup = alone(backend_race.speedup)
+    races.speedup, judge.compare = alone(races.speedup), alone(judge.compare)
     CachingAutotuner.benchmark_all_configs = alone(CachingAutotuner.benchmark_all_configs)
     torch._dynamo.config.recompile_limit = 64
     sys.stdout.reconfigure(line_buffering=True)
@@ -181,7 +196,7 @@ def set_up_process(gpu_lock):
 def race(side, ask):
     """Prints a line, and returns whether the logits are right."""
     apart, times = ask(side, "distance").result(), {side: [], side.rival: []}
-    repeats = max(1, round(models.TURN_S / ask(side, "seconds", 1).result()))
+    repeats = max(1, round(TURN_S / ask(side, "seconds", 1).result()))
     for _ in range(models.ROUNDS):
         for turn in random.sample(list(times), 2):
             times[turn].append(ask(turn, "seconds", repeats).result())
@@ -205,7 +220,7 @@ def run(options, bundle):
         return processes[side].submit(in_process, side, options.layers, method, *arguments)
 
     compiling = {side: ask(side, "compile") for side in rivals}
-    specs = merge(spec for needs in [ask(side, "needs") for side in ours] for spec in needs.result())
+    specs = [spec for needs in [ask(side, "needs") for side in ours] for spec in needs.result()]
     with gpu_lock:
         start = time.perf_counter()
         tuning_client.obtain(specs, out=bundle, trials=options.trials, seconds=options.seconds)
