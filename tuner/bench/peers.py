@@ -1,7 +1,7 @@
 """Other rivals for `gemmsmith bench`, through PyTorch."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from gemmsmith.intrins.dtype import DTYPES
+from gemmsmith.tuner.bench.block_fp8 import Candidate, block_fp8_peers, is_block_fp8
 from gemmsmith.tuner.bench.experts import Peer, expert_peers
+from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.measure.harness import Harness
 from gemmsmith.tuner.measure.timing import Replay, race
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
-from gemmsmith.tuner.workload.operand import ceil_div
+from gemmsmith.tuner.workload.fields import Workload
 
 
-def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Path | None = None) -> dict[str, Replay]:
+def peer_replays(
+    harness: Harness, workload: Workload, count: int, *, kernel: Kernel, rival: Path | None
+) -> dict[str, Replay]:
     """Of several candidates with one name, the fastest. One that PyTorch refuses is left out."""
     stream = torch.cuda.ExternalStream(harness.stream, harness.gpu.index)
     best: dict[str, Replay] = {}
@@ -26,7 +29,7 @@ def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Pat
             graph.replay()
 
     with torch.cuda.stream(stream):
-        for name, function, sets in _peers(workload, count, rival):
+        for name, function, sets in _peers(workload, count, kernel, rival):
             try:
                 function(*sets[0])
             except RuntimeError as error:
@@ -42,29 +45,21 @@ def peer_replays(harness: Harness, workload: Workload, count: int, *, rival: Pat
     return best
 
 
-def _peers(w: Workload, count: int, rival: Path | None) -> Iterator[Peer]:
+def _peers(w: Workload, count: int, kernel: Kernel, rival: Path | None) -> Iterator[Peer]:
     if w.groups > 1:
         yield from expert_peers(w, count, rival)
     else:
-        for name, function, operands in _dense_peers(w):
+        for name, function, operands in block_fp8_peers(kernel) if is_block_fp8(w) else _dense_peers(w):
             yield name, function, [tuple(operand.clone() for operand in operands) for _ in range(count)]
 
 
-def _dense_peers(w: Workload) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
+def _dense_peers(w: Workload) -> Iterator[Candidate]:
     plain = (
         w.batch == 1
         and not (w.bias or w.add_c or w.applies_a_function)
         and w.gate == "none"
         and w.out_dtype == w.a_dtype
     )
-    if w.scale == "block" and w.a_dtype == w.b_dtype == "e4m3" and w.a_from == "none" and w.out_dtype == "bf16":
-        a, b = (torch.randn(rows, w.k, device="cuda").to(torch.float8_e4m3fn) for rows in (w.m, w.n))
-        blocks = ceil_div(w.k, SCALE_BLOCK)
-        scales = (
-            torch.rand(blocks, w.m, device="cuda").T,
-            torch.rand(ceil_div(w.n, SCALE_BLOCK), blocks, device="cuda").T,
-        )
-        yield "torch._scaled_mm", partial(torch._scaled_mm, out_dtype=torch.bfloat16), (a, b.T, *scales)
     if DTYPES[w.a_dtype].bits != 16 or not plain or w.k == 0:
         return
     random = partial(torch.randn, dtype=getattr(torch, DTYPES[w.a_dtype].array), device="cuda")

@@ -39,10 +39,9 @@ class Row(BaseModel):
 
 def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool, rival: Path | None = None) -> Row:
     manifest, w = kernel.manifest, kernel.manifest.workload
+    rivals = partial(_peers, kernel=kernel, rival=rival) if peers and find_spec("torch") else None
     plain, spaced = (
-        tuner.race(
-            w, [kernel], baseline=True, peers=partial(_peers, rival=rival) if peers and find_spec("torch") else None
-        ),
+        tuner.race(w, [kernel], baseline=True, peers=rivals),
         tuner.race(w, [kernel], baseline=True, spacing="always"),
     )
     time, floor = plain.times_us[0], floor_us(tuner.gpu.name, w)
@@ -68,11 +67,11 @@ def measure(tuner: "Tuner", name: str, kernel: Kernel, *, peers: bool, rival: Pa
     )
 
 
-def _peers(*arguments: Any, rival: Path | None) -> Mapping[str, Any]:
+def _peers(*arguments: Any, **options: Any) -> Mapping[str, Any]:
     """Only the process that holds the GPU pays for importing PyTorch."""
     from gemmsmith.tuner.bench.peers import peer_replays
 
-    return peer_replays(*arguments, rival=rival)
+    return peer_replays(*arguments, **options)
 
 
 def summary(rows: Sequence[Row]) -> str:
