@@ -133,10 +133,51 @@ def test_what_would_change_a_quantised_layer_raises(gpu, written, tmp_path, chan
 def test_an_adapter_for_quantised_experts_is_refused(written, tmp_path):
     with_lora(copy.deepcopy(written("experts_fp8_block"))).save_pretrained(adapter := tmp_path / "adapter")
     for load in (peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)):
-        with pytest.raises(InvalidInput, match="is for quantised experts"):
+        with pytest.raises(InvalidInput, match=r"experts.* its layer is quantised"):
             load(from_pretrained(tmp_path, m=8), adapter)
     with_lora(from_pretrained(tmp_path, m=8)).save_pretrained(adapter)  # which leaves the experts out
     from_pretrained(tmp_path, m=8).load_adapter(adapter)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bias": "all"},
+        {"modules_to_save": ["o_proj"]},
+        {"modules_to_save": ["mlp"]},
+        {"target_parameters": ["o_proj.weight"]},
+    ],
+)
+def test_no_part_of_an_adapter_is_passed_over(written, tmp_path, change):
+    with_lora(copy.deepcopy(written("gptq_act_order")), QV, **change).save_pretrained(adapter := tmp_path / "adapter")
+    model = from_pretrained(tmp_path, m=8)
+    attachers = [peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)]
+    if "modules_to_save" in change:
+        attachers.append(lambda model, _: with_lora(model, QV, **change))
+    for attach in attachers:
+        with pytest.raises(GemmsmithError, match="quantised"):
+            attach(copy.deepcopy(model), adapter)
+
+
+def test_an_adapter_is_not_taken_for_a_checkpoint(written, tmp_path):
+    stock, to_fp8 = with_lora(copy.deepcopy(written("w4a16")), QV), {"quantization_config": {"quant_method": "fp8"}}
+    for folder, options in ((tmp_path, {}), (tmp_path / "dequantised", to_fp8), (tmp_path / "adapter", {})):
+        stock.save_pretrained(folder)
+        with pytest.raises(InvalidInput, match="call load_adapter"):
+            from_pretrained(folder, m=8, **options)
+
+
+def test_any_adapter_can_be_unloaded(gpu, written, tmp_path):
+    stock, config = (
+        written("gptq_act_order"),
+        peft.IA3Config(target_modules=["k_proj", "o_proj"], feedforward_modules=[]),
+    )
+    model = peft.get_peft_model(from_pretrained(tmp_path, m=8), config).unload()
+    assert launches(gpu, model, stock, 0.01) == 4
+    attention = model.model.layers[0].self_attn
+    for name, value in (("weight", attention.v_proj.weight), ("bias", None)):
+        with pytest.raises(GemmsmithError, match="cannot be changed"):
+            setattr(attention.k_proj, name, value)
 
 
 @pytest.mark.parametrize("targets", [QV, ["up_proj"], "all-linear"])

@@ -71,8 +71,8 @@ class Fp8Quantiser(Quantiser):
             target = Target(model.config.dtype, settings.device)
             self._conversion = _Conversion(list(_chosen(model, spared, target.dtype)), target, settings.powers_of_two)
         if not self._conversion.plans:
-            problem = f"leaves every layer as it is; block FP8 is for those whose sizes are multiples of {SCALE_BLOCK}"
-            raise InvalidInput("quantization_config", problem)
+            taken = f"nn.Linear layers and experts whose sizes are multiples of {SCALE_BLOCK}"
+            raise InvalidInput("quantization_config", f"leaves every layer as it is; block FP8 is for {taken}")
 
     def param_needs_quantization(self, model: Module, param_name: str, **_: Any) -> bool:
         return param_name in self._conversion.plans

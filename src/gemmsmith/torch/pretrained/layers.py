@@ -51,6 +51,7 @@ class _Quantised(torch.nn.Module):  # type: ignore[misc]
         for name in self.fixed:
             if prefix + name in state_dict:
                 refuse_edit(name)
+        check_adapter(prefix, state_dict)
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _slowly(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -73,6 +74,13 @@ class QuantisedLinear(_Quantised, torch.nn.Linear):  # type: ignore[misc]
         self.start = 0  # of its rows in the source
         self.alone = False  # whether the source's function computes this layer and no more
         self.fused = False  # by the swap in force
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As it unloads an adapter, PEFT gives a layer its own weight and bias again, which changes nothing."""
+        if name == "bias" and value is None and not self.fields["bias"]:
+            return
+        if not (isinstance(value, ReadOnly) and value.origin == (self, name)):
+            super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.alone and (d := self._modules["source"].multiply(input)) is not None:
@@ -101,22 +109,26 @@ class QuantisedLinear(_Quantised, torch.nn.Linear):  # type: ignore[misc]
     def weight(self) -> Tensor:
         """A dequantised copy, for the models that read a layer's weight in their own code."""
         shape = self.out_features, self.in_features
-        return self._copy(shape, lambda: self.matrix().dequantised().to(self.dtype).contiguous())
+        return self._copy("weight", shape, lambda: self.matrix().dequantised().to(self.dtype).contiguous())
 
     @property
     def bias(self) -> Tensor | None:
         if not self.fields["bias"]:
             return None
-        return self._copy((self.out_features,), lambda: self.matrix().arrays["bias"][:, 0].clone())
+        return self._copy("bias", (self.out_features,), lambda: self.matrix().arrays["bias"][:, 0].clone())
 
-    def _copy(self, shape: tuple[int, ...], make: Callable[[], Tensor]) -> Tensor:
+    def _copy(self, name: str, shape: tuple[int, ...], make: Callable[[], Tensor]) -> Tensor:
         """It is read-only, but not while transformers is loading the model, when a parent may initialise it.
 
         Nor for torch.export, which cannot make a subclass of tensor.
         """
         if not isinstance(self.source, Operands) or torch.compiler.is_exporting():
             return make()
-        return ReadOnly(make()) if traced() else ReadOnly.deferred(make, shape, self.dtype, self.source.b.device)
+        if traced():
+            return ReadOnly(make())
+        tensor = ReadOnly.deferred(make, shape, self.dtype, self.source.b.device)
+        tensor.origin = self, name
+        return tensor
 
     @property
     def parameter_count(self) -> int:
@@ -158,10 +170,6 @@ class QuantisedExperts(_Quantised):
             top_k_weights = top_k_weights.float()
         d = self._modules["source"].multiply(hidden_states, top_k_index, top_k_weights)
         return self._slowly(self._in_pytorch, hidden_states, top_k_index, top_k_weights) if d is None else d
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *others: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *others)
-        check_adapter(prefix, state_dict)
 
     def _in_pytorch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         w, d = Workload.parse(self.fields | {"m": 1}), torch.zeros_like(x, dtype=torch.float32)

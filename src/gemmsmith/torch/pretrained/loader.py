@@ -11,7 +11,7 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.models.rows import DEFAULT_M
 from gemmsmith.torch.placement import swap
-from gemmsmith.torch.pretrained.adapters import check_later_loads
+from gemmsmith.torch.pretrained.adapters import check_later_adapters
 from gemmsmith.torch.pretrained.layers import QuantisedExperts, QuantisedLinear
 from gemmsmith.torch.pretrained.parameter_count import count_quantised_parameters
 from gemmsmith.torch.tuning import Rows, specs_of, tune
@@ -58,15 +58,14 @@ def from_pretrained(
     else:
         outcomes = swap(model, bundle)
     quantised = {
-        path for path, module in model.named_modules() if isinstance(module, QuantisedLinear | QuantisedExperts)
+        path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear | QuantisedExperts)
     }
     for outcome in outcomes:
         if outcome.layer in quantised and not outcome.swapped:
             raise GemmsmithError(f"{outcome.layer} is quantised, and has no kernel: {outcome.reason}")
     if quantised:
         count_quantised_parameters(model)
-    if experts := [path for path, module in model.named_modules() if isinstance(module, QuantisedExperts)]:
-        check_later_loads(model, experts)
+        check_later_adapters(model, quantised)
     return model
 
 

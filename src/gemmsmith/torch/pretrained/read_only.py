@@ -27,6 +27,8 @@ def refuse_edit(name: str) -> NoReturn:
 class ReadOnly(torch.Tensor):  # type: ignore[misc]
     """Its views are read-only too. Whatever is computed or copied from it is an ordinary tensor."""
 
+    origin: tuple[object, str] | None = None  # the layer and the attribute, if it is the whole of that
+
     def __new__(cls, inner: Tensor) -> Any:
         layout = inner.shape, inner.stride(), inner.storage_offset()
         return make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=inner.device)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
 from gemmsmith.models.layers import Module
 from gemmsmith.models.sources import quantisation
@@ -29,6 +29,9 @@ def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, op
     to_fp8 = None if (asked := options.pop("quantization_config", None)) is None else Fp8Settings(asked, device)
     dtype = options.pop("torch_dtype", options.pop("dtype"))
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    has_adapter = _file(name, ADAPTER_CONFIG_NAME, hub)
+    if has_adapter and not _file(name, CONFIG, hub):
+        refuse(name, "is an adapter; load its base model, and then call load_adapter")
     config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
     rest = {key: value for key, value in rest.items() if key in options} | hub
     rest |= {key: options[key] for key in options.keys() & {"trust_remote_code"}}
@@ -39,6 +42,8 @@ def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, op
         raise InvalidInput("dtype", f"should be float16 or bfloat16 for a quantised model, not {dtype}")
     if found and to_fp8:
         raise InvalidInput("quantization_config", "does not apply, as the checkpoint's own says how it is quantised")
+    if (found or to_fp8) and has_adapter:  # transformers would then report on the adapter's tensors alone
+        refuse(name, "has an adapter beside its weights; move that to a folder of its own, and call load_adapter")
     if to_fp8:
         rest["quantization_config"] = to_fp8
     if found:
@@ -62,9 +67,12 @@ def load_model(name: str, dtype: Any, device: torch.device, model_class: Any, op
     return (model.requires_grad_(False) if found or to_fp8 else model).to(device)
 
 
+def _file(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)  # type: ignore[no-any-return]
+
+
 def _beside(name: str, hub: Mapping[str, Any]) -> dict[str, Any] | None:
-    paths = (cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) for file in QUANTISERS_FILES)
-    path = next(filter(None, paths), None)
+    path = next(filter(None, (_file(name, file, hub) for file in QUANTISERS_FILES)), None)
     return quantiser_beside(Path(path).with_name(CONFIG)) if path else None
 
 
