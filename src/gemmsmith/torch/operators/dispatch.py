@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from gemmsmith.torch.operators.call_counts import Route
 from gemmsmith.torch.operators.fallbacks import GRADIENTS, NOT_PLAIN, OFF_GPU, UNFIT, decline, is_invariant, mismatch
-from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes
+from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes, with_copies
 from gemmsmith.torch.operators.library import wants_gradients
 from gemmsmith.torch.operators.policy import EXPERTS, FUSED, PLAIN, Policy
 from gemmsmith.torch.operators.registry import Tensor, choose, loaded, workload_of
@@ -121,9 +121,10 @@ def _plain_route(key: str, names: list[str], tensors: Sequence[Tensor]) -> Route
         if error.field == "arch" or (error.field == "a" and not w.top_k):
             raise
         return partial(_unfit, key)
+    copying = partial(with_copies, inputs, partial(launched, key), partial(_unfit, key))
     if not all(tensor.is_contiguous() for tensor in tensors[:inputs]):
-        return partial(_with_copies, key, inputs)
-    return launching_route(call, list(map(names.index, views)), tensors, partial(_with_copies, key, inputs))
+        return copying
+    return launching_route(call, list(map(names.index, views)), tensors, copying)
 
 
 def _argument_names(w: Workload) -> list[str]:
@@ -145,17 +146,6 @@ def _view(w: Workload, name: str, tensor: Tensor) -> View:
     if "bias" not in name and name.startswith(("b", "down")) and w.b_layout == "col":
         shape, strides = ((*values[:-2], *values[-2:][::-1]) for values in (shape, strides))
     return view._replace(address=0, shape=shape, strides=strides)
-
-
-def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor | None:
-    """Copies each input that is strided or misaligned. If none is, the fault is a weight's."""
-    fit = [tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors[:inputs]]
-    if all(fit):
-        _unfit(key)
-        return None
-    copy = partial(torch.clone, memory_format=torch.contiguous_format)
-    copies = [tensor if fits else copy(tensor) for tensor, fits in zip(tensors, fit, strict=False)]
-    return launched(key, *copies, *tensors[inputs:])
 
 
 def _leave(*tensors: Tensor) -> None:

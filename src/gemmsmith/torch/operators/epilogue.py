@@ -5,12 +5,13 @@ Its tensors are the function's inputs, in the order of `keywords_of`. Each is co
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import NoReturn
 
 import torch
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.torch.operators.call_counts import Route
-from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes
+from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes, with_copies
 from gemmsmith.torch.operators.library import define, listed
 from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
 from gemmsmith.tuner.runtime.arrays import TORCH
@@ -35,7 +36,8 @@ def epilogue(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _new_route(key: str, label: Hashable, tensors: Sequence[Tensor]) -> Route:
-    calls, copying = calls_of(function_of(key)), partial(_with_copies, key)
+    calls = calls_of(function_of(key))
+    copying = partial(with_copies, len(tensors), lambda *copies: tuple(epilogue(key, copies)), _refused)
     if not all(tensor.is_contiguous() for tensor in tensors):
         return remembered((label, tensors[0].shape), tensors, copying)
     w, packed, views = calls.workload, calls.packed_operands, {}
@@ -46,12 +48,8 @@ def _new_route(key: str, label: Hashable, tensors: Sequence[Tensor]) -> Route:
     return remembered_launch(label, calls, views, tensors, copying)
 
 
-def _with_copies(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Of each that is strided or misaligned."""
-    fit = [tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors]
-    assert not all(fit), "a launch was refused, though every array is aligned and every output is new"
-    copy = partial(torch.clone, memory_format=torch.contiguous_format)
-    return tuple(epilogue(key, [tensor if fits else copy(tensor) for tensor, fits in zip(tensors, fit, strict=True)]))
+def _refused() -> NoReturn:
+    raise AssertionError("a launch was refused, though every array is aligned and every output is new")
 
 
 def _fake(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 
+import torch
+
 from gemmsmith.torch.operators.call_counts import CallCounts, Route, counted, counting
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.runtime.arrays import TORCH, View
@@ -110,6 +112,18 @@ def _route_at_any_m(call: Call, series: Series, tensors: Sequence[Tensor], reali
     for name, output in outputs.items():
         constants[f"allocate_{name}"] = TORCH.row_allocator(output.shape[1:], output.dtypes[0], call.device)
     return closure(source, constants)
+
+
+def with_copies(inputs: int, again: Route, refused: Route, *tensors: Tensor) -> Tensor | None:
+    """Calls `again` with a copy of each of the first `inputs` tensors that is strided or misaligned.
+
+    If none is, a copy cannot help, and it calls `refused`.
+    """
+    given = list(tensors)
+    unfit = [place for place in range(inputs) if not given[place].is_contiguous() or given[place].data_ptr() % 16]
+    for place in unfit:
+        given[place] = given[place].clone(memory_format=torch.contiguous_format)
+    return again(*given) if unfit else refused()
 
 
 @contextmanager

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-
-import torch
+from typing import NoReturn
 
 from gemmsmith.torch.operators.call_counts import Route
-from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes
+from gemmsmith.torch.operators.launch_cache import remembered, remembered_launch, routes, with_copies
 from gemmsmith.torch.operators.library import define, listed
 from gemmsmith.torch.operators.registry import Tensor, function_of, workload_of
 from gemmsmith.tuner.errors import InvalidInput
@@ -40,7 +39,7 @@ def _new_route(key: str, tensors: Sequence[Tensor]) -> Route:
     calls = calls_of(function_of(key))
     w, packed = calls.workload, calls.packed_operands
     inputs = inputs_of(w)
-    copying = partial(_with_copies, key, len(inputs))
+    copying = partial(with_copies, len(inputs), lambda *copies: multiply(key, copies), _refused)
     if not all(tensor.is_contiguous() for tensor in tensors[: len(inputs)]):
         return remembered((key, tensors[0].shape), tensors, copying)
     views = {}
@@ -53,11 +52,8 @@ def _new_route(key: str, tensors: Sequence[Tensor]) -> Route:
     return remembered_launch(key, calls, views, tensors, copying)
 
 
-def _with_copies(key: str, inputs: int, *tensors: Tensor) -> Tensor:
-    if all(tensor.is_contiguous() and not tensor.data_ptr() % 16 for tensor in tensors[:inputs]):
-        raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
-    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors[:inputs]]
-    return multiply(key, (*copies, *tensors[inputs:]))
+def _refused() -> NoReturn:
+    raise InvalidInput("b", "a quantised layer's buffers have been replaced by ones that are not aligned")
 
 
 def quantised(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
