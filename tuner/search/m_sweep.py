@@ -1,7 +1,8 @@
 """Races a function's kernels at the values of M that they were not tuned for, and finds which should serve each.
 
 A tuned interval runs from one tuned M to the next. The values of `LADDER` cut it into smaller intervals, each of which
-gets one kernel. Those are raced at both ends, because kernels and the baseline slow down in different steps as M grows.
+gets one kernel. Kernels and the baseline slow down in different steps as M grows, so an interval is raced at its
+largest M, and then at its best kernel's weak points: the values of M at which that is likeliest to fall behind.
 If the tuned kernels do badly in an interval, another candidate of the search may serve it: a filler.
 """
 
@@ -12,6 +13,8 @@ from functools import cache
 from itertools import pairwise, takewhile
 from math import inf
 from typing import NamedTuple
+
+import numpy as np
 
 from gemmsmith.intrins.arch import parse_arch
 from gemmsmith.tuner.codegen.plan import Plan
@@ -24,12 +27,15 @@ from gemmsmith.tuner.measure.trial import Race
 from gemmsmith.tuner.search.tuning import CLEAR_WIN, Tuner
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.workload.fields import Workload
+from gemmsmith.tuner.workload.operand import round_up
 from gemmsmith.tuner.workload.spec import LADDER
 
 ROUNDS = 7
 DECODE_ROWS = 16  # a function tuned for so few is swept from M = 1
 HOPELESS = 1.5  # times the best estimate in an interval: not worth racing there
 MOST_CANDIDATES = 4  # raced in one interval, beside the verified kernels
+MOST_RACES = 5  # in one interval
+MOST_ESTIMATES = 32  # in the search for a kernel's weak point
 FAR_BEHIND = 1.1  # times another's time: a kernel gives up an interval even though it beats the baseline
 CLEARLY = 1.03  # a smaller gain may be noise, and is not worth another kernel or another race
 
@@ -86,15 +92,6 @@ def intervals_between(low: int | None, high: int, *, alone: bool = False) -> lis
     return [Interval(above + 1, up_to) for above, up_to in pairwise([low, *cuts, high])]
 
 
-def _timings_of(kernels: list[Kernel], races: dict[int, Race]) -> list[_Timing]:
-    rows = tuple(sorted(races))
-    baselines = tuple(races[m].baseline_us for m in rows)
-    return [
-        _Timing(kernel, rows, tuple(races[m].times_us[index] for m in rows), baselines)
-        for index, kernel in enumerate(kernels)
-    ]
-
-
 class MSweep:
     """The sweep over one function's values of M. Its calls belong inside `Tuner.working`."""
 
@@ -120,23 +117,23 @@ class MSweep:
         spans: list[Span] = []
         leads = []  # for each interval, whether `low` beat `high`
         for interval in intervals_between(first, self._top_m, alone=self._alone):
-            timings = self._race_interval(interval, neighbours)
-            spans += self._spans(interval, timings)
+            timings, chosen = self._race_interval(interval, neighbours)
+            spans += self._spans(interval, chosen, self._own(interval, timings))
             scores = [next((t.score for t in timings if t.kernel is kernel), 0) for kernel in neighbours]
             leads.append((interval.max_m, CLEAR_WIN * scores[0] > scores[-1]))
         led = [max_m for max_m, _ in takewhile(lambda lead: lead[1], leads)]
         switch = min(max(led, default=first or 0), self._top_m - 1)
         return TunedInterval(joined(spans), list(self._verified.values())[known:], switch)
 
-    def _race_interval(self, interval: Interval, neighbours: list[Kernel]) -> list[_Timing]:
+    def _race_interval(self, interval: Interval, neighbours: list[Kernel]) -> tuple[list[_Timing], _Timing]:
         """Candidates run in the same races as the rest, since most of a race's cost is in preparing its M."""
         verified, candidates = self._worth_racing(interval, neighbours)
-        if candidates:
+        if candidates and interval.min_m < self._top_m:  # a tuned M keeps its own kernel
             try:
-                return self._time_all(interval, verified + candidates)
+                return self._choose(interval, verified + candidates)
             except ChildLost:  # only a candidate is unverified
                 self._drop(candidates)
-        return self._time_all(interval, verified)
+        return self._choose(interval, verified)
 
     def _worth_racing(self, interval: Interval, neighbours: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
         """The verified kernels, and the candidates, whose estimates give them a chance in this interval."""
@@ -162,12 +159,19 @@ class MSweep:
         compiled = self._tuner.compiled(workload, chosen)
         return list(verified.values()), [kernel for kernel in compiled if kernel.manifest.pack_format == pack_format]
 
-    def _time_all(self, interval: Interval, kernels: list[Kernel]) -> list[_Timing]:
-        races = {m: self._race(m, kernels) for m in sorted(set(interval), reverse=True)}  # max_m is prepared already
-        at_ends = _timings_of(kernels, races)
-        if m := self._weak_point(interval, self._best_verified(at_ends, self._own(interval, at_ends))):
-            races[m] = self._race(m, kernels)
-        return _timings_of(kernels, races)
+    def _choose(self, interval: Interval, kernels: list[Kernel]) -> tuple[list[_Timing], _Timing]:
+        """Every kernel's timing, and that of the one to serve. A race at the best one's weak point may unseat it."""
+        races = {interval.max_m: self._race(interval.max_m, kernels)}  # first, since a tuned M is prepared already
+        while True:
+            timings = self._timings(kernels, races)
+            best = self._best(timings, self._own(interval, timings))
+            if len(races) < MOST_RACES and (m := self._weak_point(interval, best)):
+                races[m] = self._race(m, kernels)
+            elif best.kernel.manifest.id in self._verified:
+                return timings, best
+            elif filler := self._adopt(best.kernel):
+                measured = [filler if kernel is best.kernel else kernel for kernel in kernels]
+                return timings, self._timings(measured, races)[timings.index(best)]
 
     def _race(self, m: int, kernels: list[Kernel]) -> Race:
         """With a small kernel between launches, since a model has other kernels between its GEMMs."""
@@ -175,62 +179,94 @@ class MSweep:
         rounds = affordable(ROUNDS, workload)
         return self._tuner.race(workload, kernels, rounds, self._twin_of, baseline=True, spacing="always")
 
-    def _spans(self, interval: Interval, timings: list[_Timing]) -> Iterator[Span]:
-        own = self._own(interval, timings)
+    def _timings(self, kernels: list[Kernel], races: dict[int, Race]) -> list[_Timing]:
+        rows = tuple(sorted(races))
+        baselines = tuple(self._baseline_us(m, kernels, races[m]) for m in rows)
+        return [
+            _Timing(kernel, rows, tuple(races[m].times_us[index] for m in rows), baselines)
+            for index, kernel in enumerate(kernels)
+        ]
+
+    def _baseline_us(self, m: int, kernels: list[Kernel], race: Race) -> float | None:
+        """Lowered until no kernel that was made for this M does better than in the longer race of its manifest.
+
+        If a short race flattered that kernel, it flattered the others too.
+        """
+        limits = (
+            time_us * manifest.speedup
+            for manifest, time_us in zip((kernel.manifest for kernel in kernels), race.times_us, strict=True)
+            if manifest.speedup and (manifest.workload.m, manifest.gpu) == (m, self._tuner.gpu.name)
+        )
+        return race.baseline_us and min([race.baseline_us, *limits])
+
+    def _spans(self, interval: Interval, chosen: _Timing, own: _Timing | None) -> Iterator[Span]:
+        """A tuned M keeps its own kernel and its own verdict, whatever happens below it."""
         if not own:
-            yield self._span(interval, self._choose(timings, None))
-        elif interval.min_m == interval.max_m:
-            yield self._span(interval, own)
-        else:  # a tuned M keeps its own kernel and its own verdict, whatever happens below it
-            below = self._span(interval, self._choose(timings, own))
-            yield below.model_copy(update={"max_m": interval.max_m - 1})
-            yield self._span(Interval(interval.max_m, interval.max_m), own.at_top)
+            yield self._span(interval, chosen)
+            return
+        if interval.min_m < interval.max_m:
+            yield self._span(Interval(interval.min_m, interval.max_m - 1), chosen)
+        yield self._span(Interval(interval.max_m, interval.max_m), own.at_top)
+
+    def _span(self, interval: Interval, timing: _Timing) -> Span:
+        kernel_id = timing.kernel.manifest.id
+        return Span(arch=self._arch.name, **interval._asdict(), kernel_id=kernel_id, speedup=timing.worst)
 
     def _own(self, interval: Interval, timings: list[_Timing]) -> _Timing | None:
         """Of the kernel that was tuned for the interval's largest M, if one was."""
         return timings[0] if interval.max_m == self._top_m else None
 
-    def _best_verified(self, timings: list[_Timing], own: _Timing | None) -> _Timing:
-        """The kernel that was tuned for the interval keeps it, unless another is clearly better."""
-        verified = (timing for timing in timings if timing.kernel.manifest.id in self._verified)
-        best = max(verified, key=lambda timing: timing.score)
-        return own if own and not best.should_replace(own) else best
+    def _best(self, timings: list[_Timing], own: _Timing | None) -> _Timing:
+        """The interval's own kernel, unless another is clearly better. A candidate must be clearly better again."""
+        ranked = sorted(timings, key=lambda timing: -timing.score)
+        best = next(timing for timing in ranked if timing.kernel.manifest.id in self._verified)
+        if own and not best.should_replace(own):
+            best = own
+        candidates = (
+            timing
+            for timing in ranked
+            if timing.kernel.manifest.id not in self._verified and timing.kernel.manifest.schedule not in self._dropped
+        )
+        return next((candidate for candidate in candidates if candidate.should_replace(best)), best)
 
-    def _choose(self, timings: list[_Timing], own: _Timing | None) -> _Timing:
-        """The best verified kernel, unless a clearly better candidate passes certification."""
-        best = self._best_verified(timings, own)
-        for candidate in sorted(timings, key=lambda timing: -timing.score):
-            if candidate.kernel.manifest.id not in self._verified and candidate.should_replace(best):
-                with suppress(ChildLost):
-                    if filler := self._tuner.adopt(candidate.kernel):
-                        self._verified[filler.manifest.id] = filler
-                        return candidate
-                self._drop([candidate.kernel])
-        return best
-
-    def _span(self, interval: Interval, timing: _Timing) -> Span:
-        speedup = timing.worst
-        if speedup and (m := self._weak_point(interval, timing)):
-            (there,) = _timings_of([timing.kernel], {m: self._race(m, [timing.kernel])})
-            speedup = min(speedup, there.worst or inf)
-        return Span(arch=self._arch.name, **interval._asdict(), kernel_id=timing.kernel.manifest.id, speedup=speedup)
+    def _adopt(self, candidate: Kernel) -> Kernel | None:
+        """None if it fails certification."""
+        with suppress(ChildLost):
+            if filler := self._tuner.adopt(candidate):
+                self._verified[filler.manifest.id] = filler
+                return filler
+        self._drop([candidate])
+        return None
 
     def _weak_point(self, interval: Interval, timing: _Timing) -> int | None:
-        """An M inside the interval at which a winning kernel starts another wave, and may be clearly worse off."""
-        schedule, (first, last) = timing.kernel.manifest.schedule, interval
-        times, (low_us, high_us) = timing.times_us, (timing.baselines_us[0], timing.baselines_us[-1])
-        if not (low_us and high_us) or timing.score < 1:
-            return None
-        scale = times[-1] / self._estimate_us(schedule, last)
+        """The next M at which to race the kernel, or None if its races so far are likely to include its worst."""
+        unraced = [m for m in self._tile_starts(interval, timing.kernel) if m not in timing.rows]
+        if not all(timing.baselines_us):
+            return interval.min_m if interval.min_m in unraced else None
+        expected = {m: self._expected_speedup(timing, m) for m in unraced}
+        weakest = min(expected, key=expected.__getitem__, default=None)
+        if weakest is None or len(timing.rows) == 1:
+            return weakest
+        if expected.get(interval.min_m, inf) < timing.score * CLEARLY:  # an estimate is least sure so far from max_m
+            return interval.min_m
+        return weakest if expected[weakest] * CLEARLY < timing.score else None
 
-        def expected(m: int) -> float:
-            baseline_us = low_us + (high_us - low_us) * (m - first) / (last - first)
-            return baseline_us / min(times[-1], scale * self._estimate_us(schedule, m))
-
+    def _tile_starts(self, interval: Interval, kernel: Kernel) -> list[int]:
+        """The first M, and those at which the kernel starts another row of tiles. It is at its worst at one of them."""
+        schedule, (first, last) = kernel.manifest.schedule, interval
         step = Plan(self._workload_at(last), self._arch, schedule).main.least_rows * schedule.cluster_m
-        starts = range((first - 1) // step * step + step + 1, last, step * max(1, (last - first) // step // 32))
-        weakest = min(starts, key=expected, default=first)
-        return weakest if weakest not in timing.rows and expected(weakest) * CLEARLY < timing.score else None
+        stride = step * max(1, (last - first) // step // MOST_ESTIMATES)
+        return [first, *range(round_up(first, step) + 1, last, stride)]
+
+    def _expected_speedup(self, timing: _Timing, m: int) -> float:
+        """The kernel follows the cost model, as corrected by its races.
+
+        The baseline has a tile for nearly every M, so its time is taken to rise steadily from zero through its races.
+        """
+        schedule, rows = timing.kernel.manifest.schedule, timing.rows
+        corrections = np.divide(timing.times_us, [self._estimate_us(schedule, raced) for raced in rows])
+        baseline_us = np.interp(m, (0, *rows), np.array((0, *timing.baselines_us), dtype=float))
+        return float(baseline_us / (np.interp(m, rows, corrections) * self._estimate_us(schedule, m)))
 
     def _drop(self, candidates: list[Kernel]) -> None:
         self._dropped.update(candidate.manifest.schedule for candidate in candidates)

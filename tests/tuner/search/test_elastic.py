@@ -1,34 +1,25 @@
-"""How the search and the sweep over M treat elastic kernels. Nothing is compiled, and times are the cost model's."""
+"""How the search treats elastic kernels. Nothing is compiled, and times are the cost model's."""
 
 from concurrent.futures import Future
-from dataclasses import replace
 from types import SimpleNamespace
 
 from cases import parse
 from mock_gpu import invented
-from stand_in import StandInRunner, stand_in_gpu
+from stand_in import StandInRunner
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.kernel import Kernel
-from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.measure.trial import Race
 from gemmsmith.tuner.search.batches import BatchedSearch
-from gemmsmith.tuner.search.m_sweep import MSweep
 from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.space.legal import build_space
 
 WORKLOAD, TARGET = parse("6144x4096x4096")[0], Target.typical(ARCHS["sm_90"])
-RIGID = Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 256, 64, 128, 128, 4, 8, 8, 8, swap=True, store="tma", blocks=132)
 
 
 def kernel(workload, schedule):
     made = invented(0, id=f"{workload.m} {schedule}", workload=workload, schedule=schedule)
     return Kernel(made.manifest, made.cubin, "")
-
-
-def time_us(workload, kernel):
-    return StandInRunner.time_us(SimpleNamespace(workload=workload), kernel)
 
 
 def search(task, compiling, on_batch):
@@ -81,23 +72,3 @@ def test_a_search_that_is_out_of_time_still_waits_for_its_draft(monkeypatch):
     monkeypatch.setattr("gemmsmith.tuner.search.batches.wait", wait)
     found = search(Task(workload, budget=Budget(seconds=2)), compiling, batches.append)
     assert [trial.schedule for trial in found.trials if trial.schedule.elastic] == [draft]
-
-
-def test_a_kernel_that_wins_only_at_the_ends_of_an_interval_gives_it_up():
-    def race(workload, kernels, *_, **__):
-        smooth_us = 1.06 * time_us(WORKLOAD, high) * workload.m / WORKLOAD.m
-        return Race(tuple(time_us(workload, kernel) for kernel in kernels), smooth_us, "cuBLASLt")
-
-    low, high = kernel(WORKLOAD.replace(m=4096), RIGID), kernel(WORKLOAD, RIGID)
-    tuner = SimpleNamespace(
-        gpu=stand_in_gpu(),
-        race=race,
-        compiled=lambda workload, schedules: [kernel(workload, schedule) for schedule in schedules],
-        adopt=lambda kernel: kernel,
-    )
-    alone, helped = (
-        MSweep(tuner, [low.manifest.workload, WORKLOAD]).tuned_interval(low, high, candidates)
-        for candidates in ([], [replace(RIGID, elastic=True)])
-    )
-    assert [filler.manifest.schedule.elastic for filler in helped.fillers] == [True]
-    assert alone.spans[0].speedup < 1 < helped.spans[0].speedup
