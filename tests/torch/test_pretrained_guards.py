@@ -289,6 +289,14 @@ def test_an_edit_of_a_quantised_weight_or_bias_raises(biased, mode):
             getattr(layer, name).numpy()[0] = 0
 
 
+@torch.no_grad()
+def test_a_quantised_layer_takes_a_strided_or_misaligned_input(biased):
+    layer = biased[1]
+    numbers = torch.randn(1 + 3 * 256).to(layer.weight.dtype)
+    for x in (numbers[1:].view(3, 256), numbers[:-1].view(256, 3).T):
+        assert torch.equal(layer(x), layer(x.clone(memory_format=torch.contiguous_format)))
+
+
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_a_quantised_weight_may_be_read_and_its_copies_edited(biased):
     stock, layer = biased
