@@ -50,10 +50,14 @@ def locked(folder, **options):
 
 
 def scramble(folder):
-    """Spoils a checkpoint's matrices, and returns what puts them back."""
+    """Spoils a checkpoint's matrices and norms, and returns what puts them back."""
     file = folder / "model.safetensors"
     original = file.read_bytes()
-    edit_tensors(folder, lambda tensors: tensors.update({k: v.flip(0) for k, v in tensors.items() if v.ndim > 1}))
+
+    def flip(tensors):
+        tensors.update({name: tensor.flip(0) for name, tensor in tensors.items() if tensor.ndim > 1 or "norm" in name})
+
+    edit_tensors(folder, flip)
 
     def restore():
         file.unlink()

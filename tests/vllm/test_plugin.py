@@ -2,8 +2,10 @@
 
 import multiprocessing
 import re
+import shutil
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -27,6 +29,7 @@ from vllm_fixtures import engine, locked, scramble  # noqa: F401
 
 from gemmsmith.models.rows import Options
 from gemmsmith.service.imports.files import read_path
+from gemmsmith.torch import tuning_client
 from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.workload.packing import packed_bytes
 
@@ -249,6 +252,23 @@ def test_a_later_start_races_nothing_and_other_kernels_get_another_compile_cache
     assert keys[0] == keys[1] and keys[2] != keys[3]
     assert engine.gpu.tuned == [], "a start with a bundle has tuned"
     assert list((tmp_path / "kernels.vllm-races").glob("*.json"))
+
+
+def test_a_model_with_a_copy_of_the_config_has_its_own_compile_cache_and_page(engine, tmp_path, monkeypatch):
+    """A draft has such a copy, and so has the language model inside a multimodal one."""
+    write("bf16", tmp_path)
+    write("gptq", draft := tmp_path / "draft")
+    obtain, keys = Mock(wraps=tuning_client.obtain), set()
+    monkeypatch.setattr(tuning_client, "obtain", obtain)
+    for speedup in (1.2, 0.9):
+        engine.speedup = lambda site, m, speedup=speedup: speedup if site.workload.group_size else 1.2
+        with engine.start():
+            config = host.configs.replace(engine.config, model_config=host.engine_config(draft).model_config)
+            host.get_model(vllm_config=config, prefix="draft_model")
+            keys.add(host.compile_key(config))
+        shutil.rmtree(tmp_path / "store")
+    assert len(keys) == 2
+    assert [call.kwargs["model"].name for call in obtain.mock_calls] == [str(tmp_path), str(draft)] * 2
 
 
 def test_a_layer_that_vllm_computes_otherwise_is_left_to_it(engine, tmp_path, monkeypatch, caplog):

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,6 +21,7 @@ from vllm_checkpoints import write, write_blocks
 from vllm_fixtures import engine, locked, scramble  # noqa: F401
 
 from gemmsmith.vllm import norms, race
+from gemmsmith.vllm.formats import Unsupported
 from gemmsmith.vllm.norm_pass import NormPass
 from gemmsmith.vllm.norms import pass_of
 from gemmsmith.vllm.race import norm_speedups
@@ -96,6 +98,16 @@ def test_norms_that_lose_or_differ_are_left(engine, reason, tmp_path, monkeypatc
     with engine.start(compiled=True):
         assert pass_of(engine.config).fusions == {}
     assert len(set(re.findall(f"leaves .*layernorm .* to vLLM: {reason}", caplog.text))) == 2
+
+
+@pytest.mark.parametrize("comparisons", [(Unsupported("differs"), None), (None, Unsupported("differs"))])
+def test_a_norm_that_differs_is_not_fused_for_another_models_sake(engine, comparisons, tmp_path, monkeypatch):
+    """A model and its draft share the pass, and EAGLE's block has the shapes of its target's."""
+    write_blocks(tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr("gemmsmith.vllm.takeover.compare_norm", Mock(side_effect=comparisons))
+    with engine.start(compiled=True):
+        host.get_model(vllm_config=engine.config, prefix="draft_model")
+        assert pass_of(engine.config).fusions == {}
 
 
 @pytest.mark.parametrize("reason", ["not in bf16", "batch invariance", "not compiled", "has another"])

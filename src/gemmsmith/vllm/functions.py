@@ -29,7 +29,7 @@ class Functions(NamedTuple):
 
 
 def functions_for(
-    sites: Sequence[Site], norms: Sequence[NormSite], left: Sequence[Left], options: Options, config: Any
+    name: str, sites: Sequence[Site], norms: Sequence[NormSite], left: Sequence[Left], options: Options, config: Any
 ) -> Functions:
     if options.bundle:
         bundle = options.bundle.expanduser().absolute()
@@ -45,7 +45,7 @@ def functions_for(
     fused = {(label_of(norm.path), w.default_name): w for norm in norms for w in norm.workloads}
     calls = Counter((label_of(site.path), site.workload.default_name) for site in sites)
     page = ModelOutline(
-        config.model_config.model,
+        name,
         layer_outlines({**calls, **dict.fromkeys(fused, 0)}),  # which would count their layers twice
         list(dict.fromkeys(f"{label_of(path)}: {reason}" for path, reason in left)),
         Engine.of("vllm", ranks, ranks if config.parallel_config.enable_expert_parallel else None),

@@ -54,6 +54,11 @@ class NormPass(InductorPass):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.fusions: dict[Pattern, tuple[str, str]] = {}  # the keys of the two functions
+        self.refused: set[Pattern] = set()  # in a model or in its draft, whose graphs both come here
+
+    def refuse(self, pattern: Pattern) -> None:
+        self.refused.add(pattern)
+        self.fusions.pop(pattern, None)
 
     def uuid(self) -> str:
         return digest([self.hash_source(Path(__file__).read_text()), *sorted(self.fusions.items())])

@@ -66,7 +66,7 @@ class NormSite:
 
 def add_pass(config: Any) -> None:
     """`config` is vLLM's, here and below. A pass of the user's own keeps its place."""
-    if not obstacle_to_norms(config):
+    if not _obstacle_to_pass(config):
         config.compilation_config.inductor_compile_config.setdefault(current_platform.pass_key, NormPass())
 
 
@@ -75,6 +75,11 @@ def pass_of(config: Any) -> Any:
 
 
 def obstacle_to_norms(config: Any) -> str | None:
+    has_pass = isinstance(pass_of(config), NormPass)
+    return _obstacle_to_pass(config) or (None if has_pass else "vLLM takes one custom pass, and has another")
+
+
+def _obstacle_to_pass(config: Any) -> str | None:
     compilation = config.compilation_config
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
         return "the model is not compiled by Inductor"
@@ -86,8 +91,6 @@ def obstacle_to_norms(config: Any) -> str | None:
         return "batch invariance is on"
     if config.kernel_config.ir_op_priority.fused_add_rms_norm[:1] != ["native"] or not compilation.ir_enable_torch_wrap:
         return "vLLM's settings for its own kernels have been changed"
-    if not isinstance(pass_of(config), NormPass | None):
-        return "vLLM takes one custom pass, and has another"
     return None
 
 

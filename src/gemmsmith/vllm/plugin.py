@@ -4,7 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import vllm
@@ -25,6 +25,8 @@ def prepare(config: Any) -> None:
     if ".".join(vllm.__version__.split(".")[:2]) in RELEASES:
         from gemmsmith.vllm.norms import add_pass
 
+        # A list, since a draft or a multimodal model is compiled with a shallow copy of the config.
+        config.additional_config = config.additional_config | {_LAYERS_KEY: []}
         add_pass(config)
         _wrap_loader()
     else:
@@ -39,17 +41,18 @@ def _wrap_loader() -> None:
 
     stock = base_loader.process_weights_after_loading
 
-    def process_weights_after_loading(model: Module, *args: Any, **kwargs: Any) -> None:
+    def process_weights_after_loading(model: Module, model_config: Any, *args: Any, **kwargs: Any) -> None:
+        process_weights = partial(stock, model, model_config, *args, **kwargs)
         if is_asked_for(config := get_current_vllm_config_or_none()):  # a process may hold several engines
-            tune_model(model, config, lambda: stock(model, *args, **kwargs))
+            tune_model(model, model_config.model, config, process_weights)
         else:
-            stock(model, *args, **kwargs)
+            process_weights()
 
     base_loader.process_weights_after_loading = process_weights_after_loading
 
 
-def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) -> None:
-    """`process_weights` is vLLM's next step."""
+def tune_model(model: Module, name: str, config: Any, process_weights: Callable[[], None]) -> None:
+    """The model is the engine's own or its draft. `process_weights` is vLLM's next step."""
     began, options = time.monotonic(), Options.parse(config.additional_config[OPTIONS_KEY])
     if reason := _obstacle(config):
         log.warning(_LEAVES_ALL, reason)
@@ -66,16 +69,15 @@ def tune_model(model: Module, config: Any, process_weights: Callable[[], None]) 
     norms = [Left("the norms", reason)] if (reason := obstacle_to_norms(config)) else list(norm_sites_of(model, sites))
     left = [site for site in found if isinstance(site, Left)]
     norm_sites = [norm for norm in norms if not isinstance(norm, Left)]
-    functions = functions_for(sites, norm_sites, left, options, config)
+    functions = functions_for(name, sites, norm_sites, left, options, config)
     takeover = Takeover(config, functions, left=[*left, *(norm for norm in norms if isinstance(norm, Left))])
     for site in sites:
         takeover.offer(site)
     process_weights()
     takeover.offer_norms(norm_sites)
 
-    layers = [config.additional_config.get(_LAYERS_KEY), *((site.path, site.key) for site in takeover.taken)]
-    layers += [(site.path, site.keys) for site in takeover.fused]
-    config.additional_config = config.additional_config | {_LAYERS_KEY: digest(layers)}
+    keys = [(site.path, site.key) for site in takeover.taken], [(site.path, site.keys) for site in takeover.fused]
+    config.additional_config[_LAYERS_KEY].append(digest(keys))
     _log_lines("gemmsmith runs %s at %s", ((site.path, str(site.verdict)) for site in takeover.taken))
     _log_lines("gemmsmith fuses %s into %s", ((site.path, "the layers around it") for site in takeover.fused))
     _log_lines("gemmsmith leaves %s to vLLM: %s", takeover.left)

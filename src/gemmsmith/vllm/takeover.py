@@ -96,14 +96,17 @@ class Takeover:
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def offer_norms(self, sites: Sequence[NormSite]) -> None:
         """Comes after vLLM has processed the layers. Of norms that a graph cannot tell apart, all are fused or none."""
-        by_pattern = defaultdict(list)
+        norm_pass, by_pattern = pass_of(self.config), defaultdict(list)
         for site in sites:
             by_pattern[site.pattern].append(site)
         for pattern, alike in by_pattern.items():
             try:
-                pass_of(self.config).fusions[pattern] = self._norm_keys(alike)
+                if pattern in norm_pass.refused:
+                    raise Unsupported("a graph cannot tell it from a norm of the other model that was left")
+                norm_pass.fusions[pattern] = self._norm_keys(alike)
                 self.fused += alike
             except Exception as error:
+                norm_pass.refuse(pattern)
                 for site in alike:
                     self._leave(site, error)
 
