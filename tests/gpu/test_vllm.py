@@ -1,5 +1,6 @@
 """The plug-in in vLLM's real engine, with real kernels: tiny checkpoints against their dequantised models.
 
+Run them with nothing else on the GPU, since vLLM asserts that its sleep leaves the whole GPU with more free memory.
 For a vLLM that was built without Marlin's experts, set INTEGER_MOE_BACKEND=emulation and deselect experts_mxfp4.
 """
 
@@ -7,7 +8,6 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import pytest
 
@@ -38,15 +38,6 @@ def drafts(specs, *_, **__):
 
     with ThreadPoolExecutor() as pool:
         return dict(pool.map(function, specs)), {}
-
-
-def sleep_and_wake(llm, level):
-    """vLLM asserts that the whole GPU has more free memory once it sleeps, which a test beside this one can undo."""
-    import torch
-
-    with patch("torch.accelerator.get_memory_info", return_value=torch.accelerator.get_memory_info()):
-        llm.sleep(level)
-    llm.wake_up()
 
 
 def check(name, folder, compiled=False):
@@ -103,9 +94,11 @@ def check(name, folder, compiled=False):
     assert all(any(key in str(label) for label in routes) for site in made[0].fused for key in site.keys)
     if compiled:
         print("before sleep:", distances)
-        sleep_and_wake(llm, 1)
+        llm.sleep(1)
+        llm.wake_up()
         distances.append(off())
-        sleep_and_wake(llm, 2)
+        llm.sleep(2)
+        llm.wake_up()
         llm.collective_rpc("reload_weights")
         distances.append(off())
     assert max(distances) < CHECKPOINTS["bf16" if name == NORMS else name].rounding, distances
