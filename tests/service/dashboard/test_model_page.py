@@ -134,9 +134,10 @@ def test_a_model_tells_the_time_left_at_its_own_pace(api, visit):
 
 def test_a_model_of_2000_layers_is_polled_seldom_and_costs_no_more_queries_than_a_small_one(api, visit):
     def queries_for(path):
+        """Not through the browser, whose open pages would add their polls."""
         statements = []
         event.listen(api.database.engine, "before_cursor_execute", note := lambda *call: statements.append(call[2]))
-        visit(path)
+        api.http.get(path).raise_for_status()
         event.remove(api.database.engine, "before_cursor_execute", note)
         return len(statements)
 
@@ -150,7 +151,7 @@ def test_a_model_of_2000_layers_is_polled_seldom_and_costs_no_more_queries_than_
     small = model_of(4, shapes=2)
     few = queries_for(small), queries_for("/")
     large = model_of(2000, shapes=12)
-    assert queries_for(large) <= few[0] and queries_for("/") <= few[1]
+    assert 0 < queries_for(large) <= few[0] and 0 < queries_for("/") <= few[1]
 
     expect(visit(small).locator("#model")).to_have_attribute("hx-trigger", "every 2s")
     expect((page := visit(large)).locator("#model")).to_have_attribute("hx-trigger", "every 10s")
