@@ -1,18 +1,20 @@
 """Where the sweep races, and what its spans claim. Nothing is compiled, and kernels take the cost model's time."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from cases import parse
 from mock_gpu import invented
-from stand_in import StandInRunner, stand_in_gpu
+from stand_in import stand_in_gpu
 
+from gemmsmith.intrins.arch import ARCHS
+from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.manifest.kernel import Kernel
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Race
 from gemmsmith.tuner.search.m_sweep import MSweep
+from gemmsmith.tuner.space.cost import estimate_us
 
 WORKLOAD, GPU = parse("6144x4096x4096")[0], stand_in_gpu()
 LOW, HIGH = 4096, 6144
@@ -26,8 +28,7 @@ def kernel(m, schedule, **figures):
 
 
 def time_us(m, schedule):
-    runner = SimpleNamespace(workload=WORKLOAD.replace(m=m))
-    return StandInRunner.time_us(runner, SimpleNamespace(manifest=SimpleNamespace(arch="sm_90", schedule=schedule)))
+    return estimate_us(Plan(WORKLOAD.replace(m=m), ARCHS[GPU.arch], schedule), GPU.multiprocessors)
 
 
 class SmoothBaseline:
