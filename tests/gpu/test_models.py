@@ -12,6 +12,7 @@ from support import environment
 from gemmsmith import Function
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.manifest.kernel import Entry
+from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.space.draft import draft
 
@@ -22,7 +23,7 @@ from tiny_models import distance, logits, tiny, with_lora  # noqa: E402
 
 from gemmsmith.torch import swap, tune  # noqa: E402
 from gemmsmith.torch.operators import dispatch, launch_cache  # noqa: E402
-from gemmsmith.torch.placement import wanted  # noqa: E402
+from gemmsmith.torch.placement import place, wanted  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -126,6 +127,33 @@ def test_where_kernels_lose_pytorch_runs_fused_layers(calls, monkeypatch):
     monkeypatch.setattr(dispatch, "choose", lambda *_: (None, False, 0))
     assert distance(logits(tuned), logits(stock)) < 0.01
     assert not calls
+
+
+@pytest.mark.parametrize(("family", "experts"), [("qwen2", None), ("qwen3_moe", "grouped_mm"), ("qwen3_moe", "eager")])
+def test_a_span_that_lost_is_raced_against_the_stock_module(calls, tmp_path, monkeypatch, family, experts):
+    """A gated MLP races in CUDA graphs. Experts cannot, and their eager code waits for the GPU."""
+    monkeypatch.setenv("GEMMSMITH_DATA_DIR", str(tmp_path))
+    stock = tiny(family, torch.bfloat16, "cuda").model.layers[0].mlp
+    if experts:
+        stock.experts.config._experts_implementation = experts
+    tuned, x = copy.deepcopy(stock), torch.randn(1, 16, 64, device="cuda", dtype=torch.bfloat16)
+    (w,) = (site.workload for site in wanted(tuned) if site.workload.gate != "none")
+    kernel = draft(w.replace(m=16), ARCHS[driver.gpu(0).arch])
+    lost = Span(arch=kernel.manifest.arch, min_m=1, max_m=16, kernel_id=kernel.manifest.id, speedup=0.5)
+    bundle = {"gated": Function("gated", [Entry(kernel, kernel.manifest.max_m)], [lost])}
+
+    random = torch.cuda.get_rng_state()
+    race = place(tuned, bundle)[0].site.race
+    assert not race.obstacle
+    (speedup,) = race.speedups.values()
+    print(f"{family} {experts}: {speedup:.2f}× the stock module")
+    assert torch.equal(torch.cuda.get_rng_state(), random)
+    torch.testing.assert_close(tuned.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+    calls.clear()
+    assert place(tuned, bundle)[0].site.race == race
+    assert distance(tuned(x), stock(x)) < 0.02
+    assert len(calls) == (speedup >= 1)
 
 
 def test_fusing_moves_no_weight():

@@ -110,13 +110,13 @@ def test_a_compiler_gets_pytorchs_own_operators_only_for_a_fixed_m_that_lost(gpu
 @pytest.mark.parametrize(
     ("spans", "length", "ours"),
     [
-        ([(1, 16, 0.95)], 5, {"experts", "fused"}),
-        ([(1, 16, 0.8)], 5, {"experts"}),
+        ([(1, 16, 0.99)], 5, set()),
+        ([(1, 16, 1)], 5, {"experts", "fused", "plain"}),
         ([(1, 16, 1.2)], 9, set()),
         ([(1, 2048, 1.2)], 1025, {"experts", "fused"}),
     ],
 )
-def test_a_site_that_saves_calls_keeps_a_narrow_loss_and_any_m_above_a_large_one(gpu, spans, length, ours):
+def test_with_no_race_spans_decide_and_only_a_plain_layer_stops_at_a_large_last_one(gpu, spans, length, ours):
     logits(pair("qwen3_moe", spans=spans)[1], length=length)
     assert {"experts" if w.top_k else "fused" if w.n == 128 else "plain" for w in gpu.launches} == ours
 

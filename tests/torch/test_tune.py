@@ -67,6 +67,7 @@ def test_the_report_accounts_for_every_matrix(monkeypatch):
         "  layers                  N × K    format  weights  M = 1..16  M = 17..128  M = 129..200",
         "  2 × 0 + gelu, 2 + gelu  64 × 64  bf16    50.0%    1.30×      1.10–1.20×*  PyTorch",
         "Speedups are over tuned cuBLASLt doing the same fused work. * PyTorch keeps some M there.",
+        "2 × 0 + gelu, 2 + gelu: not raced against the stock module, because the model is not on a GPU",
         "Left alone, 12.5%: 1 × 4: cuBLASLt was faster in every span",
         "Left alone, 6.2%: 1 × 5: tuning failed",
         "Left alone, 31.2%: 1 × 6: gemmsmith has no kernels for a Conv1d",

@@ -13,7 +13,8 @@ from gemmsmith.torch.layers.discovery import sites_of
 from gemmsmith.torch.layers.site import Site
 from gemmsmith.torch.operators.fallbacks import warn
 from gemmsmith.torch.operators.policy import archs_without_spans
-from gemmsmith.torch.report import LOST, Outcome, Placement, left_to_pytorch, races_in_words
+from gemmsmith.torch.report import LOST, LOST_TO_STOCK, Outcome, Placement, left_to_pytorch, races_in_words
+from gemmsmith.torch.stock_races import StockRaces
 from gemmsmith.tuner.runtime.function import Function, calls_of
 
 _NO_KERNEL = "the bundle has no kernel for"
@@ -30,6 +31,8 @@ def swap(model: Module, bundle: Mapping[str, Function]) -> list[Outcome]:
     placements = place(model, bundle)
     for reason, count in Counter(placement.reason for placement in placements if not placement.function).items():
         _log.warning("gemmsmith left %d of %d linear layers alone: %s", count, len(placements), reason)
+    for obstacle in sorted({placement.site.race.obstacle for placement in placements} - {""}):
+        _log.warning("gemmsmith could not race some layers against the stock modules, because %s", obstacle)
     if names := {
         placement.function.name
         for placement in placements
@@ -65,10 +68,10 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
     warn.cache_clear()
     for site in sites:
         site.remove()
-    fusions, installed = fusions_of(model, sites), set()
+    fusions, installed, races = fusions_of(model, sites), set(), StockRaces()
     refused = {member: fusion for fusion in fusions if fusion.obstacle for member in fusion.members}
     for site in (*(fusion for fusion in fusions if not fusion.obstacle), *sites):
-        function, reason = _match(site, functions, failures)
+        function, reason = _match(site, functions, failures, races)
         if function:
             site.install(function)
             installed.add(site)
@@ -76,7 +79,7 @@ def place(model: Module, bundle: Mapping[str, Function], failures: Mapping[str, 
             tried.setdefault(member, []).append(Placement(member, site, function, reason, refused.get(member)))
     connect(fused := [site for site in fusions if site in installed])
     for spare in (site.spare for site in fused if site.spare):
-        if function := _match(spare, functions, failures)[0]:
+        if function := _match(spare, functions, failures, races)[0]:
             spare.install(function)
     return [max(tried[site], key=_priority) for site in sites]
 
@@ -87,7 +90,9 @@ def _priority(placement: Placement) -> tuple[bool, bool, bool]:
     return served, known, known == (placement.site is not placement.layer)
 
 
-def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str, str]) -> tuple[Function | None, str]:
+def _match(
+    site: Site, functions: Mapping[str, Function], failures: Mapping[str, str], races: StockRaces
+) -> tuple[Function | None, str]:
     """The function that the site should call, if any, and why. A batch-invariant one comes first."""
     if site.obstacle:
         return None, site.obstacle
@@ -97,7 +102,8 @@ def _match(site: Site, functions: Mapping[str, Function], failures: Mapping[str,
     if not (function := functions.get(site.workload.function_id)):
         name = site.workload.default_name
         return None, failures.get(name, _IN_ADAPTER if site.in_adapter else f"{_NO_KERNEL} {name}")
-    races, policy = races_in_words(function), site.policy.over(function)
+    site.race = races.of(site, function)
+    figures, policy = races_in_words(function), site.policy.over(function, site.race.overruled)
     if not policy.ever_pays(function):
-        return None, f"{LOST}: {races}"
-    return function, races + left_to_pytorch(function, policy)
+        return None, LOST_TO_STOCK if site.race.speedups else f"{LOST}: {figures}"
+    return function, figures + left_to_pytorch(function, policy)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.models.formats import MXFP4, MXFP8, NVFP4, PLAIN_TYPES
-from gemmsmith.torch.layers.site import Site
-from gemmsmith.torch.operators.policy import ALWAYS, Policy, archs_without_spans, races_of
+from gemmsmith.torch.layers.site import Site, StockRace
+from gemmsmith.torch.operators.policy import ALWAYS, Policy, Race, archs_without_spans, races_of
 from gemmsmith.tuner.manifest.span import label_of
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 from gemmsmith.tuner.workload.fields import Workload
 
 LOST = "cuBLASLt was faster"
+LOST_TO_STOCK = "the stock module was faster"
 _BANDS = (16, 128, 1024)  # where the report's columns of M end, but for the last
 _NAMES_SHOWN = 3
 _WIDENED = (
@@ -69,7 +70,8 @@ class Placement(NamedTuple):
     def outcome(self) -> Outcome:
         fused = f"fused as {self.site.label}: " if self.function and self.site is not self.layer else ""
         refused = f"; not fused as {self.refused.label}: {self.refused.obstacle}" if self.refused else ""
-        return Outcome(self.layer.path, self.function is not None, fused + self.reason + refused)
+        raced = "".join(f"; {words}" for words in _stock_race_in_words(self.site.race))
+        return Outcome(self.layer.path, self.function is not None, fused + self.reason + raced + refused)
 
 
 def report_of(placements: Sequence[Placement], example: Example | None = None) -> Report:
@@ -84,6 +86,11 @@ def report_of(placements: Sequence[Placement], example: Example | None = None) -
     covered = sum(placement.layer.weights for placement in placements if placement.function) / (total or 1)
     lines = [f"gemmsmith covers {_percent(covered)} of the {total:,} weights that the model multiplies by."]
     lines += _table({function: list(sites) for function, sites in served.items()}, total) if served else []
+    raced: dict[str, list[Site]] = {}
+    for site in dict.fromkeys(placement.site for placement in placements):
+        for words in _stock_race_in_words(site.race):
+            raced.setdefault(words, []).append(site)
+    lines += [f"{len(sites)} × {_names(sites)}: {words}" for words, sites in raced.items()]
     for reason, layers in left.items():
         share = _percent(sum(layer.weights for layer in layers) / (total or 1))
         lines.append(f"Left alone, {share}: {len(layers)} × {_names(layers)}: {reason}")
@@ -113,6 +120,24 @@ def left_to_pytorch(function: Function, policy: Policy) -> str:
     return f"; PyTorch keeps the values of M {which}"
 
 
+def _stock_race_in_words(race: StockRace) -> Iterator[str]:
+    """Neighbouring spans that both won, or both lost, are given together."""
+    runs: list[list[Race]] = []
+    for span, speedup in race.speedups.items():
+        if runs and runs[-1][-1].max_m + 1 == span.min_m and (race.speedups[runs[-1][-1]] < 1) == (speedup < 1):
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    figures = (
+        f"{_extremes(race.speedups[span] for span in run)} at M = {label_of(run[0].min_m, run[-1].max_m)}"
+        for run in runs
+    )
+    if runs:
+        yield f"raced against the stock module: {', '.join(figures)}"
+    if race.obstacle:
+        yield f"not raced {'at a larger M' if runs else 'against the stock module'}, because {race.obstacle}"
+
+
 def _example_in_words(example: Example, placements: Sequence[Placement], total: int) -> Iterator[str]:
     moved = "it returns no tensor" if example.distance is None else f"its results moved by {example.distance:.2g}"
     yield f"The example runs {example.speedup:.2f}× as fast as before, and {moved}."
@@ -132,7 +157,8 @@ def _table(served: dict[Function, list[Site]], total: int) -> Iterator[str]:
     rows = [["layers", "N × K", "format", "weights", *(f"M = {label_of(*band)}" for band in bands)]]
     for function, sites in served.items():
         w, share = sites[0].workload, _percent(sum(site.weights for site in sites) / total)
-        speedups = (_speedups(function, sites[0].policy.over(function), *band) for band in bands)
+        policy = sites[0].policy.over(function, sites[0].race.overruled)
+        speedups = (_speedups(function, policy, *band) for band in bands)
         rows.append([f"{len(sites)} × {_names(sites)}", f"{w.n} × {w.k}", _format(w), share, *speedups])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -162,9 +188,13 @@ def _speedups(function: Function, policy: Policy, low: int, high: int) -> str:
     races = [race for race in races_of(function) if race.min_m <= high and race.max_m >= low]
     if not (ours := list(filter(policy.accepts, races))):
         return "not raced" if policy == ALWAYS else "PyTorch"
-    speedups = [] if archs_without_spans(function) else sorted(race.speedup for race in ours if race.speedup)
-    ends = dict.fromkeys(f"{speedup:.2f}" for speedup in speedups[:1] + speedups[-1:])
-    return ("–".join(ends) + "×" if ends else "untimed") + "*" * (ours != races)
+    speedups = [] if archs_without_spans(function) else [race.speedup for race in ours if race.speedup]
+    return (_extremes(speedups) if speedups else "untimed") + "*" * (ours != races)
+
+
+def _extremes(speedups: Iterable[float]) -> str:
+    rising = sorted(speedups)
+    return "–".join(dict.fromkeys(f"{speedup:.2f}" for speedup in (rising[0], rising[-1]))) + "×"
 
 
 def _names(sites: Iterable[Site]) -> str:

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from gemmsmith.models.layers import Layer, Module
 from gemmsmith.torch.operators.quantised import multiply
 from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.races import routing_scores
 from gemmsmith.vllm.formats import Unsupported
 from gemmsmith.vllm.site import Inputs, Site
 from gemmsmith.vllm.verdicts import Verdict
@@ -37,12 +38,7 @@ class ExpertsSite(Site):
         return x, ids.to(self.layer.quant_method.topk_indices_dtype or torch.int32), best.softmax(-1)
 
     def _scores(self, x: Tensor, random: torch.Generator) -> Tensor:
-        """Some experts are likelier than others, as in a trained model."""
-        experts, options = (
-            self.layer.global_num_experts,
-            {"generator": random, "device": x.device, "dtype": torch.float32},
-        )
-        return torch.randn(len(x), experts, **options) + torch.randn(experts, **options) / 2
+        return routing_scores(len(x), self.layer.global_num_experts, random)
 
     def rival(self) -> list[Any]:
         method = self.layer.quant_method

@@ -11,7 +11,7 @@ import torch
 from gemmsmith.models.layers import Module
 from gemmsmith.torch import races
 from gemmsmith.vllm.norms import NormSite, native_add_norm
-from gemmsmith.vllm.site import Site, twin
+from gemmsmith.vllm.site import Site
 
 
 def speedups(site: Site, our_layer: Module, sizes: Iterable[int]) -> dict[int, float]:
@@ -60,6 +60,5 @@ def norm_speedups(site: NormSite, sizes: Iterable[int]) -> dict[int, float]:
 
 
 def _copies(layer: Module) -> list[Module]:
-    own = dict(layer.named_parameters(recurse=False))
-    count = races.copies_needed(sum(parameter.nbytes for parameter in own.values()))
-    return [layer, *(twin(layer, {name: own[name].data.clone() for name in own}) for _ in range(count - 1))]
+    count = races.copies_needed(sum(parameter.nbytes for parameter in layer.parameters(recurse=False)))
+    return [layer, *(races.cloned(layer) for _ in range(count - 1))]

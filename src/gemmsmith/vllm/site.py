@@ -1,7 +1,6 @@
 """A site: one of vLLM's layers, with the function that may stand in for its own method."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,10 +73,3 @@ class Site:
     @property
     def gpu(self) -> int:
         return TORCH.device("weight", next(self.layer.parameters()))
-
-
-def twin(layer: Module, parameters: Mapping[str, Tensor]) -> Module:
-    """The layer with some other parameters. It shares all else."""
-    other = copy.copy(layer)
-    other._parameters = layer._parameters | dict(parameters)
-    return other

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.operators.registry import Tensor, register
-from gemmsmith.torch.races import recorded_speedups
+from gemmsmith.torch.races import recorded_speedups, twin
 from gemmsmith.tuner.runtime import driver
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.vllm import log, race
@@ -21,7 +21,7 @@ from gemmsmith.vllm.comparison import compare, compare_norm
 from gemmsmith.vllm.formats import Unsupported
 from gemmsmith.vllm.functions import Functions
 from gemmsmith.vllm.norms import NormSite, pass_of
-from gemmsmith.vllm.site import Left, Site, twin
+from gemmsmith.vllm.site import Left, Site
 from gemmsmith.vllm.verdicts import Verdict, sizes_to_race
 
 Process = Callable[[Module], None]  # a method's process_weights_after_loading

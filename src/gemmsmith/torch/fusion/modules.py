@@ -69,12 +69,19 @@ class Fusion:
             parts = [children[name](x) for name in self.names]
         elif adapters:
             parts = [adapted(adapters[index], x, d) if index in adapters else d for index, d in enumerate(parts)]
-        if self.activation is None:
-            return parts
-        if not self.gated:
-            return self.activation(parts[0])
-        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
-        return self.activation(gate) * up
+        return parts if self.activation is None else activate(self.activation, parts, self.gated)
+
+
+def activate(activation: Callable[[Tensor], Tensor], parts: Sequence[Tensor], gated: bool) -> Tensor:
+    """What the stock module makes of its layers' results."""
+    if not gated:
+        return activation(parts[0])
+    gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+    return activation(gate) * up
+
+
+def has_global_hooks() -> bool:
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
 def fused_class(stock: Any, fused: Forward) -> type:

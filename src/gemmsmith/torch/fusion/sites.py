@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial, reduce
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ from gemmsmith.models import workloads
 from gemmsmith.models.layers import Module
 from gemmsmith.models.sources.modules import form_of
 from gemmsmith.models.sources.replica import Path, has_own_forward, replica
+from gemmsmith.torch import races
 from gemmsmith.torch.fusion.comparison import distance_of
 from gemmsmith.torch.fusion.decorators import undecorated
 from gemmsmith.torch.fusion.flow import Flow
-from gemmsmith.torch.fusion.modules import Fusion, fused_class, in_sequence, stock_class
+from gemmsmith.torch.fusion.modules import Fusion, activate, fused_class, in_sequence, stock_class
 from gemmsmith.torch.fusion.patterns import Pattern, patterns_of
 from gemmsmith.torch.fusion.source import Source
 from gemmsmith.torch.layers.adapters import layer_under
@@ -24,8 +25,9 @@ from gemmsmith.torch.layers.comparison import Comparisons
 from gemmsmith.torch.layers.discovery import checked
 from gemmsmith.torch.layers.settings import Settings
 from gemmsmith.torch.layers.site import Product, Site
-from gemmsmith.torch.operators.policy import ALWAYS, FUSED, Policy
-from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.operators.dispatch import must_launch
+from gemmsmith.torch.operators.policy import ALWAYS, FUSED, Policy, Race
+from gemmsmith.torch.operators.registry import Tensor, register
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.runtime.torch_internals import BUILT_IN_FUNCTIONS
 
@@ -78,9 +80,40 @@ class FusedSite(Site):
         """What serves the layers where something must come between them and their activation."""
         return self.layers[0].unactivated(self.layers) if self.activates else None
 
+    @property
+    def layer_class(self) -> Any:
+        """The stock one."""
+        return getattr(self.layers[0], "stock", type(self.layers[0].module))
+
+    def needs_race(self, span: Race) -> bool:
+        """The stock module does cuBLASLt's work in more calls, so a kernel that beat cuBLASLt needs none."""
+        return span.lost
+
+    def rival(self) -> str:
+        """The function's workload says the rest."""
+        activation = self.activation.function if self.activation and self.activates else None
+        return f"{self.layer_class.__name__}, {getattr(activation, '__name__', type(activation).__name__)}"
+
+    def speedup(self, key: str, x: Tensor, random: torch.Generator) -> float:
+        def stock(layers: Sequence[Module]) -> object:
+            parts = [self.layer_class.forward(layer, x) for layer in layers]
+            if self.activation and self.activates:
+                return activate(self.activation.function, parts, self.pattern.gated)
+            return parts
+
+        def ours(layers: Sequence[Module]) -> object:
+            biases = [layer.bias for layer in layers if layer.bias is not None]
+            return must_launch(key, x, *(layer.weight for layer in layers), *biases)
+
+        own = [layer.module for layer in self.layers]
+        count = races.copies_needed(self.weights * x.element_size())
+        copies = [own, *([races.cloned(layer) for layer in own] for _ in range(count - 1))]
+        calls = list(islice(cycle(copies), max(races.FEWEST_CALLS, count)))
+        return races.speedup([partial(stock, one) for one in calls], [partial(ours, one) for one in calls], x.device)
+
     def install(self, function: Function) -> None:
         """`connect` completes it, once every layer has its final class."""
-        self.product = self.layers[0].fuse(self.layers, function)
+        self.product = self.layers[0].fuse(self.layers, register(function, self.race.overruled))
 
     def fusion(self) -> Fusion:
         layers, names = tuple(layer.module for layer in self.layers), list(self.pattern.between)
@@ -89,7 +122,6 @@ class FusedSite(Site):
             *zip(self.pattern.layers, layers, strict=True),
             *((name, getattr(self.module, name)) for name in names),
         ]
-        stock: Any = getattr(self.layers[0], "stock", type(self.layers[0].module))
         return Fusion(
             layers=layers,
             names=self.pattern.layers,
@@ -104,7 +136,7 @@ class FusedSite(Site):
                 if name in self.module._modules
             ),
             functions=tuple((name, value) for name, value in found if name not in self.module._modules),
-            stock=(stock, stock.forward),
+            stock=(self.layer_class, self.layer_class.forward),
             settings=self.activation.settings if self.activation else None,
             batch_invariant=self.workload.batch_invariant,
         )

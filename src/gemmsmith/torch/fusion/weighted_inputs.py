@@ -13,16 +13,17 @@ import torch
 from gemmsmith.models import workloads
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Module
 from gemmsmith.models.sources.replica import Path, random_like, replica
+from gemmsmith.torch import races
 from gemmsmith.torch.fusion.modules import fused_class, stock_class
 from gemmsmith.torch.layers.comparison import Comparisons, sample, worst_row
-from gemmsmith.torch.layers.experts import NO_ACTIVATION, mixture
+from gemmsmith.torch.layers.experts import NO_ACTIVATION, mixture, name_and_version
 from gemmsmith.torch.layers.linear import TYPES, obstacle_of
 from gemmsmith.torch.layers.settings import Settings
 from gemmsmith.torch.layers.site import Site
-from gemmsmith.torch.operators.dispatch import launched
+from gemmsmith.torch.operators.dispatch import launched, must_launch
 from gemmsmith.torch.operators.layers import recorded_experts
 from gemmsmith.torch.operators.library import traced
-from gemmsmith.torch.operators.policy import EXPERTS
+from gemmsmith.torch.operators.policy import FUSED, Race
 from gemmsmith.torch.operators.registry import Tensor, register
 from gemmsmith.tuner.runtime.function import Function
 
@@ -37,7 +38,7 @@ class WeightedInputsSite(Site):
     block: Module
     reads: set[Path] = field(default_factory=set)  # what the stock block read when it was compared
 
-    policy = EXPERTS
+    policy = FUSED
 
     @classmethod
     def of(cls, block: Module, layer: Layer) -> Site:
@@ -65,10 +66,23 @@ class WeightedInputsSite(Site):
         if not self.obstacle and not self._served("").holds(self.block):
             self.obstacle = "it, its activation or its router has a hook"
 
+    def needs_race(self, span: Race) -> bool:
+        return True
+
+    def rival(self) -> str:
+        return name_and_version(self.module)
+
+    def speedup(self, key: str, x: Tensor, random: torch.Generator) -> float:
+        """The router and the shared expert are the same on both sides, and are left out."""
+        experts, logits = races.twin(self.module, {}), races.routing_scores(len(x), self.workload.groups, random)
+        scores = (logits.sigmoid() * (logits == logits.amax(-1, keepdim=True))).to(x.dtype)
+        ours = partial(_by_chosen_expert, partial(must_launch, key), experts, x, scores)
+        return races.eager_speedup(partial(_by_every_expert, experts.forward, x, scores), ours, x.device)
+
     def install(self, function: Function) -> None:
         stock = stock_class(self.block)
         self.block.__class__ = _class_for(stock, stock.forward)
-        self.block.gemmsmith_fusions = (self._served(register(function)),)
+        self.block.gemmsmith_fusions = (self._served(register(function, self.race.overruled)),)
 
     def _served(self, key: str) -> "_Served":
         settings = Settings.of(self.block, self.reads - {("router",), ("shared_expert",)})
@@ -95,11 +109,19 @@ def _routed(block: Module, hidden_states: Tensor, multiply: Callable[..., Tensor
     """Where `multiply` leaves the call to PyTorch, the experts are called as the stock block calls them."""
     x, experts = hidden_states.reshape(-1, hidden_states.shape[-1]), block.experts
     scores, logits = block.router(x)
-    score, ids = scores.max(-1, keepdim=True)
-    if (d := multiply(x * score, ids, torch.ones_like(score), experts.gate_up_proj, experts.down_proj)) is None:
-        inputs = x * scores.T[..., None]
-        d = experts(inputs.reshape(-1, x.shape[-1])).reshape(inputs.shape).sum(0)
+    if (d := _by_chosen_expert(multiply, experts, x, scores)) is None:
+        d = _by_every_expert(experts, x, scores)
     return block.shared_expert(x).add_(d), logits
+
+
+def _by_chosen_expert(multiply: Callable[..., Tensor | None], experts: Module, x: Tensor, scores: Tensor) -> Tensor:
+    score, ids = scores.max(-1, keepdim=True)
+    return multiply(x * score, ids, torch.ones_like(score), experts.gate_up_proj, experts.down_proj)
+
+
+def _by_every_expert(experts: Callable[[Tensor], Tensor], x: Tensor, scores: Tensor) -> Tensor:
+    inputs = x * scores.T[..., None]
+    return experts(inputs.reshape(-1, x.shape[-1])).reshape(inputs.shape).sum(0)
 
 
 def _forward(self: Module, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

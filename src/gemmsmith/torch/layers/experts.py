@@ -4,23 +4,26 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from gemmsmith.models import workloads
 from gemmsmith.models.layers import UNKNOWN_ACTIVATION, Layer, Module
 from gemmsmith.models.sources.replica import Path, replica
+from gemmsmith.torch import races
 from gemmsmith.torch.layers.comparison import Comparisons, sample, worst_row
 from gemmsmith.torch.layers.linear import TYPES, obstacle_of
 from gemmsmith.torch.layers.settings import Settings, attribute
 from gemmsmith.torch.layers.site import Site
-from gemmsmith.torch.operators.dispatch import launched
+from gemmsmith.torch.operators.dispatch import launched, must_launch
 from gemmsmith.torch.operators.fallbacks import EDITED, decline, is_invariant
 from gemmsmith.torch.operators.layers import recorded_experts
 from gemmsmith.torch.operators.library import traced
-from gemmsmith.torch.operators.policy import EXPERTS
+from gemmsmith.torch.operators.policy import FUSED, Race
 from gemmsmith.torch.operators.registry import Tensor, register
 from gemmsmith.tuner.epilogue.pytorch import evaluate, sums_of
 from gemmsmith.tuner.runtime.function import Function
@@ -79,7 +82,7 @@ ExpertsInterface.register(IMPLEMENTATION, _forward)
 class ExpertsSite(Site):
     reads: set[Path] = field(default_factory=set)  # what the stock module read when it was compared
 
-    policy = EXPERTS
+    policy = FUSED
 
     @classmethod
     def of(cls, module: Module, layer: Layer) -> Site:
@@ -113,14 +116,32 @@ class ExpertsSite(Site):
         if not self.obstacle and not Settings.of(module, self.reads).hold():
             self.obstacle = "its activation has a hook"
 
+    def needs_race(self, span: Race) -> bool:
+        """cuBLASLt neither sorts nor gates, but has no grouped GEMM either. So the module may be slower or faster."""
+        return True
+
+    def rival(self) -> str:
+        return f"{self.module.config._experts_implementation} {name_and_version(self.module)}"
+
+    def speedup(self, key: str, x: Tensor, random: torch.Generator) -> float:
+        module, w = races.twin(self.module, {}), self.workload
+        best, ids = races.routing_scores(len(x), w.groups, random).topk(w.top_k)
+        inputs = x, ids, best.softmax(-1).to(x.dtype)
+        ours = partial(must_launch, key, *inputs, *(getattr(module, name) for name in parameter_names(module)))
+        return races.eager_speedup(partial(_implementation(module, module.config), module, *inputs), ours, x.device)
+
     def install(self, function: Function) -> None:
         module = self.module
-        module.config = TunedConfig(module.config, register(function), parameter_names(module))
+        module.config = TunedConfig(module.config, register(function, self.race.overruled), parameter_names(module))
         vars(module.config)["settings"] = Settings.of(module, self.reads)
 
     def remove(self) -> None:
         if isinstance(self.module.config, TunedConfig):
             self.module.config = self.module.config.stock
+
+
+def name_and_version(experts: Module) -> str:
+    return f"{type(experts).__name__} of transformers {transformers.__version__}"
 
 
 def _comparable(module: Module) -> Callable[..., Tensor]:

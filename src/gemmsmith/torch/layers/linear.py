@@ -16,8 +16,8 @@ from gemmsmith.torch.operators.dispatch import launched
 from gemmsmith.torch.operators.fallbacks import EDITED, allows_tf32, decline, is_invariant
 from gemmsmith.torch.operators.layers import recorded_fused, recorded_linear
 from gemmsmith.torch.operators.library import traced
-from gemmsmith.torch.operators.registry import Tensor, register
-from gemmsmith.tuner.runtime.function import Function, calls_of
+from gemmsmith.torch.operators.registry import Tensor, register, workload_of
+from gemmsmith.tuner.runtime.function import Function
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _TRIAL_K = 16  # a linear layer takes its K from its weight, so a narrow one shows what it computes
@@ -85,8 +85,8 @@ class LinearSite(Site):
         own = all(type(member) is type(self) and "weight" in member.module._parameters for member in members)
         return own and (len(members) == 1 or self.workload.b_layout == "col")
 
-    def fuse(self, members: Sequence[Site], function: Function) -> Product:
-        return _SideBySide(register(function), calls_of(function).workload.activation != "none")
+    def fuse(self, members: Sequence[Site], key: str) -> Product:
+        return _SideBySide(key, workload_of(key).activation != "none")
 
 
 def type_of(weight: Tensor) -> str | None:

@@ -4,14 +4,16 @@ A module of gemmsmith's own, such as a quantised layer, offers its site through 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from gemmsmith.models.layers import Module
 from gemmsmith.torch.layers.comparison import Comparisons
-from gemmsmith.torch.operators.policy import PLAIN, Policy
+from gemmsmith.torch.operators.policy import PLAIN, Policy, Race
 from gemmsmith.torch.operators.registry import Tensor
 from gemmsmith.tuner.runtime.function import Function
 from gemmsmith.tuner.workload.fields import Workload
@@ -29,6 +31,17 @@ class Product:
         raise NotImplementedError
 
 
+class StockRace(NamedTuple):
+    """How a site's function did against the stock module."""
+
+    speedups: Mapping[Race, float] = {}  # in the spans that were raced
+    obstacle: str = ""  # why others that needed a race got none
+
+    @property
+    def overruled(self) -> list[Race]:
+        return [span for span, speedup in self.speedups.items() if (speedup < 1) != span.lost]
+
+
 @dataclass(eq=False)
 class Site:
     path: str
@@ -37,6 +50,7 @@ class Site:
     fields: dict[str, Any] = field(default_factory=dict)  # of its workload, but for M
     obstacle: str | None = None  # why no kernel can stand in for it
     in_adapter: bool = False  # it is one of a PEFT adapter's small GEMMs
+    race: StockRace = field(default_factory=StockRace, init=False)  # which comes before `install`
 
     policy: ClassVar[Policy] = PLAIN
     is_spare: ClassVar[bool] = False  # an ordinary pass calls a fusion in its place
@@ -57,6 +71,18 @@ class Site:
     def compare(self, comparisons: Comparisons) -> None:
         """Runs the module beside its workload, and sets `obstacle` if they differ."""
 
+    def needs_race(self, span: Race) -> bool:
+        """Whether the span's speedup over cuBLASLt leaves it open if the stock module is faster."""
+        return False
+
+    def rival(self) -> str:
+        """Names what the stock module runs. Sites with the same function and rival are raced once."""
+        raise NotImplementedError
+
+    def speedup(self, key: str, x: Tensor, random: torch.Generator) -> float:
+        """The stock module's time on this input, over that of the function. No hook is run."""
+        raise NotImplementedError
+
     def install(self, function: Function) -> None:
         """Makes the module call the function, in place. A fusion that it is part of was made first."""
         raise NotImplementedError
@@ -68,8 +94,8 @@ class Site:
         """Whether one call can serve these layers, of which this is the first. Their fields differ at most in n."""
         return False
 
-    def fuse(self, members: Sequence["Site"], function: Function) -> Product:
-        """B is the members' side by side, in order. The function's workload has any gate and activation."""
+    def fuse(self, members: Sequence["Site"], key: str) -> Product:
+        """B is the members' side by side, in order. The key's function has any gate and activation."""
         raise NotImplementedError
 
     def unactivated(self, members: Sequence["Site"]) -> "Site | None":

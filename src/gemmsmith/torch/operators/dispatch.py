@@ -13,9 +13,8 @@ from gemmsmith.torch.operators.call_counts import Route
 from gemmsmith.torch.operators.fallbacks import GRADIENTS, NOT_PLAIN, OFF_GPU, UNFIT, decline, is_invariant, mismatch
 from gemmsmith.torch.operators.launch_cache import launching_route, remembered, routes, with_copies
 from gemmsmith.torch.operators.library import wants_gradients
-from gemmsmith.torch.operators.policy import EXPERTS, FUSED, PLAIN, Policy
 from gemmsmith.torch.operators.registry import Tensor, choose, loaded, workload_of
-from gemmsmith.tuner.errors import InvalidInput
+from gemmsmith.tuner.errors import GemmsmithError, InvalidInput
 from gemmsmith.tuner.runtime.arrays import TORCH, View
 from gemmsmith.tuner.runtime.function import calls_of
 from gemmsmith.tuner.runtime.torch_internals import is_functorch_wrapped_tensor
@@ -41,6 +40,13 @@ def launched(key: str, *tensors: Tensor) -> Tensor | None:
         _warn_of_missing(key)
         return None
     return remembered(form, tensors, _supervised(key, tensors))(*tensors)
+
+
+def must_launch(key: str, *tensors: Tensor) -> Tensor:
+    """For a race, which must not time a call that was left to PyTorch."""
+    if (d := launched(key, *tensors)) is None:
+        raise GemmsmithError("the kernel did not take the call")
+    return d
 
 
 def _supervised(key: str, tensors: Sequence[Tensor]) -> Route:
@@ -70,12 +76,6 @@ def _obstacle(tensors: Sequence[Tensor]) -> str:
     except InvalidInput:
         return OFF_GPU
     return ""
-
-
-def policy_of(w: Workload) -> Policy:
-    if w.top_k:
-        return EXPERTS
-    return FUSED if w.activation != "none" or w.widths else PLAIN
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
@@ -113,7 +113,7 @@ def _plain_route(key: str, names: list[str], tensors: Sequence[Tensor]) -> Route
         # The weights are checked first: if they have been moved or cast, it is no error.
         order = sorted(zip(names, tensors, strict=True), key=lambda named: named[0] != "b")
         views = {name: _view(w, name, tensor) for name, tensor in order}
-        function, pays, _ = choose(key, views["a"].device, views["a"].shape[0], policy_of(w))
+        function, pays, _ = choose(key, views["a"].device, views["a"].shape[0])
         if not pays:
             return _leave
         call = calls_of(function).prepared(views)

@@ -1,13 +1,15 @@
 """Which values of M a kernel takes from PyTorch.
 
-A span's speedup is over tuned cuBLASLt doing the same fused work. That is what a plain layer runs, but a stock model
-takes several calls for a fused site, and many for its experts. There a kernel that lost narrowly still pays.
+A span's speedup is over tuned cuBLASLt, which is what a plain layer runs. A stock module has other code for a fused
+site and for its experts, so a race with that code can overrule the span.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.runtime.function import Function, calls_of, spans_of
 
 LARGE_M = 2048  # a kernel tuned for this fills the GPU with its largest tiles, and more rows only add waves
@@ -21,21 +23,32 @@ class Race(NamedTuple):
     max_m: int
     speedup: float | None
 
+    @classmethod
+    def of(cls, span: Span) -> "Race":
+        return cls(span.arch, span.min_m, span.max_m, span.speedup)
+
+    @property
+    def lost(self) -> bool:
+        return self.speedup is not None and self.speedup < 1
+
 
 @dataclass(frozen=True)
 class Policy:
-    floor: float  # the least speedup that pays
+    takes_every_m: bool = False
     open_from: float = inf  # a last span that reaches this M also decides all above it
+    overruled: frozenset[Race] = frozenset()  # the spans in which a race with the stock module ended the other way
 
     def accepts(self, race: Race) -> bool:
-        return race.speedup is None or race.speedup >= self.floor
+        return self.takes_every_m or race.lost == (race in self.overruled)
 
-    def over(self, function: Function) -> "Policy":
+    def over(self, function: Function, overruled: Iterable[Race] = ()) -> "Policy":
         """A batch-invariant function takes every M, or a row's bits would depend on who multiplied it."""
-        return ALWAYS if calls_of(function).workload.batch_invariant else self
+        if self.takes_every_m or calls_of(function).workload.batch_invariant:
+            return ALWAYS
+        return replace(self, overruled=frozenset(overruled))
 
     def pays(self, function: Function, arch: str, m: int) -> bool:
-        if self.over(function) == ALWAYS:
+        if self.takes_every_m:
             return True
         races = [race for race in races_of(function) if race.arch == arch]
         if m > races[-1].max_m >= self.open_from:
@@ -46,13 +59,14 @@ class Policy:
         return any(map(self.accepts, races_of(function)))
 
 
-PLAIN, FUSED, EXPERTS = Policy(1), Policy(0.92, LARGE_M), Policy(0.75, LARGE_M)
-ALWAYS = Policy(0, 0)  # where PyTorch cannot stand in
+PLAIN = Policy()
+FUSED = Policy(open_from=LARGE_M)  # also of experts
+ALWAYS = Policy(takes_every_m=True)  # where PyTorch cannot stand in
 
 
 def races_of(function: Function) -> list[Race]:
     """By rising M on each architecture."""
-    races = [Race(span.arch, span.min_m, span.max_m, span.speedup) for span in spans_of(function)]
+    races = list(map(Race.of, spans_of(function)))
     reached = dict.fromkeys(archs_without_spans(function), 0)
     for kernel, max_m in calls_of(function).entries:
         if (arch := kernel.manifest.arch) in reached:

@@ -3,11 +3,11 @@
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from gemmsmith.torch.operators.dispatch import autocast_type, policy_of
+from gemmsmith.torch.operators.dispatch import autocast_type
 from gemmsmith.torch.operators.fallbacks import GRADIENTS, UNFIT, decline, is_invariant, mismatch, warn
 from gemmsmith.torch.operators.library import wants_gradients
 from gemmsmith.torch.operators.policy import archs_of
-from gemmsmith.torch.operators.registry import Tensor, loaded, workload_of
+from gemmsmith.torch.operators.registry import Tensor, loaded, policy_of, workload_of
 
 
 def kernel_input(key: str, x: Tensor, parameters: list[Tensor], routing: Tensor | None) -> Tensor | None:
@@ -40,5 +40,4 @@ def _mismatch(key: str, weights: torch.dtype, autocast: torch.dtype | None) -> s
 def _may_pay(key: str, m: int | None) -> bool:
     if not (function := loaded(key)):
         return False
-    w = workload_of(key)
-    return m is None or any(policy_of(w).pays(function, arch, m) for arch in archs_of(function))
+    return m is None or any(policy_of(key).pays(function, arch, m) for arch in archs_of(function))

@@ -16,7 +16,7 @@ from gemmsmith.torch.layers.site import Product, Site
 from gemmsmith.torch.operators.fallbacks import decline
 from gemmsmith.torch.operators.library import traced, wants_gradients
 from gemmsmith.torch.operators.policy import ALWAYS
-from gemmsmith.torch.operators.registry import Tensor
+from gemmsmith.torch.operators.registry import Tensor, function_of
 from gemmsmith.torch.pretrained.adapters import check_adapter
 from gemmsmith.torch.pretrained.matrix import QuantisedMatrix, joined
 from gemmsmith.torch.pretrained.operands import OPERANDS, Operands
@@ -234,8 +234,8 @@ class _LinearSite(_QuantisedSite):
     def fuses(self, members: Sequence[Site]) -> bool:
         return all(member.module.common == self.module.common for member in members)
 
-    def fuse(self, members: Sequence[Site], function: Function) -> Product:
-        self._share([member.module for member in members], function)
+    def fuse(self, members: Sequence[Site], key: str) -> Product:
+        self._share([member.module for member in members], function_of(key))
         for member in members:
             member.module.fused = True
         return _Shared()
