@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from cases import CASES, ELASTIC_CASES, ONE_F64_FRAGMENT, failing_in_company, parse, varied_schedules
+from cases import CASES, ELASTIC_CASES, ONE_F64_FRAGMENT, TMA_MMA_CASES, failing_in_company, parse, varied_schedules
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
@@ -34,6 +34,14 @@ def test_elastic_schedules_are_right(case, certified):
     assert_right(
         parse(case)[0], arch, varied_schedules(case, SCHEDULES, only=lambda schedule: schedule.elastic), certified
     )
+
+
+@pytest.mark.parametrize("case", TMA_MMA_CASES, ids=str)
+def test_schedules_in_which_tma_feeds_mma_are_right(case, certified):
+    if ARCHS[arch := gpu(0).arch].number < 90:
+        pytest.skip("needs TMA")
+    schedules = varied_schedules(case, SCHEDULES, arch, only=lambda schedule: schedule.tma_producer)
+    assert_right(parse(case)[0], arch, schedules, certified)
 
 
 def assert_right(workload, arch, schedules, certified):

@@ -182,6 +182,27 @@ ELASTIC_CASES = [
     "600x2000x400 a_dtype=bf16 b_dtype=e4m3 scale=row",
 ]
 
+# Each is run with the schedules in which TMA feeds mma.
+TMA_MMA_CASES = [
+    f"{case} pin=mma"
+    for case in (
+        *(f"2056x2312x328 {layout}" for layout in LAYOUTS),
+        f"{RAGGED} dtype=bf16 a_layout=col",
+        "2100x2308x40 dtype=bf16 out_dtype=f32",
+        "2100x2312x136 bias=true add_c=true activation=gelu",
+        "2000x1003x136 ldd=1008",
+        "70x136x9000",
+        "200x136x72 batch=70 stride_b=0",
+        "1100x1000x264 gate=interleaved activation=silu",
+        "1100x2200x264 accumulate=fast",
+        "1100x2200x132 dtype=tf32",
+        "2100x2200x400 dtype=s8 scale=row bias=true",
+        f"{RAGGED} a_dtype=u8 b_dtype=s8 b_layout=row",
+        "1100x2200x400 a_dtype=e4m3 b_dtype=e5m2",
+        "1100x2200x1424 dtype=e4m3 scale=block a_from=bf16",
+    )
+]
+
 
 def parse(case):
     """The workload and the pinned intrinsics of "MxNxK field=value ... pin=GLOB"."""

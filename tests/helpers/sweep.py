@@ -47,7 +47,7 @@ def _in_projections(w, draw):
 
 
 def random_schedule(workload, arch, seed):
-    """Any legal one, however slow the cost model thinks it. Each family is as likely as another."""
+    """Any legal one, however slow the cost model thinks it. Each family, and each loader, is as likely as another."""
     draw = random.Random(seed)
     usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     while True:
@@ -55,6 +55,8 @@ def random_schedule(workload, arch, seed):
         multiply = draw.choice([intrinsic for intrinsic in usable if intrinsic.family == family])
         candidates = Candidates(workload, Target.typical(arch), multiply, draw.choice(swaps(multiply, workload)))
         outlines = list(candidates.outlines())
+        if by_tma := [outline for outline in outlines if outline.schedule.tma_producer]:
+            outlines = draw.choice([by_tma, [outline for outline in outlines if outline not in by_tma]])
         if outlines and (variants := list(candidates.variants(draw.choice(outlines)))):
             return draw.choice(variants).schedule
 

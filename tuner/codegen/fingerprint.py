@@ -26,6 +26,7 @@ from gemmsmith.tuner.workload.fields import Workload, digest
 
 _SIZES = {"m": 512, "n": 512, "k": 2048}
 _PORTABLE = Schedule("mma_m16n8k8_f16_f16_f32", 64, 64, 64, 32, 32, 3, 8, 8, 8)
+_FED_BY_TMA = Schedule("mma_m16n8k16_f16_f16_f32", 128, 128, 64, 64, 32, 3, 8, 8, 8, tma_producer=True)
 _W4A8 = {"a_dtype": "e4m3", "a_from": "bf16", "scale": "row"}
 _EVERY_FUNCTION = "d[m, n] = " + " + ".join(
     ["(-acc < m) / (acc <= n) - (acc > x[m]) * (acc >= y[n]) * (acc == z) * (acc != 1)"]
@@ -106,6 +107,12 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         Schedule("wgmma_m64n128k16_f16_f16_f32", 128, 128, 64, 64, 128, 4, 8, 8, 8, store="staged"),
     ),
     ({"epilogue": _BY_ROWS}, replace(_PORTABLE, slices_k=2)),
+    (
+        {"b_layout": "row", "bias": True},
+        Schedule(
+            "mma_m16n8k16_f16_f16_f32", 256, 128, 64, 64, 64, 4, 8, 8, 8, store="tma", blocks=132, tma_producer=True
+        ),
+    ),
     ({"dtype": "f64"}, Schedule("fma_f64_f64_f64", 64, 8, 16, 16, 8, 5, 2, 2, 2)),
 )
 # Skips space and comments, and captures a string, a word or a mark.
@@ -122,6 +129,7 @@ def codegen_fingerprint() -> str:
 def panel() -> Iterator[Plan]:
     for arch in ARCHS.values():
         yield Plan(Workload.parse(_SIZES), arch, _PORTABLE)
+    yield Plan(Workload.parse(_SIZES), ARCHS["sm_120"], _FED_BY_TMA)
     for fields, schedule in _ON_HOPPER:
         yield Plan(Workload.parse(_SIZES | fields), ARCHS["sm_90"], schedule)
 

@@ -8,25 +8,31 @@ from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.tuner.codegen.preparing import Preparing, preparing_of
 from gemmsmith.tuner.codegen.template import KernelTemplate, Role
 from gemmsmith.tuner.codegen.warp import Warp
+from gemmsmith.tuner.codegen.warp_tma import WarpTma
 from gemmsmith.tuner.codegen.warpgroup import Warpgroup
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.packing import packed_bytes
 
-KERNEL_TEMPLATES: tuple[type[KernelTemplate], ...] = (Warp, Warpgroup)
+KERNEL_TEMPLATES: tuple[type[KernelTemplate], ...] = (Warp, WarpTma, Warpgroup)
 EXPERTS_FOR_A_PAIR = 8  # or more, and so few pairs share an expert that sorting costs more than it saves
 SHORT_LAYER_BYTES = 32 << 20  # of one token's second matrices. Past it, fetching a little early gains nothing
 
 
+def templates_for(multiply: Multiply) -> list[type[KernelTemplate]]:
+    return [template for template in KERNEL_TEMPLATES if template.runs(multiply)]
+
+
 def template_for(multiply: Multiply) -> type[KernelTemplate]:
-    return next(template for template in KERNEL_TEMPLATES if template.runs(multiply))
+    """The one that serves every workload that the instruction can."""
+    return templates_for(multiply)[0]
 
 
 class Plan:
     def __init__(self, workload: Workload, arch: Arch, schedule: Schedule) -> None:
         self.workload, self.arch, self.schedule = workload, arch, schedule
         self.multiply = MULTIPLY[schedule.intrinsic]
-        template = template_for(self.multiply)
+        template = WarpTma if schedule.tma_producer else template_for(self.multiply)
         if workload.top_k:
             parts = zip(workload.gemms, _roles(workload, workload.top_k), strict=True)
             inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace

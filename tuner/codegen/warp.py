@@ -32,7 +32,6 @@ OTHER_REGISTERS = 56
 OTHER_REGISTERS_WITH_NARROW_COPIES = 96
 
 # Fitted, in cycles.
-BARRIER_CYCLES = 40
 STAGING_CYCLES = 60  # for each 128 bytes of a row of D
 ASYNC_COPY_CYCLES, PLAIN_COPY_CYCLES = 2, 3  # for a warp to issue one
 IDLE_SCHEDULERS = 3  # the penalty, as a share, for fewer warps than a multiprocessor has schedulers
@@ -42,6 +41,7 @@ class Warp(KernelTemplate):
     FILE = "gemm_warp.cuh"
     TILE_ALIGNMENT = 128
     WARP_NOUN = "warp"
+    BLOCK_BARRIER_CYCLES = 40  # in each step; fitted
 
     # The schedules that it allows.
 
@@ -116,22 +116,29 @@ class Warp(KernelTemplate):
             fragments = self.x.warp // m * (multiply.registers("a") + multiply.sparse)
             fragments = (fragments + self.y.warp // n * multiply.registers("b")) * self.sum_bytes // 4 // repeats
             fragments *= 2 if multiply.a in FP8_TYPES else 1  # promoted, and on Hopper widened to f16 as well
-        narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
-        others = OTHER_REGISTERS_WITH_NARROW_COPIES if narrow else OTHER_REGISTERS
         return (
             self._sum_registers
             + (4 * fragments // 3 if multiply.sparse else 2 * fragments)
-            + others
+            + self._other_registers
             + self._scale_registers
         )
+
+    @property
+    def _other_registers(self) -> int:
+        narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
+        return OTHER_REGISTERS_WITH_NARROW_COPIES if narrow else OTHER_REGISTERS
 
     def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 4 * self.a.block * self.a.gathered  # the token of each row
 
     def _buffer_bytes(self, stages: int) -> int:
         """The sums go out over the ring, once it is spent."""
+        return max(stages * self.stage_bytes, self._staging_bytes)
+
+    @property
+    def _staging_bytes(self) -> int:
         height = self.x.warp if self.rows else max(4, self.multiply.shape.m)
-        return max(stages * self.stage_bytes, self.team * height * self._strip_stride * self.sum_bytes)
+        return self.team * height * self._strip_stride * self.sum_bytes
 
     def _crew(self) -> Crew:
         return Crew(self.threads, lines=self.schedule.block_m, staged=self.schedule.block_m)
@@ -173,14 +180,18 @@ class Warp(KernelTemplate):
         fetched = self.team * (x.warp + y.warp) * depth * self.multiply.bits / 8
         fetched *= 4 if self.multiply.threads == 1 else 1  # lanes read the same rows, not a fragment between them
         fetched *= (1 + 1 / self.schedule.matrices) / (1 + 1 / 4)  # an ldmatrix costs as much as one more matrix
-        copies = sum(
-            side.tile_bytes / side.width / 32 * (ASYNC_COPY_CYCLES if side.width >= 4 else PLAIN_COPY_CYCLES)
-            for side in (x, y)
-        )
-        memory = (fetched + x.tile_bytes + y.tile_bytes) / rates.SHARED_BYTES_PER_CYCLE + copies
+        memory = (fetched + x.tile_bytes + y.tile_bytes) / rates.SHARED_BYTES_PER_CYCLE + self._copy_cycles
         idle = 1 + 1 / warps + IDLE_SCHEDULERS * (warps < 4)
         busy = rates.bound_by(arithmetic, memory, self._dequantising_cycles, sharpness=3)
-        return busy * idle + BARRIER_CYCLES / together
+        return busy * idle + self.BLOCK_BARRIER_CYCLES / together
+
+    @property
+    def _copy_cycles(self) -> float:
+        """To issue a step's copies."""
+        return sum(
+            side.tile_bytes / side.width / 32 * (ASYNC_COPY_CYCLES if side.width >= 4 else PLAIN_COPY_CYCLES)
+            for side in (self.x, self.y)
+        )
 
     @property
     def _multiplies_per_cycle(self) -> float:
@@ -237,8 +248,10 @@ class Warp(KernelTemplate):
         return {
             "Staged": "f16" if self.multiply.d == "f16" else "Accumulator",
             "ROW_STEP": 0,
+            "TMA_PRODUCER": self.schedule.tma_producer,
             "COPY_PARTS": self._copy_parts,
             "STRIP_STRIDE": self._strip_stride,
+            "STAGING_OFFSET": 0,
             "TOKENS_OFFSET": self._buffer_bytes(self.schedule.stages),
         }
 

@@ -21,11 +21,12 @@ from gemmsmith.tuner.codegen.rows import MOST_AHEAD, Crew, power_of_two_from
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
 from gemmsmith.tuner.codegen.template import GROUP_BYTES, Change, KernelTemplate, Role
+from gemmsmith.tuner.codegen.tma import LARGE_OUTPUT_BYTES, can_store, tensor_map
 from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.arguments import projection_names
 from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, Workload
-from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
+from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
 # Along X: the block's rows, each warpgroup's, and whether two groups take tiles in turn.
@@ -36,7 +37,6 @@ ELASTIC_WIDTHS = (128, 176, 192, 256)  # 176 is the widest that has registers fo
 ELASTIC_STEP = 16  # rows. Half of it gains about 2% at small M, and takes twice as long to compile
 MOST_STAGES = 16
 BAND_ROWS = 2048
-LARGE_OUTPUT_BYTES = 24 << 20  # too large for the next kernel to find in L2
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
 FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
@@ -48,9 +48,6 @@ REBALANCED_TO_GATHER = {2: [(72, 216)], 3: [(56, 152)]}
 BATCH_WAIT_CYCLES = 100  # from a batch's last instruction to the next one's first
 STAGING_CYCLES = 60  # for each chunk of D
 LONE_GROUP = 1.02  # times the cycles, with no other group to fill the gaps between steps
-
-_ELEMENTS: dict[int, Literal["uint8", "uint16", "uint32"]] = {8: "uint8", 16: "uint16", 32: "uint32"}
-_SWIZZLES: dict[int, Literal[32, 64, 128]] = {32: 32, 64: 64, 128: 128}
 
 
 class Warpgroup(KernelTemplate):
@@ -487,23 +484,21 @@ class Warpgroup(KernelTemplate):
         if self.schedule.store != "tma":
             return None
         lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
-        return _map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines)
+        return tensor_map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines)
 
     def _loading_map(self, side: Side, matrix: MatrixFormulas) -> TensorMap | None:
         if side.packing or side.gathered:
             return None
         lines = side.lines // self._copies(side) // self._boxes(side)
-        return _map(matrix, side.operand, side.bits, SWIZZLE_BYTES, lines)
+        return tensor_map(matrix, side.operand, side.bits, SWIZZLE_BYTES, lines)
 
 
 def best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
-    d = w.operand("d")
     if w.epilogue_graph.by_rows:
         return "staged"
     if w.gate != "none" and not in_halves(w):
         return "direct"
-    aligned = d.aligned_bytes == 16 and w.n * d.bits % 128 == 0  # TMA writes 16 bytes whole
-    return "tma" if aligned and _boxes_fit_outputs(w) else "staged"
+    return "tma" if can_store(w) and _boxes_fit_outputs(w) else "staged"
 
 
 def _boxes_fit_outputs(w: Workload) -> bool:
@@ -522,18 +517,3 @@ def _for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> 
             geometry = {"dims": (width, lines, batch), "strides": (width * (w.operand("d").bits // 8),) * 2}
         maps.append(whole.model_copy(update=geometry | {"address": Word(buffer=buffer)}))
     return maps
-
-
-def _map(matrix: MatrixFormulas, operand: Operand, bits: int, box_bytes: int, box_lines: int) -> TensorMap:
-    """A box has no more rows than a K-major matrix: see TmaLoader."""
-    lines = Formula(constant=box_lines)
-    if operand.name != "d" and (operand.k_major or bits != 16):
-        lines = matrix.lines.units().model_copy(update={"cap": box_lines})
-    return TensorMap(
-        element="tfloat32" if operand.dtype == "tf32" else _ELEMENTS[bits],  # which rounds as it loads
-        address=matrix.address,
-        dims=(matrix.length.units(), matrix.lines.units(), Formula(constant=operand.distinct)),
-        strides=(matrix.pitch, matrix.batch_stride if operand.distinct > 1 else matrix.pitch),
-        box=(Formula(constant=box_bytes * 8 // bits), lines, Formula(constant=1)),
-        swizzle=_SWIZZLES.get(box_bytes, 0),
-    )

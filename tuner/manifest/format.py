@@ -162,13 +162,18 @@ def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: 
     return {name: value for name, value in dump(workload).items() if name not in left_out}
 
 
+def _written_schedule(schedule: Schedule, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+    """A field that stored manifests lack is left out at its default, so that their text stays as it was."""
+    return {name: value for name, value in dump(schedule).items() if value or name != "tma_producer"}
+
+
 class Manifest(Value):
     format: int = 1
     id: str
     status: Status = "draft"
     stale: bool = False
     workload: Annotated[Workload, BeforeValidator(readable), WrapSerializer(_written)]
-    schedule: Schedule
+    schedule: Annotated[Schedule, WrapSerializer(_written_schedule)]
     intrinsics: tuple[str, ...]
     arch: str
     gpu: str | None = None

@@ -34,6 +34,7 @@ class Schedule:
     stream_b: bool = False  # B is marked to leave L2 first
     stream_d: bool = False
     elastic: bool = False  # tiles are cut shorter than `block_m` where that fills the waves of a call's M
+    tma_producer: bool = False  # mma is fed by a warp that runs TMA, as wgmma always is, and not by cp.async
 
     @property
     def family(self) -> str:
@@ -42,7 +43,8 @@ class Schedule:
     @property
     def tiling(self) -> tuple[int, ...]:
         """Schedules that share it divide the work alike, so their times move together."""
-        return self.block_m, self.block_n, self.cluster_m, self.cluster_n, self.split_k, self.pingpong, self.elastic
+        tile = self.block_m, self.block_n, self.cluster_m, self.cluster_n, self.split_k
+        return *tile, self.pingpong, self.elastic, self.tma_producer
 
     def describe(self) -> str:
         """The schedule in one short line."""
@@ -53,6 +55,7 @@ class Schedule:
             f"{self.slices_k} slices": self.slices_k > 1,
             "ping-pong": self.pingpong,
             "elastic": self.elastic,
+            "TMA": self.tma_producer,
         }
         tile = f"{self.family} {self.block_m}x{self.block_n}x{self.block_k}"
         return ", ".join([tile, f"{self.stages} stages", *(text for text, applies in extras.items() if applies)])

@@ -93,6 +93,6 @@ def initial_candidates(by_estimate: Iterable[Schedule], *, ranged: bool = False)
     rigid: dict[object, Schedule] = {}
     elastic: dict[object, Schedule] = {}
     for s in by_estimate:
-        (elastic if s.elastic else rigid).setdefault((s.block_m, s.block_n, s.split_k, s.pingpong), s)
+        (elastic if s.elastic else rigid).setdefault((s.block_m, s.block_n, s.split_k, s.pingpong, s.tma_producer), s)
     elastic_count = INITIAL_ELASTIC_TILINGS if ranged else 1
     return [*islice(rigid.values(), INITIAL_TILINGS), *islice(elastic.values(), elastic_count)]

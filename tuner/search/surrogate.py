@@ -44,6 +44,7 @@ def features(s: Schedule) -> Array:
         s.swap,
         s.pingpong,
         s.elastic * 0.7,
+        s.tma_producer,
         s.stream_b * 0.4,
         (s.store == "direct") * 0.5,
     ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gemmsmith.intrins.intrinsic import Multiply
 from gemmsmith.tuner.codegen.outline import Outliner
-from gemmsmith.tuner.codegen.plan import Plan, template_for
+from gemmsmith.tuner.codegen.plan import Plan, template_for, templates_for
 from gemmsmith.tuner.codegen.target import Target, usable_multiprocessors
 from gemmsmith.tuner.codegen.template import Change
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -16,16 +16,17 @@ from gemmsmith.tuner.workload.packing import packing_of
 
 class Candidates:
     def __init__(self, workload: Workload, target: Target, multiply: Multiply, swap: bool) -> None:
-        self._workload, self._target, self._template = workload, target, template_for(multiply)
+        self._workload, self._target, self._templates = workload, target, templates_for(multiply)
         packing = packing_of(workload)
-        depths = [packing.unit_k, 2 * packing.unit_k] if packing else self._template.depths(multiply)
+        depths = [packing.unit_k, 2 * packing.unit_k] if packing else template_for(multiply).depths(multiply)
         if workload.scale == "block" or workload.weights_only:
             depths = [depth for depth in depths if depth % SCALE_BLOCK == 0]
         self._outliner = Outliner(workload, target, multiply, swap, depths)
 
     def outlines(self) -> Iterator[Plan]:
         """Each legal tiling and division of the work, with a plain guess at the rest."""
-        for plan in map(self._plan, self._template.outlines(self._outliner)):
+        schedules = (schedule for template in self._templates for schedule in template.outlines(self._outliner))
+        for plan in map(self._plan, schedules):
             if stages := self._stage_counts(plan):
                 plan = self._plan(self._gridded(plan, stages[0]))
                 if not plan.fault():

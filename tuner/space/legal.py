@@ -85,7 +85,7 @@ def build_space(workload: Workload, target: Target, intrinsics: Sequence[str] = 
 
     of_tile: Counter[tuple[object, ...]] = Counter()  # the model is rough, so no one tile may crowd out the others
     for s in sorted(space, key=space.__getitem__):
-        tile = s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong, s.elastic
+        tile = s.intrinsic, s.block_m, s.block_n, s.swap, s.pingpong, s.elastic, s.tma_producer
         if of_tile[tile] < MOST_OPENED_OF_A_TILE and of_tile.total() < MOST_OPENED:
             of_tile[tile] += 1
             space.open(s)

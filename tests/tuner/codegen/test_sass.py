@@ -31,7 +31,7 @@ def drafted(case, arch="sm_90"):
         ("16x4096x4096 b_dtype=s4 group_size=128", "sm_90", r"HGMMA HFMA2 STAS"),
         ("16x4096x4096 a_dtype=bf16 b_dtype=e4m3 group_size=32", "sm_90", r"HGMMA PRMT HMUL2\.BF16 UBLKCP"),
         ("512x4096x4096 a_dtype=e4m3 a_from=bf16 scale=row b_dtype=s4 group_size=128", "sm_90", r"QGMMA FFMA"),
-        ("4096x4096x4096 pin=mma", "sm_90", r"HMMA\.16816\.F32 LDSM\.16\.M88\.4 LDGSTS"),
+        ("4096x4096x4096 pin=mma", "sm_80", r"HMMA\.16816\.F32 LDSM\.16\.M88\.4 LDGSTS"),
         ("512x512x512 pin=ldmatrix_x2_trans b_layout=row", "sm_80", r"LDSM\.16\.MT88\.2"),
         ("512x512x512 sparse=a dtype=s8", "sm_80", r"IMMA\.SP"),
         ("512x512x512 dtype=s4 pin=wmma*s4*", "sm_80", r"IMMA\.8832\.S4"),

@@ -30,7 +30,7 @@ def test_a_plain_kernel_and_its_bundle_have_the_newest_format():
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=str)
-def test_a_stored_manifest_keeps_its_format_and_the_text_of_its_workload(release):
+def test_a_stored_manifest_keeps_its_format_and_the_text_of_its_workload_and_schedule(release):
     files = read_bundle(release.bundle)
     for kernel_id, kernel in kernels_in("release", files).items():
         stored, written = json.loads(files[f"kernels/{kernel_id}.json"]), kernel.manifest.model_dump(mode="json")
@@ -38,6 +38,8 @@ def test_a_stored_manifest_keeps_its_format_and_the_text_of_its_workload(release
             stored["format"],
             json.dumps(stored["workload"]),
         )
+        added = {"elastic": False} if release is FIRST else {}  # which the second release wrote in every manifest
+        assert json.dumps(written["schedule"]) == json.dumps(stored["schedule"] | added)
 
 
 @pytest.mark.parametrize(("of_lock", "of_bundle"), [(1, 1), (1, 2), (2, 1)])

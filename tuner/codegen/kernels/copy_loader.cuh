@@ -5,20 +5,11 @@
 #include "async_copy.cuh"
 #include "generated_constants.cuh"
 #include "packed.cuh"
+#include "panels.cuh"
 #include "projections.cuh"
 #include "routing.cuh"
 #include "tiling.cuh"
 #include "types.cuh"
-
-// Where a byte of an operand's tile lies in its stage. A tile is LINES runs of LINE_BYTES, cut into panels. Panels
-// are swizzled, or padded for the instructions that compute their own addresses.
-template <class Operand> DEVICE u32 in_tile(u32 line, u32 byte) {
-  const u32 panel = byte / Operand::PANEL * Operand::PANEL_STRIDE;
-  if constexpr (Operand::SWIZZLED)
-    return panel + swizzled<Operand::PANEL>(line, byte % Operand::PANEL);
-  else
-    return panel + line * Operand::LINE_STRIDE + byte % Operand::PANEL;
-}
 
 template <int PENDING> DEVICE void wait_for_copies() {
   wait_for_own_copies<PENDING>();

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "convert.cuh"
-#include "copy_loader.cuh"
 #include "generated_constants.cuh"
 #include "packed.cuh"
+#include "panels.cuh"
 #include "types.cuh"
 #include "w4a8.cuh"
 #include "widen.cuh"
@@ -47,6 +47,12 @@ template <class Op, class X> struct MmaCore {
           const u32 byte = k % Operand::UNIT_K * Operand::BITS / 16 + chunk * 16;
           at = unit_in_stage<Operand>(top, k) +
                SparseUnit<Operand::BITS>::value(top % UNIT_ROWS + row - top + line, byte);
+        } else if constexpr (TMA_PRODUCER && Operand::K_MAJOR) { // the same places as below, with fewer instructions
+          at = moved(in_tile<Operand>(top + row_of(matrix) + line, chunk_of(matrix) * 16),
+                     in_tile<Operand>(row_of(i), k * Operand::BITS / 8 + chunk_of(i) * 16));
+        } else if constexpr (TMA_PRODUCER) {
+          at = moved(in_tile<Operand>(chunk_of(matrix) * 8 + line, (top + row_of(matrix)) * 2),
+                     in_tile<Operand>(k + chunk_of(i) * 8, row_of(i) * 2));
         } else if constexpr (Operand::K_MAJOR) {
           at = in_tile<Operand>(row + line, k * Operand::BITS / 8 + chunk * 16);
         } else {

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "copy_loader.cuh"
 #include "generated_constants.cuh"
+#include "panels.cuh"
 #include "types.cuh"
 
 struct Core {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "convert.cuh"
-#include "copy_loader.cuh"
 #include "generated_constants.cuh"
+#include "panels.cuh"
 #include "types.cuh"
 
 struct Core {

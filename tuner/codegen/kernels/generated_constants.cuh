@@ -68,14 +68,19 @@ constexpr u32 Y_OFFSET = 16384;        // of Y's tile within a stage
 constexpr u32 ROUTING_OFFSET = 147584; // of the table of groups
 constexpr u32 GATE_RUN = 0;            // gate columns of B that lie together in a tile; 0 with no gate
 constexpr u32 SCALE_SEGMENT = 128;     // neighbouring columns of a tile of B that always share a block scale
+constexpr u32 STAGING_OFFSET = 131072; // of the sums on their way to D
 
-// Of gemm_warp.cuh alone.
+// Of gemm_warp.cuh and gemm_warp_tma.cuh.
+constexpr auto TMA_PRODUCER = false;  // it is the latter
 using Staged = Accumulator;           // how sums pass through shared memory on their way to D
 constexpr u32 STRIP_STRIDE = 136;     // elements from one row of such sums to the next
 constexpr u32 COPY_PARTS = 2;         // a step's copies are issued in so many parts, between its multiplies
 constexpr u32 TOKENS_OFFSET = 131072; // of the token of each gathered row
 
-// Of gemm_warpgroup.cuh alone.
+// Of gemm_warp_tma.cuh alone.
+constexpr u32 STAGED_BOXES = 2; // of D, that each warp has room for
+
+// Of gemm_warpgroup.cuh. gemm_warp_tma.cuh has the two counts of registers, and those from STORE on.
 constexpr u32 CONSUMERS = 2;            // warpgroups that multiply
 constexpr auto PINGPONG = false;        // they take whole tiles in turn
 constexpr u32 PRODUCER_REGISTERS = 40;  // for each thread, after setmaxnreg
@@ -86,7 +91,6 @@ constexpr auto STORE = Store::tma;
 constexpr u32 CHUNK = 32;         // of Y, in each part of D that is staged in shared memory
 constexpr auto PERSISTENT = true; // a block takes one tile after another
 constexpr auto STREAM_D = false;  // D should leave L2 first
-constexpr u32 STAGING_OFFSET = 131072;
 constexpr u32 BARRIERS_OFFSET = 147456;
 
 // The format of a sparse or quantised operand.
@@ -123,7 +127,7 @@ struct X {
   static constexpr u32 UNIT_BYTES = 4224;
   static constexpr u32 UNITS = 32; // along all of K
 
-  // For copy_loader.cuh.
+  // For copy_loader.cuh and panels.cuh.
   static constexpr u32 WIDTH = 16; // bytes of each copy
   static constexpr u32 LINE_BYTES = 128;
   static constexpr auto SWIZZLED = true; // or else padded

@@ -87,8 +87,8 @@ DEVICE void load_box(const TensorMap &map, Corner at, u32 to, Barrier full, u16 
                  ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared_address(to)),
                  "l"(&map), "r"(full.address()), "r"(at.inner), "r"(at.outer), "r"(at.batch), "h"(ranks), "l"(policy)
                  : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+  else // on sm_120, shared::cluster would compile to a call into the driver
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
                  "l"(&map), "r"(full.address()), "r"(at.inner), "r"(at.outer), "r"(at.batch), "l"(policy)
                  : "memory");

@@ -12,7 +12,7 @@
 
 DEVICE void write_sums(const Core &core, const Call &call, const Tile &tile, Coordinate warp) {
   const Epilogue epilogue(call, tile);
-  Staged *strip = &shared_at<Staged>(0) + warp_id() * Core::HEIGHT * STRIP_STRIDE;
+  Staged *strip = &shared_at<Staged>(STAGING_OFFSET) + warp_id() * Core::HEIGHT * STRIP_STRIDE;
   constexpr u32 LINES = SWAP ? WARP_Y : Core::HEIGHT, LENGTH = (SWAP ? Core::HEIGHT : WARP_Y) / (GATED ? 2 : 1);
   constexpr u32 RUN = least(D_RUN, LENGTH);
   auto sum_at = [&](u32 line, u32 along) -> Accumulator {

@@ -1,4 +1,4 @@
-// The ring of stages in the warpgroup kernel, and the thread that fills it by TMA.
+// A ring of stages with barriers, and the thread that fills it by TMA.
 
 #pragma once
 
