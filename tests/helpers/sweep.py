@@ -4,6 +4,7 @@ import random
 
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
+from gemmsmith.tuner.codegen.plan import KERNEL_TEMPLATES
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.epilogue.functions import ACTIVATIONS
 from gemmsmith.tuner.errors import InvalidInput
@@ -47,18 +48,21 @@ def _in_projections(w, draw):
 
 
 def random_schedule(workload, arch, seed):
-    """Any legal one, however slow the cost model thinks it. Each family, and each loader, is as likely as another."""
+    """Any legal one, however slow the cost model thinks it. First a kernel template, and then one of its families."""
     draw = random.Random(seed)
     usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     while True:
-        family = draw.choice(sorted({intrinsic.family for intrinsic in usable}))
-        multiply = draw.choice([intrinsic for intrinsic in usable if intrinsic.family == family])
-        candidates = Candidates(workload, Target.typical(arch), multiply, draw.choice(swaps(multiply, workload)))
-        outlines = list(candidates.outlines())
-        if by_tma := [outline for outline in outlines if outline.schedule.tma_producer]:
-            outlines = draw.choice([by_tma, [outline for outline in outlines if outline not in by_tma]])
-        if outlines and (variants := list(candidates.variants(draw.choice(outlines)))):
-            return draw.choice(variants).schedule
+        template = draw.choice(KERNEL_TEMPLATES)
+        if not (run := list(filter(template.runs, usable))):
+            continue
+        family = draw.choice(sorted({intrinsic.family for intrinsic in run}))
+        multiply = draw.choice([intrinsic for intrinsic in run if intrinsic.family == family])
+        ways = swaps(multiply, workload)
+        for swap in draw.sample(ways, len(ways)):
+            candidates = Candidates(workload, Target.typical(arch), multiply, swap)
+            outlines = [outline for outline in candidates.outlines() if type(outline.main) is template]
+            if outlines and (variants := list(candidates.variants(draw.choice(outlines)))):
+                return draw.choice(variants).schedule
 
 
 def _fields(draw, a, b, experts):
