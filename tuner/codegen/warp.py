@@ -156,7 +156,7 @@ class Warp(KernelTemplate):
     @property
     def _copy_parts(self) -> int:
         """A step's copies go out between the first half of its multiplies, unless the step itself waits for them."""
-        spread = self.schedule.stages > 2 and self.multiply.threads > 1
+        spread = self._asynchronous and self.schedule.stages > 2 and self.multiply.threads > 1
         return max(1, self.schedule.block_k // self.multiply.shape.k // 2) if spread else 1
 
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:

@@ -50,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
   // Copies follow a slice's fetch, which would otherwise queue behind them, but must all be committed before the wait.
   // Those that pass through registers go first, while only one slice's fragments hold any.
   constexpr bool COPIES_FIRST = BLOCK_K == Core::SLICE_K || !ASYNCHRONOUS;
+  static_assert(!COPIES_FIRST || COPY_PARTS == 1);
   Core::Fragments current, next;
   core.fetch(current, 0, Y_OFFSET, warp, 0);
   ROLLED for (u32 step = 0; step < tile.steps; step++) {
