@@ -1,6 +1,7 @@
 """Replays recorded timings to compare the search with the cost model alone, random search and TPE. Needs no GPU.
 
 python benchmarks/replay_search.py [TRIALS [SEEDS]]
+python benchmarks/replay_search.py converged        # what stopping early costs an M of a range
 """
 
 import csv
@@ -25,12 +26,13 @@ from gemmsmith.tuner.search.batches import BATCH_SIZE
 from gemmsmith.tuner.search.compile_cache import initial_candidates
 from gemmsmith.tuner.search.study import Study
 from gemmsmith.tuner.search.surrogate import nearest
-from gemmsmith.tuner.search.task import DEFAULT_TRIALS
+from gemmsmith.tuner.search.task import DEFAULT_TRIALS, FEWEST_TRIALS, TRIALS_BESIDE_ANOTHER, has_converged
 from gemmsmith.tuner.space.cost import estimate_us
 from gemmsmith.tuner.space.legal import Space
 from gemmsmith.tuner.workload.fields import Workload
 
 ARCH = ARCHS["sm_90"]
+NAMES = [name for name in WORKLOADS if (FOLDER / f"{name}.csv").exists()]
 BATCHES_AHEAD = 3  # that are compiling, and so not yet known, as on 16 cores
 MISJUDGED = ("family", "block_m", "block_n", "block_k", "swap", "cluster_m", "cluster_n", "split_k", "slices_k")
 ERROR = 0.25  # in log time, for each value of each of those
@@ -99,19 +101,34 @@ def plain_tpe(space, times, seed):
         yield schedule
 
 
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def cell(gaps):
+    return f"{median(gaps):.2%} ({mean(gaps):.2%})"
+
+
+def compare_stopping(seeds=20):
+    print(f"Distance from the best schedule: median (mean) of {seeds} seeds")
+    row("workload", f"{FEWEST_TRIALS} trials", f"{TRIALS_BESIDE_ANOTHER} trials", "until converged", "its mean trials")
+    for name in NAMES:
+        times = recorded(name)[0]
+        searches = (gemmsmith(space_of(name, seed, 0), times, seed) for seed in range(seeds))
+        long = [[times[schedule] for schedule in islice(search, TRIALS_BESIDE_ANOTHER)] for search in searches]
+        short = [run[:FEWEST_TRIALS] for run in long]
+        stopped = [start if has_converged(start) else run for start, run in zip(short, long, strict=True)]
+        gaps = ([min(run) / min(times.values()) - 1 for run in runs] for runs in (short, long, stopped))
+        row(name, *map(cell, gaps), mean(map(len, stopped)))
+
+
 def main(trials=DEFAULT_TRIALS, seeds=20):
     columns = [(method, error) for error in (0, ERROR) for method in (gemmsmith, model_alone)]
     pooled = {column: [] for column in (*columns, (random_search, 0), (plain_tpe, 0))}
 
-    def row(*cells):
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-    def cell(gaps):
-        return f"{median(gaps):.2%} ({mean(gaps):.2%})"
-
     print(f"Distance from the best schedule after {trials} trials: median (mean) of {seeds} seeds")
     row("workload", "schedules", *(method.__name__ + ", wrong model" * bool(error) for method, error in pooled))
-    for name in WORKLOADS:
+    for name in NAMES:
         times = recorded(name)[0]
         for (method, error), gaps in pooled.items():
             runs = (islice(method(space_of(name, seed, error), times, seed), trials) for seed in range(seeds))
@@ -121,4 +138,7 @@ def main(trials=DEFAULT_TRIALS, seeds=20):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1:] == ["converged"]:
+        compare_stopping()
+    else:
+        main(*map(int, sys.argv[1:]))

@@ -169,12 +169,23 @@ def share(session: Session, lock: str) -> None:
 
 def insert(session: Session, table: type[Base], *, replace: bool = False, **values: object) -> None:
     """Inserts a row, and survives a race to do so: one of the same key is kept, or with `replace` overwritten."""
-    statement = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
+    statement = _insertion(session, table).values(values)
     if replace:
         key = [column.name for column in table.__table__.primary_key]
         session.execute(statement.on_conflict_do_update(index_elements=key, set_=values))
     else:
         session.execute(statement.on_conflict_do_nothing())
+
+
+def replace_all(session: Session, table: type[Base], rows: list[dict[str, object]]) -> None:
+    """As `insert` with `replace` for each, but much faster."""
+    statement, key = _insertion(session, table), [column.name for column in table.__table__.primary_key]
+    overwritten = {name: statement.excluded[name] for name in rows[0]}
+    session.connection().execute(statement.on_conflict_do_update(index_elements=key, set_=overwritten), rows)
+
+
+def _insertion(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
+    return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
 
 
 Dated = TypeVar("Dated", JobRow, KernelRow)

@@ -66,11 +66,19 @@ class Sandbox:
             self._prepared = None
             self.call("release")
 
-    def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S, **options: object) -> Any:
-        """Calls a method of the BenchmarkRunner."""
+    def call(
+        self,
+        method: str,
+        *arguments: object,
+        limit_s: float = PATIENCE_S,
+        meanwhile: Callable[[], object] = lambda: None,
+        **options: object,
+    ) -> Any:
+        """Calls a method of the BenchmarkRunner. This process runs `meanwhile` before it waits for the answer."""
         connection, deadline = self.start(), time.monotonic() + limit_s
         try:
             connection.send((method, arguments, options))
+            meanwhile()
             while not connection.poll(0.1):
                 self.check()
                 if time.monotonic() > deadline:

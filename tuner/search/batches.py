@@ -23,7 +23,7 @@ from gemmsmith.tuner.measure.trial import Trial, Verdict
 from gemmsmith.tuner.search.compile_cache import CompileCache, initial_candidates
 from gemmsmith.tuner.search.study import Study
 from gemmsmith.tuner.search.surrogate import nearest
-from gemmsmith.tuner.search.task import Searched, Task, fastest_first
+from gemmsmith.tuner.search.task import FEWEST_TRIALS, Searched, Task, fastest_first, has_converged
 from gemmsmith.tuner.space.applicability import why_not
 from gemmsmith.tuner.space.legal import Space
 
@@ -48,6 +48,12 @@ class _SearchAtM:
     @property
     def best(self) -> Trial | None:
         return next(iter(fastest_first(self.trials)), None)
+
+    @property
+    def wants_proposals(self) -> bool:
+        if self.task.budget.until_converged and FEWEST_TRIALS <= self.asked < self.limit:
+            return not has_converged([trial.time_us for trial in self.trials if trial.time_us])
+        return self.asked < self.limit
 
 
 @dataclass
@@ -77,6 +83,7 @@ class BatchedSearch:
         self._began = time.monotonic() - max((trial.elapsed_s for task in tasks for trial in task.history), default=0)
         self._deadline = self._began + sum(task.budget.seconds or inf for task in tasks)
         self._checked: set[Schedule] = set()
+        self._ahead: deque[_Batch] = deque()  # proposed, and not yet timed
         self._size = min(BATCH_SIZE, compile_cache.cores)
 
         workload, intrinsics = tasks[0].workload, tasks[0].intrinsics
@@ -92,20 +99,17 @@ class BatchedSearch:
         self._sandbox.start()
         for search in self._searches.values():
             self._resume(search)
-        ahead: deque[_Batch] = deque()
         try:
-            while True:
-                while self._has_room(ahead) and (batch := self._propose()):
-                    ahead.append(batch)
-                if not ahead:
-                    break
-                self._run_compiled(ahead[0])
-                ahead.popleft()
+            self._propose_ahead()
+            while self._ahead:
+                self._run_compiled(self._ahead[0])
+                self._ahead.popleft()
+                self._propose_ahead()
             for search in reversed(self._searches.values()):
                 self._run_late(search)
         finally:
             late = (search.late for search in self._searches.values())
-            for compiling in (*(batch.compiling for batch in ahead), *late):
+            for compiling in (*(batch.compiling for batch in self._ahead), *late):
                 for future in compiling.values():
                     future.cancel()
         if not all(search.trials for search in self._searches.values()):
@@ -124,11 +128,24 @@ class BatchedSearch:
     def _wants_more(self, search: _SearchAtM) -> bool:
         return time.monotonic() < self._deadline or not search.best
 
-    def _has_room(self, ahead: deque[_Batch]) -> bool:
+    def _propose_ahead(self, further: int = 0) -> None:
         """A batch that is proposed early has fewer timings to go by, so only enough are to keep the cores busy."""
-        waiting = sum(not future.done() for batch in ahead for future in batch.compiling.values())
-        most = min(MOST_BATCHES_AHEAD, len(self._searches) + self._compile_cache.cores // BATCH_SIZE + 1)
-        return len(ahead) < most and waiting <= self._compile_cache.cores * 3 // 2
+        cores = self._compile_cache.cores
+        most = min(MOST_BATCHES_AHEAD + further, len(self._searches) + cores // BATCH_SIZE + 1)
+        while len(self._ahead) < most:
+            waiting = sum(not future.done() for batch in self._ahead for future in batch.compiling.values())
+            if waiting > cores * 3 // 2 or not (proposed := self._propose()):
+                return
+            self._ahead.append(proposed)
+
+    def _work_ahead(self) -> None:
+        """While the GPU times a batch, so that it does not wait for Python afterwards."""
+        if self._ahead:
+            self._propose_ahead(further=1)
+        for batch in islice(self._ahead, 1, 2):
+            for schedule, future in batch.compiling.items():
+                if future.done() and not future.exception():
+                    self._compile_cache.kernel(batch.search.task.workload, schedule)
 
     def _propose(self) -> _Batch | None:
         """A batch for the M that has had the fewest proposals, or None if no M wants more.
@@ -137,7 +154,7 @@ class BatchedSearch:
         soonest, and later rounds with a large one.
         """
         while unfinished := [
-            search for search in self._searches.values() if search.asked < search.limit and self._wants_more(search)
+            search for search in self._searches.values() if search.wants_proposals and self._wants_more(search)
         ]:
             search = min(unfinished, key=lambda at: (at.asked, -at.m if at.asked else at.m))
             if schedules := list(islice(self._proposals(search), int(min(self._size, search.limit - search.asked)))):
@@ -238,7 +255,9 @@ class BatchedSearch:
         limit_s = self._time_limit_s + 500 * sum(space[kernel.manifest.schedule] for kernel in kernels) / 1e6
         control = [self._compile_cache.kernel(workload, best.schedule)] if best else []
         self._sandbox.prepare(workload)
-        verdicts: list[Verdict] = self._sandbox.call("time_batch", kernels + control, unchecked, limit_s=limit_s)
+        verdicts: list[Verdict] = self._sandbox.call(
+            "time_batch", kernels + control, unchecked, limit_s=limit_s, meanwhile=self._work_ahead
+        )
         if not (best and best.time_us):
             return verdicts
         scale = best.time_us / (verdicts.pop().time_us or best.time_us)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 
 from gemmsmith.intrins.arch import Arch
@@ -27,6 +27,7 @@ INITIAL_TILINGS = 6
 INITIAL_ELASTIC_TILINGS = 2  # for a range of M
 BEST_ESTIMATES_AHEAD = 6  # which the sampler is likely to propose first
 REMEMBERED = 2048  # compilations, which then never queue behind those of the next job
+KERNELS_REMEMBERED = 512  # with their manifests, which take milliseconds to make for each M
 
 
 class CompileCache:
@@ -38,6 +39,7 @@ class CompileCache:
         self._spaces: OrderedDict[tuple[Workload, tuple[str, ...]], Future[Space]] = OrderedDict()
         self._binaries: OrderedDict[str, Future[Binary]] = OrderedDict()  # by source, which is the same for every M
         self._lock = threading.Lock()
+        self.kernel = lru_cache(KERNELS_REMEMBERED)(self._kernel)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -70,7 +72,7 @@ class CompileCache:
                     self._binaries.popitem(last=False)
         return future
 
-    def kernel(self, workload: Workload, schedule: Schedule) -> Kernel:
+    def _kernel(self, workload: Workload, schedule: Schedule) -> Kernel:
         """Raises CompileError."""
         return build(workload, self.target.arch, schedule, self._binary)
 

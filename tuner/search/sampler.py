@@ -16,7 +16,7 @@ from gemmsmith.tuner.search.surrogate import Points, Surrogate
 from gemmsmith.tuner.space.legal import Space
 
 OPTIMISM = 1.0  # standard deviations below the mean, for the lower confidence bound
-COMPILED_BONUS = 0.01  # in log time: the head start of a schedule that is already compiled
+COMPILED_BONUS = 0.025  # in log time: the head start of a schedule that is already compiled
 NEARBY = 1.1  # in log2 of M: timings this near are used, as are those of the next M up and down
 CLOSE = 1.08  # times the best at one M: it might win at those nearby
 PROMISING = 1.3  # times the best: a variant of it might win
@@ -36,7 +36,7 @@ class Sampler(optuna.samplers.BaseSampler):
     ) -> None:
         self._spaces, self._distributions, self._banned = spaces, distributions, banned
         self._random = np.random.default_rng(seed)
-        self._schedules: dict[int, Schedule] = {}  # of each trial, by its number
+        self._schedules: list[Schedule] = []  # of each trial, by its number
         self._fitted: tuple[object, _Fit] | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
@@ -47,16 +47,15 @@ class Sampler(optuna.samplers.BaseSampler):
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         m, trials = trial.user_attrs["m"], study.get_trials(deepcopy=False)[: trial.number]
-        for earlier in trials:
-            if earlier.number not in self._schedules:
-                self._schedules[earlier.number] = Schedule(**earlier.params)
+        self._schedules += [Schedule(**earlier.params) for earlier in trials[len(self._schedules) :]]
         timed = [trial for trial in trials if trial.state == TrialState.COMPLETE]
         if not self._fitted or self._fitted[0] != (m, len(timed), len(self._banned), len(self._spaces[m])):
             fit = self._fit(m, timed)
             self._fitted = (m, len(timed), len(self._banned), len(self._spaces[m])), fit
         fit = self._fitted[1]
-        for earlier in trials:
+        for earlier in trials[fit.noted :]:
             fit.note(self._schedules[earlier.number], here=earlier.user_attrs["m"] == m, state=earlier.state)
+        fit.noted = len(trials)
         return asdict(fit.most_promising(self._random))
 
     def sample_independent(
@@ -99,6 +98,7 @@ class _Fit:
         self._schedules, self._surrogate = schedules, surrogate
         self._indices = {schedule: index for index, schedule in enumerate(schedules)}
         self._penalties = np.zeros(len(schedules))
+        self.noted = 0  # of the study's trials
 
     def note(self, schedule: Schedule, *, here: bool, state: TrialState) -> None:
         """Records that it has been proposed: at this M, which rules it out, or at another, which compiled it."""

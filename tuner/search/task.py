@@ -10,6 +10,8 @@ from gemmsmith.tuner.workload.fields import Workload
 
 DEFAULT_TRIALS = 80
 TRIALS_BESIDE_ANOTHER = 30  # for an M within a factor of two of another, from whose trials it learns
+FEWEST_TRIALS = 20  # before such an M's search may end early
+LEVEL_TRIALS, LEVEL = 6, 1.03  # once so many are within so many times the best, more trials gain little
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Budget:
 
     trials: int | None = None
     seconds: float | None = None
+    until_converged: bool = False  # it may stop sooner: see `has_converged`
 
     @property
     def trial_limit(self) -> int | None:
@@ -26,7 +29,7 @@ class Budget:
     def at(self, m: int, among: Iterable[int]) -> "Budget":
         """For one of a function's values of M."""
         beside = any(other != m and max(m, other) <= 2 * min(m, other) for other in among)
-        return replace(self, trials=TRIALS_BESIDE_ANOTHER) if beside and self == Budget() else self
+        return Budget(TRIALS_BESIDE_ANOTHER, until_converged=True) if beside and self == Budget() else self
 
     def trials_in_all(self, every_m: Sequence[int]) -> int | None:
         return self.trial_limit and sum(self.at(m, every_m).trial_limit or 0 for m in every_m)
@@ -70,6 +73,11 @@ class Result:
     kernel: Kernel  # verified, with its figures
     previous_best: Kernel | None  # with figures from the same race; None if there was none, or it won again
     is_better: bool  # than that, by more than noise; or there is no other
+
+
+def has_converged(times_us: Sequence[float]) -> bool:
+    """Many schedules tie where the GPU's own limits decide the time. A best that stands alone suggests a better one."""
+    return sum(time_us <= LEVEL * min(times_us) for time_us in times_us) >= LEVEL_TRIALS
 
 
 def fastest_first(trials: Iterable[Trial]) -> list[Trial]:

@@ -27,7 +27,8 @@ def search(task, compiling, on_batch):
     runner, done = StandInRunner(), Future()
     done.set_result(None)
 
-    def call(method, kernels, unchecked, limit_s):
+    def call(method, kernels, unchecked, limit_s, meanwhile):
+        meanwhile()
         on_batch(kernels)
         return [runner.attempt(kernel) for kernel in kernels]
 
