@@ -3,10 +3,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from cases import CASES, ELASTIC_CASES, ONE_F64_FRAGMENT, TMA_MMA_CASES, failing_in_company, parse, varied_schedules
+from cases import (
+    CASES,
+    ELASTIC_CASES,
+    ONE_F64_FRAGMENT,
+    TMA_MMA_CASES,
+    WHOLE_TILE_CASES,
+    failing_in_company,
+    parse,
+    varied_schedules,
+)
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.build import build
+from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.space.draft import draft
@@ -34,6 +44,19 @@ def test_elastic_schedules_are_right(case, certified):
     assert_right(
         parse(case)[0], arch, varied_schedules(case, SCHEDULES, only=lambda schedule: schedule.elastic), certified
     )
+
+
+@pytest.mark.parametrize("case", WHOLE_TILE_CASES, ids=str)
+def test_schedules_that_stage_a_whole_tile_are_right(case, certified):
+    if (arch := gpu(0).arch) != "sm_90":
+        pytest.skip("needs wgmma")
+    workload = parse(case)[0]
+
+    def stages_whole_tile(schedule):
+        gemm = Plan(workload, ARCHS[arch], schedule).main
+        return schedule.family == "wgmma" and gemm.stages_whole_tile(schedule.stages)
+
+    assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=stages_whole_tile), certified)
 
 
 @pytest.mark.parametrize("case", TMA_MMA_CASES, ids=str)

@@ -135,6 +135,10 @@ CASES = [
     # block scales, quantising calls, FP8 and FP4 weights, and act-order
     *(f"{shape} dtype=e4m3 scale=block pin={pin}" for shape in (RAGGED, "5x600x1424") for pin in ("mma", "wgmma")),
     "1100x1000x1424 dtype=e4m3 scale=block b_layout=row gate=interleaved activation=silu",
+    *(f"2300x4400x{k} dtype=e4m3 scale=block pin=wgmma" for k in (100, 656)),
+    "5x40000x1168 dtype=e4m3 scale=block pin=wgmma",
+    "3000x520x656 dtype=e4m3 scale=block groups=9 pin=wgmma",
+    "1500x384x656 dtype=e4m3 scale=block a_from=bf16 groups=8 top_k=2 gate=halves activation=silu pin=wgmma",
     "1100x448x656 dtype=e4m3 scale=block a_from=bf16 gate=halves activation=silu",
     *(f"{RAGGED} dtype={dtype} scale={scale} a_from=f16" for dtype in ("e5m2", "s8") for scale in ("tensor", "row")),
     "16x520x14336 dtype=e4m3 scale=row a_from=bf16",
@@ -176,10 +180,21 @@ ELASTIC_CASES = [
     "600x2000x272 dtype=s8 scale=row",
     "600x2000x400 dtype=e4m3 a_from=bf16 scale=row",
     "600x2048x512 a_dtype=bf16 b_dtype=e4m3 scale=block",
+    "600x2000x656 dtype=e4m3 scale=block",
     "600x2000x264 dtype=tf32",
     "600x2000x264 sparse=b",
     "600x2000x400 b_dtype=u4 group_size=64 zero_point=true",
     "600x2000x400 a_dtype=bf16 b_dtype=e4m3 scale=row",
+]
+
+# Each is run with the schedules that stage a whole tile of D at once.
+WHOLE_TILE_CASES = [
+    "2300x4400x520 dtype=bf16 bias=true add_c=true",
+    "2300x4400x520 gate=halves activation=silu out_dtype=f32",
+    "2300x4352x520 widths=4096,128,128",
+    "2300x4400x656 dtype=e4m3 scale=block",
+    f"2300x4400x656 {W4A8} {W4A8_WEIGHTS[0]}",
+    "9000x1000x520 groups=37",
 ]
 
 # Each is run with the schedules in which TMA feeds mma.

@@ -74,7 +74,7 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
     ),
     (
         {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
-        Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 128, 128, 64, 128, 4, 16, 16, 8, store="tma"),
+        Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 256, 128, 128, 128, 128, 3, 16, 16, 8, store="tma", blocks=132),
     ),
     (
         {"b_dtype": "s4", "group_size": 32, "act_order": True},

@@ -125,7 +125,7 @@ class KernelTemplate(ABC):
         if self.workload.scale == "block" and s.block_k > 4 * SCALE_BLOCK:
             return "a step would need more scales than a quad holds"
         if self.workload.scale == "block" and self.scale_segment < max(8, self._columns_of_a_warp / 8):
-            return "a warp's columns of B would need more scales than it has quads"
+            return "a warp's columns of B would need more than eight scales"
         if s.split_k * s.slices_k > max(1, self.steps):
             return "K has fewer steps than parts"
         if s.split_k * s.slices_k > 1 and (self.b.gate_run or self.grouped):
@@ -236,14 +236,6 @@ class KernelTemplate(ABC):
     @property
     def _columns_of_a_warp(self) -> int:
         return self.b.warp * 32 // self.multiply.threads if self.schedule.swap else self.b.warp
-
-    @property
-    def _scale_registers(self) -> int:
-        """For each eight rows of A, and for B: two windows of scales, and those in use."""
-        if self.workload.scale != "block":
-            return 0
-        rows = self.a.warp if self.schedule.swap else self.a.warp * 32 // self.multiply.threads
-        return rows // 8 * (6 if self.schedule.swap else 3) * self.workload.scales_a + 4
 
     @property
     def _sum_registers(self) -> int:

@@ -128,6 +128,13 @@ class Warp(KernelTemplate):
         narrow = min(self.x.width, self.y.width) < 16 or self.arch.number < 80
         return OTHER_REGISTERS_WITH_NARROW_COPIES if narrow else OTHER_REGISTERS
 
+    @property
+    def _scale_registers(self) -> int:
+        """For each eight rows of A, and for B: two windows of block scales, and those in use."""
+        if self.workload.scale != "block":
+            return 0
+        return self.a.warp // 8 * (6 if self.schedule.swap else 3) * self.workload.scales_a + 4
+
     def own_shared_bytes(self, stages: int) -> int:
         return self._buffer_bytes(stages) + 4 * self.a.block * self.a.gathered  # the token of each row
 

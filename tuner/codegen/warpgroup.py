@@ -25,7 +25,7 @@ from gemmsmith.tuner.codegen.tma import LARGE_OUTPUT_BYTES, can_store, tensor_ma
 from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.arguments import projection_names
-from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, Workload
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
@@ -38,6 +38,7 @@ ELASTIC_STEP = 16  # rows. Half of it gains about 2% at small M, and takes twice
 MOST_STAGES = 16
 BAND_ROWS = 2048
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
+LEAN_REGISTERS = 18  # for all else, in the plainest loop with block scales, as ptxas reports
 FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
@@ -46,6 +47,7 @@ REBALANCED_TO_GATHER = {2: [(72, 216)], 3: [(56, 152)]}
 
 # Fitted.
 BATCH_WAIT_CYCLES = 100  # from a batch's last instruction to the next one's first
+SWAPPED_SCALES = 6  # times the additions, where every other sum has a block scale of its own
 STAGING_CYCLES = 60  # for each chunk of D
 LONE_GROUP = 1.02  # times the cycles, with no other group to fill the gaps between steps
 
@@ -143,6 +145,8 @@ class Warpgroup(KernelTemplate):
             yield {"warp_n" if s.swap else "warp_m": 128}
         if s.store != "direct" and not self.rows and min(s.block_m, s.block_n) <= 32:
             yield {"store": "direct"}
+        if not (self.grouped or self.stages_whole_tile(s.stages)) and self.stages_whole_tile(max(3, s.stages - 1)):
+            yield {"stages": s.stages - 1}
 
     def useful_stages(self, rounds: int, resident: int) -> range:
         s = self.schedule
@@ -203,7 +207,11 @@ class Warpgroup(KernelTemplate):
 
     @property
     def _producers(self) -> int:
-        return 128 if self.role.gathers else 32
+        """Threads: a group that gathers; or a warp for TMA, and one or three for block scales."""
+        block_scaled = self.workload.scale == "block"
+        if self.role.gathers or (block_scaled and self.workload.scales_a and self.a.block >= 128):
+            return 128
+        return 64 if block_scaled else 32
 
     @cached_property
     def registers(self) -> int:
@@ -217,7 +225,34 @@ class Warpgroup(KernelTemplate):
         if self.rows:
             return self._sum_registers + max(operands, self.rows.registers) + 40
         fused = w.bias or w.add_c or w.scale == "row" or w.applies_a_function or w.gate != "none"
-        return self._sum_registers + max(operands, 32 if fused else 0) + (32 if self.schedule.store == "tma" else 40)
+        others = 32 if self.schedule.store == "tma" else 40
+        if self.role.gathers and w.scale == "block" and not self.schedule.swap and self.x.warp == 64:
+            others = LEAN_REGISTERS
+        return self._sum_registers + max(operands, 32 if fused else 0) + others
+
+    @property
+    def _scale_registers(self) -> int:
+        """That hold the products of A's and B's block scales, for a batch of instructions."""
+        if self.workload.scale != "block":
+            return 0
+        if self.schedule.swap:
+            return self.y.block // 4 if self._early_scales and self.workload.scales_a else 0
+        return self.y.block // self.scale_segment
+
+    @property
+    def _early_scales(self) -> bool:
+        """Swapped, a thread needs a scale for every other sum, so a wide tile reads them as it adds."""
+        return not self.schedule.swap or self._sum_registers <= 64
+
+    @property
+    def _scale_slot_bytes(self) -> int:
+        """As kernels/staged_scales.cuh describes. The padding is against bank conflicts."""
+        if self.workload.scale != "block":
+            return 0
+        return 4 * round_up(self.a.block * self.workload.scales_a + self.b.block // self.scale_segment, 8)
+
+    def _scales_bytes(self, stages: int) -> int:
+        return 2 * stages * self.schedule.block_k // SCALE_BLOCK * self._scale_slot_bytes
 
     @cached_property
     def _rebalanced(self) -> tuple[int, int]:
@@ -253,8 +288,17 @@ class Warpgroup(KernelTemplate):
         measured = DTYPES[self.workload.b_dtype].integer and not self.grouped
         return 128 if measured and self._roomy and not self._overlapped else 64
 
+    @property
+    def _unrolled_steps(self) -> int:
+        """Unrolling costs time to compile, so it is kept to the large tiles that it was measured to help."""
+        if self._sum_registers < 96 or self.grouped or self.schedule.block_k > SCALE_BLOCK:
+            return 1
+        if self.workload.scale == "block" and not self.schedule.swap:
+            return 4
+        return 2 if self.workload.w4a8 else 1
+
     def own_shared_bytes(self, stages: int) -> int:
-        return self._buffer_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
+        return self._buffer_bytes(stages) + self._scales_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
 
     def _buffer_bytes(self, stages: int) -> int:
         ring, staging = stages * self.stage_bytes, self._staging_bytes(stages)
@@ -275,8 +319,26 @@ class Warpgroup(KernelTemplate):
             return self.consumers * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * FRAGMENT_BYTES
         if s.store == "direct":
             return 0
+        if self.stages_whole_tile(stages):
+            return self._whole_tile_bytes
         outputs = self.consumers * 2 * 64 * self._chunk_with(stages) if s.blocks else self.x.block * self.y.block
         return outputs * self.out_bytes
+
+    @property
+    def _whole_tile_bytes(self) -> int:
+        return self.consumers * self.x.warp * self.y.block * self.out_bytes // (2 if self.b.gate_run else 1)
+
+    def stages_whole_tile(self, stages: int) -> bool:
+        """Whether a persistent block, alone on its multiprocessor, has room for all of a large tile of D."""
+        s, two_chunks = self.schedule, self.consumers * 2 * 64 * SWIZZLE_BYTES
+        if not s.blocks or s.store != "tma" or s.pingpong or stages * self.stage_bytes <= self.shared_limit(2):
+            return False
+        return two_chunks < self._whole_tile_bytes <= self._room_to_stage(stages)
+
+    def _room_to_stage(self, stages: int) -> int:
+        """In bytes. A KiB is left for the barriers."""
+        taken = stages * self.stage_bytes + self._scales_bytes(stages) + KIB
+        return self.arch.shared_bytes - taken - self.grouped * self.workload.groups * GROUP_BYTES
 
     def _crew(self) -> Crew:
         """As kernels/store_wgmma_rows.cuh describes. The stride's padding is against bank conflicts."""
@@ -293,9 +355,8 @@ class Warpgroup(KernelTemplate):
         chunk = min(length & -length, SWIZZLE_BYTES // self.out_bytes)
         if self.ragged and self.schedule.swap:  # a chunk is then whole rows of D, however many
             chunk = next((rows for rows in (64, 48) if length % rows == 0 and self.out_bytes == 2), chunk)
-        needed = stages * self.stage_bytes + self.consumers * 2 * 64 * chunk * self.out_bytes + KIB
-        needed += self.grouped * self.workload.groups * GROUP_BYTES
-        crowded = self.schedule.blocks and needed > self.arch.shared_bytes
+        needed = self.consumers * 2 * 64 * chunk * self.out_bytes
+        crowded = self.schedule.blocks and needed > self._room_to_stage(stages)
         return {SWIZZLE_BYTES // self.out_bytes: chunk // 2, 48: 16}.get(chunk, chunk) if crowded else chunk
 
     @property
@@ -391,21 +452,25 @@ class Warpgroup(KernelTemplate):
         if self._overlapped and not self.x.quantised:
             return busy * (LONE_GROUP if self.team * together == 1 else 1)
         promoting = y.block * x.warp / 128 if self.promote else 0  # an addition for each of a thread's sums
-        batches, exposed = depth / max(128, self._batch_k), 2.0
-        if self.workload.w4a8:  # only a batch's first fragment is made while no instruction runs
-            batches, exposed = depth / self._batch_k, 2 * multiply.shape.k / self._batch_k
-        stalls = batches * (BATCH_WAIT_CYCLES + promoting) + exposed * self._dequantising_cycles / self.team
+        if self.workload.scale == "block" and self.workload.scales_a and self.schedule.swap:
+            promoting *= SWAPPED_SCALES
+        batches, exposed = depth / max(128, self._batch_k), 2 * self._dequantising_cycles / self.team
+        if self.workload.w4a8:  # widening slows the other groups' instructions by about as long as it takes
+            batches, exposed, busy = depth / self._batch_k, 0, max(arithmetic, reads) + self._dequantising_cycles
+        stalls = batches * (BATCH_WAIT_CYCLES + promoting) + exposed
         return rates.bound_by(busy, (busy / self.team + stalls) / together, sharpness=4)
 
     @property
     def stages_in_flight(self) -> float:
-        """A stage is released only once the next has been issued."""
-        return self.schedule.stages - 1.5
+        """A stage is released only once the next has been issued, unless each batch's sums are waited for."""
+        return self.schedule.stages - (0.5 if self.promote else 1.5)
 
     @property
     def handover_cycles(self) -> float:
         if self.schedule.store == "direct":
             return 0
+        if self.stages_whole_tile(self.schedule.stages):
+            return STAGING_CYCLES
         return STAGING_CYCLES * self.y.block // self._chunk * (self.x.warp // 64)
 
     # Their source and launch.
@@ -444,13 +509,18 @@ class Warpgroup(KernelTemplate):
             "CONSUMER_REGISTERS": self._rebalanced[1],
             "BATCH_K": self._batch_k,
             "OVERLAPPED": self._overlapped,
+            "UNROLLED_STEPS": self._unrolled_steps,
             "ROW_STEP": self._row_step if s.elastic or (self._widths[1:] and self._copies(self.b) == 1) else 0,
             "STORE": f"Store::{s.store}",
             "CHUNK": self._chunk,
+            "STAGE_WHOLE_TILE": self.stages_whole_tile(s.stages),
             "PERSISTENT": s.blocks > 0,
             "STREAM_D": s.stream_d,
             "STAGING_OFFSET": 0 if self._stages_over_ring else s.stages * self.stage_bytes,
-            "BARRIERS_OFFSET": self._buffer_bytes(s.stages),
+            "SCALES_OFFSET": self._buffer_bytes(s.stages),
+            "SCALE_SLOT_BYTES": self._scale_slot_bytes,
+            "EARLY_SCALES": self._early_scales,
+            "BARRIERS_OFFSET": self._buffer_bytes(s.stages) + self._scales_bytes(s.stages),
         }
 
     def side_constants(self, side: Side) -> Constants:

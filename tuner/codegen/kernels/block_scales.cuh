@@ -1,7 +1,7 @@
-// Scales for each 128 of K, which multiply a partial sum as it joins the total.
+// Block scales for mma: one for each 128 of K, which multiplies a partial sum as it joins the total.
 //
 // A warp holds those of its own rows and columns, four blocks of K to a quad of lanes, and loads the next four while it
-// uses these. Its part of the tile is STRIPS_X strips of 16, STRIP_STEP apart, by WIDTH_Y.
+// uses these. Its part of the tile is STRIPS_X strips of 16 by WIDTH_Y.
 
 #pragma once
 
@@ -10,7 +10,7 @@
 #include "tiling.cuh"
 #include "types.cuh"
 
-template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
+template <u32 STRIPS_X, u32 WIDTH_Y> struct BlockScales {
   static constexpr bool USED = SCALE == Scale::block;
   static constexpr u32 K_BLOCKS = (u64(K) + 127) / 128, N_BLOCKS = (u64(B_COLUMNS) + 127) / 128;
   // A register for each eight rows of A, and a last one whose quads are B's segments: columns that share a scale.
@@ -27,7 +27,7 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
   }
 
   DEVICE void locate(const Call &call, const Tile &tile, u32 x, u32 y) {
-    auto along = [&](bool is_x, u32 i) { return is_x ? x + i / 16 * STRIP_STEP + i % 16 : y + i; };
+    auto along = [&](bool is_x, u32 i) { return (is_x ? x : y) + i; };
     UNROLL for (u32 i = 0; i < EIGHTS; i++) {
       const u32 row = least(along(!SWAP, i * 8 + lane_id() / 4), tile.end_row() - 1);
       from[i] = call.a_scale + u64(GATHERS ? token_of(call, row) : row) * K_BLOCKS;
@@ -60,7 +60,7 @@ template <u32 STRIPS_X, u32 STRIP_STEP, u32 WIDTH_Y> struct BlockScales {
     UNROLL for (u32 i = 0; i < SEGMENTS * USED; i++) b[i] = __shfl_sync(~0u, held[EIGHTS], i * 4 + turn);
   }
 
-  // For the thread's sum `i` of a strip, in the order of mma and wgmma.
+  // For the thread's sum `i` of a strip, in the order of mma.
   template <class T> DEVICE T scaled(T part, u32 strip, u32 i) const {
     if constexpr (USED) {
       const u32 x = strip * 16 + i % 4 / 2 * 8, y = i / 4 * 8;

@@ -2,11 +2,11 @@
 
 #pragma once
 
-#include "block_scales.cuh"
 #include "generated_constants.cuh"
 #include "hopper.cuh"
 #include "packed.cuh"
 #include "routing.cuh"
+#include "staged_scales.cuh"
 #include "tiling.cuh"
 #include "tma_loader.cuh"
 #include "types.cuh"
@@ -17,7 +17,6 @@ constexpr u32 ROWS = WARP_X / 64;
 constexpr u32 TURN_BARRIER = 1 + CONSUMERS; // after one named barrier for each group
 using Accumulators = Multiply::Accumulator[ROWS][Multiply::D_REGISTERS];
 constexpr bool FROM_REGISTERS = X::WIDENED || X::PACKING == Packing::quantised;
-using Scales = BlockScales<ROWS, 64, Y::BLOCK>;
 
 // The descriptor of an operand's tile, and what to add to it to reach `row` and `k`.
 template <class Operand> DEVICE u64 describe_tile(u32 tile, u32 top) {
@@ -38,6 +37,27 @@ template <class Operand> DEVICE u32 descriptor_step(u32 row, u32 k) {
   else
     return (row * BLOCK_K * 2 + k * 128) / 16;
 }
+
+template <class Operand> DEVICE u64 moved(u64 descriptor, u32 row, u32 k) {
+  return with_address(descriptor, u32(descriptor) + descriptor_step<Operand>(row, k));
+}
+
+// Those of a stage's two tiles, from row `top` of X.
+struct Descriptors {
+  u64 x, y;
+
+  static DEVICE Descriptors of(u32 stage, u32 top) {
+    return {describe_tile<X>(stage, top), describe_tile<Y>(stage + Y_OFFSET, 0)};
+  }
+
+  // Without the shuffles, the compiler works them out anew in every step, and the tensor cores wait for that.
+  DEVICE Descriptors kept() const {
+    return {with_address(x, __shfl_sync(~0u, u32(x), 0)), with_address(y, __shfl_sync(~0u, u32(y), 0))};
+  }
+  DEVICE Descriptors in_stage(u32 stage) const {
+    return {with_address(x, u32(x) + stage / 16), with_address(y, u32(y) + stage / 16)};
+  }
+};
 
 // What threads give a batch of instructions from their own registers: fragments of weights, or sparse metadata.
 template <u32 COUNT, u32 SLICES> struct Fed {
@@ -67,17 +87,16 @@ template <u32 COUNT, u32 SLICES> struct Fed {
 
 // Issues the instructions for DEPTH of K from `first_k`, for COUNT row blocks from `top`.
 template <class Op, class X, u32 DEPTH, u32 COUNT>
-DEVICE void issue(auto *sums, u32 stage, u32 top, u32 first_k, bool add) {
+DEVICE void issue(auto *sums, u32 stage, Descriptors tiles, u32 top, u32 first_k, bool add) {
   constexpr u32 SLICES_HERE = DEPTH / Op::K;
   Fed<COUNT, SLICES_HERE> fed;
   fed.template fetch<Op, X>(stage, top, first_k);
 
-  const u64 x_tile = describe_tile<X>(stage, top), y_tile = describe_tile<Y>(stage + Y_OFFSET, 0);
   wgmma_fence();
   UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
     UNROLL for (u32 r = 0; r < COUNT; r++) {
       const u32 k = first_k + s * Op::K;
-      const u64 x = x_tile + descriptor_step<X>(r * 64, k), y = y_tile + descriptor_step<Y>(0, k);
+      const u64 x = moved<X>(tiles.x, r * 64, k), y = moved<Y>(tiles.y, 0, k);
       if constexpr (FROM_REGISTERS)
         Op::run(sums[r], fed.fragments[r][s], y, add || s);
       else if constexpr (X::PACKING == Packing::sparse)
@@ -92,14 +111,14 @@ DEVICE void issue(auto *sums, u32 stage, u32 top, u32 first_k, bool add) {
 // One batch of instructions stays in flight while the next is made ready and issued. ptxas sees which registers that
 // batch still reads, and gives the next one others.
 template <class Op, u32 COUNT>
-DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank,
-                                auto &&all_issued) {
+DEVICE void multiply_overlapped(Accumulators &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   Ring previous;
   if constexpr (RAGGED) pin(sums); // or ptxas moves them between loops of different widths, and serialises
   ROLLED for (u32 step = 0; step < steps; step++) {
     ring.wait_until_full();
     UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
-      if constexpr (COUNT > 0) issue<Op, X, BATCH_K, COUNT>(sums, ring.stage(), top, k, step || k);
+      if constexpr (COUNT > 0)
+        issue<Op, X, BATCH_K, COUNT>(sums, ring.stage(), Descriptors::of(ring.stage(), top), top, k, step || k);
       wgmma_wait<1>();
       if (step && k == 0) previous.release(rank);
     }
@@ -115,34 +134,36 @@ DEVICE void multiply_overlapped(Accumulators &sums, Scales &, Ring &ring, u32 st
 // Waits for each batch: to add short sums into f32, or where there are no registers for two batches' operands. The
 // tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
-DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32 steps, u32 top, u32 rank,
-                             auto &&all_issued) {
+DEVICE void multiply_in_turn(Accumulators &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   if constexpr (PROMOTE) {
     UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   }
   typename Op::Accumulator part[1][Op::D_REGISTERS]; // any wider, and ptxas serialises a ragged tile's loops
+  const Descriptors first = Descriptors::of(0, top).kept();
   bool seen_full = false;
-  // Scales come in a loop of their own. Under a branch, ptxas would wait for them as soon as they were asked for.
-  ROLLED for (u32 step = 0; step < steps;) {
-    scales.next_four();
-    ROLLED for (u32 turn = 0; (turn < 4 || !Scales::USED) && step < steps; step++, ring.advance()) {
-      UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
-        scales.take(turn++);
-        if (k == 0) ring.wait_until_full(seen_full);
-        UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
-          if constexpr (PROMOTE)
-            issue<Op, X, BATCH_K, 1>(part, ring.stage(), top + r * 64, k, false);
-          else
-            issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), top, k, step || k);
-          const bool last = k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1);
-          if (last && PROMOTE)
-            seen_full = ring.next_is_full(); // asking takes time even if it is, and here that is free
-          wgmma_wait<0>();
-          if (last) ring.release(rank);
-          if constexpr (PROMOTE) {
-            pin(part);
-            UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += scales.scaled(part[0][i], r, i);
-          }
+  _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
+    const Descriptors tiles = first.in_stage(ring.stage());
+    ring.wait_until_full(seen_full);
+    UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
+      UNROLL for (u32 r = 0; r < (PROMOTE ? ROWS : 1); r++) {
+        float scales[Op::D_REGISTERS];
+        auto read_scales = [&] {
+          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) scales[i] = ScaleSlot(ring, k / 128).of_sum(top + r * 64, i);
+        };
+        if constexpr (PROMOTE)
+          issue<Op, X, BATCH_K, 1>(part, ring.stage(), {moved<X>(tiles.x, r * 64, 0), tiles.y}, top + r * 64, k, false);
+        else
+          issue<Op, X, BATCH_K, ROWS>(sums, ring.stage(), tiles, top, k, step || k);
+        if constexpr (BLOCK_SCALED && EARLY_SCALES) read_scales();
+        const bool last = k + BATCH_K == BLOCK_K && (!PROMOTE || r == ROWS - 1);
+        if (last && PROMOTE) seen_full = ring.next_is_full(); // asking takes time even if it is, and here that is free
+        wgmma_wait<0>();
+        if (last) ring.release(rank);
+        if constexpr (BLOCK_SCALED && !EARLY_SCALES) read_scales();
+        if constexpr (PROMOTE) {
+          pin(part);
+          UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] +=
+              BLOCK_SCALED ? part[0][i] * scales[i] : part[0][i];
         }
       }
     }
@@ -151,35 +172,43 @@ DEVICE void multiply_in_turn(Accumulators &sums, Scales &scales, Ring &ring, u32
   pin(sums);
 }
 
-// A batch is one group of weights, whose scale multiplies its sums. Each fragment is made while the instruction before
-// it runs.
+// A batch is one group of weights, whose scale multiplies its sums. The next group is fetched while it runs.
 template <class Op, class X>
-DEVICE void multiply_w4a8(Accumulators &sums, Scales &, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
+DEVICE void multiply_w4a8(Accumulators &sums, Ring &ring, u32 steps, u32 top, u32 rank, auto &&all_issued) {
   constexpr u32 SLICES_HERE = BATCH_K / Op::K;
+  auto fetch = [&](const Ring &from, u32 r, u32 k) {
+    const u32 unit = from.stage() + unit_in_stage<X>(top + r * 64, k), strip = threadIdx.x / 32 % STRIPS;
+    return W4a8Weights<typename X::Format, SLICES_HERE>(unit, strip, k % X::UNIT_K / Op::K);
+  };
   UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum = 0; }
   typename Op::Accumulator part[Op::D_REGISTERS];
-  bool seen_full = false;
-  ROLLED for (u32 step = 0; step < steps; step++, ring.advance()) {
-    ring.wait_until_full(seen_full);
-    const u64 y_tile = describe_tile<Y>(ring.stage() + Y_OFFSET, 0);
+  const Descriptors first = Descriptors::of(0, top).kept();
+  ring.wait_until_full();
+  auto weights = fetch(ring, 0, 0);
+  _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
+    const u64 y_tile = first.in_stage(ring.stage()).y;
     UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
       UNROLL for (u32 r = 0; r < ROWS; r++) {
-        const u32 unit = ring.stage() + unit_in_stage<X>(top + r * 64, k), strip = threadIdx.x / 32 % STRIPS;
-        const W4a8Weights<typename X::Format, SLICES_HERE> weights(unit, strip, k % X::UNIT_K / Op::K);
         u32 fragments[SLICES_HERE][4];
+        UNROLL for (u32 s = 0; s < SLICES_HERE; s++) weights.widen(fragments[s], s);
+        pin(fragments);
+        wgmma_fence();
         UNROLL for (u32 s = 0; s < SLICES_HERE; s++) {
-          weights.widen(fragments[s], s);
-          pin(fragments[s]);
-          wgmma_fence();
-          Op::run(part, fragments[s], y_tile + descriptor_step<Y>(0, k + s * Op::K), s > 0);
+          Op::run(part, fragments[s], moved<Y>(y_tile, 0, k + s * Op::K), s > 0);
         }
         wgmma_commit();
+
+        const u32 scales = weights.scales;
         const bool last = k + BATCH_K == BLOCK_K && r == ROWS - 1;
-        if (last) seen_full = ring.next_is_full();
+        Ring next = ring; // after a tile's last batch, the same stage is read again and not used
+        if (last && step + 1 < steps) next.advance();
+        if (last) next.wait_until_full();
+        weights = fetch(next, (r + 1) % ROWS, (k + (r + 1) / ROWS * BATCH_K) % BLOCK_K);
+
         wgmma_wait<0>();
         if (last) ring.release(rank);
         pin(part);
-        UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += part[i] * scale_of_sum(weights.scales, i);
+        UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[r][i] += part[i] * scale_of_sum(scales, i);
       }
     }
   }

@@ -25,7 +25,7 @@ template <class Operand> struct GatherLoader {
   DEVICE u32 tile_bytes() const { return 0; } // its threads arrive, and announce no bytes
 
   // Rows past the group's end keep whatever was there: they reach only outputs that are dropped.
-  DEVICE void load(u32 tile, Barrier full, u32 step, u32, bool) const {
+  DEVICE void load(u32 tile, Barrier, u32 step, u32, bool) const {
     UNROLL for (u32 panel = 0; panel < PANELS; panel++) {
       const u32 from = (step * PANELS + panel) * 128 + byte, to = tile + panel * Operand::LINES * 128;
       const u32 bytes = K % BLOCK_K ? least(K_BYTES - least(from, K_BYTES), 16u) : 16;
@@ -34,6 +34,5 @@ template <class Operand> struct GatherLoader {
         if (line + 16 * i < rows) copy_async<16>(to + swizzled<128>(line + 16 * i, byte), row + from, bytes);
       }
     }
-    full.arrive_after_copies();
   }
 };

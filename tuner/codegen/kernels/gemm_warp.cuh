@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     UNROLL for (u32 part = 0; part < COPY_PARTS; part++) load(step, part);
   }
   prefetch_for_epilogue(call, tile);
-  BlockScales<WARP_X / 16, 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
+  BlockScales<WARP_X / 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
   wait_until_full(0);
 
   // Fragments are fetched one slice ahead, across the barrier too. The last fetch reads a stale stage, unused.

@@ -41,7 +41,7 @@ DEVICE void produce(const Call &call, const Tiling &tiling, const TensorMap &x_m
 // Fragments are fetched one slice ahead, from one stage into the next too. So a turn of the loop starts with the last
 // slice of the step before, and has no branch but at its wait.
 DEVICE void multiply(Core &core, Ring &ring, const Call &call, const Tile &tile, Coordinate warp) {
-  BlockScales<WARP_X / 16, 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
+  BlockScales<WARP_X / 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
   Core::Fragments current, next;
   bool seen_full = false;
 

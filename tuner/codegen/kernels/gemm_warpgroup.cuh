@@ -12,6 +12,7 @@
 #include "generated_wgmma_store.cuh"
 #include "hopper.cuh"
 #include "routing.cuh"
+#include "staged_scales.cuh"
 #include "tiling.cuh"
 #include "tma_loader.cuh"
 #include "types.cuh"
@@ -49,17 +50,21 @@ struct Block {
   DEVICE void produce(TensorMaps x_maps, TensorMaps y_maps, bool leader) const {
     auto x = loader<X, CLUSTER_Y, CLUSTER_X>(x_maps, call.x, tiling.extent_x);
     auto y = loader<Y, CLUSTER_X, 1>(y_maps, call.y, tiling.extent_y);
+    ScaleLoader scales{call};
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
     do {
       x.start(tile.x, tile.end_x);
       y.start(tile.y, tile.end_y);
+      if constexpr (GATHERS && BLOCK_SCALED) scales.start(tile);
       ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
         if (leader) ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
         x.load(ring.stage(), ring.full(), step, tile.batch, leader);
         y.load(ring.stage() + Y_OFFSET, ring.full(), step, tile.batch, leader);
+        if constexpr (GATHERS && BLOCK_SCALED) scales.load(tile, ring, step);
+        if constexpr (GATHERS) ring.full().arrive_after_copies();
       }
       if (leader) prefetch_down(call, tiling, index, tile);
     } while (next(index, tile));
@@ -69,6 +74,22 @@ struct Block {
     ROLLED for (u32 stage = 0; SHARERS > 1 && stage < STAGES; stage++, ring.advance()) {
       ring.empty().wait(ring.phase ^ 1);
     }
+  }
+
+  // Where no warpgroup gathers, other warps than TMA's run this, so that TMA never waits for them.
+  DEVICE void produce_scales() const {
+    const ScaleLoader scales{call};
+    Ring ring;
+    Tile tile = first;
+    u32 index = first_tile;
+    do {
+      ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
+        ring.empty().wait(ring.phase ^ 1);
+        scales.load(tile, ring, step);
+        ring.full().arrive_after_copies();
+      }
+    } while (next(index, tile));
+    commit_copies(), wait_for_own_copies<0>();
   }
 
   DEVICE void consume(u32 warp, TensorMaps d_maps) const {
@@ -83,7 +104,6 @@ struct Block {
         ring.skip(tile.steps);
         continue;
       }
-      Scales scales(call, tile, tile.x + top + warp % 4 * 16, tile.y);
       writer.write(tile, top, sums, [&] {
         // Waiting for its turn also keeps a group from mistaking an older phase of a barrier for its own.
         if (PINGPONG && index != first_tile) named_sync(TURN_BARRIER + group, 256);
@@ -91,7 +111,7 @@ struct Block {
           if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
         };
         const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
-        multiply(Widths{}, rows, sums, scales, ring, tile.steps, top, rank, pass_turn);
+        multiply(Widths{}, rows, sums, ring, tile.steps, top, rank, pass_turn);
       });
     } while (next(index, tile));
     writer.drain();
@@ -119,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (warp < CONSUMERS * 4 && elected()) {
     UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
       if (first + warp >= STAGES) break;
-      Ring{first + warp}.full().init(GATHERS ? 1 + 128 : 1);
+      Ring{first + warp}.full().init(1 + (GATHERS ? 128 : SCALE_COPIERS));
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
     }
     Writer<STORE>::open(warp, rank);
@@ -143,6 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       block.produce(x_maps, y_maps, warp == CONSUMERS * 4 && elected());
     else if (warp == CONSUMERS * 4 && elected())
       block.produce(x_maps, y_maps, true);
+    else if (BLOCK_SCALED && warp > CONSUMERS * 4)
+      block.produce_scales();
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_previous_kernel();

@@ -88,10 +88,15 @@ constexpr u32 PRODUCER_REGISTERS = 40;  // for each thread, after setmaxnreg
 constexpr u32 CONSUMER_REGISTERS = 232; // likewise, or 0 if registers are not moved
 constexpr u32 BATCH_K = 64;             // of the instructions that are committed together
 constexpr auto OVERLAPPED = true;       // one such batch is in flight while the next is issued
+constexpr u32 UNROLLED_STEPS = 1;       // of a main loop that is not OVERLAPPED
 constexpr auto STORE = Store::tma;
-constexpr u32 CHUNK = 32;         // of Y, in each part of D that is staged in shared memory
-constexpr auto PERSISTENT = true; // a block takes one tile after another
-constexpr auto STREAM_D = false;  // D should leave L2 first
+constexpr u32 CHUNK = 32;                // of Y, in each part of D that is staged in shared memory
+constexpr auto STAGE_WHOLE_TILE = false; // a persistent block has room for all of a tile's chunks
+constexpr auto PERSISTENT = true;        // a block takes one tile after another
+constexpr auto STREAM_D = false;         // D should leave L2 first
+constexpr u32 SCALES_OFFSET = 147456;    // of the slots for block scales
+constexpr u32 SCALE_SLOT_BYTES = 544;    // of each
+constexpr auto EARLY_SCALES = true;      // there are registers to read a batch's scales while it runs
 constexpr u32 BARRIERS_OFFSET = 147456;
 
 // The format of a sparse or quantised operand.

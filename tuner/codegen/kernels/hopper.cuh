@@ -157,3 +157,6 @@ template <u32 WIDTH, u32 PANEL_BYTES = 16> DEVICE u64 describe(u32 offset) {
   constexpr u64 FIXED = u64(PANEL_BYTES / 16) << 16 | u64(8 * WIDTH / 16) << 32 | u64(WIDTH == 128 ? 1 : 2) << 62;
   return FIXED | (shared_address(offset) & 0x3ffff) / 16;
 }
+
+// A descriptor's address is in its low word, so moving it needs no carry.
+DEVICE u64 with_address(u64 descriptor, u32 low_word) { return descriptor >> 32 << 32 | low_word; }

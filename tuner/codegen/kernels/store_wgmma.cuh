@@ -102,10 +102,11 @@ struct SplitKBuffer {
 };
 
 // Through shared memory, in chunks of 64 along X by CHUNK along Y that lie as they will in D.
-// A persistent block alternates two buffers. Any other has finished with its ring, and lays the whole tile over that.
+// A persistent block alternates two buffers or, with room to STAGE_WHOLE_TILE, starts on its next tile while TMA stores
+// this one. Any other block has finished with its ring, and lays the whole tile over that.
 template <class Value, class StoreMatrices> struct Staging {
   static constexpr u32 LINES = SWAP ? CHUNK : 64, LENGTH = SWAP ? 64 : CHUNK, WIDTH = LENGTH * sizeof(Value);
-  static constexpr u32 BUFFERS = PERSISTENT ? 2 : OUT_ROWS * OUT_Y / CHUNK;
+  static constexpr u32 BUFFERS = PERSISTENT && !STAGE_WHOLE_TILE ? 2 : OUT_ROWS * OUT_Y / CHUNK;
   const TensorMaps maps;
   const u32 group;
   u32 turn = 0;
@@ -147,38 +148,62 @@ template <class Value, class StoreMatrices> struct Staging {
     }
   }
 
-  DEVICE void store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
-    const bool leader = STORE == Store::tma && threadIdx.x % 128 == 0;
-    if (!PERSISTENT) named_sync(TURN_BARRIER, CONSUMERS * 128);
+  // Calls `visit` with each chunk's block of rows, its first column along Y, and its corner in D.
+  static DEVICE void for_each_chunk(const Epilogue &epilogue, Coordinate corner, auto &&visit) {
     UNROLL for (u32 r = 0; r < OUT_ROWS; r++) {
       UNROLL for (u32 column = 0; column < OUT_Y; column += CHUNK) {
         const Coordinate inside = coordinate_in_d(r * 64, column),
                          at{corner.row + inside.row, corner.column + inside.column};
-        if (RAGGED && at.row >= epilogue.end_row) continue;
-        const u32 chunk = STAGING_OFFSET + (group * BUFFERS + turn) * LINES * WIDTH;
-        turn = (turn + 1) % BUFFERS;
-
-        Real values[CHUNK / 2];
-        UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
-          values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], coordinate_of(corner, r, i));
-        }
-        put(values, chunk);
-        if (STORE == Store::tma) show_stores_to_async_units();
-        if (leader && PERSISTENT) wait_until_boxes_are_read(); // so the barrier also frees the other buffer
-        named_sync(1 + group, 128);
-
-        if (STORE == Store::staged || (RAGGED && at.row + LINES > epilogue.end_row)) {
-          copy_out(epilogue, chunk, at);
-        } else if (leader) {
-          const Projection own = Projections::SEPARATE_OUTPUTS ? epilogue.projection(at.column) : Projection{};
-          store_box(maps.of(own), {at.column - own.start, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
-        }
+        if (!RAGGED || at.row < epilogue.end_row) visit(r, column, at);
       }
     }
   }
 
+  static DEVICE bool is_leader() { return STORE == Store::tma && threadIdx.x % 128 == 0; }
+  DEVICE u32 buffer(u32 index) const { return STAGING_OFFSET + (group * BUFFERS + index) * LINES * WIDTH; }
+
+  DEVICE void send(const Epilogue &epilogue, u32 chunk, Coordinate at) const {
+    if (STORE == Store::staged || (RAGGED && at.row + LINES > epilogue.end_row)) {
+      copy_out(epilogue, chunk, at);
+    } else if (is_leader()) {
+      const Projection own = Projections::SEPARATE_OUTPUTS ? epilogue.projection(at.column) : Projection{};
+      store_box(maps.of(own), {at.column - own.start, at.row, epilogue.member()}, chunk, cache_policy<STREAM_D>());
+    }
+  }
+
+  DEVICE void store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
+    auto stage = [&](u32 r, u32 column, u32 chunk) {
+      Real values[CHUNK / 2];
+      UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
+        values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], coordinate_of(corner, r, i));
+      }
+      put(values, chunk);
+    };
+    if constexpr (STAGE_WHOLE_TILE) {
+      auto own_buffer = [&](u32 r, u32 column) { return buffer((r * OUT_Y + column) / CHUNK); };
+      drain();
+      named_sync(1 + group, 128);
+      for_each_chunk(epilogue, corner, [&](u32 r, u32 column, Coordinate) { stage(r, column, own_buffer(r, column)); });
+      show_stores_to_async_units();
+      named_sync(1 + group, 128);
+      for_each_chunk(epilogue, corner,
+                     [&](u32 r, u32 column, Coordinate at) { send(epilogue, own_buffer(r, column), at); });
+    } else {
+      if (!PERSISTENT) named_sync(TURN_BARRIER, CONSUMERS * 128);
+      for_each_chunk(epilogue, corner, [&](u32 r, u32 column, Coordinate at) {
+        const u32 chunk = buffer(turn);
+        turn = (turn + 1) % BUFFERS;
+        stage(r, column, chunk);
+        if (STORE == Store::tma) show_stores_to_async_units();
+        if (PERSISTENT) drain(); // so the barrier also frees the other buffer
+        named_sync(1 + group, 128);
+        send(epilogue, chunk, at);
+      });
+    }
+  }
+
   DEVICE void drain() const {
-    if (STORE == Store::tma && threadIdx.x % 128 == 0) wait_until_boxes_are_read();
+    if (is_leader()) wait_until_boxes_are_read();
   }
 };
 

@@ -62,7 +62,7 @@ template <class Q, u32 STEPS> struct W4a8Weights {
   using Unit = W4a8Unit<Q>;
   static constexpr u32 LOADED = STEPS > 1 ? 4 : 2; // words at a time
 
-  const u32 first;
+  u32 first;
   u32 scales, zeros = 0;
   Vector<u32, 2> shifts{};
   Vector<u32, LOADED> words[2 * STEPS / LOADED];
