@@ -72,8 +72,9 @@ def _graph(calls: Calls, between: Callable[[], object]) -> torch.cuda.CUDAGraph:
             call()
 
     run()  # which compiles and allocates what a capture cannot
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=_capture_stream(torch.cuda.current_device()), capture_error_mode="relaxed"):
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+    # `graph` alone would leave the caller on that stream if the capture failed to begin or to end.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
         run()
     return graph
 
