@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from math import inf
 from unittest.mock import MagicMock
 
 import pytest
@@ -57,3 +58,11 @@ def test_a_capture_that_fails_gives_the_caller_its_stream_back(monkeypatch, step
     with pytest.raises(torch.OutOfMemoryError):
         races.speedup([list], [list], torch.device("cpu"))
     assert current == ["the caller's"]
+
+
+def test_a_rival_that_alone_runs_out_of_memory_loses(monkeypatch):
+    too_large, cpu = MagicMock(side_effect=torch.OutOfMemoryError), torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    assert races.eager_speedup(too_large, list, cpu) == inf
+    with pytest.raises(torch.OutOfMemoryError):
+        races.eager_speedup(too_large, too_large, cpu)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from math import inf
 from types import SimpleNamespace
 
 import pytest
@@ -102,6 +103,17 @@ def test_experts_must_beat_the_module_even_where_they_beat_cublaslt(clock):
     clock.speedups |= dict.fromkeys(range(9), 0.9)
     assert "experts: the stock module was faster" in str(swapped(block))
     assert taken(clock, lambda x: block(x[None])) == []
+
+
+def test_experts_take_the_spans_that_the_module_has_no_memory_for_until_it_has(clock):
+    block = tiny("qwen3_moe", torch.float16).model.layers[0].mlp
+    clock.speedups |= dict.fromkeys(range(5, 9), inf)
+    assert "1.10× at M = 1..4, it ran out of memory at M = 5..8" in str(swapped(block))
+    assert taken(clock, lambda x: block(x[None])) == [*range(1, 9)]
+    clock.speedups.clear()
+    clock.raced.clear()
+    assert "1.10× at M = 1..8" in str(swapped(block))
+    assert [w.m for w in clock.raced] == [5, 6, 7, 8]
 
 
 def test_a_later_swap_reads_the_races(clock, tmp_path):

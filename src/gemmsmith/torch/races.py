@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from logging import Logger
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -58,10 +59,16 @@ def speedup(theirs: Calls, ours: Calls, device: torch.device) -> float:
 
 
 def eager_speedup(theirs: Callable[[], object], ours: Callable[[], object], device: torch.device) -> float:
-    """For a rival that may wait for the GPU, which no graph can capture. Any wait for the host is in a side's time."""
+    """For a rival that may wait for the GPU, which no graph can capture. Any wait for the host is in a side's time.
+
+    It is infinite if only the rival runs out of memory.
+    """
     with torch.cuda.device(device):
-        for warm_up in (theirs, ours):
-            warm_up()
+        ours()
+        try:
+            theirs()
+        except torch.OutOfMemoryError:
+            return inf
         return _speedup([theirs, ours], _EAGER_ROUNDS, device)
 
 
@@ -121,7 +128,8 @@ def recorded_speedups(
             if missing := sorted(set(sizes) - known.keys()):
                 known |= race(missing)
                 if is_writable:
-                    file.write_text(_Races(of=of, speedups=known).model_dump_json(indent=1))
+                    timed = {m: found for m, found in known.items() if found < inf}  # the rest may fit another time
+                    file.write_text(_Races(of=of, speedups=timed).model_dump_json(indent=1))
     return {m: known[m] for m in sizes}
 
 

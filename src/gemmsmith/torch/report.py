@@ -1,8 +1,9 @@
 """What a swap did, in words and figures."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import isinf
 from typing import Any, NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES
@@ -121,21 +122,27 @@ def left_to_pytorch(function: Function, policy: Policy) -> str:
 
 
 def _stock_race_in_words(race: StockRace) -> Iterator[str]:
-    """Neighbouring spans that both won, or both lost, are given together."""
+    if figures := ", ".join(_stock_figures(race.speedups)):
+        yield f"raced against the stock module: {figures}"
+    if race.obstacle:
+        yield f"not raced {'at a larger M' if figures else 'against the stock module'}, because {race.obstacle}"
+
+
+def _stock_figures(speedups: Mapping[Race, float]) -> Iterator[str]:
+    """Neighbouring spans whose races ended alike are given together."""
+
+    def ending(span: Race) -> tuple[bool, bool]:
+        return speedups[span] < 1, isinf(speedups[span])
+
     runs: list[list[Race]] = []
-    for span, speedup in race.speedups.items():
-        if runs and runs[-1][-1].max_m + 1 == span.min_m and (race.speedups[runs[-1][-1]] < 1) == (speedup < 1):
+    for span in speedups:
+        if runs and runs[-1][-1].max_m + 1 == span.min_m and ending(runs[-1][-1]) == ending(span):
             runs[-1].append(span)
         else:
             runs.append([span])
-    figures = (
-        f"{_extremes(race.speedups[span] for span in run)} at M = {label_of(run[0].min_m, run[-1].max_m)}"
-        for run in runs
-    )
-    if runs:
-        yield f"raced against the stock module: {', '.join(figures)}"
-    if race.obstacle:
-        yield f"not raced {'at a larger M' if runs else 'against the stock module'}, because {race.obstacle}"
+    for run in runs:
+        figure = "it ran out of memory" if isinf(speedups[run[0]]) else _extremes(speedups[span] for span in run)
+        yield f"{figure} at M = {label_of(run[0].min_m, run[-1].max_m)}"
 
 
 def _example_in_words(example: Example, placements: Sequence[Placement], total: int) -> Iterator[str]:
