@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, Binary, compile_source, compiler_version
@@ -34,7 +33,7 @@ def build(
     formats = [gemm.x.packing.format if gemm.x.packing else None for gemm in plan.gemms]
     manifest = Manifest(
         format=FORMAT,
-        id=digest([workload.id, asdict(schedule), arch.name, provenance.model_dump(), sha256])[:32],
+        id=digest([workload.id, schedule.written(), arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,
         intrinsics=tuple(sorted(plan.intrinsics)),

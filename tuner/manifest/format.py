@@ -163,8 +163,8 @@ def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: 
 
 
 def _written_schedule(schedule: Schedule, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-    """A field that stored manifests lack is left out at its default, so that their text stays as it was."""
-    return {name: value for name, value in dump(schedule).items() if value or name != "tma_producer"}
+    kept = schedule.written()
+    return {name: value for name, value in dump(schedule).items() if name in kept}
 
 
 class Manifest(Value):

@@ -1,7 +1,7 @@
 """A schedule: every choice that turns a workload into one kernel."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from gemmsmith.intrins.catalogue import MULTIPLY
 
@@ -45,6 +45,10 @@ class Schedule:
         """Schedules that share it divide the work alike, so their times move together."""
         tile = self.block_m, self.block_n, self.cluster_m, self.cluster_n, self.split_k
         return *tile, self.pingpong, self.elastic, self.tma_producer
+
+    def written(self) -> dict[str, Any]:
+        """As a manifest has it. A field that stored manifests lack is left out at its default, so their text stays."""
+        return {name: value for name, value in asdict(self).items() if value or name != "tma_producer"}
 
     def describe(self) -> str:
         """The schedule in one short line."""
