@@ -131,6 +131,13 @@ DEVICE void multiply_overlapped(Accumulators &sums, Ring &ring, u32 steps, u32 t
   previous.release(rank);
 }
 
+// Where ptxas can do away with a main loop, it sees that all sums start from zero. It then takes `0 + part` for the
+// same value in every batch, and drops the earlier batch. So a short loop's length is hidden behind the grid's height
+// of 1.
+DEVICE u32 hidden_if_few(u32 steps) {
+  return PROMOTE && K_STEPS < 2 * UNROLLED_STEPS * SLICES * SPLIT ? steps * gridDim.y : steps;
+}
+
 // Waits for each batch: to add short sums into f32, or where there are no registers for two batches' operands. The
 // tensor cores stay busy with the other warpgroups' batches.
 template <class Op>
@@ -141,6 +148,7 @@ DEVICE void multiply_in_turn(Accumulators &sums, Ring &ring, u32 steps, u32 top,
   typename Op::Accumulator part[1][Op::D_REGISTERS]; // any wider, and ptxas serialises a ragged tile's loops
   const Descriptors first = Descriptors::of(0, top).kept();
   bool seen_full = false;
+  steps = hidden_if_few(steps);
   _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
     const Descriptors tiles = first.in_stage(ring.stage());
     ring.wait_until_full(seen_full);
@@ -185,6 +193,7 @@ DEVICE void multiply_w4a8(Accumulators &sums, Ring &ring, u32 steps, u32 top, u3
   const Descriptors first = Descriptors::of(0, top).kept();
   ring.wait_until_full();
   auto weights = fetch(ring, 0, 0);
+  steps = hidden_if_few(steps);
   _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
     const u64 y_tile = first.in_stage(ring.stage()).y;
     UNROLL for (u32 k = 0; k < BLOCK_K; k += BATCH_K) {
