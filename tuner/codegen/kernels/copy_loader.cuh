@@ -1,7 +1,4 @@
-// Brings tiles into shared memory with every thread's help: by cp.async where it can, else through registers.
-//
-// cp.async needs an alignment of 4 bytes. An operand with less is SHIFTED: each line is copied as the aligned words of
-// 16 bytes that hold it, which takes one word more. Once those have arrived, they are shifted to the line's true start.
+// Brings tiles into shared memory with every thread's help: by cp.async where the width allows, else through registers.
 
 #pragma once
 
@@ -14,6 +11,11 @@
 #include "tiling.cuh"
 #include "types.cuh"
 
+template <int PENDING> DEVICE void wait_for_copies() {
+  wait_for_own_copies<PENDING>();
+  __syncthreads();
+}
+
 // The same contract as copy_async, into registers.
 template <int WIDTH, bool RAGGED> DEVICE Word<WIDTH> read_word(const char *from, u32 bytes) {
   Word<WIDTH> word{};
@@ -24,17 +26,6 @@ template <int WIDTH, bool RAGGED> DEVICE Word<WIDTH> read_word(const char *from,
   } else if constexpr (RAGGED) {
     word = bytes ? u8(*from) : 0;
   }
-  return word;
-}
-
-// The 16 bytes that start `shift` bytes into `low`, and go on in `high`.
-DEVICE Word<16> funnel_shift(const Word<16> &low, const Word<16> &high, u32 shift) {
-  u32 parts[8];
-  UNROLL for (u32 i = 0; i < 4; i++) parts[i] = low.at[i], parts[i + 4] = high.at[i];
-  UNROLL for (u32 i = 0; i < 6; i++) parts[i] = shift & 8 ? parts[i + 2] : parts[i];
-  UNROLL for (u32 i = 0; i < 5; i++) parts[i] = shift & 4 ? parts[i + 1] : parts[i];
-  Word<16> word;
-  UNROLL for (u32 i = 0; i < 4; i++) word.at[i] = __funnelshift_r(parts[i], parts[i + 1], shift % 4 * 8);
   return word;
 }
 
@@ -59,13 +50,12 @@ template <class Operand> struct DenseLoader {
   static constexpr bool EVEN = !Operand::GATHERED && LINE_RUN <= 1;
   // Whether no tile passes the operand's end, which only B can know before the call.
   static constexpr bool WHOLE = SAME<Operand, X> == SWAP && GATE == Gate::none && N % Operand::BLOCK == 0;
-  static_assert(THREADS % SPAN == 0 && (!Operand::SHIFTED || SPAN <= 32));
+  static_assert(THREADS % SPAN == 0);
 
   const u32 line = threadIdx.x % THREADS / SPAN, byte = threadIdx.x % SPAN * WIDTH;
   const char *next;
   const i64 pitch;
   i64 to_up = 0;         // from a row of a gate's weights to its up row, if those are separate arrays
-  u32 misalignment = 0;  // of `next`, which every step moves on by a multiple of 16 bytes
   u32 rows_left, k_left; // from the tile's corner
 
   DEVICE DenseLoader(const Source &source, const Tile &tile, u32 first, u32 end)
@@ -86,21 +76,6 @@ template <class Operand> struct DenseLoader {
     return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
-  DEVICE u32 shift(u32 pass) const { return (misalignment + u32(source(pass) - next)) % 16; }
-
-  DEVICE u32 place(u32 stage, u32 pass, u32 at) const {
-    if constexpr (LINES_A_PASS % 8 == 0) // the swizzle's period
-      return stage + in_tile<Operand>(line, at) + in_tile<Operand>(pass * LINES_A_PASS, 0);
-    return stage + in_tile<Operand>(line + pass * LINES_A_PASS, at);
-  }
-
-  // The extra words of a SHIFTED operand's lines end its tile.
-  DEVICE u32 place_of_extra(u32 stage, u32 pass) const {
-    return stage + Operand::TILE_BYTES - 16 * Operand::LINES + 16 * (line + pass * LINES_A_PASS);
-  }
-
-  DEVICE bool has_lines() const { return Operand::LINES >= LINES_A_PASS || line < Operand::LINES; }
-
   // Starts one of PARTS of a step's copies. The last moves on to the next step.
   template <u32 PARTS> DEVICE void load(u32 stage, u32 part, bool wanted) {
     const u32 depth = K % BLOCK_K ? least(k_left, BLOCK_K) : BLOCK_K, rows = WHOLE ? Operand::BLOCK : rows_left;
@@ -108,33 +83,26 @@ template <class Operand> struct DenseLoader {
     const u32 line_bytes = ceil_div<u32>((Operand::K_MAJOR ? depth : rows) * Operand::BITS, 8);
     const u32 from = Operand::K_MAJOR ? byte : within_half<RUN>(byte / 2) * 2;
     const u32 bytes = RAGGED ? least(line_bytes - from, WIDTH) : WIDTH;
-    const int below = wanted && (Operand::SHIFTED || from < line_bytes) ? lines - (EVEN ? line : 0) : 0;
+    const int below = wanted && from < line_bytes ? lines - (EVEN ? line : 0) : 0;
     auto inside = [&](u32 pass) {
       if (EVEN && (Operand::K_MAJOR ? WHOLE : K % BLOCK_K == 0)) return below > 0;
       return int(within_half<LINE_RUN>((EVEN ? 0 : line) + pass * LINES_A_PASS)) < below;
     };
     auto size = [&](u32 pass) { return inside(pass) ? bytes : 0; };
+    auto place = [&](u32 pass) {
+      if constexpr (LINES_A_PASS % 8 == 0) // the swizzle's period
+        return stage + in_tile<Operand>(line, byte) + in_tile<Operand>(pass * LINES_A_PASS, 0);
+      return stage + in_tile<Operand>(line + pass * LINES_A_PASS, byte);
+    };
 
-    if (has_lines()) {
-      if constexpr (Operand::SHIFTED) {
-        auto copy_word_holding = [&](u32 at, u32 pass, u32 to) { // reads nothing past the line's end
-          const u32 end = line_bytes + shift(pass), left = inside(pass) && at < end ? least(end - at, WIDTH) : 0;
-          copy_async<WIDTH>(to, source(pass) + int(at - byte - shift(pass)), left);
-        };
-        UNROLL for (u32 i = 0; i < PASSES; i++) {
-          if (i * PARTS / PASSES == part) copy_word_holding(byte, i, place(stage, i, byte));
-        }
-        UNROLL for (u32 first = 0; first < PASSES && part == 0; first += SPAN) { // a line's threads take a pass each
-          const u32 pass = first + byte / WIDTH;
-          if (pass < PASSES) copy_word_holding(Operand::LINE_BYTES, pass, place_of_extra(stage, pass));
-        }
-      } else if constexpr (ASYNC_COPIES && WIDTH >= 4) {
+    if (Operand::LINES >= LINES_A_PASS || line < Operand::LINES) {
+      if constexpr (ASYNC_COPIES && WIDTH >= 4) {
         UNROLL for (u32 i = 0; i < PASSES; i++) {
           if (i * PARTS / PASSES != part) continue;
           if constexpr (RAGGED)
-            copy_async<WIDTH>(place(stage, i, byte), source(i), size(i));
+            copy_async<WIDTH>(place(i), source(i), size(i));
           else
-            copy_async_if<WIDTH>(place(stage, i, byte), source(i), inside(i));
+            copy_async_if<WIDTH>(place(i), source(i), inside(i));
         }
       } else if (part == 0 && wanted) {
         constexpr u32 IN_FLIGHT = least(PASSES, WIDTH == 16 ? 4u : 32u);
@@ -143,33 +111,11 @@ template <class Operand> struct DenseLoader {
           UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
             held[i] = read_word<WIDTH, RAGGED>(source(first + i), size(first + i));
           }
-          UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) shared_at<Word<WIDTH>>(place(stage, first + i, byte)) = held[i];
+          UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) shared_at<Word<WIDTH>>(place(first + i)) = held[i];
         }
       }
     }
     if (part == PARTS - 1) next += Operand::K_MAJOR ? Operand::LINE_BYTES : BLOCK_K * pitch, k_left -= BLOCK_K;
-  }
-
-  // Finishes a stage whose copies by this thread have arrived. All the words of a line come from one warp.
-  DEVICE void finish(u32 stage) const {
-    if constexpr (Operand::SHIFTED) {
-      constexpr u32 TOGETHER = least(PASSES, 4u);
-      const u32 following = byte + WIDTH;
-      __syncwarp();
-      UNROLL for (u32 first = 0; first < PASSES; first += TOGETHER) {
-        Word<WIDTH> words[TOGETHER];
-        UNROLL for (u32 pass = first; pass < first + TOGETHER && has_lines(); pass++) {
-          const u32 low = place(stage, pass, byte);
-          const u32 high =
-              following < Operand::LINE_BYTES ? place(stage, pass, following) : place_of_extra(stage, pass);
-          words[pass - first] = funnel_shift(shared_at<Word<WIDTH>>(low), shared_at<Word<WIDTH>>(high), shift(pass));
-        }
-        __syncwarp();
-        UNROLL for (u32 pass = first; pass < first + TOGETHER && has_lines(); pass++) {
-          shared_at<Word<WIDTH>>(place(stage, pass, byte)) = words[pass - first];
-        }
-      }
-    }
   }
 };
 
@@ -194,8 +140,6 @@ template <class Operand> struct PackedLoader {
       next[i] += BYTES;
     }
   }
-
-  DEVICE void finish(u32) const {}
 };
 
 template <class Operand>
@@ -210,7 +154,6 @@ DEVICE auto make_loader(const Call &call, const Source &source, const Tile &tile
       const Projection own = Projection::holding(first);
       loader.next += own.pick(source.data, call.b1, call.b2) - source.data - own.start * loader.pitch;
     }
-    loader.misalignment = u64(loader.next) % 16;
     return loader;
   }
 }
