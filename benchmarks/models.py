@@ -4,7 +4,7 @@ python benchmarks/models.py [llama] [qwen3] [bert] [--only decode,prefill=1x2048
 
 The two sides have the same weights and take shuffled turns, and a time is the median of the wall clock. Decode replays
 a CUDA graph of one step over a static cache. transformers has two ways to run experts, and decode races the faster.
-Kernels stay in the local store, so only the first run tunes.
+Kernels stay in the local store, so only the first run tunes. quantised_models.py races whole models in FP8 and GPTQ.
 
 To tune ahead, or elsewhere:
 

@@ -99,6 +99,7 @@ CASES = [
     ),
     "2056x2312x136 dtype=bf16 gate=halves activation=gelu_tanh",
     "70x200x272 dtype=e4m3 scale=row gate=halves activation=swiglu_oai batch=2",
+    "16x256x256 dtype=e4m3 scale=row a_from=bf16 gate=halves activation=silu",  # its draft has one step of K
     "70x203x275 dtype=f32 gate=halves",
     *(f"{RAGGED} b_dtype=u4 group_size=64 zero_point=true gate=halves pin={family}" for family in ("mma", "wgmma")),
     f"{RAGGED} sparse=b gate=interleaved activation=gelu",

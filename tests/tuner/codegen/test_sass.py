@@ -12,6 +12,7 @@ from gemmsmith.tuner.codegen.build import build
 from gemmsmith.tuner.codegen.compiler import compile_afresh, compile_source
 from gemmsmith.tuner.codegen.fingerprint import panel
 from gemmsmith.tuner.codegen.source import generate
+from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.sources import REFERENCE, comparison_source
 from gemmsmith.tuner.space.draft import draft
 
@@ -70,6 +71,13 @@ def test_an_f64_mma_never_reads_a_sum_that_is_still_being_written(shape, block_k
     kernel = build(guess.workload, ARCHS["sm_90"], schedule)
     assert unawaited_sums(kernel.cubin) == []
     assert unawaited_sums(with_chained_f64_sums(kernel).cubin), "ptxas is mended, so ADDS_SEPARATELY can do without f64"
+
+
+def test_a_loop_of_one_step_keeps_every_batch_of_its_instructions():
+    workload, _ = parse("16x256x256 dtype=e4m3")
+    schedule = Schedule("wgmma_m64n8k32_e4m3_e4m3_f32", 8, 128, 256, 8, 128, 2, 16, 16, 8, swap=True, store="tma")
+    kernel = build(workload, ARCHS["sm_90"], schedule)
+    assert sass(kernel.cubin).count("QGMMA") == (128 // 64) * (256 // 32)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
