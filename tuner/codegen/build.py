@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import asdict
 
 from gemmsmith.intrins.arch import Arch
 from gemmsmith.tuner.codegen.compiler import FLAGS, Binary, compile_source, compiler_version
@@ -31,9 +32,10 @@ def build(
     )
     sha256 = hashlib.sha256(binary.cubin).hexdigest()  # in the id too, since NVRTC does not tell its patch release
     formats = [gemm.x.packing.format if gemm.x.packing else None for gemm in plan.gemms]
+    written = {name: value for name, value in asdict(schedule).items() if name not in schedule.unwritten}
     manifest = Manifest(
         format=FORMAT,
-        id=digest([workload.id, schedule.written(), arch.name, provenance.model_dump(), sha256])[:32],
+        id=digest([workload.id, written, arch.name, provenance.model_dump(), sha256])[:32],
         workload=workload,
         schedule=schedule,
         intrinsics=tuple(sorted(plan.intrinsics)),

@@ -163,8 +163,8 @@ def _written(workload: Workload, dump: SerializerFunctionWrapHandler):  # type: 
 
 
 def _written_schedule(schedule: Schedule, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-    kept = schedule.written()
-    return {name: value for name, value in dump(schedule).items() if name in kept}
+    left_out = schedule.unwritten
+    return {name: value for name, value in dump(schedule).items() if name not in left_out}
 
 
 class Manifest(Value):

@@ -1,7 +1,7 @@
 """A schedule: every choice that turns a workload into one kernel."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from gemmsmith.intrins.catalogue import MULTIPLY
 
@@ -46,9 +46,10 @@ class Schedule:
         tile = self.block_m, self.block_n, self.cluster_m, self.cluster_n, self.split_k
         return *tile, self.pingpong, self.elastic, self.tma_producer
 
-    def written(self) -> dict[str, Any]:
-        """As a manifest has it. A field that stored manifests lack is left out at its default, so their text stays."""
-        return {name: value for name, value in asdict(self).items() if value or name != "tma_producer"}
+    @property
+    def unwritten(self) -> set[str]:
+        """Fields that stored manifests lack. At their defaults they are left out, so that those keep their text."""
+        return set() if self.tma_producer else {"tma_producer"}
 
     def describe(self) -> str:
         """The schedule in one short line."""

@@ -65,8 +65,11 @@ def workload_of(key: str) -> Workload:
 
 def policy_of(key: str) -> Policy:
     function, w = function_of(key), workload_of(key)
-    policy, races = FUSED if w.top_k or w.widths or w.activation != "none" else PLAIN, races_of(function)
-    return policy.over(function, (races[int(index)] for index in _split(key)[1]))
+    policy = FUSED if w.top_k or w.widths or w.activation != "none" else PLAIN
+    if not (indices := _split(key)[1]):
+        return policy.over(function)
+    races = races_of(function)
+    return policy.over(function, (races[int(index)] for index in indices))
 
 
 @lru_cache(maxsize=16384)
