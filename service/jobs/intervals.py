@@ -10,12 +10,13 @@ from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.kernels import store as kernels
 from gemmsmith.service.schemas import JobTrial
 from gemmsmith.service.store.database import insert
-from gemmsmith.service.store.tables import Json, MeasurementRow, SwitchRow, TunedIntervalRow, now
+from gemmsmith.service.store.tables import Json, KernelRow, MeasurementRow, SwitchRow, TunedIntervalRow, now
 from gemmsmith.tuner.manifest.format import Manifest
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.manifest.span import Span
 from gemmsmith.tuner.search.m_sweep import TunedInterval
 from gemmsmith.tuner.space.legal import satisfies
+from gemmsmith.tuner.workload.fields import Workload
 
 Ends = tuple[Manifest | None, Manifest]  # a function's first interval has no lower kernel
 
@@ -48,20 +49,25 @@ def save(session: Session, pair: Ends, gpu: str, interval: TunedInterval) -> Non
         insert(session, SwitchRow, **_key(pair), max_m=interval.switch)
 
 
-def candidates(session: Session, tuned: Manifest, pins: Sequence[str], trials: Sequence[JobTrial]) -> list[Schedule]:
-    """Schedules of the function's stored kernels, and of the fastest trial of each tiling. None that was revoked."""
-    stored = kernels.of_function(session, tuned.workload, tuned.arch)
+def proven(session: Session, workload: Workload, arch: str, pins: Sequence[str]) -> list[Schedule]:
+    """The schedules of the function's verified kernels."""
+    return [
+        stored.schedule
+        for stored in kernels.of_function(session, workload, arch)
+        if stored.status == "verified" and satisfies(stored.intrinsics, stored.workload, ARCHS[arch], pins)
+    ]
+
+
+def candidates(
+    session: Session, tuned: Manifest, known: Sequence[Schedule], trials: Sequence[JobTrial]
+) -> list[Schedule]:
+    """The `known` schedules, and that of the fastest trial of each tiling. None that was revoked."""
     fastest: dict[object, Schedule] = {}
     for trial in sorted((trial for trial in trials if trial.time_us), key=lambda candidate: candidate.time_us or 0):
         fastest.setdefault((trial.m, trial.schedule.tiling), trial.schedule)
-    proven = [
-        candidate.schedule
-        for candidate in stored
-        if candidate.status == "verified"
-        and satisfies(candidate.intrinsics, candidate.workload, ARCHS[candidate.arch], pins)
-    ]
-    banned = {candidate.schedule for candidate in stored if candidate.status == "revoked" and not candidate.stale}
-    return [schedule for schedule in [*proven, *fastest.values()] if schedule not in banned]
+    revoked = kernels.of_function(session, tuned.workload, tuned.arch, KernelRow.revoked_at.is_not(None))
+    banned = {stored.schedule for stored in revoked if not stored.stale}
+    return [schedule for schedule in [*known, *fastest.values()] if schedule not in banned]
 
 
 def _key(pair: Ends) -> Json:

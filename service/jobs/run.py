@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, select
@@ -25,9 +25,10 @@ from gemmsmith.service.store.database import Database, Unavailable
 from gemmsmith.service.store.tables import JobRow
 from gemmsmith.tuner.errors import Cancelled, GemmsmithError, InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
+from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.sandbox import ChildLost
 from gemmsmith.tuner.measure.trial import Trial
-from gemmsmith.tuner.search.m_sweep import MSweep
+from gemmsmith.tuner.search.m_sweep import MSweep, TunedInterval
 from gemmsmith.tuner.search.task import Budget, Searched, Task
 from gemmsmith.tuner.search.tuning import Tuner
 from gemmsmith.tuner.space.draft import draft
@@ -35,6 +36,7 @@ from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.spec import Spec
 
 RETRY_S = 1
+RECHECK_S = 0.5  # between two questions whether the job is still ours. Each write asks for itself
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,7 @@ class _Run:
     job: JobRow
     tuner: Tuner | None
     counted_until: float = field(default_factory=time.monotonic)  # in the job's `gpu_seconds`
+    ours_until: float = 0  # for `_taken_away`
 
     @cached_property
     def request(self) -> JobRequest:
@@ -157,11 +160,14 @@ class _Run:
         tasks = [task for workload in workloads if (task := self._task(workload))]
         found = tuner.search(tasks) if tasks else []
         self._anticipate(tuner)
+        with self.database.transaction() as session:  # only once, since the sweep knows those that are stored later
+            proven = intervals.proven(session, self._workloads[0], self.job.arch, self.request.intrinsics)
         sweep = MSweep(tuner, self._workloads)
         for searched in found:
             self._settle(tuner, searched)
-            self._sweep(tuner, sweep, [searched.task.workload])
-        self._sweep(tuner, sweep, self._workloads)
+            self._sweep(tuner, sweep, proven, [searched.task.workload])
+        swept = [searched.task.workload for searched in found]
+        self._sweep(tuner, sweep, proven, [workload for workload in self._workloads if workload not in swept])
 
     def _task(self, workload: Workload) -> Task | None:
         """None if the store has the answer, which the job then keeps."""
@@ -214,24 +220,27 @@ class _Run:
             if kernel_id := best.record(session, result, self.request.intrinsics, raced=current):
                 self._keep(session, workload, kernel_id)
 
-    def _sweep(self, tuner: Tuner, sweep: MSweep, up_to: Sequence[Workload]) -> None:
+    def _sweep(self, tuner: Tuner, sweep: MSweep, proven: Sequence[Schedule], up_to: Sequence[Workload]) -> None:
         """The interval below each of these, if it has both its kernels and no spans."""
         every = [workload.m for workload in self._workloads]
         for high in up_to:
             ends = every[: every.index(high.m) + 1][-2:]
-            with self._writing(progress=False) as session:
+            with self.database.transaction() as session:
                 manifests = self._finished(session, ends)
                 if len(manifests) < len(ends) or not self._unmeasured(session, [pair := intervals.ends(manifests)[-1]]):
                     continue
                 *low, top = (kernels.load(session, manifest) for manifest in manifests)
                 trials = [trial for m in ends for trial in store.trials(session, self.job.id, m=m)]
                 wrong = store.failed_schedules(session, self.job.id)
-                candidates = intervals.candidates(session, top.manifest, self.request.intrinsics, trials)
+                candidates = intervals.candidates(session, top.manifest, proven, trials)
             interval = sweep.tuned_interval(
                 low[0] if low else None, top, (schedule for schedule in candidates if schedule not in wrong)
             )
-            with self._writing() as session:
-                intervals.save(session, pair, tuner.gpu.name, interval)
+            tuner.defer(partial(self._save_interval, pair, tuner.gpu.name, interval))
+
+    def _save_interval(self, pair: intervals.Ends, gpu: str, interval: TunedInterval) -> None:
+        with self._writing() as session:
+            intervals.save(session, pair, gpu, interval)
 
     @cached_property
     def _workloads(self) -> tuple[Workload, ...]:
@@ -268,5 +277,9 @@ class _Run:
             yield session
 
     def _taken_away(self) -> bool:
+        if time.monotonic() < self.ours_until:
+            return False
         with self.database.transaction() as session:
-            return not session.scalar(select(JobRow.id).filter_by(id=self.job.id, state="running").where(self._ours))
+            ours = session.scalar(select(JobRow.id).filter_by(id=self.job.id, state="running").where(self._ours))
+        self.ours_until = time.monotonic() + RECHECK_S if ours else 0
+        return not ours

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Row, select, update
+from sqlalchemy import ColumnElement, Row, select, update
 from sqlalchemy.orm import Session
 
 from gemmsmith.service.errors import NotFound
@@ -87,10 +87,12 @@ def mark_served(session: Session, kernel_ids: Iterable[str]) -> None:
             raise NotFound(f"the kernel {kernel_id} has just been collected")
 
 
-def of_function(session: Session, workload: Workload, arch: str, **filters: object) -> list[Manifest]:
+def of_function(
+    session: Session, workload: Workload, arch: str, *conditions: ColumnElement[bool], **filters: object
+) -> list[Manifest]:
     """The stored kernels of the workload's function, at every M."""
     query = select(KernelRow).filter_by(function_id=workload.function_id, arch=arch, **filters)
-    query = query.where(manifests.NOT_LOST)
+    query = query.where(manifests.NOT_LOST, *conditions)
     return [manifest_of(session, row) for row in session.scalars(query).all()]
 
 

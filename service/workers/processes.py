@@ -1,5 +1,6 @@
 """Keeps this host's workers running, each in a child process."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -27,6 +28,7 @@ RESTART_S = 1
 START_TRIES = 3  # since a kill or an outage can fall on a start too
 START_OUTAGE_S = 60
 STOP_S = 10  # and a worker is killed; its peers then find it silent
+COLLECT_AFTER = 50_000  # new objects. A search keeps so many that Python's 700 would have it collect again and again
 
 MakeTuner = Callable[[Gpu], Tuner]
 
@@ -156,6 +158,8 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logs.configure(log_level)
+    gc.freeze()  # or each full collection would walk every imported module while the GPU waits
+    gc.set_threshold(COLLECT_AFTER)
     status, stop, drain, database = 1, threading.Event(), threading.Event(), Database(settings, ping=False)
     with owning(settings, gpu):  # a second of this identity waits here, on standby
         set_on(signal.SIGTERM, stop)

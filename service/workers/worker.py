@@ -15,6 +15,7 @@ from gemmsmith.service.store.tables import JobRow, WorkerRow
 from gemmsmith.service.workers import membership
 from gemmsmith.service.workers.idle import IdleRechecks
 from gemmsmith.service.workers.recheck_state import DatabaseRecheckState
+from gemmsmith.tuner.codegen.fingerprint import codegen_fingerprint
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu
 from gemmsmith.tuner.search.tuning import Tuner
@@ -78,6 +79,8 @@ class Worker:
     def _run_jobs(self) -> None:
         idle_since = time.monotonic()
         try:
+            if self._tuner:
+                codegen_fingerprint()  # which takes half a second the first time, better spent before a job has come
             while not (self._stop.is_set() or self._drain.is_set()):
                 if job := self._claim():
                     with self._rechecks.paused() if self._rechecks else nullcontext():

@@ -35,8 +35,8 @@ def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
     pending, trials, real_build = [None, *SABOTAGE, None], [], compile_cache.build
     sabotaged = {}
 
-    def build(workload, arch, schedule, compiler):
-        kernel = real_build(workload, arch, schedule, compiler)
+    def build(workload, arch, schedule, *compiling):
+        kernel = real_build(workload, arch, schedule, *compiling)
         if schedule not in sabotaged:
             sabotaged[schedule] = pending.pop(0)
         source = kernel.source.replace(ENTRY, ENTRY + (sabotaged[schedule] or ""))

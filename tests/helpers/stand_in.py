@@ -43,6 +43,9 @@ class StandInRunner:
     def driver(self):
         return "stand-in"
 
+    def anticipate(self, workload):
+        pass
+
     def prepare(self, workload):
         if workload.m == self.kills_worker_at_m:
             os.kill(os.getppid(), signal.SIGKILL)

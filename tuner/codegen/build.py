@@ -18,11 +18,18 @@ from gemmsmith.tuner.workload.fields import Workload, digest
 
 
 def build(
-    workload: Workload, arch: Arch, schedule: Schedule, compiler: Callable[[str, Arch], Binary] = compile_source
+    workload: Workload,
+    arch: Arch,
+    schedule: Schedule,
+    compiler: Callable[[str, Arch], Binary] = compile_source,
+    source: str | None = None,
 ) -> Kernel:
-    """Compiles a legal schedule. The result is a draft until a GPU has verified it."""
+    """Compiles a legal schedule. The result is a draft until a GPU has verified it.
+
+    `source` saves generating it again, if the caller has done that for the same workload and schedule.
+    """
     plan = Plan(workload, arch, schedule)
-    source, launches = generate(plan), launches_of(plan)
+    source, launches = source or generate(plan), launches_of(plan)
     binary = compiler(source, arch)
     provenance = Provenance(
         generator=codegen_fingerprint(),

@@ -18,6 +18,11 @@ class Kernel:
         """The same kernel with other fields in its manifest."""
         return replace(self, manifest=self.manifest.model_copy(update=fields))
 
+    @property
+    def without_source(self) -> "Kernel":
+        """All that running it takes, and much less to send to another process."""
+        return replace(self, source="")
+
 
 class Entry(NamedTuple):
     """A line of a function's dispatch: its kernel serves each M above the line before, up to `max_m`."""

@@ -24,15 +24,13 @@ from gemmsmith.tuner.measure.grouped_baseline import grouped_baseline
 from gemmsmith.tuner.measure.harness import THREADS, Buffer, Harness
 from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.sources import second_pass_source
-from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, capture, launch_counts, race
+from gemmsmith.tuner.measure.timing import Arguments, Replay, Rotation, Stage, capture, fastest, launch_counts
 from gemmsmith.tuner.measure.trial import Spacing
 from gemmsmith.tuner.measure.unfused import bare, has_epilogue, plain_twin
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.space.draft import draft
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
-
-CLOSE = 1.1  # times the best in a quick race: near enough to be timed well
 
 Call = Callable[[Arguments], None]
 
@@ -177,7 +175,14 @@ def _stand_ins(w: Workload) -> Iterator[tuple[Workload, str]]:
 def _fastest(harness: Harness, rivals: list[Baseline], workload: Workload) -> Baseline:
     count = launch_counts(workload)[0]
     replays = {index: rival.replay(harness, count=count) for index, rival in enumerate(rivals)}
-    quick = race(harness, replays, affordable(3, workload), levelled=True)
-    close = {index: replays[index] for index, time in quick.items() if time <= CLOSE * min(quick.values())}
-    final = race(harness, close, affordable(11, workload), levelled=True) if len(close) > 1 else quick
-    return rivals[int(min(final, key=final.__getitem__))]
+    return rivals[fastest(harness, replays, stages_for(workload, len(rivals)))]
+
+
+def stages_for(workload: Workload, rivals: int) -> list[Stage]:
+    """A rival is dropped once it is clearly behind, or so many are ahead that one of them is likely to be as good."""
+    return [
+        Stage(1, within=1.25, most=rivals),
+        Stage(affordable(3, workload) - 1, within=1.1, most=max(4, rivals // 2)),
+        Stage(affordable(4, workload) - 1, within=1.05, most=max(2, rivals // 4)),
+        Stage(affordable(5, workload), within=1, most=1),
+    ]

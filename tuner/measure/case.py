@@ -1,21 +1,19 @@
 """One set of inputs with its reference, against which a kernel is judged."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.measure.finishing import along_axes
 from gemmsmith.tuner.measure.harness import POISON, Buffer, DeviceMatrix, Harness
-from gemmsmith.tuner.measure.inputs import Inputs, Kind, further_outputs
+from gemmsmith.tuner.measure.input_cache import InputCache, Setting
+from gemmsmith.tuner.measure.inputs import further_outputs
 from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.reference import Reference
 from gemmsmith.tuner.runtime.launcher import Launcher
 from gemmsmith.tuner.workload.arguments import Argument, epilogue_arguments, projection_names
 from gemmsmith.tuner.workload.fields import Workload
-from gemmsmith.tuner.workload.routing import Routing
-
-Setting = tuple[Kind, Routing]
 
 
 def settings_for(workload: Workload) -> tuple[Setting, Setting]:
@@ -44,14 +42,24 @@ class Call:
 
 
 class Case:
-    def __init__(self, harness: Harness, workload: Workload, setting: Setting, *, skewed: bool = True) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        workload: Workload,
+        setting: Setting,
+        cache: InputCache | None = None,
+        *,
+        skewed: bool = True,
+    ) -> None:
+        self.cache = cache or InputCache()
         self._harness, self.workload, (kind, routing) = harness, workload, setting
         self._name = f"{kind} inputs" + f", routed as `{routing}`," * (workload.groups > 1)
         integer, exact = DTYPES[workload.out_dtype].integer, kind == "exact"
         self._alpha, self._beta = (1.0, 1.0) if integer else (2.0, -1.0) if exact else (0.75, 0.5)
         self._alpha *= _calming(workload, exact=exact)
-        self.inputs = Inputs(harness, workload, kind, skewed=skewed, routing=routing)
-        self._reference = Reference(harness, self.inputs, self._alpha, exact=exact or integer)
+        self.inputs = self.cache.inputs(harness, workload, kind, skewed=skewed, routing=routing)
+        cached = partial(self.cache.product, workload, setting)
+        self._reference = Reference(harness, self.inputs, self._alpha, cached, exact=exact or integer)
         self.checksum = 0  # of the last outputs judged
         self.judged: set[str] = set()  # the outputs of which some value has had a defined truth
 

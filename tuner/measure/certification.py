@@ -31,7 +31,7 @@ _draft = lru_cache(8)(draft)
 
 def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standard: Launcher | None = None) -> Verdict:
     """`tuned` has a case of each setting, at the M that the kernel was tuned for. Its bits must be `standard`'s."""
-    manifest, w = launcher.manifest, tuned[0].workload
+    manifest, w, cache = launcher.manifest, tuned[0].workload, tuned[0].cache
     most = min(w.max_m, max(w.m, MOST_ELEMENTS // (w.batch * (w.top_k or 1) * max(w.b_columns, w.k))))
     full = WAVES * harness.gpu.multiprocessors * _resident(manifest, harness.gpu.index)
     odd_rows = sorted({min(m, most) for m in _odd_rows(manifest, w.m)})
@@ -43,12 +43,12 @@ def certify(harness: Harness, launcher: Launcher, tuned: Sequence[Case], standar
 
     def cases(rows: list[int]) -> Iterator[Case]:
         for m, setting in product(rows, settings_for(w)):
-            yield (case := Case(harness, w.replace(m=m), setting))
+            yield (case := Case(harness, w.replace(m=m), setting, cache))
             judged.update(case.judged)
 
     faults = chain(
         (fault for case in tuned for fault in _as_tuned(launcher, case)),
-        (Case(harness, w, ("random", routing)).fault(launcher) for routing in ("even", "one") if w.groups > 1),
+        (Case(harness, w, ("random", routing), cache).fault(launcher) for routing in ("even", "one") if w.groups > 1),
         _right(launcher, standard, cases(odd_rows)),
         (fault for regridded_kernel, m in regridded for fault in _right(regridded_kernel, standard, cases([m]))),
         (fault for case in cases(full_rows) for fault in _crowded(harness, launcher, case, full)),

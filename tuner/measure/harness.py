@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -142,6 +143,7 @@ class Harness:
         self.stream: int = self.cupy_stream.ptr
         self._kernels = self.load(REFERENCE, *_KERNELS)
         self._judging = cache(lambda epilogue: self.load(comparison_source(epilogue), *_JUDGING))
+        self._compiler = ThreadPoolExecutor(1)
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         ok(cu.cuFuncSetAttribute(self._kernels["disturb"], limit, self.gpu.shared_bytes))
         self._findings = Buffer(self, _FINDINGS.size)
@@ -152,6 +154,10 @@ class Harness:
     def load(self, source: str, *names: str) -> dict[str, Any]:
         module = ok(cu.cuModuleLoadData(compile_source(source, ARCHS[self.gpu.arch]).cubin))
         return {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in names}
+
+    def anticipate(self, epilogue: Epilogue) -> None:
+        """Compiles its kernels of `kernels/comparison.cu` in the background, so that `load` finds them compiled."""
+        self._compiler.submit(compile_source, comparison_source(epilogue), ARCHS[self.gpu.arch])
 
     def launch(
         self, function: Any, grid: tuple[int, int], *words: float, stream: int | None = None, shared_bytes: int = 0

@@ -1,5 +1,6 @@
 """What a call should give, in f64, by cuBLAS and the files in `kernels/`. It shares no arithmetic with the GEMMs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import sqrt
 from typing import NamedTuple
@@ -52,7 +53,16 @@ class Scaling(NamedTuple):
 
 
 class Reference:
-    def __init__(self, harness: Harness, inputs: Inputs, alpha: float, *, exact: bool) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        inputs: Inputs,
+        alpha: float,
+        cached: Callable[[Callable[[], Buffer]], Buffer],
+        *,
+        exact: bool,
+    ) -> None:
+        """`cached` gives a product that it has kept, or calls its argument to make one."""
         self._harness, self._inputs, self._exact = harness, inputs, exact
         w, indices = inputs.workload, inputs.indices
         self._sizes = None if indices is None else group_sizes(w, indices)
@@ -61,9 +71,11 @@ class Reference:
         if w.top_k and indices is not None:
             self.finishing = self._layer(indices.ravel(), alpha)
         else:
-            self.finishing = self._gemm(w, self._a(w.m), "b", alpha)
+            self.finishing = self._gemm(w, cached(lambda: self._product(w, self._a(w.m), "b")), "b", alpha)
 
-    def _gemm(self, w: Workload, a: Buffer, weights: str, alpha: float, tokens: Buffer | None = None) -> Finishing:
+    def _gemm(
+        self, w: Workload, product: Buffer, weights: str, alpha: float, tokens: Buffer | None = None
+    ) -> Finishing:
         """`weights` is the name of its B."""
         epilogue, inputs = w.epilogue_graph, self._inputs
         renamed = {"bias": "down_bias", "b_scale": "down_scale"} if weights == "down" else {}
@@ -79,7 +91,7 @@ class Reference:
         return Finishing(
             w,
             epilogue,
-            self._product(w, a, weights),
+            product,
             self._rows,
             alpha,
             tensors,
@@ -100,9 +112,9 @@ class Reference:
 
         tokens = self._indices(pairs // (w.top_k or 1))
         quantising = 0 if w.a_from == "none" else 2.0 ** -(DTYPES[w.a_dtype].mantissa + 1)
-        up = self._gemm(w.up, self._a(len(pairs), tokens), "b", alpha, tokens)
+        up = self._gemm(w.up, self._product(w.up, self._a(len(pairs), tokens), "b"), "b", alpha, tokens)
         hidden, squares = self._settle(up, quantising=quantising)
-        down = self._gemm(w.down, hidden, "down", 1)
+        down = self._gemm(w.down, self._product(w.down, hidden, "down"), "down", 1)
         results = self._settle(down, self._product(w.down, squares, "down", squared=True))
 
         sums, errors = self._doubles(w.m * w.k), self._doubles(w.m * w.k)

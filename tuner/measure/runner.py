@@ -1,7 +1,6 @@
 """The `BenchmarkRunner` for a real GPU. It verifies, times and races kernels."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +14,8 @@ from gemmsmith.tuner.measure.case import Case, settings_for
 from gemmsmith.tuner.measure.certification import certify, standard_for
 from gemmsmith.tuner.measure.contention import Watch
 from gemmsmith.tuner.measure.harness import Buffer, Harness
+from gemmsmith.tuner.measure.input_cache import InputCache
+from gemmsmith.tuner.measure.module_cache import MODULE_BYTES, MOST_MODULES, ModuleCache
 from gemmsmith.tuner.measure.pace import affordable
 from gemmsmith.tuner.measure.timing import (
     MOST_LAUNCHES,
@@ -40,15 +41,15 @@ SLOW = 1.25  # times the fastest of a batch: not worth timing well
 class _Prepared:
     """What is kept for one workload, each part made when first needed."""
 
-    def __init__(self, harness: Harness, workload: Workload) -> None:
-        self._harness, self.workload = harness, workload
+    def __init__(self, harness: Harness, workload: Workload, inputs: InputCache) -> None:
+        self._harness, self.workload, self._inputs = harness, workload, inputs
         self.search_launches, self.race_launches = launch_counts(workload)
         self._rotation: Rotation | None = None
         self._baselines: list[Baseline | None] = []
 
     @property
     def bytes_needed(self) -> int:
-        """Two cases with their products in double, the factors in double for a moment, and two rotations."""
+        """Two cases with their products in double, the factors in double for a moment, two rotations, and kernels."""
         w = self.workload
         sizes = [operand.total_bytes for gemm in w.gemms for operand in gemm.operands.values()]
         sizes += [other_matrices_bytes(w)]
@@ -56,17 +57,19 @@ class _Prepared:
         doubles = sum(g.batch * (2 * g.m * g.b_columns + g.m * g.k + g.k * g.b_columns) for g in w.gemms)
         across = w.epilogue_graph.across_columns
         doubles += 4 * w.gemms[0].m * w.batch * sum(w.n // node.columns_of_a_result(w.n) for node in across)
-        return 8 * doubles + sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
+        operands = sum(size * (3 + rotations * copies_of(w, size, self.race_launches)) for size in sizes)
+        return 8 * doubles + operands + MOST_MODULES * MODULE_BYTES
 
     @cached_property
     def cases(self) -> list[Case]:
-        return [Case(self._harness, self.workload, setting) for setting in settings_for(self.workload)]
+        return [Case(self._harness, self.workload, setting, self._inputs) for setting in settings_for(self.workload)]
 
     def fault(self, launcher: Launcher) -> str | None:
         return next(filter(None, (case.fault(launcher) for case in self.cases)), None)
 
     def rotation(self, packer: Launcher) -> Rotation:
-        self._rotation = self._rotation or Rotation(self._harness, self.workload, self.race_launches, packer)
+        if not self._rotation:
+            self._rotation = Rotation(self._harness, self.workload, self.race_launches, packer, self._inputs)
         return self._rotation
 
     def baseline(self, kernel: Kernel, launcher: Launcher, plain: Kernel | None) -> Baseline | None:
@@ -83,48 +86,54 @@ class CudaRunner:
             self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.harness.gpu.uuid}")
         except pynvml.NVMLError:  # under MIG, the driver gives the instance's UUID, which NVML spells otherwise
             self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self.harness.gpu.uuid}")
+        self._modules, self._inputs = ModuleCache(self.harness), InputCache()
+        self._function_id = ""  # whose inputs are cached
         self._prepared: _Prepared
 
     def driver(self) -> str:
         return f"{pynvml.nvmlSystemGetDriverVersion()} ({driver.cuda_version()})"
 
+    def anticipate(self, workload: Workload) -> None:
+        for part in workload.parts:
+            self.harness.anticipate(part.epilogue_graph)
+
     def prepare(self, workload: Workload) -> None:
-        self._prepared = _Prepared(self.harness, workload)
+        self._prepared = _Prepared(self.harness, workload, self._inputs)
+        needed = self._prepared.bytes_needed
+        if workload.function_id != self._function_id or needed > self.harness.free_bytes():
+            self._inputs.clear()
+        self._function_id = workload.function_id
         pool = cupy.get_default_memory_pool()
         if pool.free_bytes() > cupy.cuda.Device().mem_info[0]:  # the blocks of smaller workloads pile up there
             pool.free_all_blocks()
-        needed, free = self._prepared.bytes_needed, self.harness.free_bytes()
-        if needed > free:
+        if needed > (free := self.harness.free_bytes()):
             sizes = f"{needed / 2**30:.1f} GiB, but {self.harness.gpu.name} has {free / 2**30:.1f} GiB free"
             raise GemmsmithError(f"verifying and timing this workload takes {sizes}; tune a smaller M or batch")
 
     def release(self) -> None:
         del self._prepared
+        self._inputs.clear()
+        self._modules.clear()
         cupy.get_default_memory_pool().free_all_blocks()
 
     def time_batch(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
-        prepared = self._prepared
-        with ExitStack() as stack:
-            launchers = dict(enumerate(stack.enter_context(self._loaded(kernel)) for kernel in kernels))
-            faults = {index: prepared.fault(launchers[index]) for index in unchecked}
-            replays = {
-                index: self._replay(launcher, prepared.search_launches, "alternately")
-                for index, launcher in launchers.items()
-                if not faults.get(index)
-            }
-            times = race(self.harness, replays, 1)
-            if close := {index: replays[index] for index in times if times[index] <= SLOW * min(times.values())}:
-                times |= race(self.harness, close, affordable(BATCH_ROUNDS, prepared.workload), levelled=True)
+        prepared, launchers = self._prepared, dict(enumerate(self._modules.launchers(kernels)))
+        faults = {index: prepared.fault(launchers[index]) for index in unchecked}
+        replays = {
+            index: self._replay(launcher, prepared.search_launches, "alternately")
+            for index, launcher in launchers.items()
+            if not faults.get(index)
+        }
+        times = race(self.harness, replays, 1)
+        if close := {index: replays[index] for index in times if times[index] <= SLOW * min(times.values())}:
+            times |= race(self.harness, close, affordable(BATCH_ROUNDS, prepared.workload), levelled=True)
         times = self._unspaced(times, prepared.search_launches)
-        return [Verdict(faults.get(index), time_us=times.get(index)) for index in launchers]
+        return [self._heeded(Verdict(faults.get(index), time_us=times.get(index))) for index in launchers]
 
     def certify(self, kernel: Kernel) -> Verdict:
-        invariant = kernel.manifest.workload.batch_invariant
-        with (
-            self._loaded(kernel) as launcher,
-            self._loaded(standard_for(kernel.manifest)) if invariant else nullcontext() as standard,
-        ):
-            return certify(self.harness, launcher, self._prepared.cases, standard)
+        standard = [standard_for(kernel.manifest)] if kernel.manifest.workload.batch_invariant else []
+        launcher, *standard_launcher = self._modules.launchers([kernel, *standard])
+        return self._heeded(certify(self.harness, launcher, self._prepared.cases, *standard_launcher))
 
     def race(
         self,
@@ -136,21 +145,19 @@ class CudaRunner:
         peers: Peers | None = None,
         plain: Kernel | None = None,
         patient: bool = False,
+        watched: bool = True,
     ) -> Race:
-        prepared = self._prepared
-        with ExitStack() as stack:
-            launchers = [stack.enter_context(self._loaded(kernel)) for kernel in kernels]
-            replays: dict[int | str, Replay] = {
-                index: self._replay(launcher, prepared.race_launches, spacing)
-                for index, launcher in enumerate(launchers)
-            }
-            rival = prepared.baseline(kernels[0], launchers[0], plain) if baseline else None
-            if rival:
-                replays[rival.name] = rival.replay(self.harness, spacing=spacing)
-            if peers:
-                replays.update(peers(self.harness, prepared.workload, prepared.race_launches).items())
-            watch = Watch(self._nvml)
-            times = race(self.harness, replays, rounds, levelled=not baseline)
+        prepared, launchers = self._prepared, self._modules.launchers(kernels)
+        replays: dict[int | str, Replay] = {
+            index: self._replay(launcher, prepared.race_launches, spacing) for index, launcher in enumerate(launchers)
+        }
+        rival = prepared.baseline(kernels[0], launchers[0], plain) if baseline else None
+        if rival:
+            replays[rival.name] = rival.replay(self.harness, spacing=spacing)
+        if peers:
+            replays.update(peers(self.harness, prepared.workload, prepared.race_launches).items())
+        watch = Watch(self._nvml) if watched else None
+        times = race(self.harness, replays, rounds, levelled=not baseline)
         if spacing == "alternately":
             times = self._unspaced(times, prepared.race_launches)
         return Race(
@@ -159,8 +166,14 @@ class CudaRunner:
             baseline=rival.name if rival else None,
             peers_us=times,
             routing=DESCRIPTION if prepared.workload.groups > 1 else None,
-            contended=watch.contended(patient=patient),
+            contended=bool(watch and watch.contended(patient=patient)),
         )
+
+    def _heeded(self, verdict: Verdict) -> Verdict:
+        """A wrong kernel may have written anywhere, so later cases get fresh weights and products."""
+        if verdict.fault:
+            self._inputs.clear()
+        return verdict
 
     def _unspaced(self, times: dict[Any, float], launches: int) -> dict[Any, float]:
         """Without the small kernels' own time, so that a search's times can be set beside a baseline's."""
@@ -171,13 +184,6 @@ class CudaRunner:
     def _small_kernel_us(self) -> float:
         replay = capture(self.harness, lambda _: self.harness.small_kernel(), [{}] * MOST_LAUNCHES)
         return race(self.harness, {0: replay}, BATCH_ROUNDS)[0]
-
-    @contextmanager
-    def _loaded(self, kernel: Kernel) -> Iterator[Launcher]:
-        launcher = Launcher(kernel.manifest, kernel.cubin, self.harness.gpu.index)
-        yield launcher
-        self.harness.synchronise()
-        launcher.unload()
 
     def _replay(self, launcher: Launcher, count: int, spacing: Spacing) -> Replay:
         harness, m = self.harness, self._prepared.workload.m

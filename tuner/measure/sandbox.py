@@ -1,5 +1,6 @@
 """Runs benchmarks in a child process that owns the CUDA context, so that a crash or a hang costs only a respawn."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -31,6 +32,7 @@ class Sandbox:
         self._make_runner = make_runner
         self._child: tuple[BaseProcess, Connection] | None = None
         self._prepared: Workload | None = None
+        self._deferred: list[Callable[[], object]] = []
 
     def start(self) -> Connection:
         """Returns at once, so that the child can make its context while the first candidates compile."""
@@ -54,6 +56,21 @@ class Sandbox:
     def check(self) -> None:
         if self.cancelled():
             raise Cancelled("the job was cancelled")
+
+    def defer(self, work: Callable[[], object]) -> None:
+        """Leaves it for `catch_up`, which callers pass as the `meanwhile` of a long call, so that the GPU is busy."""
+        self._deferred.append(work)
+
+    def catch_up(self) -> None:
+        """If some work fails, the rest is dropped, or it might run for the next job."""
+        deferred, self._deferred = self._deferred, []
+        for work in deferred:
+            work()
+
+    def anticipate(self, workload: Workload) -> None:
+        """Starts no child for it."""
+        if self._child:
+            self.call("anticipate", workload)
 
     def prepare(self, workload: Workload) -> None:
         if self._prepared != workload:
@@ -102,7 +119,9 @@ def _serve(make_runner: Callable[[], BenchmarkRunner], connection: Connection) -
     runner = None
     while True:
         try:
-            runner = runner or make_runner()
+            if runner is None:
+                runner = make_runner()
+                gc.freeze()  # or each full collection would walk every imported module while the GPU waits
             method, arguments, options = connection.recv()
             connection.send((True, getattr(runner, method)(*arguments, **options)))
         except EOFError:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from math import ceil
 from operator import truediv
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 
 from gemmsmith.tuner.measure.harness import Buffer, Harness
-from gemmsmith.tuner.measure.inputs import INDICES, Inputs, further_outputs
+from gemmsmith.tuner.measure.input_cache import InputCache
+from gemmsmith.tuner.measure.inputs import INDICES, further_outputs
 from gemmsmith.tuner.measure.pace import perfect_us
 from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.trial import Spacing
@@ -25,6 +26,7 @@ ROTATION_BYTES = 160 << 20
 MOST_LAUNCHES = 256
 RACE_US = 1000  # of a graph at the least, were the GPU perfect, so that its start and end count for little
 SEARCH_US = 300
+HEAD_START = 4  # evictions that keep the GPU busy while the first turn is queued, or its time would include the host's
 
 Arguments = dict[str, Any]  # a launcher's, and with groups the `sizes` that only a baseline may know
 
@@ -44,8 +46,15 @@ def launch_counts(workload: Workload) -> tuple[int, int]:
 class Rotation:
     """Copies of random operands, so that no launch in a graph finds its own in L2. Each has a routing of its own."""
 
-    def __init__(self, harness: Harness, workload: Workload, count: int, packer: Launcher | None = None) -> None:
-        inputs, d = Inputs(harness, workload, "random", skewed=False), workload.operand("d")
+    def __init__(
+        self,
+        harness: Harness,
+        workload: Workload,
+        count: int,
+        packer: Launcher | None = None,
+        cache: InputCache | None = None,
+    ) -> None:
+        inputs, d = (cache or InputCache()).inputs(harness, workload, "random", skewed=False), workload.operand("d")
         originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
         self.workload = workload
         outputs = {"d": inputs.allocate(d.total_bytes, d.promised_bytes)} | further_outputs(inputs)
@@ -106,6 +115,35 @@ def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levell
     `levelled` first scales each round to the typical one, so that few rounds can choose among many rivals although
     the clock steps between them. It is for choosing only: reported figures are plain medians.
     """
+    return _medians(_samples(harness, replays, rounds), levelled=levelled)
+
+
+class Stage(NamedTuple):
+    """Some rounds of an elimination, and who goes on after them."""
+
+    rounds: int
+    within: float  # times the fastest
+    most: int
+
+
+def fastest(harness: Harness, replays: Mapping[int, Replay], stages: Sequence[Stage]) -> int:
+    """By successive halving: each stage judges those that are left by all of their rounds so far."""
+    left: dict[int, list[float]] = {key: [] for key in replays}
+    for rounds, within, most in stages:
+        if len(left) == 1:
+            break
+        for _ in range(HEAD_START):
+            harness.evict_l2()
+        for key, samples in _samples(harness, {key: replays[key] for key in left}, rounds).items():
+            left[key] += samples
+        times = _medians(left, levelled=True)
+        ranked = sorted(times, key=times.__getitem__)[:most]
+        left = {key: left[key] for key in ranked if times[key] <= within * times[ranked[0]]}
+    return next(iter(left))
+
+
+def _samples(harness: Harness, replays: Mapping[Any, Replay], rounds: int) -> dict[Any, list[float]]:
+    """The microseconds of one call, in each round."""
     stream, order, turns = harness.cupy_stream, list(replays), []
     for _ in range(rounds):
         random.shuffle(order)
@@ -120,5 +158,9 @@ def race(harness: Harness, replays: Mapping[Any, Replay], rounds: int, *, levell
     times: dict[Any, list[float]] = {key: [] for key in replays}
     for key, start, end in turns:
         times[key].append(1000 * cupy.cuda.get_elapsed_time(start, end) / replays[key].count)
-    levels = [median(one_round) for one_round in zip(*times.values(), strict=True)] if levelled else [1.0] * rounds
+    return times
+
+
+def _medians(times: Mapping[Any, list[float]], *, levelled: bool) -> dict[Any, float]:
+    levels = [median(one_round) if levelled else 1.0 for one_round in zip(*times.values(), strict=True)]
     return {key: median(map(truediv, rounds_of_key, levels)) * median(levels) for key, rounds_of_key in times.items()}

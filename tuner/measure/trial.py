@@ -50,6 +50,9 @@ class BenchmarkRunner(Protocol):
 
     def driver(self) -> str: ...
 
+    def anticipate(self, workload: Workload) -> None:
+        """Starts, in the background, to compile what verifying its function will need."""
+
     def prepare(self, workload: Workload) -> None:
         """Makes inputs and references. Raises GemmsmithError if they do not fit."""
 
@@ -69,11 +72,13 @@ class BenchmarkRunner(Protocol):
         peers: Peers | None = None,
         plain: Kernel | None = None,
         patient: bool = False,
+        watched: bool = True,
     ) -> Race:
         """Times kernels, which may have been tuned for another M, on the prepared workload.
 
         `plain` is the first without its epilogue, for the baseline. `patient` waits to see whether others used the GPU.
+        A race that is not `watched` is never called contended.
         """
 
     def release(self) -> None:
-        """Gives the workload's memory back."""
+        """Gives back all the memory that workloads and kernels have taken."""

@@ -112,6 +112,7 @@ class BatchedSearch:
             for compiling in (*(batch.compiling for batch in self._ahead), *late):
                 for future in compiling.values():
                     future.cancel()
+            self._sandbox.catch_up()
         if not all(search.trials for search in self._searches.values()):
             raise GemmsmithError("every kernel that could serve this job was revoked or wrong; pin other intrinsics")
         seconds = (time.monotonic() - self._began) / len(self._searches)
@@ -140,6 +141,7 @@ class BatchedSearch:
 
     def _work_ahead(self) -> None:
         """While the GPU times a batch, so that it does not wait for Python afterwards."""
+        self._sandbox.catch_up()
         if self._ahead:
             self._propose_ahead(further=1)
         for batch in islice(self._ahead, 1, 2):
@@ -204,6 +206,8 @@ class BatchedSearch:
             self._run(search, ready)
 
     def _await(self, futures: Collection[Future[Binary]]) -> None:
+        if not all(future.done() for future in futures):
+            self._sandbox.catch_up()
         while True:
             self._sandbox.check()
             if not wait(futures, 0.2).not_done:
@@ -229,7 +233,7 @@ class BatchedSearch:
         for trial in ended:
             self._study.tell(search.m, trial.schedule, trial.time_us)
         search.trials += ended
-        search.task.on_trials(ended)
+        self._sandbox.defer(partial(search.task.on_trials, ended))
 
     def _verdicts(
         self, search: _SearchAtM, kernels: dict[Schedule, Kernel]
@@ -254,9 +258,10 @@ class BatchedSearch:
         unchecked = [index for index, kernel in enumerate(kernels) if kernel.manifest.schedule not in self._checked]
         limit_s = self._time_limit_s + 500 * sum(space[kernel.manifest.schedule] for kernel in kernels) / 1e6
         control = [self._compile_cache.kernel(workload, best.schedule)] if best else []
+        sent = [kernel.without_source for kernel in kernels + control]
         self._sandbox.prepare(workload)
         verdicts: list[Verdict] = self._sandbox.call(
-            "time_batch", kernels + control, unchecked, limit_s=limit_s, meanwhile=self._work_ahead
+            "time_batch", sent, unchecked, limit_s=limit_s, meanwhile=self._work_ahead
         )
         if not (best and best.time_us):
             return verdicts

@@ -40,6 +40,7 @@ class CompileCache:
         self._binaries: OrderedDict[str, Future[Binary]] = OrderedDict()  # by source, which is the same for every M
         self._lock = threading.Lock()
         self.kernel = lru_cache(KERNELS_REMEMBERED)(self._kernel)
+        self._source = lru_cache(KERNELS_REMEMBERED)(self._generate)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -62,7 +63,7 @@ class CompileCache:
 
     def compile(self, workload: Workload, schedule: Schedule) -> Future[Binary]:
         """For any M of the function. Once it is done, `kernel` is quick at every M."""
-        source = generate(Plan(workload, self.target.arch, schedule))
+        source = self._source(workload, schedule)
         compiler = compile_afresh if self._pooled else compile_source  # a subprocess needs no cache
         with self._lock:
             if not (future := self._binaries.get(source)) or future.cancelled():
@@ -74,7 +75,10 @@ class CompileCache:
 
     def _kernel(self, workload: Workload, schedule: Schedule) -> Kernel:
         """Raises CompileError."""
-        return build(workload, self.target.arch, schedule, self._binary)
+        return build(workload, self.target.arch, schedule, self._binary, self._source(workload, schedule))
+
+    def _generate(self, workload: Workload, schedule: Schedule) -> str:
+        return generate(Plan(workload, self.target.arch, schedule))
 
     def _binary(self, source: str, arch: Arch) -> Binary:
         future = self._binaries.get(source)

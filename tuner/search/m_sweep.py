@@ -99,6 +99,7 @@ class MSweep:
         """Takes the values of M that the function is tuned for."""
         self._tuner, self._arch, self._alone = tuner, parse_arch(tuner.gpu.arch), len(workloads) == 1
         self._workload_at = cache(lambda m: workloads[0].replace(m=m))
+        self._estimate_us = cache(self._estimate_afresh)
         self._verified: dict[str, Kernel] = {}
         self._candidates: list[Schedule] = []
         self._dropped: set[Schedule] = set()
@@ -177,7 +178,9 @@ class MSweep:
         """With a small kernel between launches, since a model has other kernels between its GEMMs."""
         workload = self._workload_at(m)
         rounds = affordable(ROUNDS, workload)
-        return self._tuner.race(workload, kernels, rounds, self._twin_of, baseline=True, spacing="always")
+        return self._tuner.race(
+            workload, kernels, rounds, self._twin_of, baseline=True, spacing="always", watched=False
+        )
 
     def _timings(self, kernels: list[Kernel], races: dict[int, Race]) -> list[_Timing]:
         rows = tuple(sorted(races))
@@ -271,5 +274,5 @@ class MSweep:
     def _drop(self, candidates: list[Kernel]) -> None:
         self._dropped.update(candidate.manifest.schedule for candidate in candidates)
 
-    def _estimate_us(self, schedule: Schedule, m: int) -> float:
+    def _estimate_afresh(self, schedule: Schedule, m: int) -> float:
         return estimate_us(Plan(self._workload_at(m), self._arch, schedule), self._tuner.gpu.multiprocessors)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
-from typing import get_args
+from typing import Self, get_args
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
@@ -56,12 +56,27 @@ class Study:
         return all(schedule in self._asked[m] or schedule in self._banned for schedule in self._spaces[m])
 
 
+class _Shared:
+    """Optuna copies every distribution with each trial that ends, although none ever changes."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class _Integers(_Shared, IntDistribution):
+    pass
+
+
+class _Choices(_Shared, CategoricalDistribution):
+    pass
+
+
 def _distributions(intrinsics: Iterable[str]) -> dict[str, BaseDistribution]:
     """Wide enough for any space, since a study's cannot change."""
     choices = {str: sorted(intrinsics), bool: (False, True)}
     return {
-        field.name: IntDistribution(0, MAX_SIZE)
+        field.name: _Integers(0, MAX_SIZE)
         if field.type is int
-        else CategoricalDistribution(choices.get(field.type) or get_args(field.type))  # type: ignore[arg-type]
+        else _Choices(choices.get(field.type) or get_args(field.type))  # type: ignore[arg-type]
         for field in fields(Schedule)
     }

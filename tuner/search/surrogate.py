@@ -75,10 +75,10 @@ def _covariances(rows: Points, columns: Points) -> tuple[Array, Array]:
     """The part that distrust leaves alone, and the part that it multiplies."""
     distance = np.abs(rows.octaves[:, None] - columns.octaves)
     alike, squares = np.zeros_like(distance), np.zeros_like(distance)
-    for ours, theirs in zip(rows.features.T, columns.features.T, strict=True):
+    theirs = np.ascontiguousarray(columns.features.T)
+    for row, ours in enumerate(rows.features):
         square = np.square(ours[:, None] - theirs)
-        squares += square
-        alike += np.exp(-square / 2)
+        squares[row], alike[row] = square.sum(axis=0), np.exp(square * -0.5).sum(axis=0)
     correlation = np.exp(-distance / OCTAVES)
     fixed = OVERALL**2 * (distance == 0) + SLOPE**2 * correlation * rows.lags[:, None] * columns.lags
     return fixed, correlation * (EACH_CHOICE**2 * alike + TOGETHER**2 * np.exp(-np.sqrt(squares) / 2))

@@ -75,7 +75,14 @@ class Tuner:
             yield
         finally:
             self._sandbox.cancelled = lambda: False
-            self._sandbox.release()
+            try:
+                self._sandbox.release()
+            finally:
+                self._sandbox.catch_up()
+
+    def defer(self, work: Callable[[], object]) -> None:
+        """Runs it as soon as the GPU is busy again, or else when `working` ends."""
+        self._sandbox.defer(work)
 
     def tune(
         self, task: Task, previous_best: Kernel | None = None, cancelled: Callable[[], bool] = lambda: False
@@ -100,6 +107,7 @@ class Tuner:
     def anticipate(self, workloads: Sequence[Workload], intrinsics: Sequence[str]) -> None:
         """Gives idle cores a start on a function that may be searched next."""
         self._compile_cache.anticipate(workloads, intrinsics)
+        self._sandbox.anticipate(workloads[0])
 
     def conclude(self, searched: Searched, previous_best: Kernel | None = None) -> Result:
         """Chooses the winner, and races it against `previous_best`. Raises GemmsmithError if none can be verified."""
@@ -135,9 +143,10 @@ class Tuner:
         if options.get("baseline"):
             options.setdefault("patient", "spacing" not in options)
             if twin := self._twin(workload, (twin_of or kernels[0]).manifest.schedule):
-                options["plain"] = self._compile_cache.kernel(*twin)
+                options["plain"] = self._compile_cache.kernel(*twin).without_source
         self._sandbox.prepare(workload)
-        race: Race = self._sandbox.call("race", kernels, rounds, **options)
+        sent = [kernel.without_source for kernel in kernels]
+        race: Race = self._sandbox.call("race", sent, rounds, meanwhile=self._sandbox.catch_up, **options)
         return race
 
     def certify(self, kernel: Kernel, cancelled: Callable[[], bool] = lambda: False) -> Verdict:
@@ -165,7 +174,7 @@ class Tuner:
 
     def _certify(self, kernel: Kernel) -> Verdict:
         self._sandbox.prepare(kernel.manifest.workload)
-        verdict: Verdict = self._sandbox.call("certify", kernel)
+        verdict: Verdict = self._sandbox.call("certify", kernel.without_source, meanwhile=self._sandbox.catch_up)
         return verdict
 
     def _twin(self, workload: Workload, schedule: Schedule) -> tuple[Workload, Schedule] | None:
@@ -205,8 +214,9 @@ class Tuner:
             if len(kernels) > 1:
                 with suppress(ChildLost):  # certification will find which finalist it was
                     rounds = affordable(FINAL_ROUNDS, workload)
-                    times = self.race(workload, kernels, rounds, spacing="alternately").times_us
-                    task.on_finals({trial.number: time_us for trial, time_us in zip(best, times, strict=True)})
+                    times = self.race(workload, kernels, rounds, spacing="alternately", watched=False).times_us
+                    finals = {trial.number: time_us for trial, time_us in zip(best, times, strict=True)}
+                    self.defer(partial(task.on_finals, finals))
             for index in sorted(range(len(best)), key=times.__getitem__):
                 yield best[index], kernels[index]
             left = [trial for trial in left if trial.schedule not in finalists]

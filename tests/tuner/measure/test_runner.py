@@ -1,6 +1,5 @@
 """What `CudaRunner` makes of its timings and of NVML's answers, with stand-ins for both."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -32,8 +31,8 @@ def prepared_runner(monkeypatch, processes, times_us):
     monkeypatch.setattr(runner, "Harness", lambda index: SimpleNamespace(gpu=SimpleNamespace(uuid="1234")))
     monkeypatch.setattr(runner, "race", race)
     made, raced = runner.CudaRunner(0), []
-    made._loaded, made._replay, made._small_kernel_us = nullcontext, lambda kernel, *_: kernel, 0
-    made._prepared = runner._Prepared(made.harness, parse("16x64x64")[0])
+    made._modules.launchers, made._replay, made._small_kernel_us = list, lambda kernel, *_: kernel, 0
+    made._prepared = runner._Prepared(made.harness, parse("16x64x64")[0], made._inputs)
     made._prepared.fault = {"wrong": "a wrong sum"}.get
     return made, raced
 
@@ -44,6 +43,7 @@ def test_a_race_is_contended_only_if_its_own_gpu_or_mig_instance_is_shared(monke
     made, _ = prepared_runner(monkeypatch, {"GPU-other": 2, device: 1 + shared}, {"ours": 5.0})
     race = made.race(["ours"], 3)
     assert (race.times_us, race.contended) == ((5.0,), shared)
+    assert not made.race(["ours"], 3, watched=False).contended
 
 
 def test_a_batch_never_times_a_wrong_kernel_and_times_a_slow_one_only_once(monkeypatch):

@@ -10,6 +10,7 @@ from stand_in import StandInRunner
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.target import Target
 from gemmsmith.tuner.manifest.kernel import Kernel
+from gemmsmith.tuner.measure.sandbox import Sandbox
 from gemmsmith.tuner.search.batches import BatchedSearch
 from gemmsmith.tuner.search.task import Budget, Task
 from gemmsmith.tuner.space.legal import build_space
@@ -32,7 +33,8 @@ def search(task, compiling, on_batch):
         on_batch(kernels)
         return [runner.attempt(kernel) for kernel in kernels]
 
-    sandbox = SimpleNamespace(start=list, check=list, prepare=runner.prepare, call=call)
+    sandbox = Sandbox(None)
+    sandbox.start, sandbox.prepare, sandbox.call = list, runner.prepare, call
     compile_cache = SimpleNamespace(
         cores=16,
         target=TARGET,
