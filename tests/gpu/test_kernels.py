@@ -8,6 +8,7 @@ from cases import (
     ELASTIC_CASES,
     ONE_F64_FRAGMENT,
     TMA_MMA_CASES,
+    TWO_BATCH_CASES,
     WHOLE_TILE_CASES,
     failing_in_company,
     parse,
@@ -54,9 +55,21 @@ def test_schedules_that_stage_a_whole_tile_are_right(case, certified):
 
     def stages_whole_tile(schedule):
         gemm = Plan(workload, ARCHS[arch], schedule).main
-        return schedule.family == "wgmma" and gemm.stages_whole_tile(schedule.stages)
+        return schedule.family == "wgmma" and gemm.staging.holds_whole_tile(schedule.stages)
 
     assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=stages_whole_tile), certified)
+
+
+@pytest.mark.parametrize("case", TWO_BATCH_CASES, ids=str)
+def test_the_largest_tiles_of_fp8_are_right(case, certified):
+    if (arch := gpu(0).arch) != "sm_90":
+        pytest.skip("needs wgmma")
+    workload = parse(case)[0]
+
+    def has_two_batches(schedule):
+        return schedule.family == "wgmma" and Plan(workload, ARCHS[arch], schedule).main.two_batches
+
+    assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=has_two_batches), certified)
 
 
 @pytest.mark.parametrize("case", TMA_MMA_CASES, ids=str)

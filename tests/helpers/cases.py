@@ -15,6 +15,7 @@ ONE_F64_FRAGMENT = "2x264x40 dtype=f64 a_layout=col ldb=48 b_offset_factor=2"  #
 
 W4A8 = "a_dtype=e4m3 a_from=bf16 scale=row"
 W4A8_WEIGHTS = ("b_dtype=s4 group_size=128", "b_dtype=u4 group_size=64 zero_point=true", "b_dtype=e2m1 group_size=32")
+SCALES_BY_TMA = (("2300x4400x1536", 64), ("100x40x30720", 40), ("9000x9000x512", 128))
 CASES = [
     # wgmma: tiles, clusters, swaps, splits and stores
     "2056x2312x520 dtype=bf16 pin=wgmma",
@@ -137,6 +138,7 @@ CASES = [
     *(f"{shape} dtype=e4m3 scale=block pin={pin}" for shape in (RAGGED, "5x600x1424") for pin in ("mma", "wgmma")),
     "1100x1000x1424 dtype=e4m3 scale=block b_layout=row gate=interleaved activation=silu",
     *(f"2300x4400x{k} dtype=e4m3 scale=block pin=wgmma" for k in (100, 656)),
+    *(f"{shape} dtype=e4m3 scale=block pin=wgmma_m64n{n}k*" for shape, n in SCALES_BY_TMA),
     "5x40000x1168 dtype=e4m3 scale=block pin=wgmma",
     "3000x520x656 dtype=e4m3 scale=block groups=9 pin=wgmma",
     "1500x384x656 dtype=e4m3 scale=block a_from=bf16 groups=8 top_k=2 gate=halves activation=silu pin=wgmma",
@@ -196,6 +198,29 @@ WHOLE_TILE_CASES = [
     "2300x4400x656 dtype=e4m3 scale=block",
     f"2300x4400x656 {W4A8} {W4A8_WEIGHTS[0]}",
     "9000x1000x520 groups=37",
+]
+
+# Each is run with the largest tiles of FP8, both tall and wide.
+TWO_BATCH_CASES = [
+    f"{case} dtype=e4m3"
+    for case in (
+        *(f"2300x4400x{k} scale={scale}" for k in (100, 656, 1024) for scale in ("none", "block")),
+        "260x300x1536 scale=block b_layout=row out_dtype=f32",
+        "2300x2304x656 scale=block a_from=bf16 gate=halves activation=silu bias=true",
+        "2300x2200x400 scale=row gate=interleaved activation=gelu",
+        "2300x4352x384 scale=block a_from=f16 widths=4096,128,128",
+        "2300x4400x512 scale=block epilogue=d[m,n]=acc;s[m]=row_sum(d)",
+        "9000x1000x512 scale=block groups=37",
+        *(
+            f"{m}x{n}x{k} scale={scale} a_from={given} groups=8 top_k=2 gate=halves activation=silu"
+            for m, n, k, scale, given in (
+                (3000, 768, 1024, "block", "bf16"),
+                (700, 128, 400, "block", "f16"),
+                (1500, 320, 656, "block", "bf16"),
+                (1500, 384, 656, "row", "bf16"),
+            )
+        ),
+    )
 ]
 
 # Each is run with the schedules in which TMA feeds mma.

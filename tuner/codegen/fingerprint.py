@@ -75,6 +75,16 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
         Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 256, 128, 128, 128, 128, 3, 16, 16, 8, store="tma", blocks=132),
     ),
+    *(
+        (
+            fields,
+            Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 256, 128, 64, 256, 3, 16, 16, 8, store="tma", blocks=132),
+        )
+        for fields in (
+            {"dtype": "e4m3"},
+            {"dtype": "e4m3", "scale": "block", "a_from": "bf16", "groups": 16, "top_k": 2, "gate": "halves"},
+        )
+    ),
     (
         {"b_dtype": "s4", "group_size": 32, "act_order": True},
         Schedule("mma_m16n8k16_f16_f16_f32", 8, 64, 128, 8, 16, 3, 8, 8, 8, swap=True),

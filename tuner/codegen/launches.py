@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas, Size, times
 from gemmsmith.tuner.codegen.parameters import LAYER, PACKER, PREPARING, call_of
 from gemmsmith.tuner.codegen.plan import Plan
-from gemmsmith.tuner.codegen.preparing import Preparing
 from gemmsmith.tuner.codegen.repacking import PITCH_BYTES, REPACK_THREADS, m_multiple, repacking_of
 from gemmsmith.tuner.codegen.rows import REDUCE_THREADS
 from gemmsmith.tuner.codegen.side import Side
@@ -16,6 +15,7 @@ from gemmsmith.tuner.codegen.source import COMBINE_THREADS, SORT_THREADS
 from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import arrays_of, extras_of
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes
 
@@ -76,15 +76,16 @@ class Launches(ABC):
             launch=Launch(function=name, blocks=blocks * packing.units, threads=128, words=words),
         )
 
-    def _prepare(self, preparing: Preparing | None, name: str, source: Word, rows: Size) -> "_Prepared":
-        """Reserves the workspace that it needs."""
+    def _prepare(self, index: int, name: str, source: Word, rows: Size) -> "_Prepared":
+        """For one of the plan's GEMMs. Reserves the workspace that it needs."""
+        preparing = self._plan.preparings[index]
         if not preparing:
             return _Prepared([], source, Word(buffer="a_scale" if self._workload.scales_a else None))
         w, a = preparing.gemm, preparing.gemm.operand("a")
         to = self._reserve(rows.units() * (a.ld * a.bits // 8))
         scales = Word(buffer="a_scale" if w.scales_a else None)
-        if preparing.scales:
-            scales = self._reserve(rows.units(4) * (16 * preparing.scales))
+        if preparing.finds_scales:
+            scales = self._reserve(rows.units(4) * (16 * self._plan.gemms[index].scale_pitch))
         order = Word(buffer="b", value=Formula(constant=packed_bytes(w))) if w.act_order else Word()
         words = PREPARING.words(Word(), rows=Word(value=rows.units()), source=source, to=to, scales=scales, order=order)
         blocks = rows.units(preparing.teams) * preparing.segments
@@ -108,13 +109,15 @@ class Launches(ABC):
         if gemm.b.packing:
             b = replace(b, batch_stride=Formula(constant=packed_bytes(gemm.workload)))
         x, y = (b, a) if gemm.schedule.swap else (a, b)
+        blocks, pitch = Size(ceil_div(gemm.workload.k, SCALE_BLOCK)), Formula(constant=4 * gemm.scale_pitch)
+        a_scale = MatrixFormulas(words["a_scale"], self._rows, blocks, pitch, ZERO)
         return Launch(
             function=name,
             blocks=self._blocks(gemm, max_m),
             threads=gemm.threads,
             cluster=gemm.cluster,
             shared_bytes=gemm.shared_bytes,
-            tensor_maps=gemm.tensor_maps(x, y, d),
+            tensor_maps=gemm.tensor_maps(x, y, d, a_scale),
             words=call_of(gemm.workload).words(
                 Word(), m=Word(value=self._rows.units()), x=x.words, y=y.words, d=d.address, **words
             ),
@@ -143,7 +146,7 @@ class _Gemm(Launches):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         w, gemm, slices = plan.workload, plan.main, plan.schedule.slices_k
-        self._prepared = self._prepare(plan.preparings[0], "prepare", Word(buffer="a"), self._rows)
+        self._prepared = self._prepare(0, "prepare", Word(buffer="a"), self._rows)
         self._copies = {side.operand.name: self._copy(side) for side in (gemm.b, gemm.a) if repacking_of(side)}
         self._partials = self._reserve(M * (w.n * w.batch * slices * gemm.sum_bytes)) if slices > 1 else Word()
         self._row_parts = self._reserve(M * gemm.rows.part_bytes) if gemm.rows and gemm.rows.part_bytes else Word()
@@ -223,11 +226,15 @@ class _Layer(Launches):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         pairs = self._rows.units()
-        self._hidden, self._results = (
-            self._reserve(pairs * (gemm.workload.operand("d").ld * gemm.out_bytes)) for gemm in plan.gemms
-        )
-        self._up = self._prepare(plan.preparings[0], "prepare", Word(buffer="a"), Size(None))
-        self._down = self._prepare(plan.preparings[1], "prepare_down", self._hidden, self._rows)
+        up, down = plan.gemms
+        self._results = self._reserve(pairs * (down.workload.operand("d").ld * down.out_bytes))
+        self._up = self._prepare(0, "prepare", Word(buffer="a"), Size(None))
+        if up.quantises_output:
+            self._hidden = self._reserve(pairs * up.workload.n)
+            self._down = _Prepared([], self._hidden, self._reserve(pairs * (4 * down.scale_pitch)))
+        else:
+            self._hidden = self._reserve(pairs * (up.workload.operand("d").ld * up.out_bytes))
+            self._down = self._prepare(1, "prepare_down", self._hidden, self._rows)
         self._tokens, self._pair_rows = self._reserve(pairs * 4), self._reserve(pairs * 4)
         self._offsets = self._reserve(Formula(constant=4 * plan.workload.groups))
 
@@ -253,6 +260,8 @@ class _Layer(Launches):
         first, taken_by_down = self._given | routing, call_of(down.workload).members
         second = {name: word for name, word in first.items() if name in taken_by_down}
         second |= {"bias": first.get("down_bias", Word()), "b_scale": first.get("down_scale", Word())}
+
+        first |= {"row_parts": self._down.a_scale} if up.quantises_output else {}
 
         def multiply(gemm: KernelTemplate, name: str, given: _Prepared, b: str, d: Word, **words: Word) -> list[Launch]:
             a_b_d = map(

@@ -38,13 +38,14 @@ class Plan:
             inner = replace(schedule, d_offset_factor=128 // workload.operand("d").bits)  # both write to workspace
             self.gemms = [template(gemm, arch, template.adapted(inner, gemm, role), role) for gemm, role in parts]
         else:
-            self.gemms = [template(workload.gemms[0], arch, schedule)]
+            self.gemms = [template(workload.gemms[0], arch, schedule, Role(quantised_a=workload.a_from != "none"))]
         self.main = self.gemms[0]
 
     @property
     def preparings(self) -> list[Preparing | None]:
         """For each GEMM."""
-        return list(map(preparing_of, self.workload.parts, self.workload.gemms))
+        first, *second = map(preparing_of, self.workload.parts, self.workload.gemms)
+        return [first, None] if self.main.quantises_output else [first, *second]
 
     @property
     def intrinsics(self) -> set[str]:
@@ -62,4 +63,5 @@ def _roles(w: Workload, top_k: int) -> tuple[Role, Role]:
     size = packed_bytes(w.down) or down.total_bytes // w.groups
     aligned = size % 16 == 0 and (w.packed_operand or down.promised_bytes % 16 == 0)
     fetched = size if aligned and size * top_k <= SHORT_LAYER_BYTES else 0
-    return Role(top_k, few_tokens, gathers=True, down_bytes=fetched), Role(top_k, few_tokens)
+    up, second = (Role(top_k, few_tokens, quantised_a=part.a_from != "none") for part in w.parts)
+    return up._replace(gathers=True, down_bytes=fetched), second

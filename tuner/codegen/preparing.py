@@ -23,9 +23,8 @@ class Preparing:
         return "reorder.cuh" if self.part.act_order else "quantise.cuh"
 
     @property
-    def scales(self) -> int:
-        """That it finds for each row."""
-        return self.segments if self.part.a_from != "none" and self.part.scale != "tensor" else 0
+    def finds_scales(self) -> bool:
+        return self.part.a_from != "none" and self.part.scale != "tensor"
 
     @property
     def segments(self) -> int:

@@ -112,6 +112,7 @@ def _problem(gemm: KernelTemplate) -> Constants:
         "PROMOTE": gemm.promote,
         "SCALE": f"Scale::{w.scale}",
         "SCALES_A": w.scales_a,
+        "SCALE_PITCH": gemm.scale_pitch,
         "B_SCALES_ALONG_K": w.b_layout == "col",
         "SUM_SHIFT": SUM_SHIFT if w.scale_dtype and w.a_dtype == "bf16" else 0,
         "GATE": f"Gate::{w.gate}",
@@ -153,7 +154,7 @@ def _schedule(gemm: KernelTemplate) -> Constants:
 
 
 def _structs(gemm: KernelTemplate) -> dict[str, Constants]:
-    structs: dict[str, Constants] = {"Projections": _projections(gemm)}
+    structs: dict[str, Constants] = {"Projections": _projections(gemm), **gemm.structs()}
     structs |= {"Row": gemm.rows.constants()} if gemm.rows else {}
     structs |= {"Packed": _packed(gemm)} if gemm.x.packing or gemm.x.widened else {}
     structs |= {name: _side(side) | gemm.side_constants(side) for name, side in (("X", gemm.x), ("Y", gemm.y))}

@@ -32,15 +32,17 @@ Change = dict[str, Any]  # other values for some fields of a schedule
 
 
 class Role(NamedTuple):
-    """A GEMM's part in a layer of experts."""
+    """A GEMM's part among its call's launches, which is mostly that in a layer of experts."""
 
     top_k: int = 0
     few_tokens: int = 0  # so many are not worth sorting
     gathers: bool = False  # it is the first, whose rows come from their tokens
+    quantised_a: bool = False  # an earlier launch quantises A into workspace, so its scales are ours to lay out
     down_bytes: int = 0  # of an expert's second matrix, if the first GEMM should start to fetch it
 
 
 ALONE = Role()
+SCALE_WINDOW = 4  # block scales of one row, in the 16 bytes that TMA needs
 GROUP_BYTES = 12  # of `Group`, in kernels/routing.cuh
 
 
@@ -160,6 +162,11 @@ class KernelTemplate(ABC):
     def _crew(self) -> Crew: ...
 
     @property
+    def quantises_output(self) -> bool:
+        """Whether it writes a layer's second GEMM its A and its block scales, and so saves a launch."""
+        return False
+
+    @property
     def joins_rows(self) -> bool:
         """Whether a further launch writes the epilogue's outputs [m]. With K in slices, `reduce` does."""
         return bool(self.epilogue.row_stores) and self.schedule.slices_k == 1
@@ -234,11 +241,18 @@ class KernelTemplate(ABC):
         return gcd(16 if self.schedule.swap else self.b.warp, SCALE_BLOCK, halves)
 
     @property
+    def scale_pitch(self) -> int:
+        """From the first of one row's scales to that of the next row's."""
+        if self.workload.scale != "block":
+            return 1
+        return round_up(ceil_div(self.workload.k, SCALE_BLOCK), SCALE_WINDOW if self.role.quantised_a else 1)
+
+    @property
     def _columns_of_a_warp(self) -> int:
         return self.b.warp * 32 // self.multiply.threads if self.schedule.swap else self.b.warp
 
     @property
-    def _sum_registers(self) -> int:
+    def sum_registers(self) -> int:
         return self.x.warp * self.y.warp * DTYPES[self.multiply.d].bits // 32 // max(32, self.multiply.threads)
 
     # Their cost, which `space.cost` puts together.
@@ -274,9 +288,6 @@ class KernelTemplate(ABC):
     def generated_files(self) -> dict[str, str]:
         """The text of each generated header that only this kernel template includes, by its name."""
 
-    def _store_file(self, family: str) -> dict[str, str]:
-        return {f"generated_{family}_store.cuh": f'#include "store_{family}{"_rows" if self.rows else ""}.cuh"\n'}
-
     @property
     @abstractmethod
     def intrinsics(self) -> dict[str, Intrinsic]:
@@ -300,10 +311,16 @@ class KernelTemplate(ABC):
     def constants(self) -> Constants:
         """Those that only its own files read."""
 
+    def structs(self) -> dict[str, Constants]:
+        """Further constants of its own, by the name of the struct that holds them."""
+        return {}
+
     @abstractmethod
     def side_constants(self, side: Side) -> Constants: ...
 
-    def tensor_maps(self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas) -> tuple[TensorMap | None, ...]:
+    def tensor_maps(
+        self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas, a_scale: MatrixFormulas
+    ) -> tuple[TensorMap | None, ...]:
         """The parameters that come before the kernel's `Call`."""
         return ()
 

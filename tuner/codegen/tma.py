@@ -3,7 +3,8 @@
 from typing import Literal
 
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
-from gemmsmith.tuner.manifest.format import Formula, TensorMap
+from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
+from gemmsmith.tuner.workload.arguments import projection_names
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.operand import Operand
 
@@ -32,3 +33,16 @@ def tensor_map(matrix: MatrixFormulas, operand: Operand, bits: int, box_bytes: i
         box=(Formula(constant=box_bytes * 8 // bits), lines, Formula(constant=1)),
         swizzle=_SWIZZLES.get(box_bytes, 0),
     )
+
+
+def for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> list[TensorMap | None]:
+    """The map of each projection's own B or D, with the same box as a map of them side by side."""
+    maps: list[TensorMap | None] = []
+    for buffer, columns in zip(projection_names(name, len(w.projections)), w.projections, strict=True):
+        (length, lines, batch), width = whole.dims, Formula(constant=len(columns))
+        if name == "b":
+            geometry: dict[str, object] = {"dims": (length, width, batch)}
+        else:
+            geometry = {"dims": (width, lines, batch), "strides": (width * (w.operand("d").bits // 8),) * 2}
+        maps.append(whole.model_copy(update=geometry | {"address": Word(buffer=buffer)}))
+    return maps

@@ -117,7 +117,7 @@ class Warp(KernelTemplate):
             fragments = (fragments + self.y.warp // n * multiply.registers("b")) * self.sum_bytes // 4 // repeats
             fragments *= 2 if multiply.a in FP8_TYPES else 1  # promoted, and on Hopper widened to f16 as well
         return (
-            self._sum_registers
+            self.sum_registers
             + (4 * fragments // 3 if multiply.sparse else 2 * fragments)
             + self._other_registers
             + self._scale_registers
@@ -229,7 +229,10 @@ class Warp(KernelTemplate):
     @property
     def generated_files(self) -> dict[str, str]:
         core = "thread" if self.multiply.threads == 1 else self.multiply.family.removesuffix("_sp")
-        return {"generated_core.cuh": f'#include "core_{core}.cuh"\n'} | self._store_file("warp")
+        return {
+            "generated_core.cuh": f'#include "core_{core}.cuh"\n',
+            "generated_warp_store.cuh": f'#include "store_warp{"_rows" if self.rows else ""}.cuh"\n',
+        }
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:

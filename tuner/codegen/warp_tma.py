@@ -162,7 +162,9 @@ class WarpTma(Warp):
         boxes: Constants = {"BOXES": 1, "TRIMMED": False, "STREAMED": False, "BATCHED": side.operand.distinct > 1}
         return super().side_constants(side) | boxes
 
-    def tensor_maps(self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas) -> tuple[TensorMap | None, ...]:
+    def tensor_maps(
+        self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas, a_scale: MatrixFormulas
+    ) -> tuple[TensorMap | None, ...]:
         sides = (x, self.x), (y, self.y)
         loading = (tensor_map(matrix, side.operand, side.bits, SWIZZLE_BYTES, side.lines) for matrix, side in sides)
         if self.schedule.store != "tma":

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
 from math import gcd
 from typing import Literal
 
-from gemmsmith.intrins.arch import KIB
 from gemmsmith.intrins.catalogue import MULTIPLY, matrix_move
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
@@ -16,30 +14,25 @@ from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.elastic import Cut, Elastic
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
-from gemmsmith.tuner.codegen.outline import Outliner, extents_of
-from gemmsmith.tuner.codegen.rows import MOST_AHEAD, Crew, power_of_two_from
+from gemmsmith.tuner.codegen.outline import extents_of
+from gemmsmith.tuner.codegen.rows import Crew
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
+from gemmsmith.tuner.codegen.staged_scales import StagedScales
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
-from gemmsmith.tuner.codegen.template import GROUP_BYTES, Change, KernelTemplate, Role
-from gemmsmith.tuner.codegen.tma import LARGE_OUTPUT_BYTES, can_store, tensor_map
-from gemmsmith.tuner.manifest.format import Formula, TensorMap, Word
+from gemmsmith.tuner.codegen.template import Change, KernelTemplate, Role
+from gemmsmith.tuner.codegen.tma import for_projections, tensor_map
+from gemmsmith.tuner.codegen.warpgroup_outlines import outlines
+from gemmsmith.tuner.codegen.warpgroup_store import Staging, best_store, boxes_fit_outputs
+from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.arguments import projection_names
 from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
-# Along X: the block's rows, each warpgroup's, and whether two groups take tiles in turn.
-ROWS = [(64, 64, False), (128, 64, False), (192, 64, False), (256, 128, False), (256, 64, False)]
-ROWS += [(64, 64, True), (128, 128, True)]
-CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
-ELASTIC_WIDTHS = (128, 176, 192, 256)  # 176 is the widest that has registers for two blocks of rows and a gate
 ELASTIC_STEP = 16  # rows. Half of it gains about 2% at small M, and takes twice as long to compile
 MOST_STAGES = 16
-BAND_ROWS = 2048
+NOTE_BYTES = 16  # beside each stage, where the producer says which tile starts there
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
-LEAN_REGISTERS = 18  # for all else, in the plainest loop with block scales, as ptxas reports
-FRAGMENT_BYTES = 512  # of one warp's sums, for 8 columns
 
 # What setmaxnreg gives the producer and each consumer, by the number of consumers. The first that suffices is taken.
 REBALANCED = {2: [(40, 232), (24, 240)], 3: [(32, 160)], 4: [(24, 112)]}
@@ -48,7 +41,6 @@ REBALANCED_TO_GATHER = {2: [(72, 216)], 3: [(56, 152)]}
 # Fitted.
 BATCH_WAIT_CYCLES = 100  # from a batch's last instruction to the next one's first
 SWAPPED_SCALES = 6  # times the additions, where every other sum has a block scale of its own
-STAGING_CYCLES = 60  # for each chunk of D
 LONE_GROUP = 1.02  # times the cycles, with no other group to fill the gaps between steps
 
 
@@ -88,46 +80,7 @@ class Warpgroup(KernelTemplate):
     def depths(multiply: Multiply) -> list[int]:
         return [rows * SWIZZLE_BYTES * 8 // multiply.bits for rows in (1, 2, 4, 8)]
 
-    @staticmethod
-    def outlines(outliner: Outliner) -> Iterator[Schedule]:
-        (extent_x, extent_y), width, w = outliner.extents, outliner.multiply.shape.n, outliner.workload
-        chip, store, grouped = outliner.target.multiprocessors, best_store(w.gemms[-1]), w.groups > 1
-        divided_store = "staged" if w.epilogue_graph.by_rows else "direct"
-        paired = [(128, 128, False)] if outliner.swap and in_halves(w) else []  # a group needs a block for each half
-        for (rows, group_rows, pingpong), cluster in product(ROWS + paired, CLUSTERS):
-            along_x, along_y = ceil_div(extent_x, rows), ceil_div(extent_y, width)
-            tiles, sharers = outliner.tiles(rows, width), cluster[0] * cluster[1]
-            if rows >= extent_x + 64 or along_x < cluster[0] or along_y < cluster[1] or (pingpong and tiles <= chip):
-                continue
-            if (rows, group_rows) == (256, 64) and not (w.packed_operand or w.weights_only):
-                continue  # four groups pay only when they unpack, and so wait, in turn
-            if sharers > 1 and min(extent_x, extent_y) <= 16 and not w.weights_only:
-                continue  # the tile that multicast would share is next to nothing
-            splits = [(1, slices) for slices in outliner.slices(tiles, (1, 2)) if slices > MAX_CLUSTER or slices == 1]
-            most = chip * (4 if width <= 32 else 1) if outliner.divides_k else 0
-            splits += [(split, 1) for split in range(2, MAX_CLUSTER // sharers + 1) if tiles * split <= most]
-            cluster_m, cluster_n = cluster[:: -1 if outliner.swap else 1]
-            for split, slices in splits:
-                if pingpong and split * slices > 1:
-                    continue
-                outline = outliner.schedule(
-                    (rows, width),
-                    (group_rows, width),
-                    store=divided_store if split * slices > 1 else store,
-                    cluster_m=cluster_m,
-                    cluster_n=cluster_n,
-                    split_k=split,
-                    slices_k=slices,
-                    band=max(1, BAND_ROWS // (rows * cluster[0])),
-                    blocks=chip if grouped or (split == 1 and tiles * slices > chip) else 0,
-                    pingpong=pingpong,
-                    stream_b=(along_y if outliner.swap else along_x) <= cluster_m,
-                    stream_d=(store == "tma" or w.epilogue_graph.by_rows)
-                    and w.operand("d").total_bytes > LARGE_OUTPUT_BYTES,
-                )
-                yield outline
-                if outliner.swap and width in ELASTIC_WIDTHS and sharers == cluster_m <= 2 and split * slices == 1:
-                    yield replace(outline, elastic=True, blocks=chip, stream_b=False)
+    outlines = staticmethod(outlines)
 
     @staticmethod
     def adapted(schedule: Schedule, gemm: Workload, role: Role) -> Schedule:
@@ -138,14 +91,14 @@ class Warpgroup(KernelTemplate):
         return replace(schedule, store=store, cluster_m=1, cluster_n=1)
 
     def changes(self) -> Iterator[Change]:
-        s = self.schedule
+        s, holds = self.schedule, self.staging.holds_whole_tile
         if s.stream_b or self.grouped:
             yield {"stream_b": not s.stream_b}
         if self.x.block == 128 and not s.pingpong:
             yield {"warp_n" if s.swap else "warp_m": 128}
         if s.store != "direct" and not self.rows and min(s.block_m, s.block_n) <= 32:
             yield {"store": "direct"}
-        if not (self.grouped or self.stages_whole_tile(s.stages)) and self.stages_whole_tile(max(3, s.stages - 1)):
+        if not (self.grouped or holds(s.stages)) and holds(max(3, s.stages - 1)):
             yield {"stages": s.stages - 1}
 
     def useful_stages(self, rounds: int, resident: int) -> range:
@@ -176,8 +129,10 @@ class Warpgroup(KernelTemplate):
             return "an interleaved gate is stored from registers"
         if self.b.gate_run > 1 and (s.warp_n != 128 if s.swap else self.b.gate_run % (8 if self.b.k_major else 64)):
             return "a run of a gate is no whole block of rows, fragment or panel"
-        if s.store == "tma" and not _boxes_fit_outputs(self.workload):
+        if s.store == "tma" and not boxes_fit_outputs(self.workload):
             return "a box of TMA would span two projections' outputs"
+        if self._wide and not self.two_batches:
+            return "only the largest tile of promoted FP8 can be wider than its instruction"
         if self.cluster > MAX_CLUSTER:
             return "the cluster is too large"
         if self.multiply.registers("d") + 32 > even_share(self.threads):
@@ -205,61 +160,56 @@ class Warpgroup(KernelTemplate):
     def threads(self) -> int:
         return self.consumers * 128 + (128 if self.granted_registers else self._producers)  # as setmaxnreg needs
 
+    @cached_property
+    def scales(self) -> StagedScales:
+        return StagedScales(self)
+
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging(self, self.consumers, self.scales)
+
+    @property
+    def quantises_output(self) -> bool:
+        return self.staging.quantises
+
     @property
     def _producers(self) -> int:
-        """Threads: a group that gathers; or a warp for TMA, and one or three for block scales."""
-        block_scaled = self.workload.scale == "block"
-        if self.role.gathers or (block_scaled and self.workload.scales_a and self.a.block >= 128):
-            return 128
-        return 64 if block_scaled else 32
+        """Threads: a group that gathers; or a warp for TMA, and those that copy block scales."""
+        return 128 if self.role.gathers else 32 + self.scales.copiers
 
     @cached_property
     def registers(self) -> int:
-        w, operands = self.workload, self.y.block // 2 if self.promote else 0
-        operands += self._scale_registers
+        w, operands = self.workload, self.multiply.registers("d") * self.promote + self.scales.registers
         if w.w4a8:
             operands += self._batch_k // 8
         elif self.x.packing or self.x.widened:
             slices = self.x.warp // 64 * self._batch_k // self.multiply.shape.k * (1 + self._overlapped)
             operands += slices * (4 if self.x.quantised else 1) + 16
         if self.rows:
-            return self._sum_registers + max(operands, self.rows.registers) + 40
+            return self.sum_registers + max(operands, self.rows.registers) + 40
         fused = w.bias or w.add_c or w.scale == "row" or w.applies_a_function or w.gate != "none"
-        others = 32 if self.schedule.store == "tma" else 40
-        if self.role.gathers and w.scale == "block" and not self.schedule.swap and self.x.warp == 64:
-            others = LEAN_REGISTERS
-        return self._sum_registers + max(operands, 32 if fused else 0) + others
+        return self.sum_registers + max(operands, 32 if fused else 0) + self._other_registers
 
     @property
-    def _scale_registers(self) -> int:
-        """That hold the products of A's and B's block scales, for a batch of instructions."""
-        if self.workload.scale != "block":
-            return 0
-        if self.schedule.swap:
-            return self.y.block // 4 if self._early_scales and self.workload.scales_a else 0
-        return self.y.block // self.scale_segment
-
-    @property
-    def _early_scales(self) -> bool:
-        """Swapped, a thread needs a scale for every other sum, so a wide tile reads them as it adds."""
-        return not self.schedule.swap or self._sum_registers <= 64
-
-    @property
-    def _scale_slot_bytes(self) -> int:
-        """As kernels/staged_scales.cuh describes. The padding is against bank conflicts."""
-        if self.workload.scale != "block":
-            return 0
-        return 4 * round_up(self.a.block * self.workload.scales_a + self.b.block // self.scale_segment, 8)
-
-    def _scales_bytes(self, stages: int) -> int:
-        return 2 * stages * self.schedule.block_k // SCALE_BLOCK * self._scale_slot_bytes
+    def _other_registers(self) -> int:
+        """For addresses and counters. The plainest loops need fewer, which matters where producers gather."""
+        s = self.schedule
+        if s.store != "tma":
+            return 40
+        if self.role.gathers and not (self._wide or self.x.quantised):
+            if not self.promote:
+                return 24
+            if self.workload.scale == "block" and not s.swap and self.x.warp == 64:
+                return 18
+        return 32
 
     @cached_property
     def _rebalanced(self) -> tuple[int, int]:
         """Zeros where an even share will do."""
         if self.registers <= even_share(self.consumers * 128 + self._producers):
             return 0, 0
-        choices = (REBALANCED_TO_GATHER if self.role.gathers else REBALANCED).get(self.consumers, [(0, 0)])
+        tight = self.role.gathers and not self._wide  # a wide tile has few rows to gather
+        choices = (REBALANCED_TO_GATHER if tight else REBALANCED).get(self.consumers, [(0, 0)])
         return next((choice for choice in choices if self.registers <= choice[1]), choices[-1])
 
     @property
@@ -267,9 +217,24 @@ class Warpgroup(KernelTemplate):
         return self._rebalanced[1]
 
     @property
+    def _wide(self) -> bool:
+        return self.y.warp > self.multiply.shape.n
+
+    @property
+    def two_batches(self) -> bool:
+        """Whether its tile is one of those that kernels/core_fp8.cuh describes."""
+        s, x = self.schedule, self.x
+        shaped = (self.multiply.shape.n, self.sum_registers, s.block_k) == (128, 128, 128)
+        return self.promote and shaped and not (s.swap or x.packing) and s.split_k * s.slices_k == 1
+
+    @property
+    def _x_by_ldmatrix(self) -> bool:
+        return self._wide and self.workload.scale != "block"
+
+    @property
     def _roomy(self) -> bool:
         """Whether registers can hold dequantised weights for 128 of K."""
-        return self._sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
+        return self.sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
 
     @property
     def _overlapped(self) -> bool:
@@ -291,77 +256,18 @@ class Warpgroup(KernelTemplate):
     @property
     def _unrolled_steps(self) -> int:
         """Unrolling costs time to compile, so it is kept to the large tiles that it was measured to help."""
-        if self._sum_registers < 96 or self.grouped or self.schedule.block_k > SCALE_BLOCK:
+        if self.sum_registers < 96 or self.grouped or self.schedule.block_k > SCALE_BLOCK:
             return 1
-        if self.workload.scale == "block" and not self.schedule.swap:
+        if (self.workload.scale == "block" or self._wide) and not self.schedule.swap:
             return 4
         return 2 if self.workload.w4a8 else 1
 
     def own_shared_bytes(self, stages: int) -> int:
-        return self._buffer_bytes(stages) + self._scales_bytes(stages) + 8 * (2 * stages + 4 * self.consumers)
-
-    def _buffer_bytes(self, stages: int) -> int:
-        ring, staging = stages * self.stage_bytes, self._staging_bytes(stages)
-        return max(ring, staging) if self._stages_over_ring else ring + staging
-
-    @property
-    def _stages_over_ring(self) -> bool:
-        """Whether the ring is spent by the time that the sums go out, so that they may take its place."""
-        return not self.schedule.blocks and self.schedule.split_k == 1
-
-    def _staging_bytes(self, stages: int) -> int:
-        s = self.schedule
-        if self.rows:
-            crew = self.rows.crew
-            return self.consumers * 128 // crew.threads * s.split_k * crew.staged * crew.stride * self.sum_bytes
-        if s.split_k > 1:
-            fragments = self.x.warp // 64 * self.y.block // 8
-            return self.consumers * 4 * ceil_div(fragments, s.split_k) * (s.split_k - 1) * FRAGMENT_BYTES
-        if s.store == "direct":
-            return 0
-        if self.stages_whole_tile(stages):
-            return self._whole_tile_bytes
-        outputs = self.consumers * 2 * 64 * self._chunk_with(stages) if s.blocks else self.x.block * self.y.block
-        return outputs * self.out_bytes
-
-    @property
-    def _whole_tile_bytes(self) -> int:
-        return self.consumers * self.x.warp * self.y.block * self.out_bytes // (2 if self.b.gate_run else 1)
-
-    def stages_whole_tile(self, stages: int) -> bool:
-        """Whether a persistent block, alone on its multiprocessor, has room for all of a large tile of D."""
-        s, two_chunks = self.schedule, self.consumers * 2 * 64 * SWIZZLE_BYTES
-        if not s.blocks or s.store != "tma" or s.pingpong or stages * self.stage_bytes <= self.shared_limit(2):
-            return False
-        return two_chunks < self._whole_tile_bytes <= self._room_to_stage(stages)
-
-    def _room_to_stage(self, stages: int) -> int:
-        """In bytes. A KiB is left for the barriers."""
-        taken = stages * self.stage_bytes + self._scales_bytes(stages) + KIB
-        return self.arch.shared_bytes - taken - self.grouped * self.workload.groups * GROUP_BYTES
+        barriers = 8 * (2 * stages + 4 * self.consumers)
+        return self.staging.bytes_with_ring(stages) + self.scales.shared_bytes(stages) + NOTE_BYTES * stages + barriers
 
     def _crew(self) -> Crew:
-        """As kernels/store_wgmma_rows.cuh describes. The stride's padding is against bank conflicts."""
-        s = self.schedule
-        threads, lines = (self.team * 128, s.block_m) if s.swap or s.split_k > 1 else (32, s.warp_m // 4)
-        lines = ceil_div(lines, s.split_k)
-        staged = lines if s.split_k > 1 else min(lines, MOST_AHEAD * threads * 8 // power_of_two_from(s.block_n))
-        early = not (self.promote or self.x.packing or self.x.widened or self.grouped)  # whose loops need no registers
-        return Crew(threads, lines, staged, s.block_n + (4 if s.swap else 8), early)
-
-    def _chunk_with(self, stages: int) -> int:
-        """How much of Y a warpgroup stages at once: a swizzled row's worth, or half if that makes room for a stage."""
-        length = self.y.gate_run if self.y.gate_run > 1 else self.y.block
-        chunk = min(length & -length, SWIZZLE_BYTES // self.out_bytes)
-        if self.ragged and self.schedule.swap:  # a chunk is then whole rows of D, however many
-            chunk = next((rows for rows in (64, 48) if length % rows == 0 and self.out_bytes == 2), chunk)
-        needed = self.consumers * 2 * 64 * chunk * self.out_bytes
-        crowded = self.schedule.blocks and needed > self._room_to_stage(stages)
-        return {SWIZZLE_BYTES // self.out_bytes: chunk // 2, 48: 16}.get(chunk, chunk) if crowded else chunk
-
-    @property
-    def _chunk(self) -> int:
-        return self._chunk_with(self.schedule.stages)
+        return self.staging.crew()
 
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:
         return Panels(width=SWIZZLE_BYTES, line_stride=SWIZZLE_BYTES, stride=lines * SWIZZLE_BYTES)
@@ -446,7 +352,8 @@ class Warpgroup(KernelTemplate):
         multiply, x, y, depth = self.multiply, self.x, self.y, self.schedule.block_k
         arithmetic = self.fill * x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
         arithmetic /= rates.WGMMA_SPARSE_GAIN if multiply.sparse else 1
-        reads = x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
+        x_reads = 2 if self._wide and not self._x_by_ldmatrix else 1
+        reads = x_reads * x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
         reads /= rates.SHARED_BYTES_PER_CYCLE
         busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
         if self._overlapped and not self.x.quantised:
@@ -467,25 +374,23 @@ class Warpgroup(KernelTemplate):
 
     @property
     def handover_cycles(self) -> float:
-        if self.schedule.store == "direct":
-            return 0
-        if self.stages_whole_tile(self.schedule.stages):
-            return STAGING_CYCLES
-        return STAGING_CYCLES * self.y.block // self._chunk * (self.x.warp // 64)
+        return self.staging.cycles
 
     # Their source and launch.
 
     @property
     def generated_files(self) -> dict[str, str]:
-        return self._store_file("wgmma")
+        return {"generated_wgmma_store.cuh": f'#include "{self.staging.file}"\n'}
 
     @cached_property
     def intrinsics(self) -> dict[str, Intrinsic]:
         s = self.schedule
         used: dict[str, Intrinsic] = {"Multiply": self.multiply}
         used |= {f"Width{width.shape.n}": width for width in self._widths[:-1]}
+        if self._x_by_ldmatrix:
+            used["LoadX"] = matrix_move("ldmatrix", 4, transposed=False)
         if s.store != "direct" and self.out_bytes == 2 and not self.rows:
-            used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self._chunk // 4), transposed=s.swap)
+            used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self.staging.chunk // 4), transposed=s.swap)
         return used
 
     @property
@@ -494,7 +399,7 @@ class Warpgroup(KernelTemplate):
 
     @property
     def form(self) -> Form:
-        return Form(self.x.k_major, self.y.k_major, a_in_registers=self.x.quantised)
+        return Form(self.x.k_major, self.y.k_major, a_in_registers=self.x.quantised or self._x_by_ldmatrix)
 
     @property
     def loading(self) -> str:
@@ -502,26 +407,25 @@ class Warpgroup(KernelTemplate):
 
     def constants(self) -> Constants:
         s = self.schedule
-        return {
+        notes_offset = self.staging.bytes_with_ring(s.stages) + self.scales.shared_bytes(s.stages)
+        return self.staging.constants() | {
             "CONSUMERS": self.consumers,
             "PINGPONG": s.pingpong,
             "PRODUCER_REGISTERS": self._rebalanced[0],
             "CONSUMER_REGISTERS": self._rebalanced[1],
             "BATCH_K": self._batch_k,
             "OVERLAPPED": self._overlapped,
+            "TWO_BATCHES": self.two_batches,
             "UNROLLED_STEPS": self._unrolled_steps,
             "ROW_STEP": self._row_step if s.elastic or (self._widths[1:] and self._copies(self.b) == 1) else 0,
-            "STORE": f"Store::{s.store}",
-            "CHUNK": self._chunk,
-            "STAGE_WHOLE_TILE": self.stages_whole_tile(s.stages),
             "PERSISTENT": s.blocks > 0,
-            "STREAM_D": s.stream_d,
-            "STAGING_OFFSET": 0 if self._stages_over_ring else s.stages * self.stage_bytes,
-            "SCALES_OFFSET": self._buffer_bytes(s.stages),
-            "SCALE_SLOT_BYTES": self._scale_slot_bytes,
-            "EARLY_SCALES": self._early_scales,
-            "BARRIERS_OFFSET": self._buffer_bytes(s.stages) + self._scales_bytes(s.stages),
+            "NOTES_TILES": s.blocks > 0 and not s.pingpong and s.slices_k == 1,
+            "NOTES_OFFSET": notes_offset,
+            "BARRIERS_OFFSET": notes_offset + NOTE_BYTES * s.stages,
         }
+
+    def structs(self) -> dict[str, Constants]:
+        return {"Scales": self.scales.constants(offset=self.staging.bytes_with_ring(self.schedule.stages))}
 
     def side_constants(self, side: Side) -> Constants:
         # A last tile may overlap its neighbour if it keeps D's alignment, and if nothing that may be D is read.
@@ -537,53 +441,23 @@ class Warpgroup(KernelTemplate):
             "BATCHED": side.operand.distinct > 1,
         }
 
-    def tensor_maps(self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas) -> tuple[TensorMap | None, ...]:
-        """Those of X, Y and D; and with several projections, the others' B and then the others' D."""
+    def tensor_maps(
+        self, x: MatrixFormulas, y: MatrixFormulas, d: MatrixFormulas, a_scale: MatrixFormulas
+    ) -> tuple[TensorMap | None, ...]:
+        """Those of X, Y, D and A's block scales; and with several projections, the others' B and then the others' D."""
         w, (a, b) = self.workload, (y, x) if self.schedule.swap else (x, y)
-        b_maps, d_maps = [self._loading_map(self.b, b)], [self._storing_map(d)]
+        b_maps, d_maps = [self._loading_map(self.b, b)], [self.staging.tensor_map(d)]
         if b_maps[0] and w.separate_weights:
-            b_maps = _for_projections(b_maps[0], w, "b")
+            b_maps = for_projections(b_maps[0], w, "b")
         if d_maps[0] and w.separate_outputs:
-            d_maps = _for_projections(d_maps[0], w, "d")
+            d_maps = for_projections(d_maps[0], w, "d")
         a_map, absent = self._loading_map(self.a, a), [None] * MAX_PROJECTIONS
         first = (b_maps[0], a_map, d_maps[0]) if self.schedule.swap else (a_map, b_maps[0], d_maps[0])
         others = (*(b_maps + absent)[1:MAX_PROJECTIONS], *(d_maps + absent)[1:MAX_PROJECTIONS])
-        return first + others if w.widths else first
-
-    def _storing_map(self, d: MatrixFormulas) -> TensorMap | None:
-        if self.schedule.store != "tma":
-            return None
-        lines, length = (self._chunk, 64) if self.schedule.swap else (64, self._chunk)
-        return tensor_map(d, self.workload.operand("d"), self.out_bytes * 8, length * self.out_bytes, lines)
+        return (*first, self.scales.tensor_map(a_scale), *(others if w.widths else ()))
 
     def _loading_map(self, side: Side, matrix: MatrixFormulas) -> TensorMap | None:
         if side.packing or side.gathered:
             return None
         lines = side.lines // self._copies(side) // self._boxes(side)
         return tensor_map(matrix, side.operand, side.bits, SWIZZLE_BYTES, lines)
-
-
-def best_store(w: Workload) -> Literal["direct", "staged", "tma"]:
-    if w.epilogue_graph.by_rows:
-        return "staged"
-    if w.gate != "none" and not in_halves(w):
-        return "direct"
-    return "tma" if can_store(w) and _boxes_fit_outputs(w) else "staged"
-
-
-def _boxes_fit_outputs(w: Workload) -> bool:
-    """A box that is stored has up to 64 columns, and starts at a multiple of that many."""
-    return not w.separate_outputs or all(len(columns) % 64 == 0 for columns in w.projections)
-
-
-def _for_projections(whole: TensorMap, w: Workload, name: Literal["b", "d"]) -> list[TensorMap | None]:
-    """The map of each projection's own B or D, with the same box as a map of them side by side."""
-    maps: list[TensorMap | None] = []
-    for buffer, columns in zip(projection_names(name, len(w.projections)), w.projections, strict=True):
-        (length, lines, batch), width = whole.dims, Formula(constant=len(columns))
-        if name == "b":
-            geometry: dict[str, object] = {"dims": (length, width, batch)}
-        else:
-            geometry = {"dims": (width, lines, batch), "strides": (width * (w.operand("d").bits // 8),) * 2}
-        maps.append(whole.model_copy(update=geometry | {"address": Word(buffer=buffer)}))
-    return maps

@@ -67,7 +67,8 @@ class Inputs:
                 self._upload(name, self.indices.astype(dtype))
             else:
                 matrix = DeviceMatrix.lying(array._replace(dtype=parse_type(dtype)) if other else array)
-                pattern, alignment = positive if argument.positive else values, array.alignment * bool(argument.tensor)
+                pattern = positive if argument.positive else values
+                alignment = array.alignment if argument.tensor or array.alignment == 16 else 0
                 self._add(name, matrix, pattern, alignment, magnitude=self._magnitude(name))
 
     def shrinking(self, name: str) -> float:

@@ -6,7 +6,8 @@ from gemmsmith.intrins.arch import Arch
 from gemmsmith.intrins.catalogue import MULTIPLY
 from gemmsmith.intrins.dtype import DTYPES
 from gemmsmith.tuner.codegen.plan import Plan
-from gemmsmith.tuner.codegen.warpgroup import Warpgroup, best_store
+from gemmsmith.tuner.codegen.warpgroup import Warpgroup
+from gemmsmith.tuner.codegen.warpgroup_store import best_store
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 

@@ -78,7 +78,9 @@ def _for_each(count: int, *shape: int) -> tuple[int, ...]:
 
 def _a_scale(w: Workload) -> Array:
     shapes = {"row": _for_each(w.batch, w.m), "block": (w.m, ceil_div(w.k, SCALE_BLOCK))}
-    return dense("f32", *shapes.get(w.scale, ()))
+    array = dense("f32", *shapes.get(w.scale, ()))
+    by_tma = w.scale == "block" and array.shape[1] % 4 == 0  # its rows are then aligned like its start
+    return array._replace(alignment=16) if by_tma else array
 
 
 def _b_scale(w: Workload) -> Array:

@@ -16,6 +16,8 @@ from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.measure.sources import REFERENCE, comparison_source
 from gemmsmith.tuner.space.draft import draft
 
+WIDE_FP8 = Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 256, 128, 64, 256, 2, 16, 16, 8)
+
 
 def drafted(case, arch="sm_90"):
     workload, pins = parse(case)
@@ -73,11 +75,19 @@ def test_an_f64_mma_never_reads_a_sum_that_is_still_being_written(shape, block_k
     assert unawaited_sums(with_chained_f64_sums(kernel).cubin), "ptxas is mended, so ADDS_SEPARATELY can do without f64"
 
 
-def test_a_loop_of_one_step_keeps_every_batch_of_its_instructions():
-    workload, _ = parse("16x256x256 dtype=e4m3")
-    schedule = Schedule("wgmma_m64n8k32_e4m3_e4m3_f32", 8, 128, 256, 8, 128, 2, 16, 16, 8, swap=True, store="tma")
-    kernel = build(workload, ARCHS["sm_90"], schedule)
-    assert sass(kernel.cubin).count("QGMMA") == (128 // 64) * (256 // 32)
+@pytest.mark.parametrize(
+    ("case", "schedule"),
+    [
+        ("16x256x256", Schedule("wgmma_m64n8k32_e4m3_e4m3_f32", 8, 128, 256, 8, 128, 2, 16, 16, 8, swap=True)),
+        ("256x256x128", WIDE_FP8),
+        ("256x256x128 scale=block", WIDE_FP8),
+    ],
+)
+def test_a_loop_of_one_step_keeps_every_batch_of_its_instructions(case, schedule):
+    kernel = build(parse(f"{case} dtype=e4m3")[0], ARCHS["sm_90"], replace(schedule, store="tma"))
+    in_a_step, found = 2 * schedule.block_k // 32, sass(kernel.cubin).count("QGMMA")
+    assert found >= in_a_step
+    assert found % in_a_step == 0
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -21,6 +21,7 @@ constexpr u32 TEAM = PINGPONG ? 1 : CONSUMERS; // the groups that share a tile
 
 struct Block {
   const Call &call;
+  const TensorMap &scale_map;
   const u32 rank, first_tile = blockIdx.x / CLUSTER, tile_stride = gridDim.x / CLUSTER;
   const Tiling tiling{call};
   const Tile first = settled(tiling.tile(first_tile, rank));
@@ -38,6 +39,23 @@ struct Block {
     return true;
   }
 
+  // The tensor cores would stand idle while consumers worked out where a tile lies. So the producer, which is ahead,
+  // leaves that beside the tile's first stage.
+  static DEVICE Vector<u32, 4> &note(const Ring &ring) {
+    return shared_at<Vector<u32, 4>>(NOTES_OFFSET + 16 * ring.index);
+  }
+
+  // As `next` does, for a consumer whose ring is at the start of that tile.
+  DEVICE bool next_noted(u32 &index, Tile &tile, const Ring &ring) const {
+    if ((index += tile_stride) >= tiling.count()) return false;
+    ring.full().wait(ring.phase);
+    const Vector<u32, 4> noted = note(ring);
+    tile.x = noted.at[0], tile.y = noted.at[1];
+    if (RAGGED) (SWAP ? tile.end_y : tile.end_x) = noted.at[2];
+    if (GROUPED || BATCH > 1) tile.batch = noted.at[3];
+    return true;
+  }
+
   template <class Operand, u32 COPIES, u32 RANK_STRIDE>
   DEVICE auto loader(TensorMaps maps, const Source &source, u32 extent) const {
     if constexpr (Operand::GATHERED)
@@ -50,7 +68,7 @@ struct Block {
   DEVICE void produce(TensorMaps x_maps, TensorMaps y_maps, bool leader) const {
     auto x = loader<X, CLUSTER_Y, CLUSTER_X>(x_maps, call.x, tiling.extent_x);
     auto y = loader<Y, CLUSTER_X, 1>(y_maps, call.y, tiling.extent_y);
-    ScaleLoader scales{call};
+    ScaleLoader scales{call, scale_map};
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
@@ -60,10 +78,11 @@ struct Block {
       if constexpr (GATHERS && BLOCK_SCALED) scales.start(tile);
       ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
+        if (NOTES_TILES && leader && step == tile.first_step) note(ring) = {tile.x, tile.y, tile.end_row(), tile.batch};
         if (leader) ring.full().arrive_expecting(x.tile_bytes() + y.tile_bytes());
         x.load(ring.stage(), ring.full(), step, tile.batch, leader);
         y.load(ring.stage() + Y_OFFSET, ring.full(), step, tile.batch, leader);
-        if constexpr (GATHERS && BLOCK_SCALED) scales.load(tile, ring, step);
+        if (GATHERS && BLOCK_SCALED && scales.starts_window(tile, step)) scales.load_window(tile, step, ring.full());
         if constexpr (GATHERS) ring.full().arrive_after_copies();
       }
       if (leader) prefetch_down(call, tiling, index, tile);
@@ -78,14 +97,15 @@ struct Block {
 
   // Where no warpgroup gathers, other warps than TMA's run this, so that TMA never waits for them.
   DEVICE void produce_scales() const {
-    const ScaleLoader scales{call};
+    ScaleLoader scales{call, scale_map};
     Ring ring;
     Tile tile = first;
     u32 index = first_tile;
     do {
+      scales.start(tile);
       ROLLED for (u32 step = tile.first_step; step < tile.first_step + tile.steps; step++, ring.advance()) {
         ring.empty().wait(ring.phase ^ 1);
-        scales.load(tile, ring, step);
+        if (scales.starts_window(tile, step)) scales.load_window(tile, step, ring.full());
         ring.full().arrive_after_copies();
       }
     } while (next(index, tile));
@@ -96,10 +116,12 @@ struct Block {
     const u32 group = warp / 4, top = PINGPONG ? 0 : group * WARP_X;
     Writer<STORE> writer{call, d_maps, warp, rank};
     Ring ring;
+    ScaleRing scales;
     Accumulators sums;
     Tile tile = first;
     u32 index = first_tile, turn = 0;
     do {
+      const Loop loop{tile.steps, top, rank, scales.first_slot(tile)};
       if (PINGPONG && turn++ % 2 != group) {
         ring.skip(tile.steps);
         continue;
@@ -111,9 +133,9 @@ struct Block {
           if (PINGPONG && index + tile_stride < tiling.count()) named_arrive(TURN_BARRIER + (group ^ 1), 256);
         };
         const int rows = tile.end_row() - tile.first_row() - (SWAP ? 0 : top);
-        multiply(Widths{}, rows, sums, ring, tile.steps, top, rank, pass_turn);
+        multiply(Widths{}, rows, sums, ring, loop, pass_turn);
       });
-    } while (next(index, tile));
+    } while (NOTES_TILES ? next_noted(index, tile, ring) : next(index, tile));
     writer.drain();
   }
 };
@@ -122,24 +144,25 @@ struct Block {
 
 #if SEVERAL_PROJECTIONS
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm(MAP x_map, MAP y_map, MAP d_map, MAP b1_map, MAP b2_map, MAP d1_map, MAP d2_map,
+    gemm(MAP x_map, MAP y_map, MAP d_map, MAP scale_map, MAP b1_map, MAP b2_map, MAP d1_map, MAP d2_map,
          const __grid_constant__ Call call) {
   const TensorMaps x_maps{&x_map, &b1_map, &b2_map}, y_maps{&y_map, &b1_map, &b2_map}, d_maps{&d_map, &d1_map, &d2_map};
 #else
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm(MAP x_map, MAP y_map, MAP d_map, const __grid_constant__ Call call) {
+    gemm(MAP x_map, MAP y_map, MAP d_map, MAP scale_map, const __grid_constant__ Call call) {
   const TensorMaps x_maps{&x_map}, y_maps{&y_map}, d_maps{&d_map};
 #endif
   const u32 warp = warp_id(), rank = blockIdx.x % CLUSTER;
   if (warp == CONSUMERS * 4 && elected()) {
     if (X::PACKING == Packing::none && !X::GATHERED) x_maps.prefetch<X::SEPARATE>();
     if (!Y::GATHERED) y_maps.prefetch<Y::SEPARATE>();
+    if (Scales::BY_TMA) prefetch_map(scale_map);
     if (STORE == Store::tma) d_maps.prefetch<Projections::SEPARATE_OUTPUTS>();
   }
   if (warp < CONSUMERS * 4 && elected()) {
     UNROLL for (u32 first = 0; first < STAGES; first += CONSUMERS * 4) {
       if (first + warp >= STAGES) break;
-      Ring{first + warp}.full().init(1 + (GATHERS ? 128 : SCALE_COPIERS));
+      Ring{first + warp}.full().init(1 + (GATHERS ? 128 : Scales::COPIERS));
       Ring{first + warp}.empty().init(TEAM * 4 * SHARERS);
     }
     Writer<STORE>::open(warp, rank);
@@ -149,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // Others' barriers must exist before they are signalled: at once for multicast, but only at the end for a split.
   if (CLUSTER > 1) cluster_arrive();
   if constexpr (GROUPED) route(call);
-  const Block block{call, rank};
+  const Block block{call, scale_map, rank};
   if (SHARERS > 1)
     cluster_wait();
   else
@@ -163,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       block.produce(x_maps, y_maps, warp == CONSUMERS * 4 && elected());
     else if (warp == CONSUMERS * 4 && elected())
       block.produce(x_maps, y_maps, true);
-    else if (BLOCK_SCALED && warp > CONSUMERS * 4)
+    else if (warp > CONSUMERS * 4 && warp <= CONSUMERS * 4 + Scales::COPIERS / 32)
       block.produce_scales();
   } else {
     if constexpr (CONSUMER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));

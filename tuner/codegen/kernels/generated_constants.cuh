@@ -20,6 +20,7 @@ constexpr auto EXACT_ADDITIONS = false; // none is fused with a product
 constexpr auto PROMOTE = false;         // short sums leave the tensor cores, and are added in f32
 constexpr auto SCALE = Scale::none;
 constexpr auto SCALES_A = false;        // A has scales too, and not only B
+constexpr u32 SCALE_PITCH = 32;         // from the first of one row's scales to that of the next row's
 constexpr auto B_SCALES_ALONG_K = true; // B's block scales are contiguous along K
 constexpr u32 SUM_SHIFT = 0;            // the epilogue multiplies by 2 to this power: see widen_e2m1
 constexpr auto GATE = Gate::none;
@@ -88,15 +89,26 @@ constexpr u32 CONSUMER_REGISTERS = 232; // likewise, or 0 if registers are not m
 constexpr u32 BATCH_K = 64;             // of the instructions that are committed together
 constexpr auto OVERLAPPED = true;       // one such batch is in flight while the next is issued
 constexpr u32 UNROLLED_STEPS = 1;       // of a main loop that is not OVERLAPPED
+constexpr auto TWO_BATCHES = false;     // the tile is one of those of core_fp8.cuh
+constexpr auto ALPHA_ONLY = false;      // the epilogue only multiplies by alpha
+constexpr auto NOTES_TILES = true;      // the producer tells the consumers where each later tile lies
+constexpr u32 NOTES_OFFSET = 147456;
 constexpr auto STORE = Store::tma;
 constexpr u32 CHUNK = 32;                // of Y, in each part of D that is staged in shared memory
 constexpr auto STAGE_WHOLE_TILE = false; // a persistent block has room for all of a tile's chunks
 constexpr auto PERSISTENT = true;        // a block takes one tile after another
 constexpr auto STREAM_D = false;         // D should leave L2 first
-constexpr u32 SCALES_OFFSET = 147456;    // of the slots for block scales
-constexpr u32 SCALE_SLOT_BYTES = 544;    // of each
-constexpr auto EARLY_SCALES = true;      // there are registers to read a batch's scales while it runs
 constexpr u32 BARRIERS_OFFSET = 147456;
+
+// Of staged_scales.cuh.
+struct Scales {
+  static constexpr u32 OFFSET = 147456;
+  static constexpr u32 WINDOWS = 2;
+  static constexpr u32 WINDOW_BYTES = 2176;
+  static constexpr u32 COPIERS = 32;   // threads
+  static constexpr auto BY_TMA = true; // those of A
+  static constexpr auto EARLY = true;  // there are registers to read a batch's scales while it runs
+};
 
 // The format of a sparse or quantised operand.
 struct Packed {

@@ -4,28 +4,16 @@
 
 #include "convert.cuh"
 #include "generated_constants.cuh"
+#include "quantisation.cuh"
 #include "types.cuh"
 
-template <class P> DEVICE u8 quantised(float value) {
-  u16 bits;
-  if constexpr (P::MANTISSA == 0)
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  else if constexpr (P::MANTISSA == 3)
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(bits) : "f"(value));
-  else
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
-
 template <u32 TEAM> DEVICE u32 largest_in_team(u32 value) {
-  UNROLL for (u32 distance = least(TEAM, 32u) / 2; distance; distance /= 2) {
-    value = max(value, __shfl_xor_sync(~0u, value, distance));
-  }
+  value = largest_among<least(TEAM, 32u)>(value);
   if constexpr (TEAM > 32) {
     __shared__ u32 of_warps[TEAM / 32];
     if (lane_id() == 0) of_warps[threadIdx.x / 32] = value;
     __syncthreads();
-    value = largest_in_team<32>(of_warps[lane_id() % (TEAM / 32)]);
+    value = largest_among<32>(of_warps[lane_id() % (TEAM / 32)]);
   }
   return value;
 }
@@ -48,26 +36,20 @@ extern "C" __global__ void __launch_bounds__(Prepare::THREADS) prepare(const __g
   if constexpr (SCALE == Scale::tensor) {
     scale = *job.scales;
   } else {
-    // As integers, a NaN is the largest of all. It then reaches the scale, and so every output of its row.
     u32 largest = 0;
     _Pragma("unroll 4") for (u32 k = 0; k < P::SEGMENT; k += P::TEAM * P::RUN) {
       UNROLL for (const P::Given value : read(first + k).at) largest = max(largest, value.bits & 0x7fffu);
     }
-    scale = widen(P::Given{u16(largest_in_team<P::TEAM>(largest))}) / P::LARGEST;
-    scale = scale < 0x1p-100f ? 0x1p-100f : scale; // so that zeros give zeros
-    if (team == segment && threadIdx.x % P::TEAM == 0) job.scales[segment] = scale;
+    scale = scale_for(largest_in_team<P::TEAM>(largest));
+    if (team == segment && threadIdx.x % P::TEAM == 0) job.scales[row * SCALE_PITCH + segment % IN_A_ROW] = scale;
   }
 
-  // One correction makes the product with the reciprocal a correctly rounded quotient.
-  const float reciprocal = 1 / scale;
+  const Divider divider{scale};
   _Pragma("unroll 4") for (u32 k = 0; k < P::SEGMENT; k += P::TEAM * P::RUN) {
     const Given values = read(first + k);
-    Vector<u8, P::RUN> bytes;
-    UNROLL for (u32 i = 0; i < P::RUN; i++) {
-      const float value = widen(values.at[i]), guess = value * reciprocal;
-      const bool overflowed = SCALE == Scale::tensor && fabsf(guess) > 0x1p127f; // which correcting would make a NaN
-      bytes.at[i] = quantised<P>(overflowed ? guess : fmaf(fmaf(-guess, scale, value), reciprocal, guess));
-    }
+    auto quotient = [&](u32 i) { return divider.quotient(widen(values.at[i % P::RUN])); };
+    Vector<u16, (P::RUN + 1) / 2> bytes;
+    UNROLL for (u32 i = 0; i < P::RUN; i += 2) bytes.at[i / 2] = quantised(quotient(i), quotient(i + 1));
     if (team == segment && first + k < K)
       *reinterpret_cast<Word<P::RUN> *>(job.to + row * P::LDD + first + k) = reinterpret_cast<Word<P::RUN> &>(bytes);
   }

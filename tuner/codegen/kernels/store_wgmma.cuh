@@ -13,7 +13,7 @@
 #include "tma_loader.cuh"
 #include "types.cuh"
 
-constexpr u32 FRAGMENTS = Multiply::D_REGISTERS / 4;
+constexpr u32 FRAGMENTS = WARP_Y / 8;
 
 // A gate's long runs put each up sum in the same thread as its gate: in the next block of rows, or half a tile along.
 constexpr u32 OUT_ROWS = GATE_RUN > 1 && SWAP ? 1 : ROWS, OUT_Y = GATE_RUN > 1 && !SWAP ? Y::BLOCK / 2 : Y::BLOCK;
@@ -24,8 +24,7 @@ DEVICE const Accumulator *ups_of(const Accumulators &sums, u32 r) {
 
 // Where a thread's output lies, in the block of rows `r` of a warpgroup whose part of D starts at `corner`.
 DEVICE Coordinate coordinate_of(Coordinate corner, u32 r, u32 element) {
-  const Coordinate held = Multiply::d_coordinate(threadIdx.x, element),
-                   at = coordinate_in_d(r * 64 + held.row, held.column);
+  const Coordinate held = coordinate_of_sum(element), at = coordinate_in_d(r * 64 + held.row, held.column);
   return {corner.row + at.row, corner.column + (GATE_RUN == 1 ? at.column / 2 : at.column)};
 }
 
@@ -128,7 +127,7 @@ template <class Value, class StoreMatrices> struct Staging {
     } else {
       constexpr u32 RUN = SWAP ? 1 : 2;
       UNROLL for (u32 i = 0; i < CHUNK / 2; i += RUN) {
-        const Coordinate at = Multiply::d_coordinate(threadIdx.x, i);
+        const Coordinate at = coordinate_of_sum(i);
         Vector<Real, RUN> run;
         UNROLL for (u32 e = 0; e < RUN; e++) run.at[e] = values[i + e];
         shared_at<Vector<Real, RUN>>(chunk + in_chunk(coordinate_in_d(at.row, at.column))) = run;
@@ -171,11 +170,15 @@ template <class Value, class StoreMatrices> struct Staging {
     }
   }
 
-  DEVICE void store(const Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
+  DEVICE void store(Accumulators &sums, const Epilogue &epilogue, Coordinate corner) {
+    if (ALPHA_ONLY && epilogue.alpha() != 1) { // it seldom is, and the tensor cores wait for these
+      UNROLL for (auto &block : sums) { UNROLL for (auto &sum : block) sum *= epilogue.alpha(); }
+    }
     auto stage = [&](u32 r, u32 column, u32 chunk) {
       Real values[CHUNK / 2];
       UNROLL for (u32 i = column / 2; i < (column + CHUNK) / 2; i++) {
-        values[i - column / 2] = epilogue.output(sums[r][i], ups_of(sums, r)[i], coordinate_of(corner, r, i));
+        values[i - column / 2] =
+            ALPHA_ONLY ? sums[r][i] : epilogue.output(sums[r][i], ups_of(sums, r)[i], coordinate_of(corner, r, i));
       }
       put(values, chunk);
     };
@@ -220,7 +223,7 @@ template <Store HOW> struct Writer {
   }
 
   // `multiply` runs the main loop, which fills `sums`.
-  DEVICE void write(const Tile &tile, u32 top, const Accumulators &sums, auto &&multiply) {
+  DEVICE void write(const Tile &tile, u32 top, Accumulators &sums, auto &&multiply) {
     prefetch_for_epilogue(call, tile);
     multiply();
     const Epilogue epilogue(call, tile);

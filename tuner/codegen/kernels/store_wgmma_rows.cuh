@@ -51,7 +51,7 @@ struct StagedLines {
   }
 
   DEVICE Coordinate in_tile(u32 r, u32 element) const {
-    const Coordinate held = Multiply::d_coordinate(threadIdx.x, element);
+    const Coordinate held = coordinate_of_sum(element);
     return coordinate_in_d(top + r * 64 + held.row, held.column);
   }
 
@@ -91,7 +91,7 @@ struct StagedLines {
     const u32 rows = end_row - least(first_row, end_row);
     if (threadIdx.x == 0) arrived().arrive_expecting((rows + SPLIT - 1 - part) / SPLIT * SPLIT * TILE_COLUMNS * 4);
     UNROLL for (u32 r = 0; r < ROWS; r++) {
-      UNROLL for (u32 element = 0; element < Multiply::D_REGISTERS; element += NEIGHBOURS) {
+      UNROLL for (u32 element = 0; element < WARP_Y / 2; element += NEIGHBOURS) {
         const Coordinate at = in_tile(r, element);
         const u32 owner = at.row % SPLIT * SHARERS + rank % SHARERS;
         if (at.row < rows)

@@ -22,11 +22,12 @@ struct Ring {
     if (!seen_full) full().wait(phase);
     if (GATHERS) show_stores_to_async_units();
   }
-  DEVICE bool next_is_full() const {
+  DEVICE Ring next() const {
     Ring next = *this;
     next.advance();
-    return next.full().passed(next.phase);
+    return next;
   }
+  DEVICE bool next_is_full() const { return next().full().passed(next().phase); }
 
   DEVICE void advance() {
     if (++index == STAGES) index = 0, phase ^= 1;

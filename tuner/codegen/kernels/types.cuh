@@ -71,7 +71,7 @@ template <class To, class From> DEVICE To same_bits(const From &value) {
 enum class Packing { none, sparse, quantised };
 enum class Scale { none, tensor, row, block };
 enum class Gate { none, halves, interleaved };
-enum class Store { direct, tma, staged };
+enum class Store { direct, tma, staged, quantised };
 
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 
