@@ -18,6 +18,7 @@ FAMILIES += [
     "dtype=s4 b_layout=row",
 ]
 CASES = [*(f"131x203x275 {family}" for family in FAMILIES), "5x1000x2056 pin=wgmma", "200x8x40000", "1000x1048x328"]
+CASES += ["35x1029x512 b_layout=row pin=mma"]  # whose B ends in a full step of K
 
 
 def run_every_case():

@@ -64,6 +64,7 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         Schedule("mma_m16n8k16_f16_f16_f32", 8, 64, 256, 8, 16, 3, 8, 8, 8, swap=True),
     ),
     ({"k": 131, "a_layout": "col", "batch": 2}, Schedule("mma_m16n8k16_f16_f16_f32", 32, 64, 32, 16, 32, 4, 4, 8, 4)),
+    ({"n": 515, "b_layout": "row"}, replace(_PORTABLE, b_offset_factor=1, d_offset_factor=1)),
     ({"dtype": "s4", "b_layout": "row"}, Schedule("mma_m8n8k32_s4_s4_s32", 64, 8, 256, 16, 8, 2, 32, 32, 4)),
     ({"dtype": "tf32"}, Schedule("wmma_m16n16k8_tf32_tf32_f32", 32, 32, 64, 16, 16, 5, 4, 4, 4, padding=16)),
     ({"dtype": "s8"}, Schedule("dp4a_s8_s8_s32", 64, 8, 128, 16, 8, 3, 16, 16, 4)),

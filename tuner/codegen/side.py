@@ -9,6 +9,7 @@ from gemmsmith.tuner.workload.operand import Operand
 from gemmsmith.tuner.workload.packing import Packing
 
 SWIZZLE_BYTES = 128
+LONGEST_SHIFTED_LINE = 32 * 16  # bytes, which one warp copies at once
 
 
 class Panels(NamedTuple):
@@ -33,7 +34,8 @@ class Side:
     bits: int
     tile_bytes: int
     k_major: bool = True
-    width: int = 16  # bytes of each copy
+    width: int = 16  # bytes: the alignment that its copies rely on
+    shifted: bool = False  # that is too little for cp.async: see kernels/copy_loader.cuh
     packing: Packing | None = None
     repacked: bool = False  # at the tuned M
     quantised: bool = False  # threads turn it into fragments of a wider type
@@ -43,6 +45,10 @@ class Side:
     lines: int = 0  # a dense tile is `lines` runs of `line_bytes`
     line_bytes: int = 0
     panels: Panels = NO_PANELS
+
+    @property
+    def copy_bytes(self) -> int:
+        return 16 if self.shifted else self.width
 
     @property
     def widened(self) -> bool:

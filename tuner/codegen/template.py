@@ -19,7 +19,7 @@ from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import Outliner
 from gemmsmith.tuner.codegen.rates import DEQUANTISED_PER_CYCLE, WIDENED_TO_FP8_PER_CYCLE
 from gemmsmith.tuner.codegen.rows import Crew, Rows
-from gemmsmith.tuner.codegen.side import Panels, Side, in_halves, must_repack, stored_bits
+from gemmsmith.tuner.codegen.side import LONGEST_SHIFTED_LINE, Panels, Side, in_halves, must_repack, stored_bits
 from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -351,12 +351,15 @@ class KernelTemplate(ABC):
         k_major, width = operand.k_major or not turned, factor * bits // 8
         lines, line_bytes = (block, s.block_k * bits // 8) if k_major else (s.block_k, block * bits // 8)
         panels = self._panels(name, lines, line_bytes, k_major)
+        unbroken = k_major or name == "a" or not in_halves(w)  # a line is one run in global memory
+        shifted = width < 4 and self.arch.number >= 80 and unbroken and line_bytes <= LONGEST_SHIFTED_LINE
         return side(
             k_major=k_major,
             width=width,
+            shifted=shifted,
             repacked=w.k > 0 and (width > operand.aligned_bytes or must_repack(operand, bits)),
             lines=lines,
             line_bytes=line_bytes,
             panels=panels,
-            tile_bytes=ceil_div(line_bytes, panels.width) * panels.stride,
+            tile_bytes=ceil_div(line_bytes, panels.width) * panels.stride + shifted * lines * 16,
         )

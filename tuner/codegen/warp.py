@@ -96,7 +96,7 @@ class Warp(KernelTemplate):
         lone = self.multiply.bits == 64 and (self.x.warp, self.y.warp) == self.multiply.shape[:2]
         if lone and self.workload.sums_in_one_order:
             return "a warp with one f64 fragment adds in an order of its own"  # see ADDS_SEPARATELY
-        spans = [side.line_bytes // side.width for side in (self.x, self.y) if not side.packing]
+        spans = [side.line_bytes // side.copy_bytes for side in (self.x, self.y) if not side.packing]
         return "a row needs more copies than there are threads" if max(spans) > self.threads else None
 
     # Their resources.
@@ -158,12 +158,12 @@ class Warp(KernelTemplate):
     @property
     def _asynchronous(self) -> bool:
         """Whether copies can run ahead of the multiplies. cp.async needs 4 bytes, and sm_80."""
-        return min(self.x.width, self.y.width) >= 4 and self.arch.number >= 80
+        return min(self.x.copy_bytes, self.y.copy_bytes) >= 4 and self.arch.number >= 80
 
     @property
     def _copy_parts(self) -> int:
         """A step's copies go out between the first half of its multiplies, unless the step itself waits for them."""
-        spread = self.schedule.stages > 2 and self.multiply.threads > 1
+        spread = self._asynchronous and self.schedule.stages > 2 and self.multiply.threads > 1
         return max(1, self.schedule.block_k // self.multiply.shape.k // 2) if spread else 1
 
     def _panels(self, name: str, lines: int, line_bytes: int, k_major: bool) -> Panels:
@@ -195,10 +195,7 @@ class Warp(KernelTemplate):
     @property
     def _copy_cycles(self) -> float:
         """To issue a step's copies."""
-        return sum(
-            side.tile_bytes / side.width / 32 * (ASYNC_COPY_CYCLES if side.width >= 4 else PLAIN_COPY_CYCLES)
-            for side in (self.x, self.y)
-        )
+        return _cycles_to_copy(self.x) + _cycles_to_copy(self.y)
 
     @property
     def _multiplies_per_cycle(self) -> float:
@@ -249,10 +246,11 @@ class Warp(KernelTemplate):
 
     @property
     def loading(self) -> str:
-        return f"Copies of {self.a.width} bytes of A and {self.b.width} of B fill"
+        return f"Copies of {self.a.copy_bytes} bytes of A and {self.b.copy_bytes} of B fill"
 
     def constants(self) -> Constants:
         return {
+            "ASYNCHRONOUS": self._asynchronous,
             "Staged": "f16" if self.multiply.d == "f16" else "Accumulator",
             "ROW_STEP": 0,
             "TMA_PRODUCER": self.schedule.tma_producer,
@@ -268,7 +266,8 @@ class Warp(KernelTemplate):
         fixed_pitch = not side.repacked and not side.operand.ld_follows_m
         return {
             "SLIDES": False,
-            "WIDTH": side.width,
+            "WIDTH": side.copy_bytes,
+            "SHIFTED": side.shifted,
             "PITCH": side.operand.ld * side.operand.bits // 8 if fixed_pitch else 0,  # 0: given at run time
             "LINE_BYTES": side.line_bytes,
             "SWIZZLED": not self.schedule.padding,
@@ -276,6 +275,13 @@ class Warp(KernelTemplate):
             "LINE_STRIDE": side.panels.line_stride,
             "PANEL_STRIDE": side.panels.stride,
         }
+
+
+def _cycles_to_copy(side: Side) -> float:
+    """A tile. Shifting reads it twice from shared memory, and writes it again."""
+    copy_cycles = ASYNC_COPY_CYCLES if side.copy_bytes >= 4 else PLAIN_COPY_CYCLES
+    shifting = side.shifted * 3 * side.tile_bytes / rates.SHARED_BYTES_PER_CYCLE
+    return side.tile_bytes / side.copy_bytes / 32 * copy_cycles + shifting
 
 
 def _offset_factors(outliner: Outliner, name: Literal["a", "b"]) -> set[int]:

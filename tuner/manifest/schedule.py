@@ -17,7 +17,7 @@ class Schedule:
     warp_m: int  # the tile of a warp, or of a warpgroup for wgmma
     warp_n: int
     stages: int
-    a_offset_factor: int  # the width of each copy; above what the operand has, it is repacked first
+    a_offset_factor: int  # that copies rely on; above what the operand has, it is repacked first
     b_offset_factor: int
     d_offset_factor: int
     swap: bool = False  # B feeds the instruction's A side

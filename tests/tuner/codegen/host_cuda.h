@@ -1,4 +1,4 @@
-// Enough of CUDA for a CPU to run pack.cuh, and the code that makes fragments of its units, a thread at a time.
+// Enough of CUDA for a CPU to run pack.cuh, the code that makes fragments of its units, and copy_loader.cuh.
 
 #include <algorithm>
 #include <bit>
@@ -15,19 +15,20 @@
 #define __CUDA_ARCH__ 750 // which has no instruction to round to bf16
 
 unsigned max(unsigned a, unsigned b) { return std::max(a, b); }
-struct {
+thread_local struct {
   unsigned x;
 } threadIdx, blockIdx, gridDim;
-alignas(16) char shared[1 << 14];
+alignas(16) char shared[1 << 18];
 
 float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 unsigned __float2uint_rn(float value) { return std::rint(value); }
 unsigned __funnelshift_l(unsigned word, unsigned, int bits) { return std::rotl(word, bits); }
-unsigned __funnelshift_r(unsigned word, unsigned, int bits) { return std::rotr(word, bits); }
+unsigned __funnelshift_r(unsigned low, unsigned long high, int bits) { return (high << 32 | low) >> bits % 32; }
 void atomicMin(unsigned long long *least, unsigned long long value) { *least = std::min(*least, value); }
 unsigned __shfl_sync(...), __ballot_sync(...), __popc(...), __ffs(...), __clz(...), __cvta_generic_to_shared(...);
 unsigned __shfl_up_sync(...), __syncthreads();
+void __syncwarp();
 
 unsigned prmt(unsigned low, unsigned high, unsigned selectors) {
   unsigned result = 0;

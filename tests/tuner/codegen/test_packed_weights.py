@@ -1,25 +1,21 @@
 """The kernels' own code packs MXFP8 and W4A8 weights on the CPU, and makes fragments of them that NumPy then reads."""
 
 import ctypes
-import re
-import subprocess
 from functools import cache
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from host_cuda import compiled_for_host
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.intrins.catalogue import MULTIPLY
-from gemmsmith.tuner.codegen.amalgamation import amalgamate
 from gemmsmith.tuner.codegen.plan import Plan
-from gemmsmith.tuner.codegen.source import _generated
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import Workload
 from gemmsmith.tuner.workload.packing import packed_bytes, packing_of
 
-HERE, N, K = Path(__file__).parent, 75, 298
+N, K = 75, 298
 BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 W4A8 = {"a_dtype": "e4m3", "a_from": "bf16", "scale": "row"}
 FORMATS = {
@@ -30,11 +26,10 @@ FORMATS = {
     "u4_zeros": W4A8 | {"b_dtype": "u4", "group_size": 64, "zero_point": True},
     "mxfp4": W4A8 | {"b_dtype": "e2m1", "group_size": 32},
 }
-INSTRUCTIONS = {  # in the order of their replacement. No other is run
+INSTRUCTIONS = {
     r'asm\("prmt.b32 %0, %0, 0, %1;" : "\+r"\((\w+)\) : "r"(.*)\);': r"\1 = prmt(\1, 0, \2);",
     r'asm\("prmt.b32 %0, %0, %1, %2;".*': "low = prmt(low, high, selectors);",
     r'asm\("fma.rn.bf16x2.*': "a = multiply_bf16_pairs(a, b);",
-    r"(?s)asm( volatile)?\(.*?\);": "{}",
 }
 
 
@@ -43,24 +38,7 @@ class HostKernel:
         self.workload, self.packing = w, packing_of(w)
         self.multiply = MULTIPLY[f"wgmma_m64n8k{32 if w.w4a8 else 16}_{w.a_dtype}_{w.a_dtype}_f32"]
         plan = Plan(w, ARCHS["sm_90"], Schedule(self.multiply.name, 8, 64, 128, 8, 64, 3, 8, 8, 1, swap=True))
-        source = amalgamate(["pack.cuh"], _generated(plan.main, None))
-        for pattern, replacement in INSTRUCTIONS.items():
-            source = re.sub(pattern, replacement, source)
-        source = (HERE / "host_cuda.h").read_text() + source + (HERE / "host_weights.cpp").read_text()
-        command = [
-            "c++",
-            "-std=c++20",
-            "-w",
-            "-shared",
-            "-fPIC",
-            "-fno-gnu-unique",
-            "-xc++",
-            "-",
-            "-o",
-            folder / "kernel.so",
-        ]
-        subprocess.run(command, input=source, text=True, check=True)
-        self.library = ctypes.CDLL(folder / "kernel.so")
+        self.library = compiled_for_host(plan.main, "pack.cuh", "host_weights.cpp", folder, INSTRUCTIONS)
         self.library.pack_on_host.restype = ctypes.c_int64
 
     def pack(self, values, scales, zeros):

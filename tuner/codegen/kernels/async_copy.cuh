@@ -32,6 +32,14 @@ template <int WIDTH> DEVICE void copy_async_if(u32 to, const char *from, bool wa
         : "memory");
 }
 
+// Reads 16 bytes or, unless `wanted`, does nothing. An `if` could become a branch, and part it from the multiplies.
+DEVICE void copy_async_or_skip(u32 to, const char *from, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
+}
+
 DEVICE void commit_copies() {
   if constexpr (ASYNC_COPIES) asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -1,4 +1,6 @@
-// Brings tiles into shared memory with every thread's help: by cp.async where the width allows, else through registers.
+// Brings tiles into shared memory with every thread's help: by cp.async where it can, else through registers.
+//
+// cp.async needs an alignment of 4 bytes. An operand with less is SHIFTED: see `ShiftedLoader`.
 
 #pragma once
 
@@ -10,11 +12,6 @@
 #include "routing.cuh"
 #include "tiling.cuh"
 #include "types.cuh"
-
-template <int PENDING> DEVICE void wait_for_copies() {
-  wait_for_own_copies<PENDING>();
-  __syncthreads();
-}
 
 // The same contract as copy_async, into registers.
 template <int WIDTH, bool RAGGED> DEVICE Word<WIDTH> read_word(const char *from, u32 bytes) {
@@ -29,6 +26,24 @@ template <int WIDTH, bool RAGGED> DEVICE Word<WIDTH> read_word(const char *from,
   return word;
 }
 
+// The 16 bytes that start `shift` bytes into `low`, and go on in `high`.
+DEVICE Word<16> funnel_shift(const Word<16> &low, const Word<16> &high, u32 shift) {
+  u32 parts[8];
+  UNROLL for (u32 i = 0; i < 4; i++) parts[i] = low.at[i], parts[i + 4] = high.at[i];
+  UNROLL for (u32 i = 0; i < 6; i++) parts[i] = shift & 8 ? parts[i + 2] : parts[i];
+  UNROLL for (u32 i = 0; i < 5; i++) parts[i] = shift & 4 ? parts[i + 1] : parts[i];
+  Word<16> word;
+  UNROLL for (u32 i = 0; i < 4; i++) word.at[i] = __funnelshift_r(parts[i], parts[i + 1], shift % 4 * 8);
+  return word;
+}
+
+// As copy_async<16>, for a word that may pass the `begin` or `end` of its matrix. It touches nothing outside those.
+DEVICE void copy_within(const char *begin, const char *end, u32 to, const char *from, u32 bytes) {
+  if (from >= begin && from + 16 <= end) return copy_async<16>(to, from, bytes);
+  shared_at<Word<16>>(to) = {};
+  ROLLED for (u32 i = from < begin ? begin - from : 0; i < bytes; i++) shared_at<char>(to + i) = from[i];
+}
+
 DEVICE u32 &token_in_tile(u32 row) { return shared_at<u32>(TOKENS_OFFSET + 4 * row); }
 
 // Notes the token of each row of a tile of A, for all threads.
@@ -39,7 +54,13 @@ DEVICE void find_tokens(const Call &call, const Tile &tile) {
   __syncthreads();
 }
 
-template <class Operand> struct DenseLoader {
+// What only a `ShiftedLoader` has to do.
+struct PlainLoader {
+  DEVICE u32 load_if_edge(u32, bool) const { return K_STEPS; }
+  DEVICE void finish(u32) const {}
+};
+
+template <class Operand> struct DenseLoader : PlainLoader {
   static constexpr u32 WIDTH = Operand::WIDTH, SPAN = Operand::LINE_BYTES / WIDTH;
   static constexpr u32 LINES_A_PASS = THREADS / SPAN, PASSES = (Operand::LINES + LINES_A_PASS - 1) / LINES_A_PASS;
   static constexpr u64 K_BYTES = (u64(K) * Operand::BITS + 7) / 8;
@@ -76,6 +97,14 @@ template <class Operand> struct DenseLoader {
     return next + (Operand::GATHERED ? token_in_tile(row) : within_operand<RUN>(row)) * pitch;
   }
 
+  DEVICE u32 place(u32 stage, u32 pass, u32 at) const {
+    if constexpr (LINES_A_PASS % 8 == 0) // the swizzle's period
+      return stage + in_tile<Operand>(line, at) + in_tile<Operand>(pass * LINES_A_PASS, 0);
+    return stage + in_tile<Operand>(line + pass * LINES_A_PASS, at);
+  }
+
+  DEVICE bool has_lines() const { return Operand::LINES >= LINES_A_PASS || line < Operand::LINES; }
+
   // Starts one of PARTS of a step's copies. The last moves on to the next step.
   template <u32 PARTS> DEVICE void load(u32 stage, u32 part, bool wanted) {
     const u32 depth = K % BLOCK_K ? least(k_left, BLOCK_K) : BLOCK_K, rows = WHOLE ? Operand::BLOCK : rows_left;
@@ -89,20 +118,15 @@ template <class Operand> struct DenseLoader {
       return int(within_half<LINE_RUN>((EVEN ? 0 : line) + pass * LINES_A_PASS)) < below;
     };
     auto size = [&](u32 pass) { return inside(pass) ? bytes : 0; };
-    auto place = [&](u32 pass) {
-      if constexpr (LINES_A_PASS % 8 == 0) // the swizzle's period
-        return stage + in_tile<Operand>(line, byte) + in_tile<Operand>(pass * LINES_A_PASS, 0);
-      return stage + in_tile<Operand>(line + pass * LINES_A_PASS, byte);
-    };
 
-    if (Operand::LINES >= LINES_A_PASS || line < Operand::LINES) {
+    if (has_lines()) {
       if constexpr (ASYNC_COPIES && WIDTH >= 4) {
         UNROLL for (u32 i = 0; i < PASSES; i++) {
           if (i * PARTS / PASSES != part) continue;
           if constexpr (RAGGED)
-            copy_async<WIDTH>(place(i), source(i), size(i));
+            copy_async<WIDTH>(place(stage, i, byte), source(i), size(i));
           else
-            copy_async_if<WIDTH>(place(i), source(i), inside(i));
+            copy_async_if<WIDTH>(place(stage, i, byte), source(i), inside(i));
         }
       } else if (part == 0 && wanted) {
         constexpr u32 IN_FLIGHT = least(PASSES, WIDTH == 16 ? 4u : 32u);
@@ -111,15 +135,123 @@ template <class Operand> struct DenseLoader {
           UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
             held[i] = read_word<WIDTH, RAGGED>(source(first + i), size(first + i));
           }
-          UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) shared_at<Word<WIDTH>>(place(first + i)) = held[i];
+          UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) shared_at<Word<WIDTH>>(place(stage, first + i, byte)) = held[i];
         }
       }
     }
-    if (part == PARTS - 1) next += Operand::K_MAJOR ? Operand::LINE_BYTES : BLOCK_K * pitch, k_left -= BLOCK_K;
+    if (part == PARTS - 1) advance();
+  }
+
+  DEVICE void advance() { next += Operand::K_MAJOR ? Operand::LINE_BYTES : BLOCK_K * pitch, k_left -= BLOCK_K; }
+};
+
+// Copies each line as the aligned words of 16 bytes that hold it, which takes one word more. Once those have arrived,
+// it shifts them to the line's true start. Rows past the operand's end keep whatever was there: they reach only outputs
+// that are dropped.
+//
+// A word may hold bytes from between two lines, but must not pass either end of the matrix. A step in which one could,
+// or in which K ends, is an edge. `load` leaves those to `load_if_edge`, so that the main loop needs no branch.
+template <class Operand> struct ShiftedLoader : DenseLoader<Operand> {
+  using Dense = DenseLoader<Operand>;
+  using Dense::line, Dense::byte, Dense::next, Dense::k_left, Dense::source, Dense::place, Dense::has_lines;
+  using Dense::SPAN, Dense::PASSES, Dense::LINES_A_PASS, Dense::RUN, Dense::EVEN, Dense::WHOLE;
+  static constexpr u32 MARGIN = 128 / Operand::BITS; // a word reaches no further, in rows or along K
+  static_assert(Dense::WIDTH == 16 && SPAN <= 32 && BLOCK_K >= MARGIN);
+
+  const u32 misalignment = u64(next) % 16; // taken off `next`, which every step moves on by whole words
+  const char *const begin, *const end;     // of the matrix
+  const bool near_begin, near_end;         // whether the tile's rows are
+  bool edge;                               // whether the present step is one
+
+  // The tile starts at row `first` of a matrix that has so many `rows`.
+  DEVICE ShiftedLoader(const Dense &dense, const char *matrix, u32 rows, u32 first)
+      : Dense(dense), begin(matrix), end(matrix + bytes_of_matrix(rows, dense.pitch)),
+        near_begin(!EVEN || first < MARGIN), near_end(!EVEN || first + Operand::BLOCK + MARGIN > rows) {
+    next -= misalignment;
+  }
+
+  static DEVICE i64 bytes_of_matrix(i64 rows, i64 pitch) {
+    return Operand::K_MAJOR ? (rows - 1) * pitch + Dense::K_BYTES : (i64(K) - 1) * pitch + rows * 2;
+  }
+
+  DEVICE u32 shift(u32 pass) const { return (misalignment + u32(source(pass) - next) % 16) % 16; }
+
+  // The extra words of its lines end its tile.
+  DEVICE u32 place_of_extra(u32 stage, u32 pass) const {
+    return stage + Operand::TILE_BYTES - 16 * Operand::LINES + 16 * (line + pass * LINES_A_PASS);
+  }
+
+  struct Copy {
+    bool own; // or else this thread has no such word
+    u32 line, to;
+    const char *from;
+    bool inside; // whether the operand has that line
+    int left;    // bytes from here to the line's end
+  };
+
+  // Visits this thread's words in one of PARTS of a step that has that `depth` along K.
+  template <u32 PARTS> DEVICE void for_each_copy(u32 stage, u32 part, u32 depth, auto visit) const {
+    const u32 rows = WHOLE ? Operand::BLOCK : this->rows_left, lines = Operand::K_MAJOR ? rows : depth;
+    const u32 line_bytes = ceil_div<u32>((Operand::K_MAJOR ? depth : rows) * Operand::BITS, 8);
+    const bool all_lines = Operand::K_MAJOR ? WHOLE : depth == BLOCK_K;
+    auto copy = [&](bool own, u32 pass, u32 at, u32 to) {
+      const u32 index = line + pass * LINES_A_PASS;
+      const char *from = source(pass) + int(at - byte + misalignment - shift(pass));
+      const bool inside = all_lines || within_half<Dense::LINE_RUN>(index) < lines;
+      return Copy{own, index, to, from, inside, int(line_bytes + shift(pass) - at)};
+    };
+    if (!has_lines()) return;
+    UNROLL for (u32 i = 0; i < PASSES; i++) {
+      if (i * PARTS / PASSES == part) visit(copy(true, i, byte, place(stage, i, byte)));
+    }
+    UNROLL for (u32 first = 0; first < PASSES && part == 0; first += SPAN) { // a line's threads take a pass each
+      const u32 turn = first + byte / 16, pass = turn % PASSES;
+      visit(copy(turn < PASSES, pass, Operand::LINE_BYTES, place_of_extra(stage, pass)));
+    }
+  }
+
+  // Comes before `load`, and says for how many steps that may go on without it.
+  DEVICE u32 load_if_edge(u32 stage, bool wanted) {
+    const u32 least_left = BLOCK_K + near_end * MARGIN;
+    edge = k_left < least_left || (near_begin && k_left == K);
+    if (!wanted) return K_STEPS;
+    if (!edge) return (k_left - least_left) / BLOCK_K + 1;
+    for_each_copy<1>(stage, 0, least(k_left, BLOCK_K), [&](const Copy &copy) {
+      const i64 apart = Operand::SEPARATE && RUN > 1 ? copy.line / max(RUN, 1u) % 2 * this->to_up : 0;
+      const u32 bytes = copy.inside && copy.left > 0 ? least(copy.left, 16) : 0;
+      if (copy.own) copy_within(begin + apart, end + apart, copy.to, copy.from, bytes);
+    });
+    return 1;
+  }
+
+  template <u32 PARTS> DEVICE void load(u32 stage, u32 part, bool wanted) {
+    for_each_copy<PARTS>(stage, part, BLOCK_K, [&](const Copy &copy) {
+      copy_async_or_skip(copy.to, copy.from, wanted && !edge && copy.own && copy.inside && copy.left > 0);
+    });
+    if (part == PARTS - 1) this->advance();
+  }
+
+  // Finishes a stage whose copies by this thread have arrived. All the words of a line come from one warp.
+  DEVICE void finish(u32 stage) const {
+    constexpr u32 TOGETHER = least(PASSES, 4u);
+    const u32 following = byte + 16;
+    __syncwarp();
+    UNROLL for (u32 first = 0; first < PASSES; first += TOGETHER) {
+      Word<16> words[TOGETHER];
+      UNROLL for (u32 pass = first; pass < first + TOGETHER && has_lines(); pass++) {
+        const u32 low = place(stage, pass, byte);
+        const u32 high = following < Operand::LINE_BYTES ? place(stage, pass, following) : place_of_extra(stage, pass);
+        words[pass - first] = funnel_shift(shared_at<Word<16>>(low), shared_at<Word<16>>(high), shift(pass));
+      }
+      __syncwarp();
+      UNROLL for (u32 pass = first; pass < first + TOGETHER && has_lines(); pass++) {
+        shared_at<Word<16>>(place(stage, pass, byte)) = words[pass - first];
+      }
+    }
   }
 };
 
-template <class Operand> struct PackedLoader {
+template <class Operand> struct PackedLoader : PlainLoader {
   static constexpr u32 BLOCKS = Operand::BLOCK / UNIT_ROWS, BYTES = Operand::TILE_BYTES / BLOCKS;
   const char *next[BLOCKS];
 
@@ -148,12 +280,19 @@ DEVICE auto make_loader(const Call &call, const Source &source, const Tile &tile
     return PackedLoader<Operand>(source, tile, first, extent);
   } else {
     DenseLoader<Operand> loader(source, tile, first, extent);
+    const char *matrix = source.data + tile.batch * source.batch_stride;
+    u32 rows = SAME<Operand, X> == SWAP ? B_COLUMNS : u32(call.m) / (Operand::GATHERED ? TOP_K : 1);
     if constexpr (Operand::SEPARATE && GATED) {
-      loader.to_up = call.b1 - source.data;
+      loader.to_up = call.b1 - source.data, rows = N;
     } else if constexpr (Operand::SEPARATE) { // the whole tile lies in one projection
       const Projection own = Projection::holding(first);
-      loader.next += own.pick(source.data, call.b1, call.b2) - source.data - own.start * loader.pitch;
+      const i64 apart = own.pick(source.data, call.b1, call.b2) - source.data;
+      loader.next += apart - own.start * loader.pitch;
+      matrix += apart, rows = own.width, first -= own.start;
     }
-    return loader;
+    if constexpr (Operand::SHIFTED)
+      return ShiftedLoader<Operand>(loader, matrix, rows, first);
+    else
+      return loader;
   }
 }

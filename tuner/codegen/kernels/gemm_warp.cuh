@@ -34,26 +34,38 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     y.template load<COPY_PARTS>(filling + Y_OFFSET, part, step < tile.steps);
     if (part == COPY_PARTS - 1) commit_copies(), advance(filling);
   };
+  auto load_if_edge = [&](u32 step) {
+    return least(x.load_if_edge(filling, step < tile.steps), y.load_if_edge(filling + Y_OFFSET, step < tile.steps));
+  };
+  auto wait_until_full = [&](u32 stage) {
+    wait_for_own_copies<STAGES - 2>();
+    x.finish(stage), y.finish(stage + Y_OFFSET);
+    __syncthreads();
+  };
   ROLLED for (u32 step = 0; step < STAGES - 1; step++) {
+    load_if_edge(step);
     UNROLL for (u32 part = 0; part < COPY_PARTS; part++) load(step, part);
   }
   prefetch_for_epilogue(call, tile);
   BlockScales<WARP_X / 16, WARP_Y> scales(call, tile, tile.x + warp.row, tile.y + warp.column);
-  wait_for_copies<STAGES - 2>();
+  wait_until_full(0);
 
   // Fragments are fetched one slice ahead, across the barrier too. The last fetch reads a stale stage, unused.
   // Copies follow a slice's fetch, which would otherwise queue behind them, but must all be committed before the wait.
+  // Those that pass through registers go first, while only one slice's fragments hold any.
+  constexpr bool COPIES_FIRST = BLOCK_K == Core::SLICE_K || !ASYNCHRONOUS;
+  static_assert(!COPIES_FIRST || COPY_PARTS == 1);
   Core::Fragments current, next;
   core.fetch(current, 0, Y_OFFSET, warp, 0);
-  ROLLED for (u32 step = 0; step < tile.steps; step++) {
+  auto run_step = [&](u32 step) {
     UNROLL for (u32 k = 0; k < BLOCK_K; k += Core::SLICE_K) {
-      if (BLOCK_K == Core::SLICE_K) load(step + STAGES - 1, 0);
+      if (COPIES_FIRST && k == 0) load(step + STAGES - 1, 0);
       if (k + Core::SLICE_K == BLOCK_K) {
-        wait_for_copies<STAGES - 2>();
         advance(reading);
+        wait_until_full(reading);
       }
       core.fetch(next, reading, reading + Y_OFFSET, warp, (k + Core::SLICE_K) % BLOCK_K);
-      if (BLOCK_K > Core::SLICE_K && k / Core::SLICE_K < COPY_PARTS) load(step + STAGES - 1, k / Core::SLICE_K);
+      if (!COPIES_FIRST && k / Core::SLICE_K < COPY_PARTS) load(step + STAGES - 1, k / Core::SLICE_K);
       if (k % 128 == 0) {
         const u32 turn = (step * (BLOCK_K / 128) + k / 128) % 4;
         if (turn == 0) scales.next_four();
@@ -62,8 +74,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
       core.multiply(current, scales);
       current = next;
     }
+  };
+  if constexpr (X::SHIFTED || Y::SHIFTED) { // the inner loop runs from one edge to the next
+    ROLLED for (u32 step = 0; step < tile.steps;) {
+      const u32 stop = least(step + load_if_edge(step + STAGES - 1), tile.steps);
+      ROLLED do { run_step(step); }
+      while (++step < stop);
+    }
+  } else {
+    ROLLED for (u32 step = 0; step < tile.steps; step++) run_step(step);
   }
   if (threadIdx.x == 0) prefetch_down(call, tiling, blockIdx.x, tile);
-  wait_for_copies<0>();
+  wait_for_own_copies<0>();
+  __syncthreads();
   write_sums(core, call, tile, warp);
 }

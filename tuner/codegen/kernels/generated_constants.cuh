@@ -75,6 +75,7 @@ constexpr auto TMA_PRODUCER = false;  // it is the latter
 using Staged = Accumulator;           // how sums pass through shared memory on their way to D
 constexpr u32 STRIP_STRIDE = 136;     // elements from one row of such sums to the next
 constexpr u32 COPY_PARTS = 2;         // a step's copies are issued in so many parts, between its multiplies
+constexpr auto ASYNCHRONOUS = true;   // no copy passes through registers
 constexpr u32 TOKENS_OFFSET = 131072; // of the token of each gathered row
 
 // Of gemm_warp_tma.cuh alone.
@@ -133,7 +134,8 @@ struct X {
   static constexpr u32 UNITS = 32; // along all of K
 
   // For copy_loader.cuh and panels.cuh.
-  static constexpr u32 WIDTH = 16; // bytes of each copy
+  static constexpr u32 WIDTH = 16;       // bytes of each copy
+  static constexpr auto SHIFTED = false; // copies start before each line, at an aligned address
   static constexpr u32 LINE_BYTES = 128;
   static constexpr auto SWIZZLED = true; // or else padded
   static constexpr u32 PANEL = 128;      // bytes of a line that lie together in shared memory

@@ -24,6 +24,7 @@ template <class T> __device__ T atomicMin(T *address, auto value);
 __device__ unsigned long __cvta_generic_to_shared(const void *address);
 
 template <class T> __device__ T max(T a, auto b);
+__device__ unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits);
 __device__ int __popc(unsigned), __ffs(unsigned), __clz(unsigned);
 __device__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector), __float_as_uint(float);
 __device__ float __uint_as_float(unsigned), __saturatef(float), fabsf(float), fmaxf(float, float);
