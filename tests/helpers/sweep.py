@@ -1,6 +1,7 @@
 """Seeded random workloads over every field, and random schedules from their whole legal space."""
 
 import random
+from contextlib import suppress
 
 from gemmsmith.intrins.catalogue import MULTIPLIES
 from gemmsmith.intrins.dtype import DTYPES, FP8_TYPES
@@ -18,11 +19,17 @@ PAIRS += [("f16", "u4"), ("bf16", "s4"), ("f16", "s8"), ("bf16", "u8")]
 PAIRS += [(a, b) for a in ("f16", "bf16") for b in ("e2m1", "e4m3", "e5m2")] + [("e4m3", "e4m3")] * 3
 PAIRS += [("bf16", "e4m3")] * 2  # for MXFP8 too
 PAIRS += [("e4m3", b) for b in ("s4", "u4", "e2m1")]
+# FP8 exact, block FP8 and W4A8, whose loops add each batch of multiplies to sums of their own.
+PROMOTED = [("e4m3", "e4m3", "row"), ("e5m2", "e4m3", None), *[("e4m3", "e4m3", "block")] * 2]
+PROMOTED += [("e4m3", b, "row") for b in ("s4", "u4", "e2m1")]
+SHORT_K = 256  # two steps of an FP8 loop
 
 
 def random_workload(seed):
     """Draws until the fields go together."""
     draw = random.Random(seed)
+    if seed % 5 == 4:
+        return _short_loop(draw)
     a, b = draw.choice(PAIRS)
     if experts := draw.random() < 0.25:
         a, b = draw.choice([(a, b) for a, b in PAIRS if DTYPES[a].bits == 16 or a in FP8_TYPES or a == b == "s8"])
@@ -32,6 +39,32 @@ def random_workload(seed):
         except InvalidInput:
             continue
         return _in_projections(workload, draw) if draw.random() < 0.2 and not experts else workload
+
+
+def _short_loop(draw):
+    """One or two steps of K, where ptxas may do away with the loop; and an M and N that admit large tiles."""
+    a, b, scale = draw.choice(PROMOTED) if draw.random() < 0.8 else (*draw.choice(PAIRS), None)
+    step = 1024 // DTYPES[a].bits
+    sizes = {
+        "m": draw.randint(256, 1500),
+        "n": 64 * draw.randint(4, 24),
+        "k": step * draw.choice([2, 3, 4, 4, 4, 6, 8]) // 4,
+    }
+    kept = (
+        "a_dtype",
+        "b_dtype",
+        "out_dtype",
+        "bias",
+        "activation",
+        "a_from",
+        "scale_dtype",
+        "group_size",
+        "zero_point",
+    )
+    while True:
+        fields = _fields(draw, a, b, experts=False)
+        with suppress(InvalidInput):
+            return Workload.parse({name: fields[name] for name in kept} | sizes | {"scale": scale or fields["scale"]})
 
 
 def _in_projections(w, draw):
@@ -48,8 +81,14 @@ def _in_projections(w, draw):
 
 
 def random_schedule(workload, arch, seed):
-    """Any legal one, however slow the cost model thinks it. First a kernel template, and then one of its families."""
-    draw = random.Random(seed)
+    """Any legal one, however slow the cost model thinks it. A short loop gets the largest warp tile of three."""
+    draw, short = random.Random(seed), workload.k <= SHORT_K <= min(workload.m, workload.n)
+    drawn = [_any_schedule(workload, arch, draw) for _ in range(3 if short else 1)]
+    return max(drawn, key=lambda schedule: schedule.warp_m * schedule.warp_n)
+
+
+def _any_schedule(workload, arch, draw):
+    """First a kernel template, and then one of its families."""
     usable = [multiply for multiply in MULTIPLIES if not why_not(multiply, workload, arch)]
     while True:
         template = draw.choice(KERNEL_TEMPLATES)
