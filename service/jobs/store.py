@@ -15,7 +15,7 @@ from gemmsmith.service.jobs import intervals, queue
 from gemmsmith.service.kernels import best
 from gemmsmith.service.schemas import OPEN_STATES, Job, JobRequest, JobTrial, Progress, State
 from gemmsmith.service.store import registry
-from gemmsmith.service.store.database import newest_rows, replace_all
+from gemmsmith.service.store.database import insert, newest_rows
 from gemmsmith.service.store.tables import JobRow, Json, RequestRow, TrialRow, WorkerRow, now
 from gemmsmith.tuner.errors import InvalidInput
 from gemmsmith.tuner.manifest.format import Manifest
@@ -165,7 +165,7 @@ def failed_schedules(session: Session, job_id: str) -> set[Schedule]:
 
 def save_trials(session: Session, job_id: str, m: int, ended: Sequence[Trial]) -> None:
     if ended:
-        replace_all(session, TrialRow, [{"job_id": job_id, "m": m} | asdict(trial) for trial in ended])
+        insert(session, TrialRow, *map(asdict, ended), replace=True, job_id=job_id, m=m)
     change(session, job_id, trials_done=select(func.count()).where(TrialRow.job_id == job_id).scalar_subquery())
 
 

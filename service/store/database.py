@@ -167,25 +167,23 @@ def share(session: Session, lock: str) -> None:
         session.execute(select(func.pg_advisory_xact_lock_shared(zlib.crc32(lock.encode()))))
 
 
-def insert(session: Session, table: type[Base], *, replace: bool = False, **values: object) -> None:
-    """Inserts a row, and survives a race to do so: one of the same key is kept, or with `replace` overwritten."""
-    statement = _insertion(session, table).values(values)
+def insert(
+    session: Session, table: type[Base], *rows: dict[str, object], replace: bool = False, **common: object
+) -> None:
+    """Inserts a row of the `common` values, or each of `rows` with them.
+
+    It survives a race to do so: a row of the same key is kept, or with `replace` overwritten.
+    """
+    values = [common | row for row in rows or [{}]]
+    statement = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table)
     if replace:
         key = [column.name for column in table.__table__.primary_key]
-        session.execute(statement.on_conflict_do_update(index_elements=key, set_=values))
+        overwritten = {name: statement.excluded[name] for name in values[0]}
+        statement = statement.on_conflict_do_update(index_elements=key, set_=overwritten)
     else:
-        session.execute(statement.on_conflict_do_nothing())
-
-
-def replace_all(session: Session, table: type[Base], rows: list[dict[str, object]]) -> None:
-    """As `insert` with `replace` for each, but much faster."""
-    statement, key = _insertion(session, table), [column.name for column in table.__table__.primary_key]
-    overwritten = {name: statement.excluded[name] for name in rows[0]}
-    session.connection().execute(statement.on_conflict_do_update(index_elements=key, set_=overwritten), rows)
-
-
-def _insertion(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
-    return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
+        statement = statement.on_conflict_do_nothing()
+    session.flush()  # these rows may refer to pending ones
+    session.connection().execute(statement, values)
 
 
 Dated = TypeVar("Dated", JobRow, KernelRow)
