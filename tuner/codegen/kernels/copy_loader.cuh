@@ -56,6 +56,7 @@ DEVICE void find_tokens(const Call &call, const Tile &tile) {
 
 // What only a `ShiftedLoader` has to do.
 struct PlainLoader {
+  static constexpr bool HAS_EDGES = false;
   DEVICE u32 load_if_edge(u32, bool) const { return K_STEPS; }
   DEVICE void finish(u32) const {}
 };
@@ -155,6 +156,7 @@ template <class Operand> struct ShiftedLoader : DenseLoader<Operand> {
   using Dense = DenseLoader<Operand>;
   using Dense::line, Dense::byte, Dense::next, Dense::k_left, Dense::source, Dense::place, Dense::has_lines;
   using Dense::SPAN, Dense::PASSES, Dense::LINES_A_PASS, Dense::RUN, Dense::EVEN, Dense::WHOLE;
+  static constexpr bool HAS_EDGES = true;
   static constexpr u32 MARGIN = 128 / Operand::BITS; // a word reaches no further, in rows or along K
   static_assert(Dense::WIDTH == 16 && SPAN <= 32 && BLOCK_K >= MARGIN);
 

@@ -75,11 +75,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
       current = next;
     }
   };
-  if constexpr (X::SHIFTED || Y::SHIFTED) { // the inner loop runs from one edge to the next
+  if constexpr (decltype(x)::HAS_EDGES || decltype(y)::HAS_EDGES) { // the inner loop runs from one edge to the next
     ROLLED for (u32 step = 0; step < tile.steps;) {
       const u32 stop = least(step + load_if_edge(step + STAGES - 1), tile.steps);
-      ROLLED do { run_step(step); }
-      while (++step < stop);
+      ROLLED for (; step < stop; step++) run_step(step);
     }
   } else {
     ROLLED for (u32 step = 0; step < tile.steps; step++) run_step(step);
