@@ -64,6 +64,7 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
         Schedule("mma_m16n8k16_f16_f16_f32", 8, 64, 256, 8, 16, 3, 8, 8, 8, swap=True),
     ),
     ({"k": 131, "a_layout": "col", "batch": 2}, Schedule("mma_m16n8k16_f16_f16_f32", 32, 64, 32, 16, 32, 4, 4, 8, 4)),
+    ({"n": 515, "b_layout": "row"}, replace(_PORTABLE, b_offset_factor=1, d_offset_factor=1)),
     ({"dtype": "s4", "b_layout": "row"}, Schedule("mma_m8n8k32_s4_s4_s32", 64, 8, 256, 16, 8, 2, 32, 32, 4)),
     ({"dtype": "tf32"}, Schedule("wmma_m16n16k8_tf32_tf32_f32", 32, 32, 64, 16, 16, 5, 4, 4, 4, padding=16)),
     ({"dtype": "s8"}, Schedule("dp4a_s8_s8_s32", 64, 8, 128, 16, 8, 3, 16, 16, 4)),
@@ -74,6 +75,16 @@ _ON_HOPPER: tuple[tuple[dict[str, Any], Schedule], ...] = (
     (
         {"dtype": "e4m3", "scale": "block", "a_from": "bf16"},
         Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 256, 128, 128, 128, 128, 3, 16, 16, 8, store="tma", blocks=132),
+    ),
+    *(
+        (
+            fields,
+            Schedule("wgmma_m64n128k32_e4m3_e4m3_f32", 128, 256, 128, 64, 256, 3, 16, 16, 8, store="tma", blocks=132),
+        )
+        for fields in (
+            {"dtype": "e4m3"},
+            {"dtype": "e4m3", "scale": "block", "a_from": "bf16", "groups": 16, "top_k": 2, "gate": "halves"},
+        )
     ),
     (
         {"b_dtype": "s4", "group_size": 32, "act_order": True},
