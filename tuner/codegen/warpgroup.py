@@ -12,7 +12,7 @@ from gemmsmith.intrins.intrinsic import Intrinsic, Multiply
 from gemmsmith.intrins.ptx import Form
 from gemmsmith.tuner.codegen import rates
 from gemmsmith.tuner.codegen.constants import Constants
-from gemmsmith.tuner.codegen.elastic import Cut, Elastic
+from gemmsmith.tuner.codegen.elastic import Cut, Elastic, heights_of
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import extents_of
 from gemmsmith.tuner.codegen.rows import Crew
@@ -29,7 +29,7 @@ from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Worklo
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
-ELASTIC_STEP = 16  # rows. Half of it gains about 2% at small M, and takes twice as long to compile
+ELASTIC_BOX = 16  # rows of A that TMA brings at once, or leaves out
 MOST_STAGES = 16
 NOTE_BYTES = 16  # beside each stage, where the producer says which tile starts there
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
@@ -148,7 +148,9 @@ class Warpgroup(KernelTemplate):
             return "elastic tiles divide only one matrix"
         if not (s.swap and s.blocks and self.a.k_major and s.cluster_n == 1):
             return "elastic tiles need a persistent grid, and each block's own rows of A as the instruction's width"
-        return "an elastic tile is no whole number of steps" if self.a.block % self._row_step else None
+        return (
+            "an elastic tile is no whole number of steps" if self.a.block % max(ELASTIC_BOX, self._row_step) else None
+        )
 
     # Their resources.
 
@@ -228,10 +230,6 @@ class Warpgroup(KernelTemplate):
         return self.promote and shaped and not (s.swap or x.packing) and s.split_k * s.slices_k == 1
 
     @property
-    def _x_by_ldmatrix(self) -> bool:
-        return self._wide and self.workload.scale != "block"
-
-    @property
     def _roomy(self) -> bool:
         """Whether registers can hold dequantised weights for 128 of K."""
         return self.sum_registers + self.x.warp // 2 <= ROOMY_REGISTERS
@@ -258,7 +256,7 @@ class Warpgroup(KernelTemplate):
         """Unrolling costs time to compile, so it is kept to the large tiles that it was measured to help."""
         if self.sum_registers < 96 or self.grouped or self.schedule.block_k > SCALE_BLOCK:
             return 1
-        if (self.workload.scale == "block" or self._wide) and not self.schedule.swap:
+        if self.workload.scale == "block" and not self.schedule.swap:
             return 4
         return 2 if self.workload.w4a8 else 1
 
@@ -287,7 +285,7 @@ class Warpgroup(KernelTemplate):
     def _boxes(self, side: Side) -> int:
         """That make up one block's part of a panel."""
         if self._trims(side) and self.schedule.elastic:
-            return side.block // self._row_step
+            return side.block // max(ELASTIC_BOX, self._row_step)
         if self._trims(side):
             return next(parts for parts in (4, 3, 2, 1) if side.block % (parts * self._grain) == 0)
         lines = side.lines // self._copies(side)
@@ -301,15 +299,21 @@ class Warpgroup(KernelTemplate):
         if not self.schedule.swap:
             return 64
         if self.schedule.elastic and not (self.promote or self.x.quantised):
-            return ELASTIC_STEP
+            return 8
         return round_up(self.a.block // (4 if self.promote or self.x.quantised else 8), 16 if self.a.block > 32 else 8)
+
+    @cached_property
+    def _heights(self) -> tuple[int, ...]:
+        """The rows of A that each main loop takes."""
+        if not (self.ragged and self.schedule.swap):
+            return (self.a.block,)
+        return heights_of(self.a.block, self._row_step, sparse_below_half=self.schedule.elastic)
 
     @cached_property
     def _widths(self) -> list[Multiply]:
         """The instruction, after its narrower siblings that a ragged tile may take."""
         name, widest = self.multiply.name, self.multiply.shape.n
-        widths = range(self._row_step, widest, self._row_step) if self.ragged and self.schedule.swap else ()
-        return [MULTIPLY[name.replace(f"n{widest}k", f"n{width}k")] for width in (*widths, widest)]
+        return [*(MULTIPLY[name.replace(f"n{widest}k", f"n{width}k")] for width in self._heights[:-1]), self.multiply]
 
     @property
     def least_rows(self) -> int:
@@ -322,7 +326,7 @@ class Warpgroup(KernelTemplate):
     @property
     def _elastic(self) -> Elastic:
         wave = self.schedule.blocks // self.cluster
-        return Elastic(self._row_step, self.a.block, self.a.cluster, self.b.clusters, wave)
+        return Elastic(self._row_step, self._heights, self.a.cluster, self.b.clusters, wave)
 
     @property
     def _grain(self) -> int:
@@ -352,8 +356,9 @@ class Warpgroup(KernelTemplate):
         multiply, x, y, depth = self.multiply, self.x, self.y, self.schedule.block_k
         arithmetic = self.fill * x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
         arithmetic /= rates.WGMMA_SPARSE_GAIN if multiply.sparse else 1
-        x_reads = 2 if self._wide and not self._x_by_ldmatrix else 1
-        reads = x_reads * x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
+        reads = (
+            2 if self._wide else 1
+        ) * x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
         reads /= rates.SHARED_BYTES_PER_CYCLE
         busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
         if self._overlapped and not self.x.quantised:
@@ -387,8 +392,6 @@ class Warpgroup(KernelTemplate):
         s = self.schedule
         used: dict[str, Intrinsic] = {"Multiply": self.multiply}
         used |= {f"Width{width.shape.n}": width for width in self._widths[:-1]}
-        if self._x_by_ldmatrix:
-            used["LoadX"] = matrix_move("ldmatrix", 4, transposed=False)
         if s.store != "direct" and self.out_bytes == 2 and not self.rows:
             used["StoreMatrices"] = matrix_move("stmatrix", min(s.matrices, self.staging.chunk // 4), transposed=s.swap)
         return used
@@ -399,7 +402,7 @@ class Warpgroup(KernelTemplate):
 
     @property
     def form(self) -> Form:
-        return Form(self.x.k_major, self.y.k_major, a_in_registers=self.x.quantised or self._x_by_ldmatrix)
+        return Form(self.x.k_major, self.y.k_major, a_in_registers=self.x.quantised)
 
     @property
     def loading(self) -> str:

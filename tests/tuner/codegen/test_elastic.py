@@ -10,7 +10,7 @@ from cases import ELASTIC_CASES, parse, varied_schedules
 
 from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.tuner.codegen.compiler import compile_source
-from gemmsmith.tuner.codegen.elastic import Elastic
+from gemmsmith.tuner.codegen.elastic import Elastic, heights_of
 from gemmsmith.tuner.codegen.plan import Plan
 from gemmsmith.tuner.codegen.source import generate
 from gemmsmith.tuner.manifest.schedule import Schedule
@@ -19,6 +19,10 @@ from gemmsmith.tuner.workload.operand import ceil_div
 
 RIGID = Schedule("wgmma_m64n192k16_f16_f16_f32", 192, 128, 64, 192, 64, 4, 8, 8, 8, swap=True, store="tma", blocks=132)
 ELASTIC = replace(RIGID, elastic=True)
+
+
+def model(block, cluster, across, wave):
+    return Elastic(8, heights_of(block, 8, sparse_below_half=True), cluster, across, wave)
 
 
 def plan(case, schedule):
@@ -41,7 +45,7 @@ def test_the_kernel_covers_d_once_with_the_tiles_that_the_cost_model_counts(n, c
     elastic = plan(f"777x{n}x4096", replace(ELASTIC, cluster_m=cluster))
     across, wave = n // ELASTIC.block_n, ELASTIC.blocks // cluster
     for m, tiles in tiles_of_the_kernel(elastic, range(1, 5000, 47), tmp_path).items():
-        assert len(tiles) == Elastic(16, ELASTIC.block_m, cluster, across, wave).cut(m).tiles * cluster
+        assert len(tiles) == model(ELASTIC.block_m, cluster, across, wave).cut(m).tiles * cluster
         rigid = ceil_div(m, ELASTIC.block_m * cluster) * across
         assert ceil_div(len(tiles), ELASTIC.blocks) == ceil_div(rigid, wave)
         reached = dict.fromkeys(range(0, n, ELASTIC.block_n), 0)
@@ -59,15 +63,15 @@ def test_a_last_wave_that_is_nearly_empty_costs_less():
 
 @pytest.mark.parametrize(("block", "cluster", "across"), list(product((176, 192), (1, 2), (1, 3, 32, 1002))))
 def test_certification_runs_every_main_loop_and_cuts_a_tile_into_pieces(block, cluster, across):
-    heights, in_pieces = set(), False
-    for m, blocks in Elastic(16, block, cluster, across, 132 // cluster).edge_case_calls():
-        strips, left = divmod(Elastic(16, block, cluster, across, blocks // cluster).cut(m).tiles, across)
+    heights, in_pieces, loops = set(), False, model(block, cluster, across, 1).heights
+    for m, blocks in model(block, cluster, across, 132 // cluster).edge_case_calls():
+        strips, left = divmod(model(block, cluster, across, blocks // cluster).cut(m).tiles, across)
         if blocks < across * cluster:
             in_pieces = (strips, left) != (1, 0)
         else:
-            height, longer = divmod(-(-m // 16), strips * cluster)
-            heights |= {height, height + bool(longer)}
-    assert heights == set(range(1, block // 16 + 1)) and in_pieces == (across > 1)
+            steps, longer = divmod(-(-m // 8), strips * cluster)
+            heights |= {min(loop for loop in loops if loop >= 8 * taken) for taken in (steps, steps + bool(longer))}
+    assert heights == set(loops) and in_pieces == (across > 1)
 
 
 @pytest.mark.parametrize("case", ELASTIC_CASES)

@@ -1,8 +1,9 @@
-// A warpgroup's main loops for the largest tiles of FP8, where a step is 128 of K.
+// A warpgroup's main loop for the largest tiles of FP8, where a step is 128 of K.
 //
 // There are registers for the tile's sums and for one batch's short sums. So a step is two batches, of 64 rows by 128
 // columns each, and each is waited for and added while the other group's runs. Whatever else a thread does between two
-// batches can leave the tensor cores idle, so these loops fetch ahead, and are unrolled.
+// batches can leave the tensor cores idle, so this loop reads its scales ahead, and is unrolled.
+// Taking X from registers, to spare shared memory's bandwidth, is about 10% slower.
 
 #pragma once
 
@@ -29,18 +30,18 @@ struct StepScales {
 };
 
 // The next step's scales are read while this one's last batch runs, unless they start a window that is yet to arrive.
-template <class Op> DEVICE void multiply_scaled(Accumulators &sums, Ring &ring, Loop loop, auto &&all_issued) {
-  const u32 own = kept_in_register(4 * ScaleSlot::STRIDE * (loop.top + threadIdx.x / 32 % 4 * 16 + lane_id() / 4));
+template <class Op> DEVICE void multiply_two_batches(Accumulators &sums, Ring &ring, Loop loop, auto &&all_issued) {
+  const u32 row = loop.top + threadIdx.x / 32 % 4 * 16 + lane_id() / 4;
+  const u32 own = __shfl_sync(~0u, 4 * ScaleSlot::STRIDE * row, lane_id()); // or ptxas works it out in every step
   clear(sums);
   typename Op::Accumulator part[Op::D_REGISTERS];
   const Descriptors first = Descriptors::of(0, loop.top).kept();
   StepScales coming;
-  bool seen_full = false;
   const u32 steps = hidden_if_few(loop.steps);
   _Pragma("unroll WINDOW") for (u32 step = 0; step < steps; step++, ring.advance()) {
     const Descriptors tiles = first.in_stage(ring.stage());
-    ring.wait_until_full(seen_full);
-    if (step % WINDOW == 0) coming.read(loop.first_slot + step, own);
+    ring.wait_until_full();
+    if (BLOCK_SCALED && step % WINDOW == 0) coming.read(loop.first_slot + step, own);
     const StepScales scales = coming;
     UNROLL for (u32 batch = 0; batch < ROWS * COLUMNS; batch++) {
       const u32 r = batch / COLUMNS, c = batch % COLUMNS;
@@ -51,54 +52,13 @@ template <class Op> DEVICE void multiply_scaled(Accumulators &sums, Ring &ring, 
       wgmma_commit();
 
       const bool last = batch == ROWS * COLUMNS - 1;
-      if (last && (step + 1) % WINDOW) coming.read(loop.first_slot + step + 1, own);
-      if (last) seen_full = ring.next_is_full();
+      if (BLOCK_SCALED && last && (step + 1) % WINDOW) coming.read(loop.first_slot + step + 1, own);
       wgmma_wait<0>();
       if (last) ring.release(loop.rank);
       pin(part);
       UNROLL for (u32 i = 0, sum = c * Op::D_REGISTERS; i < Op::D_REGISTERS; i++, sum++) {
-        sums[r][sum] += part[i] * scales.of_sum(r, sum);
+        sums[r][sum] += BLOCK_SCALED ? part[i] * scales.of_sum(r, sum) : part[i];
       }
-    }
-  }
-  all_issued();
-  pin(sums);
-}
-
-// Both batches of a wide tile multiply the same rows of X. Reading those into registers once spares shared memory,
-// whose bandwidth limits FP8. Block scales leave too few registers for it.
-template <class Op, class LoadX>
-DEVICE void multiply_from_registers(Accumulators &sums, Ring &ring, Loop loop, auto &&all_issued) {
-  const u32 row = loop.top + threadIdx.x / 32 % 4 * 16 + lane_id() % 16;
-  const u32 own = kept_in_register(swizzled<128>(row, lane_id() / 16 * 16));
-  u32 fragments[BLOCK_K / Op::K][4];
-  auto fetch = [&](const Ring &from, bool seen_full) {
-    from.wait_until_full(seen_full);
-    UNROLL for (u32 k = 0; k < BLOCK_K; k += Op::K) {
-      LoadX::run(fragments[k / Op::K], shared_address(from.stage() + (own ^ k)));
-    }
-  };
-  clear(sums);
-  typename Op::Accumulator part[Op::D_REGISTERS];
-  const Descriptors first = Descriptors::of(0, loop.top).kept();
-  fetch(ring, false);
-  const u32 steps = hidden_if_few(loop.steps);
-  _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
-    const u64 y_tile = first.in_stage(ring.stage()).y;
-    UNROLL for (u32 c = 0; c < COLUMNS; c++) {
-      pin(fragments);
-      wgmma_fence();
-      UNROLL for (u32 k = 0; k < BLOCK_K; k += Op::K) {
-        Op::run(part, fragments[k / Op::K], moved<Y>(y_tile, c * Op::N, k), k > 0);
-      }
-      wgmma_commit();
-
-      const bool last = c == COLUMNS - 1, seen_full = last && ring.next_is_full();
-      wgmma_wait<0>();
-      if (last) ring.release(loop.rank);
-      if (last && step + 1 < steps) fetch(ring.next(), seen_full);
-      pin(part);
-      UNROLL for (u32 i = 0; i < Op::D_REGISTERS; i++) sums[0][c * Op::D_REGISTERS + i] += part[i];
     }
   }
   all_issued();

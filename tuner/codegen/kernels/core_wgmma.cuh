@@ -132,10 +132,8 @@ template <class Op, u32 COUNT = ROWS> DEVICE void multiply_with(auto &&...argume
     multiply_overlapped<Op, COUNT>(arguments...);
   else if constexpr (W4A8)
     multiply_w4a8<Op, X>(arguments...);
-  else if constexpr (BLOCK_SCALED && TWO_BATCHES)
-    multiply_scaled<Op>(arguments...);
-  else if constexpr (COLUMNS > 1)
-    multiply_from_registers<Op, LoadX>(arguments...);
+  else if constexpr (TWO_BATCHES)
+    multiply_two_batches<Op>(arguments...);
   else
     multiply_in_turn<Op>(arguments...);
 }

@@ -22,12 +22,11 @@ struct Ring {
     if (!seen_full) full().wait(phase);
     if (GATHERS) show_stores_to_async_units();
   }
-  DEVICE Ring next() const {
+  DEVICE bool next_is_full() const {
     Ring next = *this;
     next.advance();
-    return next;
+    return next.full().passed(next.phase);
   }
-  DEVICE bool next_is_full() const { return next().full().passed(next().phase); }
 
   DEVICE void advance() {
     if (++index == STAGES) index = 0, phase ^= 1;

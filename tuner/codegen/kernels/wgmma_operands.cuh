@@ -37,9 +37,6 @@ DEVICE u32 hidden_if_few(u32 steps) {
   return PROMOTE && K_STEPS < 2 * UNROLLED_STEPS * SLICES * SPLIT ? steps * gridDim.y : steps;
 }
 
-// Without the shuffle, ptxas works the value out anew in every step.
-DEVICE u32 kept_in_register(u32 value) { return __shfl_sync(~0u, value, lane_id()); }
-
 // The descriptor of an operand's tile, and what to add to it to reach `row` and `k`.
 template <class Operand> DEVICE u64 describe_tile(u32 tile, u32 top) {
   if constexpr (Operand::PACKING == Packing::sparse)
