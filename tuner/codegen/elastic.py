@@ -50,7 +50,6 @@ class Elastic(NamedTuple):
         is one tile short of a strip leaves that tile to cut.
         """
         strip = self.across * self.cluster
-        calls = [
-            (min(2 * rows + self.step, 2 * self.block) * self.cluster - 3, 2 * strip) for rows in self.heights[::2]
-        ]
+        lower = range(1, self.block // self.step + 1, 2)
+        calls = [(min((2 * steps + 1) * self.step, 2 * self.block) * self.cluster - 3, 2 * strip) for steps in lower]
         return calls + [(self.block * self.cluster - 3, strip - self.cluster)] * (self.across > 2)
