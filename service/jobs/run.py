@@ -1,4 +1,4 @@
-"""Runs one attempt at a job. It may be cut short at any point, so finished work is stored at once and never redone."""
+"""Runs one attempt at a job. It may be cut short at any point, so finished work is stored as it goes, and kept."""
 
 import logging
 import time

@@ -175,6 +175,7 @@ def insert(
     It survives a race to do so: a row of the same key is kept, or with `replace` overwritten.
     """
     values = [common | row for row in rows or [{}]]
+    assert set(values[0]) <= set(table.__table__.columns.keys())  # SQLAlchemy would ignore any other
     statement = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table)
     if replace:
         key = [column.name for column in table.__table__.primary_key]

@@ -6,13 +6,15 @@ from statistics import median
 import pytest
 from cases import parse
 
+from gemmsmith.intrins.arch import ARCHS
 from gemmsmith.service.cli.tune import _row
 from gemmsmith.tuner.codegen.compiler import compile_source
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import gpu
 from gemmsmith.tuner.search import compile_cache
 from gemmsmith.tuner.search.task import Budget, Task
-from gemmsmith.tuner.search.tuning import Tuner
+from gemmsmith.tuner.search.tuning import Tuner, real_runner
+from gemmsmith.tuner.space.draft import draft
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +49,18 @@ def test_a_bad_candidate_costs_one_trial(tuner, monkeypatch):
     assert len(trials) == 6
     assert [trial.outcome for trial in trials] == [SABOTAGE.get(sabotaged[trial.schedule], "ok") for trial in trials]
     assert sabotaged[result.kernel.manifest.schedule] is None
+
+
+def test_a_right_kernel_is_not_blamed_for_weights_that_another_has_overwritten():
+    runner, workload = real_runner(0), parse("128x128x128")[0]
+    kernel = draft(workload, ARCHS[gpu(0).arch])
+    runner.prepare(workload)
+    assert runner.certify(kernel).fault is None
+    assert not runner._inputs.damaged()
+    runner.harness.set_bytes(runner._prepared.cases[1].inputs.buffers["b"].address, 0x55, 16)
+    assert runner._prepared.cases[1].fault(runner._modules.launchers([kernel])[0])
+    assert runner.certify(kernel).fault is None
+    runner.release()
 
 
 def test_a_stored_speedup_reproduces(tuner):

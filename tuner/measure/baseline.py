@@ -179,9 +179,12 @@ def _fastest(harness: Harness, rivals: list[Baseline], workload: Workload) -> Ba
 
 
 def stages_for(workload: Workload, rivals: int) -> list[Stage]:
-    """A rival is dropped once it is clearly behind, or so many are ahead that one of them is likely to be as good."""
+    """A rival is dropped once it is clearly behind, or so many are ahead that one of them is likely to be as good.
+
+    Those that are left have had 1, 3, 6 and 11 rounds in all after each stage, or fewer if a call is long.
+    """
     return [
-        Stage(1, within=1.25, most=rivals),
+        Stage(1, within=2, most=rivals),  # one round can be slow by chance
         Stage(affordable(3, workload) - 1, within=1.1, most=max(4, rivals // 2)),
         Stage(affordable(4, workload) - 1, within=1.05, most=max(2, rivals // 4)),
         Stage(affordable(5, workload), within=1, most=1),

@@ -51,13 +51,13 @@ class Case:
         *,
         skewed: bool = True,
     ) -> None:
-        self.cache = cache or InputCache()
+        self.cache = cache or InputCache(harness)
         self._harness, self.workload, (kind, routing) = harness, workload, setting
         self._name = f"{kind} inputs" + f", routed as `{routing}`," * (workload.groups > 1)
         integer, exact = DTYPES[workload.out_dtype].integer, kind == "exact"
         self._alpha, self._beta = (1.0, 1.0) if integer else (2.0, -1.0) if exact else (0.75, 0.5)
         self._alpha *= _calming(workload, exact=exact)
-        self.inputs = self.cache.inputs(harness, workload, kind, skewed=skewed, routing=routing)
+        self.inputs = self.cache.inputs(workload, kind, skewed=skewed, routing=routing)
         cached = partial(self.cache.product, workload, setting)
         self._reference = Reference(harness, self.inputs, self._alpha, cached, exact=exact or integer)
         self.checksum = 0  # of the last outputs judged

@@ -29,7 +29,7 @@ from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 POISON = 0xFF
 GUARD_BYTES = 1 << 16
 THREADS = 256
-_KERNELS = ("fill", "expand", "quantise", "mix_experts", "disturb", "scan")
+_KERNELS = ("fill", "expand", "quantise", "mix_experts", "disturb", "scan", "checksum")
 _JUDGING = ("across_columns", "settle", "compare")
 DISTURBED_CYCLES = 500_000
 CRAMPED_MULTIPROCESSORS = 4
@@ -222,6 +222,15 @@ class Harness:
         self.evaluating("compare", epilogue, output, *words, self._findings.address)
         for buffer in guarded:
             self._scan(buffer.base, buffer.whole_size)
+        return self._read_findings()
+
+    def checksum(self, buffer: Buffer) -> int:
+        """With its guard bands."""
+        self.set_bytes(self._findings.address, 0, _FINDINGS.size)
+        self._scan(buffer.base, buffer.whole_size, "checksum")
+        return self._read_findings().checksum
+
+    def _read_findings(self) -> Findings:
         found = ctypes.create_string_buffer(_FINDINGS.size)
         ok(cu.cuMemcpyDtoHAsync(ctypes.addressof(found), self._findings.address, _FINDINGS.size, self.stream))
         self.synchronise()
@@ -267,6 +276,6 @@ class Harness:
         """An ordinary launch that does next to nothing."""
         self._scan(self._eviction.base, 16 * THREADS)
 
-    def _scan(self, address: int, size: int) -> None:
+    def _scan(self, address: int, size: int, kernel: str = "scan") -> None:
         blocks = min(ceil_div(size, 16 * THREADS), 8 * self.gpu.multiprocessors)
-        self.launch(self._kernels["scan"], (blocks, 1), address, size // 16, self._findings.address)
+        self.launch(self._kernels[kernel], (blocks, 1), address, size // 16, self._findings.address)

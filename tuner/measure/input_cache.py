@@ -6,6 +6,7 @@ one M is the first rows of that at a larger one.
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gemmsmith.tuner.measure.harness import Buffer, DeviceMatrix, Harness, Pattern
 from gemmsmith.tuner.measure.inputs import WEIGHTS, Inputs, Kind
@@ -17,19 +18,28 @@ _Weights = dict[str, tuple[Buffer, DeviceMatrix]]  # by name
 
 
 class InputCache:
-    """For each function, it holds no more than the two cases and the rotation of its largest M would."""
+    """It holds each setting's weights, and its product at the largest M so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
         self._weights: dict[tuple[str, Kind, bool], _Weights] = {}
         self._products: dict[tuple[str, Setting], tuple[int, Buffer]] = {}  # each with its number of rows
+        self._checksums: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()  # from before any kernel saw them
 
     def clear(self) -> None:
         self._weights.clear()
         self._products.clear()
 
-    def inputs(self, harness: Harness, w: Workload, kind: Kind, *, skewed: bool, routing: Routing = "even") -> Inputs:
+    def damaged(self) -> bool:
+        """Whether a kernel has written into one of its buffers that is still in use."""
+        return any(self._harness.checksum(buffer) != checksum for buffer, checksum in self._checksums.items())
+
+    def inputs(self, w: Workload, kind: Kind, *, skewed: bool, routing: Routing = "even") -> Inputs:
         weights = self._weights.setdefault((w.function_id, kind, skewed), {})
-        return _SharingWeights(weights, harness, w, kind, skewed=skewed, routing=routing)
+        inputs = _SharingWeights(weights, self._harness, w, kind, skewed=skewed, routing=routing)
+        for buffer, _ in weights.values():
+            self._keep_checksum(buffer)
+        return inputs
 
     def product(self, w: Workload, setting: Setting, multiply: Callable[[], Buffer]) -> Buffer:
         """It may have further rows. With a batch or groups, M decides where each row lies, so none is kept."""
@@ -39,7 +49,12 @@ class InputCache:
         if key not in self._products or self._products[key][0] < w.m:
             self._products.pop(key, None)  # first, to make room
             self._products[key] = w.m, multiply()
-        return self._products[key][1]
+        self._keep_checksum(product := self._products[key][1])
+        return product
+
+    def _keep_checksum(self, buffer: Buffer) -> None:
+        if buffer not in self._checksums:
+            self._checksums[buffer] = self._harness.checksum(buffer)
 
 
 class _SharingWeights(Inputs):

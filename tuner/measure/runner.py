@@ -1,7 +1,7 @@
 """The `BenchmarkRunner` for a real GPU. It verifies, times and races kernels."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import cupy
@@ -64,8 +64,8 @@ class _Prepared:
     def cases(self) -> list[Case]:
         return [Case(self._harness, self.workload, setting, self._inputs) for setting in settings_for(self.workload)]
 
-    def fault(self, launcher: Launcher) -> str | None:
-        return next(filter(None, (case.fault(launcher) for case in self.cases)), None)
+    def check(self, launcher: Launcher) -> Verdict:
+        return Verdict(next(filter(None, (case.fault(launcher) for case in self.cases)), None))
 
     def rotation(self, packer: Launcher) -> Rotation:
         if not self._rotation:
@@ -86,7 +86,7 @@ class CudaRunner:
             self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.harness.gpu.uuid}")
         except pynvml.NVMLError:  # under MIG, the driver gives the instance's UUID, which NVML spells otherwise
             self._nvml = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self.harness.gpu.uuid}")
-        self._modules, self._inputs = ModuleCache(self.harness), InputCache()
+        self._modules, self._inputs = ModuleCache(self.harness), InputCache(self.harness)
         self._function_id = ""  # whose inputs are cached
         self._prepared: _Prepared
 
@@ -117,8 +117,9 @@ class CudaRunner:
         cupy.get_default_memory_pool().free_all_blocks()
 
     def time_batch(self, kernels: Sequence[Kernel], unchecked: Collection[int]) -> list[Verdict]:
-        prepared, launchers = self._prepared, dict(enumerate(self._modules.launchers(kernels)))
-        faults = {index: prepared.fault(launchers[index]) for index in unchecked}
+        launchers = dict(enumerate(self._modules.launchers(kernels)))
+        faults = {index: self._judged(partial(_Prepared.check, launcher=launchers[index])).fault for index in unchecked}
+        prepared = self._prepared
         replays = {
             index: self._replay(launcher, prepared.search_launches, "alternately")
             for index, launcher in launchers.items()
@@ -128,12 +129,12 @@ class CudaRunner:
         if close := {index: replays[index] for index in times if times[index] <= SLOW * min(times.values())}:
             times |= race(self.harness, close, affordable(BATCH_ROUNDS, prepared.workload), levelled=True)
         times = self._unspaced(times, prepared.search_launches)
-        return [self._heeded(Verdict(faults.get(index), time_us=times.get(index))) for index in launchers]
+        return [Verdict(faults.get(index), time_us=times.get(index)) for index in launchers]
 
     def certify(self, kernel: Kernel) -> Verdict:
         standard = [standard_for(kernel.manifest)] if kernel.manifest.workload.batch_invariant else []
         launcher, *standard_launcher = self._modules.launchers([kernel, *standard])
-        return self._heeded(certify(self.harness, launcher, self._prepared.cases, *standard_launcher))
+        return self._judged(lambda prepared: certify(self.harness, launcher, prepared.cases, *standard_launcher))
 
     def race(
         self,
@@ -169,10 +170,13 @@ class CudaRunner:
             contended=bool(watch and watch.contended(patient=patient)),
         )
 
-    def _heeded(self, verdict: Verdict) -> Verdict:
-        """A wrong kernel may have written anywhere, so later cases get fresh weights and products."""
-        if verdict.fault:
+    def _judged(self, judge: Callable[[_Prepared], Verdict]) -> Verdict:
+        """A wrong kernel is revoked, so none may be blamed for inputs that an earlier one has overwritten."""
+        verdict = judge(self._prepared)
+        if verdict.fault and self._inputs.damaged():
             self._inputs.clear()
+            self.prepare(self._prepared.workload)
+            return judge(self._prepared)
         return verdict
 
     def _unspaced(self, times: dict[Any, float], launches: int) -> dict[Any, float]:

@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal
@@ -93,24 +94,31 @@ class Sandbox:
     ) -> Any:
         """Calls a method of the BenchmarkRunner. This process runs `meanwhile` before it waits for the answer."""
         connection, deadline = self.start(), time.monotonic() + limit_s
-        try:
+        with self._closed_on_failure(uses_pipe=True):
             connection.send((method, arguments, options))
+        with self._closed_on_failure(uses_pipe=False):
             meanwhile()
+        with self._closed_on_failure(uses_pipe=True):
             while not connection.poll(0.1):
                 self.check()
                 if time.monotonic() > deadline:
                     raise ChildLost("timeout", f"still running after {limit_s:.0f} s")
             succeeded, result = connection.recv()
-        except (EOFError, OSError):
-            self.close()
-            raise ChildLost("crashed", "the process that held the GPU died") from None
-        except BaseException:
-            self.close()
-            raise
         if succeeded:
             return result
         self.close()  # after a fault, a context is good for nothing
         raise result if isinstance(result, GemmsmithError) else ChildLost("crashed", result)
+
+    @contextmanager
+    def _closed_on_failure(self, *, uses_pipe: bool) -> Iterator[None]:
+        """A call that is cut short leaves its answer in the pipe, so the child cannot serve another."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if uses_pipe and isinstance(error, EOFError | OSError):
+                raise ChildLost("crashed", "the process that held the GPU died") from None
+            raise
 
 
 def _serve(make_runner: Callable[[], BenchmarkRunner], connection: Connection) -> None:

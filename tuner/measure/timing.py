@@ -54,7 +54,7 @@ class Rotation:
         packer: Launcher | None = None,
         cache: InputCache | None = None,
     ) -> None:
-        inputs, d = (cache or InputCache()).inputs(harness, workload, "random", skewed=False), workload.operand("d")
+        inputs, d = (cache or InputCache(harness)).inputs(workload, "random", skewed=False), workload.operand("d")
         originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
         self.workload = workload
         outputs = {"d": inputs.allocate(d.total_bytes, d.promised_bytes)} | further_outputs(inputs)

@@ -81,4 +81,4 @@ class BenchmarkRunner(Protocol):
         """
 
     def release(self) -> None:
-        """Gives back all the memory that workloads and kernels have taken."""
+        """Gives back the memory of the inputs, and unloads the kernels that were timed."""

@@ -85,7 +85,7 @@ def test_inputs_are_drawn_alike_at_every_m_and_only_the_weights_are_left_out_onc
         cases_at(harness, m, fields, cache)
         return harness.fills
 
-    cache = InputCache()
+    cache = InputCache(harness)
     fresh, cached = fills(64, cache), fills(200, cache)
     assert fills(200) == fills(8) == fresh
     assert (len(cached), set(cached) <= set(fresh)) == (len(fresh) - 2, True)
@@ -93,7 +93,7 @@ def test_inputs_are_drawn_alike_at_every_m_and_only_the_weights_are_left_out_onc
 
 @pytest.mark.parametrize("fields", SHARING)
 def test_a_product_serves_every_smaller_m_of_its_own_setting(harness, fields):
-    cache = InputCache()
+    cache = InputCache(harness)
     found = [cases_at(harness, m, fields, cache) for m in (64, 8, 64, 200, 72)]
     assert harness.multiplied_rows == [64, 64, 200, 200]
     products = [[case._reference.finishing.product for case in cases] for cases in found]
@@ -104,28 +104,24 @@ def test_a_product_serves_every_smaller_m_of_its_own_setting(harness, fields):
 
 @pytest.mark.parametrize("fields", ["batch=2", "groups=4", "groups=4 top_k=2"])
 def test_a_batch_or_groups_share_weights_but_no_product(harness, fields):
-    cache = InputCache()
+    cache = InputCache(harness)
     large, small = (cases_at(harness, m, fields, cache)[0] for m in (64, 8))
     assert large.inputs.buffers["b"] is small.inputs.buffers["b"]
     assert large._reference.finishing.product is not small._reference.finishing.product
 
 
 def test_another_function_shares_nothing(harness):
-    cache = InputCache()
+    cache = InputCache(harness)
     one, other = (cases_at(harness, 8, fields, cache)[0] for fields in ("dtype=bf16", "dtype=f16"))
     assert one.inputs.buffers["b"] is not other.inputs.buffers["b"]
     assert harness.multiplied_rows == [8] * 4
 
 
-@pytest.mark.parametrize("event", ["none", "another function", "too little memory", "a fault", "release"])
-def test_cached_inputs_are_given_up(monkeypatch, harness, cuda_runner, event):
+@pytest.mark.parametrize("event", ["none", "another function", "too little memory", "release"])
+def test_cached_inputs_are_given_up(harness, cuda_runner, event):
     workload = parse("64x128x256")[0]
     cuda_runner.prepare(workload)
     assert cuda_runner._prepared.cases
-    if event == "a fault":
-        monkeypatch.setattr(runner, "certify", lambda *_: Verdict("wrong"))
-        cuda_runner._modules.launchers = list
-        assert cuda_runner.certify(SimpleNamespace(manifest=SimpleNamespace(workload=workload))).fault
     if event == "release":
         cuda_runner.release()
     elif event == "too little memory":
@@ -135,6 +131,22 @@ def test_cached_inputs_are_given_up(monkeypatch, harness, cuda_runner, event):
     else:
         cuda_runner.prepare(workload.replace(n=64) if event == "another function" else workload.replace(m=8))
     assert len(harness.allocated) == (4 if event == "none" else 0)  # two settings' weights and products
+
+
+@pytest.mark.parametrize(("overwritten", "fault"), [(True, None), (False, "wrong")])
+def test_a_fault_stands_unless_its_inputs_were_overwritten(monkeypatch, harness, cuda_runner, overwritten, fault):
+    workload = parse("64x128x256")[0]
+    cuda_runner.prepare(workload)
+    weights = cuda_runner._prepared.cases[0].inputs.buffers["b"]
+    cuda_runner.prepare(workload.replace(m=8))
+    harness.checksum = lambda buffer: "another" if overwritten and buffer is weights else None
+
+    def certify(harness, launcher, cases):
+        return Verdict("wrong" if cases[0].inputs.buffers["b"] is weights else None)
+
+    monkeypatch.setattr(runner, "certify", certify)
+    cuda_runner._modules.launchers = list
+    assert cuda_runner.certify(SimpleNamespace(manifest=SimpleNamespace(workload=workload))).fault == fault
 
 
 def test_a_cubin_is_loaded_once_and_the_least_recent_is_unloaded_once_the_gpu_is_idle(monkeypatch, mock, tmp_path):

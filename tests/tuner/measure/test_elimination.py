@@ -29,13 +29,13 @@ def choose(monkeypatch, workload, times_us, first_round=()):
 
 @pytest.mark.parametrize(("workload", "rounds"), [(SHORT, [1, 3, 6, 11, 11, 6, 3]), (LONG, [1, 2, 3, 5, 5, 3, 2])])
 def test_the_closer_a_rival_is_the_longer_it_is_timed(monkeypatch, workload, rounds):
-    assert choose(monkeypatch, workload, [130, 115, 103, 101, 100, 102, 104]) == (4, rounds)
+    assert choose(monkeypatch, workload, [230, 115, 103, 101, 100, 102, 104]) == (4, rounds)
 
 
 def test_one_slow_round_does_not_cost_the_fastest_its_win(monkeypatch):
-    assert choose(monkeypatch, SHORT, [103, 102, 100, 101, 104], first_round=[103, 102, 120, 101, 104])[0] == 2
+    assert choose(monkeypatch, SHORT, [103, 102, 100, 101, 104], first_round=[103, 102, 190, 101, 104])[0] == 2
 
 
 def test_timing_stops_once_one_rival_is_left(monkeypatch):
-    assert choose(monkeypatch, SHORT, [200, 100]) == (1, [1, 1])
+    assert choose(monkeypatch, SHORT, [210, 100]) == (1, [1, 1])
     assert choose(monkeypatch, SHORT, [100]) == (0, [0])

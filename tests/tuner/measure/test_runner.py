@@ -33,7 +33,7 @@ def prepared_runner(monkeypatch, processes, times_us):
     made, raced = runner.CudaRunner(0), []
     made._modules.launchers, made._replay, made._small_kernel_us = list, lambda kernel, *_: kernel, 0
     made._prepared = runner._Prepared(made.harness, parse("16x64x64")[0], made._inputs)
-    made._prepared.fault = {"wrong": "a wrong sum"}.get
+    made._prepared.cases = [SimpleNamespace(fault={"wrong": "a wrong sum"}.get)]
     return made, raced
 
 

@@ -164,3 +164,13 @@ extern "C" __global__ void scan(const Scan s) {
     if ((word.x & word.y & word.z & word.w) != POISON) atomicAdd(&s.findings->stray, 1ull);
   }
 }
+
+extern "C" __global__ void checksum(const Scan s) {
+  u64 total = 0;
+  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < s.count; i += gridDim.x * blockDim.x) {
+    const uint4 word = s.words[i];
+    total += mix(mix(i, u64(word.x) << 32 | word.y), u64(word.z) << 32 | word.w);
+  }
+  for (int lanes = 16; lanes; lanes /= 2) total += __shfl_down_sync(~0u, total, lanes);
+  if (threadIdx.x % 32 == 0) atomicAdd(&s.findings->checksum, total);
+}
