@@ -139,6 +139,7 @@ CASES = [
     "1100x1000x1424 dtype=e4m3 scale=block b_layout=row gate=interleaved activation=silu",
     *(f"2300x4400x{k} dtype=e4m3 scale=block pin=wgmma" for k in (100, 656)),
     *(f"{shape} dtype=e4m3 scale=block pin=wgmma_m64n{n}k*" for shape, n in SCALES_BY_TMA),
+    "384x1536x8192 dtype=e4m3 scale=block a_from=bf16 epilogue=d[m,n]=acc+x[m,n];s[m]=row_sum(d*d)",
     "5x40000x1168 dtype=e4m3 scale=block pin=wgmma",
     "3000x520x656 dtype=e4m3 scale=block groups=9 pin=wgmma",
     "1500x384x656 dtype=e4m3 scale=block a_from=bf16 groups=8 top_k=2 gate=halves activation=silu pin=wgmma",

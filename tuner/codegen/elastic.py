@@ -10,9 +10,9 @@ COARSE_STEP = 32  # rows
 
 
 @cache
-def heights_of(block: int, step: int, *, sparse_below_half: bool) -> tuple[int, ...]:
+def heights_of(block: int, step: int, *, coarse_below_half: bool) -> tuple[int, ...]:
     """Those that have a main loop. Each takes time to compile, and an elastic tile is seldom cut to half or less."""
-    coarse = range(1, block // 2 + 1) if sparse_below_half and step < COARSE_STEP else ()
+    coarse = range(1, block // 2 + 1) if coarse_below_half and step < COARSE_STEP else ()
     return *(rows for rows in range(step, block, step) if rows not in coarse or rows % COARSE_STEP == 0), block
 
 
@@ -44,10 +44,10 @@ class Elastic(NamedTuple):
         return Cut(whole + left * pieces, rows if 2 * rows > self.block else min(h for h in self.heights if h >= rows))
 
     def edge_case_calls(self) -> list[tuple[int, int]]:
-        """Each an M and a grid. Together they run every main loop, and cut a tile into pieces.
+        """Each an M and a grid. Together they give a tile every step of its height, and cut one into pieces.
 
         A whole GPU could take very many rows to get there. A wave of two strips has a height for each, and a wave that
-        is one tile short of a strip leaves that tile to cut.
+        is one tile short of a strip leaves that tile to cut. Stored kernels may have loops at any of those steps.
         """
         strip = self.across * self.cluster
         lower = range(1, self.block // self.step + 1, 2)

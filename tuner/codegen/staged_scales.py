@@ -2,9 +2,9 @@
 
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
-from gemmsmith.tuner.codegen.template import SCALE_WINDOW, KernelTemplate
+from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.format import Formula, TensorMap
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, SCALE_WINDOW
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
 BOX_ALIGNMENT = 128  # of what TMA writes to shared memory, in bytes

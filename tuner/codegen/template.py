@@ -23,7 +23,7 @@ from gemmsmith.tuner.codegen.side import LONGEST_SHIFTED_LINE, Panels, Side, in_
 from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.fields import SCALE_BLOCK, SCALE_WINDOW, Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, UNITS_A_STEP, packing_of
 from gemmsmith.tuner.workload.routing import busiest, expected_tiles
@@ -42,7 +42,6 @@ class Role(NamedTuple):
 
 
 ALONE = Role()
-SCALE_WINDOW = 4  # block scales of one row, in the 16 bytes that TMA needs
 GROUP_BYTES = 12  # of `Group`, in kernels/routing.cuh
 
 
@@ -124,8 +123,8 @@ class KernelTemplate(ABC):
             return "a step would pass the packed operand's end"
         if (x.widened or self.workload.scale == "block") and s.block_k % SCALE_BLOCK:
             return "a step is no whole number of scaled blocks, or of FP8's swizzled rows"
-        if self.workload.scale == "block" and s.block_k > 4 * SCALE_BLOCK:
-            return "a step would need more scales than a quad holds"
+        if self.workload.scale == "block" and SCALE_WINDOW % (s.block_k // SCALE_BLOCK):
+            return "scales come four blocks at a time, which is no whole number of steps"
         if self.workload.scale == "block" and self.scale_segment < max(8, self._columns_of_a_warp / 8):
             return "a warp's columns of B would need more than eight scales"
         if s.split_k * s.slices_k > max(1, self.steps):

@@ -17,7 +17,7 @@ from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.outline import extents_of
 from gemmsmith.tuner.codegen.rows import Crew
 from gemmsmith.tuner.codegen.side import SWIZZLE_BYTES, Panels, Side, in_halves
-from gemmsmith.tuner.codegen.staged_scales import StagedScales
+from gemmsmith.tuner.codegen.staged_scales import BOX_ALIGNMENT, StagedScales
 from gemmsmith.tuner.codegen.target import MAX_CLUSTER, even_share
 from gemmsmith.tuner.codegen.template import Change, KernelTemplate, Role
 from gemmsmith.tuner.codegen.tma import for_projections, tensor_map
@@ -25,7 +25,7 @@ from gemmsmith.tuner.codegen.warpgroup_outlines import outlines
 from gemmsmith.tuner.codegen.warpgroup_store import Staging, best_store, boxes_fit_outputs
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
-from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, SCALE_WINDOW, Workload
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
@@ -254,6 +254,8 @@ class Warpgroup(KernelTemplate):
     @property
     def _unrolled_steps(self) -> int:
         """Unrolling costs time to compile, so it is kept to the large tiles that it was measured to help."""
+        if self.two_batches:
+            return SCALE_WINDOW
         if self.sum_registers < 96 or self.grouped or self.schedule.block_k > SCALE_BLOCK:
             return 1
         if self.workload.scale == "block" and not self.schedule.swap:
@@ -262,7 +264,13 @@ class Warpgroup(KernelTemplate):
 
     def own_shared_bytes(self, stages: int) -> int:
         barriers = 8 * (2 * stages + 4 * self.consumers)
-        return self.staging.bytes_with_ring(stages) + self.scales.shared_bytes(stages) + NOTE_BYTES * stages + barriers
+        return self._notes_offset(stages) + NOTE_BYTES * stages + barriers
+
+    def _scales_offset(self, stages: int) -> int:
+        return round_up(self.staging.bytes_with_ring(stages), BOX_ALIGNMENT)
+
+    def _notes_offset(self, stages: int) -> int:
+        return self._scales_offset(stages) + self.scales.shared_bytes(stages)
 
     def _crew(self) -> Crew:
         return self.staging.crew()
@@ -299,7 +307,7 @@ class Warpgroup(KernelTemplate):
         if not self.schedule.swap:
             return 64
         if self.schedule.elastic and not (self.promote or self.x.quantised):
-            return 8
+            return 16 if DTYPES[self.multiply.a].integer else 8  # as the widths of wgmma go
         return round_up(self.a.block // (4 if self.promote or self.x.quantised else 8), 16 if self.a.block > 32 else 8)
 
     @cached_property
@@ -307,7 +315,7 @@ class Warpgroup(KernelTemplate):
         """The rows of A that each main loop takes."""
         if not (self.ragged and self.schedule.swap):
             return (self.a.block,)
-        return heights_of(self.a.block, self._row_step, sparse_below_half=self.schedule.elastic)
+        return heights_of(self.a.block, self._row_step, coarse_below_half=self.schedule.elastic)
 
     @cached_property
     def _widths(self) -> list[Multiply]:
@@ -410,7 +418,7 @@ class Warpgroup(KernelTemplate):
 
     def constants(self) -> Constants:
         s = self.schedule
-        notes_offset = self.staging.bytes_with_ring(s.stages) + self.scales.shared_bytes(s.stages)
+        notes_offset = self._notes_offset(s.stages)
         return self.staging.constants() | {
             "CONSUMERS": self.consumers,
             "PINGPONG": s.pingpong,
@@ -428,7 +436,7 @@ class Warpgroup(KernelTemplate):
         }
 
     def structs(self) -> dict[str, Constants]:
-        return {"Scales": self.scales.constants(offset=self.staging.bytes_with_ring(self.schedule.stages))}
+        return {"Scales": self.scales.constants(self._scales_offset(self.schedule.stages))}
 
     def side_constants(self, side: Side) -> Constants:
         # A last tile may overlap its neighbour if it keeps D's alignment, and if nothing that may be D is read.

@@ -35,7 +35,7 @@ class Expected(NamedTuple):
         if shape != self.shape or strides != self.strides:
             self._check_geometry(name, tuple(shape), strides)
         if address % self.alignment and prod(shape):
-            remedy = "copy it, or tune with a smaller offset factor"
+            remedy = "copy it" if name.endswith("_scale") else "copy it, or tune with a smaller offset factor"
             raise InvalidInput(name, f"its address lacks the {self.alignment}-byte alignment of the kernel; {remedy}")
 
     def _check_geometry(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gemmsmith.intrins.dtype import DTYPES, Type
 from gemmsmith.tuner.epilogue.graph import MOST_IN_A_RUN, Epilogue, Tensor
-from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, Workload
+from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, SCALE_WINDOW, Workload
 from gemmsmith.tuner.workload.operand import Operand, ceil_div
 
 
@@ -79,7 +79,7 @@ def _for_each(count: int, *shape: int) -> tuple[int, ...]:
 def _a_scale(w: Workload) -> Array:
     shapes = {"row": _for_each(w.batch, w.m), "block": (w.m, ceil_div(w.k, SCALE_BLOCK))}
     array = dense("f32", *shapes.get(w.scale, ()))
-    by_tma = w.scale == "block" and array.shape[1] % 4 == 0  # its rows are then aligned like its start
+    by_tma = w.scale == "block" and array.shape[1] % SCALE_WINDOW == 0  # its rows are then aligned like its start
     return array._replace(alignment=16) if by_tma else array
 
 

@@ -26,6 +26,7 @@ from gemmsmith.tuner.workload.operand import MAX_SIZE, Operand, round_up
 from gemmsmith.tuner.workload.rules import BYTE_SCALES
 
 SCALE_BLOCK = 128
+SCALE_WINDOW = 4  # block scales of one row that kernels load at once: the 16 bytes that TMA needs
 MAX_GROUPS = 1024  # a kernel keeps 12 bytes for each in shared memory
 MAX_TOP_K = 64
 MAX_PROJECTIONS = 3  # q, k and v

@@ -22,7 +22,7 @@ ELASTIC = replace(RIGID, elastic=True)
 
 
 def model(block, cluster, across, wave):
-    return Elastic(8, heights_of(block, 8, sparse_below_half=True), cluster, across, wave)
+    return Elastic(8, heights_of(block, 8, coarse_below_half=True), cluster, across, wave)
 
 
 def plan(case, schedule):
@@ -75,8 +75,9 @@ def test_certification_runs_every_main_loop_and_cuts_a_tile_into_pieces(block, c
 
 
 @pytest.mark.parametrize("case", ELASTIC_CASES)
-def test_each_case_for_the_gpu_has_an_elastic_schedule(case):
-    assert varied_schedules(case, 1, only=lambda schedule: schedule.elastic)
+def test_each_case_for_the_gpu_has_an_elastic_schedule_whose_every_width_exists(case):
+    (schedule,) = varied_schedules(case, 1, only=lambda schedule: schedule.elastic)
+    assert "using Widths = Choices<wgmma" in generate(plan(case, schedule))
 
 
 def test_promoted_sums_of_several_widths_still_overlap():

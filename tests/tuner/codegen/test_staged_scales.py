@@ -48,6 +48,13 @@ def test_tma_brings_the_scales_whose_rows_are_aligned(case, alignment, by_tma):
     assert (launches.paths[0].launches[-1].tensor_maps[3] is not None) == by_tma
 
 
+def test_windows_are_aligned_for_tma_after_an_odd_number_of_staged_rows():
+    schedule = Schedule(INTRINSIC.replace("n128", "n112"), 128, 112, 128, 64, 112, 5, 16, 16, 8, split_k=3)
+    gemm = plan_of("384x1536x8192 epilogue=d[m,n]=acc;s[m]=row_sum(d)", schedule).main
+    assert gemm.staging.bytes_with_ring(5) % 128
+    assert gemm.structs()["Scales"]["OFFSET"] % 128 == 0
+
+
 @pytest.mark.parametrize(("n", "quantises"), [(768, True), (704, False)])
 def test_a_layers_first_gemm_quantises_whole_blocks_itself(n, quantises):
     plan = plan_of(f"4096x{n}x2048 a_from=bf16 groups=128 top_k=8 gate=halves activation=silu")

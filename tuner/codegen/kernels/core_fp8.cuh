@@ -38,7 +38,7 @@ template <class Op> DEVICE void multiply_two_batches(Accumulators &sums, Ring &r
   const Descriptors first = Descriptors::of(0, loop.top).kept();
   StepScales coming;
   const u32 steps = hidden_if_few(loop.steps);
-  _Pragma("unroll WINDOW") for (u32 step = 0; step < steps; step++, ring.advance()) {
+  _Pragma("unroll UNROLLED_STEPS") for (u32 step = 0; step < steps; step++, ring.advance()) {
     const Descriptors tiles = first.in_stage(ring.stage());
     ring.wait_until_full();
     if (BLOCK_SCALED && step % WINDOW == 0) coming.read(loop.first_slot + step, own);

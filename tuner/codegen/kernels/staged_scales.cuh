@@ -16,6 +16,7 @@
 #include "types.cuh"
 
 constexpr u32 WINDOW = 4, SLOTS = WINDOW * Scales::WINDOWS;
+static_assert(Scales::OFFSET % 128 == 0 && Scales::WINDOW_BYTES % 128 == 0); // for TMA
 constexpr u32 SLOTS_IN_A_STEP = BLOCK_SCALED ? BLOCK_K / 128 : 1;
 
 // Gives out the slots to a block's tiles. Each tile starts a new window, and each window holds the same four blocks of
@@ -40,6 +41,7 @@ struct ScaleSlot {
 
   DEVICE ScaleSlot(u32 window, u32 inside)
       : offset(Scales::OFFSET + window * Scales::WINDOW_BYTES + inside * (SWAP ? Scales::WINDOW_BYTES / WINDOW : 4)) {}
+  // By its number among all SLOTS. Swapped, they follow each other across windows too.
   DEVICE explicit ScaleSlot(u32 number)
       : ScaleSlot(SWAP ? ScaleSlot(0, number) : ScaleSlot(number / WINDOW, number % WINDOW)) {}
 
