@@ -1,6 +1,7 @@
 """The client of the REST routes, which every command uses."""
 
 import hashlib
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -46,8 +47,11 @@ class Client:
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InvalidInput("token", "has characters that no token has; copy it again")
+        url = _checked_url(server)
         self._http = httpx.Client(
-            base_url=_checked_url(server),
+            base_url=url,
+            # Certificates are slow to load, so plain HTTP gets a context that trusts none.
+            verify=url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             headers={"Authorization": f"Bearer {token}"} if token else {},
             transport=transport,
             timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_S),

@@ -14,7 +14,7 @@ from oci_registry import LOGIN, certificate, registry_with_password, registry_wi
 from support import free_port
 from typer.testing import CliRunner
 
-from gemmsmith import GemmsmithError, InvalidInput, load
+from gemmsmith import Client, GemmsmithError, InvalidInput, load
 from gemmsmith.service.cli import app
 from gemmsmith.service.client import downloads, rest
 from gemmsmith.tuner.bundle.index import sha256
@@ -181,6 +181,16 @@ def test_a_web_mirror_gets_its_own_password_and_never_the_servers_token(archive,
         command(f"fetch --from {url}/files?key=hidden --out got.tar.gz")
     assert (Path("got.tar.gz").read_bytes(), logins) == (archive, {f"Basic {LOGIN}"})
     assert not any(secret in str(error.value) for secret in ("sesame", "hidden") for error in (untrusted, missing))
+
+
+def test_a_client_checks_the_certificate_of_its_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(rest, "_PAUSES_S", (0,))
+    with web_server(lambda *_: (200, {}, b"blob"), tls := certificate(tmp_path)) as url:
+        with Client(url) as client, pytest.raises(GemmsmithError, match="CERTIFICATE_VERIFY_FAILED"):
+            client.blob(sha256(b"blob"))
+        monkeypatch.setenv("SSL_CERT_FILE", str(tls[0]))
+        with Client(url) as client:
+            assert client.blob(sha256(b"blob")) == b"blob"
 
 
 def test_a_password_in_the_servers_address_is_never_printed(server):
