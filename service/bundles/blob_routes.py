@@ -4,11 +4,10 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 
 from gemmsmith.service.bundles import store
-from gemmsmith.service.http.web import Db
+from gemmsmith.service.http.web import Db, blob_response
 from gemmsmith.service.kernels.rebuild import owns
 from gemmsmith.service.kernels.store import mark_served
 from gemmsmith.service.schemas import Text
-from gemmsmith.service.store import blobs
 from gemmsmith.service.store.tables import KernelRow
 
 router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
@@ -21,4 +20,4 @@ def get_blob(sha256: Text, request: Request, database: Db) -> Response:
     owners = select(KernelRow.id).where(owns(sha256))
     with database.transaction() as session:
         mark_served(session, session.scalars(owners.order_by(KernelRow.served.desc()).limit(1)))  # one keeps the blob
-        return blobs.respond(request, sha256, store.read(session, sha256))
+        return blob_response(request, sha256, store.read(session, sha256))

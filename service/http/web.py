@@ -47,3 +47,10 @@ def other_parameters(request: Request, *own: str) -> dict[str, str]:
         if len(request.query_params.getlist(key)) > 1 and key not in own:
             raise InvalidInput(key, "is given more than once")
     return {key: value for key, value in request.query_params.items() if key not in own}
+
+
+def blob_response(request: Request, sha256: str, data: bytes, media_type: str = "application/octet-stream") -> Response:
+    headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, max-age=31536000, immutable"}
+    if headers["ETag"] in request.headers.get("If-None-Match", ""):
+        return Response(status_code=304, headers=headers)
+    return Response(data, headers=headers, media_type=media_type)

@@ -12,10 +12,10 @@ from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.service.catalogue import checked_arch, checked_device
 from gemmsmith.service.http import access
 from gemmsmith.service.http.openapi import workload_query
-from gemmsmith.service.http.web import Cursor, Db, Limit, other_parameters, page
+from gemmsmith.service.http.web import Cursor, Db, Limit, blob_response, other_parameters, page
 from gemmsmith.service.kernels import best, rebuild, revocation, store
 from gemmsmith.service.schemas import Page, Revocation, Text
-from gemmsmith.service.store import blobs, registry
+from gemmsmith.service.store import registry
 from gemmsmith.service.store.batching import Batcher
 from gemmsmith.service.store.database import Database
 from gemmsmith.service.store.tables import KernelRow
@@ -102,14 +102,14 @@ def get_kernel(kernel_id: Text, database: Db, gpu: Text | None = None) -> Manife
 def get_binary(kernel_id: Text, request: Request, database: Db) -> Response:
     with database.transaction() as session:
         sha256 = _served(session, kernel_id).cubin_sha256
-        return blobs.respond(request, sha256, rebuild.read(session, sha256))
+        return blob_response(request, sha256, rebuild.read(session, sha256))
 
 
 @router.get("/{kernel_id}/source", response_class=Response)
 def get_source(kernel_id: Text, request: Request, database: Db) -> Response:
     with database.transaction() as session:
         sha256 = _served(session, kernel_id).source_sha256
-        return blobs.respond(request, sha256, rebuild.read(session, sha256), "text/plain")
+        return blob_response(request, sha256, rebuild.read(session, sha256), "text/plain")
 
 
 @router.post("/{kernel_id}/revoke")

@@ -2,7 +2,6 @@
 
 import hashlib
 
-from fastapi import Request, Response
 from sqlalchemy import LargeBinary, cast, exists, select, update
 from sqlalchemy.orm import Session
 
@@ -41,10 +40,3 @@ def get(session: Session, sha256: str) -> bytes:
     if hashlib.sha256(data).hexdigest() != sha256:
         raise Damaged(sha256)
     return data
-
-
-def respond(request: Request, sha256: str, data: bytes, media_type: str = "application/octet-stream") -> Response:
-    headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, max-age=31536000, immutable"}
-    if headers["ETag"] in request.headers.get("If-None-Match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(data, headers=headers, media_type=media_type)

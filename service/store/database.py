@@ -17,7 +17,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, sessionmaker
 
 from gemmsmith.service.errors import ServiceError
-from gemmsmith.service.store import backup, migration, registry
+from gemmsmith.service.store import backup, registry
 from gemmsmith.service.store.locks import file_lock
 from gemmsmith.service.store.settings import URL_FORMS, Settings
 from gemmsmith.service.store.tables import Base, JobRow, KernelRow
@@ -96,6 +96,8 @@ class Database:
 
         Only an `explicit` migration upgrades a database that an older release may be using.
         """
+        from gemmsmith.service.store import migration  # Alembic is slow to load, and a worker's process needs none
+
         with file_lock(self.settings.data_dir / "migration.lock"), _refusals(), self.transaction() as session:
             connection = session.connection()
             if self._sqlite:
