@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # a full collection walks every library that any test imports
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or Inductor builds and loads a probe for each of the CPU's vector units
 
 
 def pytest_collection_modifyitems(items):

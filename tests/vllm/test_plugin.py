@@ -15,6 +15,7 @@ if not find_spec("vllm"):
 # ruff: noqa: F811  # of the fixtures
 import torch
 import vllm_host as host
+from mock_gpu import invented
 from quantised_checkpoints import edit_config
 from quantised_fixtures import gpu  # noqa: F401
 from quantised_gpu import function_for
@@ -82,6 +83,7 @@ def test_two_ranks_tune_the_same_shards_and_add_up_to_the_model(engine, name, ep
     """This comes first: once vLLM has loaded a model, it has threads whose locks a forked rank would wait for."""
     stock, fork = write(name, tmp_path), multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
+    invented(0)  # the first compiles a kernel, which each rank then inherits
 
     def rank(index):
         with engine.start(rank=index, tensor_parallel_size=2, enable_expert_parallel=bool(ep)) as model:
