@@ -1,7 +1,6 @@
 """Each release's bundle opens, and its C caller builds and runs with either header and either launcher."""
 
 import json
-import tarfile
 from itertools import permutations, product
 
 import pytest
@@ -21,8 +20,7 @@ from gemmsmith.tuner.workload.fields import Workload
 @pytest.fixture(scope="module")
 def old(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("old")
-    with tarfile.open(release.bundle) as archive:
-        archive.extractall(folder, filter="data")
+    build("tar", "-xf", release.bundle, "-C", folder)
     build("cc", *STRICT, "-c", folder / "released.c", "-o", folder / "launcher.o")
     return folder
 
