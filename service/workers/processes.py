@@ -20,6 +20,7 @@ from gemmsmith.service.store.database import Database, Unavailable
 from gemmsmith.service.store.locks import file_lock, stopped_owner
 from gemmsmith.service.store.settings import Settings
 from gemmsmith.service.workers.worker import Worker, report_fault, worker_id
+from gemmsmith.tuner.codegen import compiler
 from gemmsmith.tuner.errors import GemmsmithError
 from gemmsmith.tuner.runtime.driver import Gpu, attached_gpus
 from gemmsmith.tuner.search.tuning import Tuner
@@ -165,6 +166,7 @@ def _work(settings: Settings, gpu: Gpu | None, make_tuner: MakeTuner, last_death
         set_on(signal.SIGTERM, stop)
         set_on(signal.SIGUSR1, drain)
         try:
+            compiler.warm_up()  # before it has a job, which it must be able to give back when told to stop
             Worker(database, make_tuner(gpu) if gpu else None, stop, drain).run(last_death)
             status = 0
         except Exception as error:

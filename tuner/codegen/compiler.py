@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from gemmsmith.intrins.arch import Arch
+from gemmsmith.intrins.arch import ARCHS, Arch
 from gemmsmith.tuner.errors import GemmsmithError
 
 # --minimal leaves out built-in headers that no kernel uses, and with them much of the time. The two warnings
@@ -47,6 +47,11 @@ def _value(result: tuple[Any, ...]) -> Any:
 def compiler_version() -> str:
     _, major, minor = nvrtc.nvrtcVersion()
     return f"nvrtc {major}.{minor}"
+
+
+def warm_up() -> None:
+    """Part of a process's first compilation replaces its handlers of SIGTERM and SIGINT with one that exits."""
+    compile_afresh('extern "C" __global__ void nothing() {}', ARCHS["sm_75"])
 
 
 @lru_cache(maxsize=2048)  # about 60 KiB each
