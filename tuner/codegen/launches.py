@@ -15,7 +15,6 @@ from gemmsmith.tuner.codegen.source import COMBINE_THREADS, SORT_THREADS
 from gemmsmith.tuner.codegen.template import KernelTemplate
 from gemmsmith.tuner.manifest.format import Formula, Launch, Pack, Path, Word
 from gemmsmith.tuner.workload.arguments import arrays_of, extras_of
-from gemmsmith.tuner.workload.fields import SCALE_BLOCK
 from gemmsmith.tuner.workload.operand import ceil_div
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, packed_bytes
 
@@ -109,8 +108,7 @@ class Launches(ABC):
         if gemm.b.packing:
             b = replace(b, batch_stride=Formula(constant=packed_bytes(gemm.workload)))
         x, y = (b, a) if gemm.schedule.swap else (a, b)
-        blocks, pitch = Size(ceil_div(gemm.workload.k, SCALE_BLOCK)), Formula(constant=4 * gemm.scale_pitch)
-        a_scale = MatrixFormulas(words["a_scale"], self._rows, blocks, pitch, ZERO)
+        a_scale = MatrixFormulas.of(gemm.a_scales, words["a_scale"], self._rows)
         return Launch(
             function=name,
             blocks=self._blocks(gemm, max_m),

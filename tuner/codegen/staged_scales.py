@@ -3,7 +3,8 @@
 from gemmsmith.tuner.codegen.constants import Constants
 from gemmsmith.tuner.codegen.matrix import MatrixFormulas
 from gemmsmith.tuner.codegen.template import KernelTemplate
-from gemmsmith.tuner.manifest.format import Formula, TensorMap
+from gemmsmith.tuner.codegen.tma import tensor_map
+from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, SCALE_WINDOW
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 
@@ -56,17 +57,7 @@ class StagedScales:
         }
 
     def tensor_map(self, scales: MatrixFormulas) -> TensorMap | None:
-        if not self.by_tma:
-            return None
-        rows, one = scales.lines.units(), Formula(constant=1)
-        return TensorMap(
-            element="uint32",
-            address=scales.address,
-            dims=(scales.length.units(), rows, one),
-            strides=(scales.pitch, scales.pitch),
-            box=(Formula(constant=SCALE_WINDOW), rows.model_copy(update={"cap": self._rows}), one),
-            swizzle=0,
-        )
+        return tensor_map(scales, self._gemm.a_scales, 32, 4 * SCALE_WINDOW, self._rows) if self.by_tma else None
 
     @property
     def _segments(self) -> int:

@@ -24,7 +24,7 @@ from gemmsmith.tuner.codegen.target import even_share
 from gemmsmith.tuner.manifest.format import TensorMap
 from gemmsmith.tuner.manifest.schedule import Schedule
 from gemmsmith.tuner.workload.fields import SCALE_BLOCK, SCALE_WINDOW, Workload
-from gemmsmith.tuner.workload.operand import ceil_div, round_up
+from gemmsmith.tuner.workload.operand import Operand, ceil_div, round_up
 from gemmsmith.tuner.workload.packing import UNIT_ROWS, UNITS_A_STEP, packing_of
 from gemmsmith.tuner.workload.routing import busiest, expected_tiles
 
@@ -245,6 +245,12 @@ class KernelTemplate(ABC):
         if self.workload.scale != "block":
             return 1
         return round_up(ceil_div(self.workload.k, SCALE_BLOCK), SCALE_WINDOW if self.role.quantised_a else 1)
+
+    @property
+    def a_scales(self) -> Operand:
+        """A's block scales, as a matrix of their own."""
+        w = self.workload
+        return Operand("a", "f32", w.m, ceil_div(w.k, SCALE_BLOCK), "row", self.scale_pitch, 1, None, None)
 
     @property
     def _columns_of_a_warp(self) -> int:

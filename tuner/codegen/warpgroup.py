@@ -29,7 +29,6 @@ from gemmsmith.tuner.workload.fields import MAX_PROJECTIONS, SCALE_BLOCK, SCALE_
 from gemmsmith.tuner.workload.operand import ceil_div, round_up
 from gemmsmith.tuner.workload.routing import expected_tiles
 
-ELASTIC_BOX = 16  # rows of A that TMA brings at once, or leaves out
 MOST_STAGES = 16
 NOTE_BYTES = 16  # beside each stage, where the producer says which tile starts there
 ROOMY_REGISTERS = 160  # of sums and fragments, that leave room for all else
@@ -148,9 +147,7 @@ class Warpgroup(KernelTemplate):
             return "elastic tiles divide only one matrix"
         if not (s.swap and s.blocks and self.a.k_major and s.cluster_n == 1):
             return "elastic tiles need a persistent grid, and each block's own rows of A as the instruction's width"
-        return (
-            "an elastic tile is no whole number of steps" if self.a.block % max(ELASTIC_BOX, self._row_step) else None
-        )
+        return "an elastic tile is no whole number of steps" if self.a.block % self._elastic_box else None
 
     # Their resources.
 
@@ -293,7 +290,7 @@ class Warpgroup(KernelTemplate):
     def _boxes(self, side: Side) -> int:
         """That make up one block's part of a panel."""
         if self._trims(side) and self.schedule.elastic:
-            return side.block // max(ELASTIC_BOX, self._row_step)
+            return side.block // self._elastic_box
         if self._trims(side):
             return next(parts for parts in (4, 3, 2, 1) if side.block % (parts * self._grain) == 0)
         lines = side.lines // self._copies(side)
@@ -309,6 +306,11 @@ class Warpgroup(KernelTemplate):
         if self.schedule.elastic and not (self.promote or self.x.quantised):
             return 16 if DTYPES[self.multiply.a].integer else 8  # as the widths of wgmma go
         return round_up(self.a.block // (4 if self.promote or self.x.quantised else 8), 16 if self.a.block > 32 else 8)
+
+    @property
+    def _elastic_box(self) -> int:
+        """The rows of A that TMA brings at once, or leaves out."""
+        return max(16, self._row_step)
 
     @cached_property
     def _heights(self) -> tuple[int, ...]:
@@ -364,9 +366,8 @@ class Warpgroup(KernelTemplate):
         multiply, x, y, depth = self.multiply, self.x, self.y, self.schedule.block_k
         arithmetic = self.fill * x.block * y.block * depth * multiply.bits / rates.WGMMA_BITS_PER_CYCLE
         arithmetic /= rates.WGMMA_SPARSE_GAIN if multiply.sparse else 1
-        reads = (
-            2 if self._wide else 1
-        ) * x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
+        x_reads = 2 if self._wide else 1  # once for each instruction across the tile
+        reads = x_reads * x.tile_bytes + x.block // 64 * self.fill * y.block * depth * multiply.bits / 8
         reads /= rates.SHARED_BYTES_PER_CYCLE
         busy = rates.bound_by(arithmetic, reads, self._dequantising_cycles, sharpness=8)
         if self._overlapped and not self.x.quantised:
