@@ -94,31 +94,31 @@ class Sandbox:
     ) -> Any:
         """Calls a method of the BenchmarkRunner. This process runs `meanwhile` before it waits for the answer."""
         connection, deadline = self.start(), time.monotonic() + limit_s
-        with self._closed_on_failure(uses_pipe=True):
-            connection.send((method, arguments, options))
-        with self._closed_on_failure(uses_pipe=False):
+        try:
+            with _lost_if_the_pipe_breaks():
+                connection.send((method, arguments, options))
             meanwhile()
-        with self._closed_on_failure(uses_pipe=True):
-            while not connection.poll(0.1):
-                self.check()
-                if time.monotonic() > deadline:
-                    raise ChildLost("timeout", f"still running after {limit_s:.0f} s")
-            succeeded, result = connection.recv()
+            with _lost_if_the_pipe_breaks():
+                while not connection.poll(0.1):
+                    self.check()
+                    if time.monotonic() > deadline:
+                        raise ChildLost("timeout", f"still running after {limit_s:.0f} s")
+                succeeded, result = connection.recv()
+        except BaseException:
+            self.close()  # its answer would be left in the pipe
+            raise
         if succeeded:
             return result
         self.close()  # after a fault, a context is good for nothing
         raise result if isinstance(result, GemmsmithError) else ChildLost("crashed", result)
 
-    @contextmanager
-    def _closed_on_failure(self, *, uses_pipe: bool) -> Iterator[None]:
-        """A call that is cut short leaves its answer in the pipe, so the child cannot serve another."""
-        try:
-            yield
-        except BaseException as error:
-            self.close()
-            if uses_pipe and isinstance(error, EOFError | OSError):
-                raise ChildLost("crashed", "the process that held the GPU died") from None
-            raise
+
+@contextmanager
+def _lost_if_the_pipe_breaks() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise ChildLost("crashed", "the process that held the GPU died") from None
 
 
 def _serve(make_runner: Callable[[], BenchmarkRunner], connection: Connection) -> None:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from operator import truediv
 from statistics import median
@@ -12,7 +13,7 @@ import cupy
 
 from gemmsmith.tuner.measure.harness import Buffer, Harness
 from gemmsmith.tuner.measure.input_cache import InputCache
-from gemmsmith.tuner.measure.inputs import INDICES, further_outputs
+from gemmsmith.tuner.measure.inputs import INDICES, Inputs, further_outputs
 from gemmsmith.tuner.measure.pace import perfect_us
 from gemmsmith.tuner.measure.projections import slices_of
 from gemmsmith.tuner.measure.trial import Spacing
@@ -54,7 +55,8 @@ class Rotation:
         packer: Launcher | None = None,
         cache: InputCache | None = None,
     ) -> None:
-        inputs, d = (cache or InputCache(harness)).inputs(workload, "random", skewed=False), workload.operand("d")
+        make_inputs = cache.inputs if cache else partial(Inputs, harness)
+        inputs, d = make_inputs(workload, "random", skewed=False), workload.operand("d")
         originals = inputs.arguments(packer) if packer else dict(inputs.buffers)
         self.workload = workload
         outputs = {"d": inputs.allocate(d.total_bytes, d.promised_bytes)} | further_outputs(inputs)
