@@ -40,36 +40,17 @@ def test_varied_schedules_are_right(case, certified):
 
 @pytest.mark.parametrize("case", ELASTIC_CASES, ids=str)
 def test_elastic_schedules_are_right(case, certified):
-    if (arch := gpu(0).arch) != "sm_90":
-        pytest.skip("needs wgmma")
-    assert_right(
-        parse(case)[0], arch, varied_schedules(case, SCHEDULES, only=lambda schedule: schedule.elastic), certified
-    )
+    assert_right_with_wgmma(case, certified, lambda gemm: gemm.schedule.elastic)
 
 
 @pytest.mark.parametrize("case", WHOLE_TILE_CASES, ids=str)
 def test_schedules_that_stage_a_whole_tile_are_right(case, certified):
-    if (arch := gpu(0).arch) != "sm_90":
-        pytest.skip("needs wgmma")
-    workload = parse(case)[0]
-
-    def stages_whole_tile(schedule):
-        gemm = Plan(workload, ARCHS[arch], schedule).main
-        return schedule.family == "wgmma" and gemm.staging.holds_whole_tile(schedule.stages)
-
-    assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=stages_whole_tile), certified)
+    assert_right_with_wgmma(case, certified, lambda gemm: gemm.staging.holds_whole_tile(gemm.schedule.stages))
 
 
 @pytest.mark.parametrize("case", TWO_BATCH_CASES, ids=str)
 def test_the_largest_tiles_of_fp8_are_right(case, certified):
-    if (arch := gpu(0).arch) != "sm_90":
-        pytest.skip("needs wgmma")
-    workload = parse(case)[0]
-
-    def has_two_batches(schedule):
-        return schedule.family == "wgmma" and Plan(workload, ARCHS[arch], schedule).main.two_batches
-
-    assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=has_two_batches), certified)
+    assert_right_with_wgmma(case, certified, lambda gemm: gemm.two_batches)
 
 
 @pytest.mark.parametrize("case", TMA_MMA_CASES, ids=str)
@@ -78,6 +59,17 @@ def test_schedules_in_which_tma_feeds_mma_are_right(case, certified):
         pytest.skip("needs TMA")
     schedules = varied_schedules(case, SCHEDULES, arch, only=lambda schedule: schedule.tma_producer)
     assert_right(parse(case)[0], arch, schedules, certified)
+
+
+def assert_right_with_wgmma(case, certified, is_wanted):
+    if (arch := gpu(0).arch) != "sm_90":
+        pytest.skip("needs wgmma")
+    workload = parse(case)[0]
+
+    def only(schedule):
+        return schedule.family.startswith("wgmma") and is_wanted(Plan(workload, ARCHS[arch], schedule).main)
+
+    assert_right(workload, arch, varied_schedules(case, SCHEDULES, only=only), certified)
 
 
 def assert_right(workload, arch, schedules, certified):
